@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.22)
+project(medusa VERSION 0.1.0 LANGUAGES C CXX)
+
+option(MEDUSA_BUILD_TESTS "Build the tests" ON)
+option(MEDUSA_BUILD_SAMPLES "Build the sample engine" ON)
+option(MEDUSA_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
+set(MEDUSA_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
+
+include(cmake/settings.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/kernels.cmake)
+
+add_subdirectory(include)
+add_subdirectory(emulator)
+if(MEDUSA_BUILD_SAMPLES)
+  add_subdirectory(samples)
+endif()
+if(MEDUSA_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

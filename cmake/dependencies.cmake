@@ -1,0 +1,61 @@
+# Third-party libraries as targets. scripts/setup installs them.
+
+find_package(Threads REQUIRED)
+
+# CMake's own CUDA support is not used: it needs files that NVIDIA's Python wheels leave out.
+find_program(MEDUSA_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin REQUIRED)
+file(REAL_PATH "${MEDUSA_NVCC}" nvcc_path)
+get_filename_component(MEDUSA_CUDA_ROOT "${nvcc_path}/../.." ABSOLUTE)
+find_path(MEDUSA_CUDA_INCLUDE cuda.h HINTS "${MEDUSA_CUDA_ROOT}" PATH_SUFFIXES include
+          targets/${CMAKE_SYSTEM_PROCESSOR}-linux/include REQUIRED)
+file(STRINGS "${MEDUSA_CUDA_INCLUDE}/cuda.h" cuda_version REGEX "^#define CUDA_VERSION ")
+string(REGEX MATCH "[0-9]+" cuda_version "${cuda_version}")
+if(cuda_version LESS 13000)
+  message(FATAL_ERROR "Medusa builds with CUDA 13.0 or later, and ${MEDUSA_NVCC} is older. "
+                      "scripts/setup installs a newer toolkit under build/.")
+endif()
+
+function(medusa_header_library target header)
+  find_path(MEDUSA_INCLUDE_${target} ${header} REQUIRED)
+  add_library(medusa::${target} INTERFACE IMPORTED)
+  target_include_directories(medusa::${target} INTERFACE "${MEDUSA_INCLUDE_${target}}")
+endfunction()
+
+# An archive is linked with its symbols made local. That keeps it apart from an engine's own copy,
+# and lets a distribution's archive, which is compiled for executables, go into a shared library.
+function(medusa_static_library target header)
+  medusa_header_library(${target} ${header})
+  find_library(MEDUSA_LIBRARY_${target} lib${target}.a REQUIRED)
+  target_link_libraries(medusa::${target} INTERFACE "${MEDUSA_LIBRARY_${target}}")
+  target_link_options(medusa::${target} INTERFACE -Wl,--exclude-libs,ALL)
+endfunction()
+
+add_library(medusa::cuda_headers INTERFACE IMPORTED)
+target_include_directories(medusa::cuda_headers INTERFACE "${MEDUSA_CUDA_INCLUDE}")
+
+medusa_header_library(cli11 CLI/CLI.hpp)
+medusa_header_library(json nlohmann/json.hpp)
+medusa_header_library(protozero protozero/pbf_reader.hpp)
+medusa_header_library(xxhash xxhash.h)
+target_compile_definitions(medusa::xxhash INTERFACE XXH_INLINE_ALL)
+medusa_static_library(zstd zstd.h)
+medusa_static_library(lz4 lz4.h)
+
+# fmt is compiled here, once, because distributions ship it only as a shared library.
+medusa_header_library(fmt_headers fmt/format.h)
+add_library(medusa_fmt STATIC cmake/fmt_instances.cpp)
+target_link_libraries(medusa_fmt PUBLIC medusa::fmt_headers)
+add_library(medusa::fmt ALIAS medusa_fmt)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  target_compile_options(medusa_fmt PRIVATE -fkeep-inline-functions)
+else()
+  target_compile_options(medusa_fmt PRIVATE -femit-all-decls)
+endif()
+
+# Programs that call the driver link NVIDIA's way: against a library named libcuda.so.1, with no
+# run path to it. Which one they get, NVIDIA's or the emulator, is decided when they start.
+# They link against the emulator, since not every toolkit ships a stub.
+add_library(medusa::cuda_driver INTERFACE IMPORTED)
+target_link_libraries(medusa::cuda_driver INTERFACE medusa::cuda_headers
+                      "-L${MEDUSA_EMULATOR_DIRECTORY}" "-l:libcuda.so.1")
+add_dependencies(medusa::cuda_driver medusa_emulator)

@@ -1,0 +1,110 @@
+// The PTX interpreter, as the emulated driver sees it. It knows nothing of contexts or streams.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace medusa::emulator::ptx {
+
+enum class fault_kind {
+  invalid_ptx,              // does not parse
+  unsupported_instruction,  // valid PTX, perhaps, but not implemented; the message names it
+  illegal_address,
+  misaligned_address,
+  assertion,
+  trap,
+  cancelled,
+};
+
+class fault : public std::runtime_error {
+ public:
+  fault(fault_kind kind, const std::string& message) : std::runtime_error(message), kind_(kind) {}
+  [[nodiscard]] fault_kind kind() const { return kind_; }
+
+ private:
+  fault_kind kind_;
+};
+
+// Device addresses [begin, end) whose bytes are contiguous in the host's memory.
+struct region {
+  std::uint64_t begin = 0;
+  std::uint64_t end = 0;
+  std::byte* host = nullptr;
+  bool writable = false;
+};
+
+// What a kernel may touch. Called from several threads. A region stays valid for the whole launch.
+class global_memory {
+ public:
+  virtual ~global_memory() = default;
+  [[nodiscard]] virtual std::optional<region> find(std::uint64_t address) const = 0;
+};
+
+struct parameter {
+  std::size_t offset = 0;
+  std::size_t size = 0;
+};
+
+struct kernel_info {
+  std::string name;
+  std::vector<parameter> parameters;
+  std::size_t parameter_bytes = 0;
+  std::size_t static_shared_bytes = 0;
+  std::size_t local_bytes = 0;
+  unsigned max_threads = 1024;
+  std::array<unsigned, 3> required_block{};    // .reqntid, or zeros
+  std::array<unsigned, 3> required_cluster{};  // .reqnctapercluster, or zeros
+};
+
+// A `.global` or `.const` variable. The driver places both kinds in global memory.
+struct variable_info {
+  std::string name;
+  std::size_t size = 0;
+  std::size_t alignment = 1;
+  bool constant = false;
+  bool managed = false;
+};
+
+struct launch {
+  std::size_t kernel = 0;  // index into module::kernels()
+  std::array<unsigned, 3> grid{1, 1, 1};
+  std::array<unsigned, 3> block{1, 1, 1};
+  std::array<unsigned, 3> cluster{1, 1, 1};
+  std::size_t dynamic_shared_bytes = 0;
+  std::span<const std::byte> parameters;
+  std::span<const std::uint64_t> variable_addresses;  // one for each of module::variables()
+  const global_memory* memory = nullptr;
+  const std::atomic<bool>* cancel = nullptr;  // ends a kernel that spins, when its context goes
+};
+
+// Immutable once parsed, so one module can serve several contexts and launches at once.
+class module {
+ public:
+  // Reads the declarations. A kernel's body is compiled at its first launch, so an instruction
+  // that is not implemented fails only the kernels that hold it. Throws fault.
+  [[nodiscard]] static std::shared_ptr<const module> parse(std::string text);
+
+  virtual ~module() = default;
+  [[nodiscard]] virtual unsigned target() const = 0;  // 80 for sm_80
+  [[nodiscard]] virtual const std::vector<kernel_info>& kernels() const = 0;
+  [[nodiscard]] virtual const std::vector<variable_info>& variables() const = 0;
+
+  // A variable's first contents, which may hold the addresses of others.
+  [[nodiscard]] virtual std::vector<std::byte> initial_value(
+      std::size_t variable, std::span<const std::uint64_t> variable_addresses) const = 0;
+
+  // Runs the whole grid, on this thread and a shared pool. Launches from different threads make
+  // progress independently, so one may wait for another. Throws fault.
+  virtual void run(const launch& work) const = 0;
+};
+
+}  // namespace medusa::emulator::ptx

@@ -1,0 +1,180 @@
+/* Medusa's C API. docs/integration.md explains how to use it.
+ *
+ * There is nothing to link: each call looks for the preloaded libmedusa.so at run time. Without it
+ * the calls do nothing, `restored` is 0 and the get calls return MEDUSA_NOT_FOUND. */
+#ifndef MEDUSA_MEDUSA_H
+#define MEDUSA_MEDUSA_H
+
+#include <cuda.h>
+#include <dlfcn.h>
+#include <stddef.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum medusa_status {
+  MEDUSA_OK = 0,
+  MEDUSA_NOT_FOUND = 1,        /* the key was not restored */
+  MEDUSA_INVALID_ARGUMENT = 2, /* a null pointer, an empty name, a repeated key */
+  MEDUSA_INVALID_STATE = 3,    /* a call out of order, such as a stage inside a stage */
+  MEDUSA_FAILED = 4            /* the driver or the system refused; the program can carry on */
+} medusa_status;
+
+/* Gathers `bytes_per_rank` bytes from every rank into `receive`, in rank order. Returns 0 on success. */
+typedef int (*medusa_allgather_fn)(void* context, const void* send, void* receive, size_t bytes_per_rank);
+
+#ifdef MEDUSA_BUILDING_LIBRARY
+#define MEDUSA_API __attribute__((visibility("default")))
+#else
+#define MEDUSA_API static inline
+#endif
+
+/* Declares a host value that shapes the stages which begin after this call. It must be the same at
+ * restore. A program that sets none gets its command-line arguments as its config. */
+MEDUSA_API medusa_status medusa_set_config(const char* key, const char* value);
+
+/* Names a buffer. Later stages restore only if the name covers the same addresses as at capture. */
+MEDUSA_API medusa_status medusa_name_buffer(const char* name, CUdeviceptr address, size_t bytes);
+
+/* Names an event that graphs record or wait for and that the program also uses outside them.
+ * Call it before the stage, at every start: restored graphs then use this event. */
+MEDUSA_API medusa_status medusa_bind_event(const char* name, CUevent event);
+
+/* Call before the first allocation. The default is rank 0 of 1. With several ranks,
+ * medusa_stage_begin is collective, and calls `allgather` on its own thread. */
+MEDUSA_API medusa_status medusa_set_ranks(int rank, int world_size, medusa_allgather_fn allgather,
+                                          void* context);
+
+/* Opens a stage on this thread. When *restored is 1, skip the stage's work. Stages do not nest. */
+MEDUSA_API medusa_status medusa_stage_begin(const char* name, int* restored);
+
+/* Says that nothing reads these bytes before writing them, so their contents need no saving. */
+MEDUSA_API medusa_status medusa_mark_scratch(CUdeviceptr address, size_t bytes);
+
+/* Saves a graph as it is now. The program keeps the graph, and may destroy it afterwards. */
+MEDUSA_API medusa_status medusa_put_graph(const char* key, CUgraph graph,
+                                          unsigned long long instantiate_flags);
+MEDUSA_API medusa_status medusa_put_value(const char* key, const void* data, size_t bytes);
+
+/* Closes this thread's stage, restored or not. `succeeded` = 0 discards what it put. */
+MEDUSA_API medusa_status medusa_stage_end(int succeeded);
+
+/* Medusa owns what these return. It stays valid until its context is destroyed. */
+MEDUSA_API medusa_status medusa_get_graph(const char* key, CUgraphExec* exec);
+MEDUSA_API medusa_status medusa_get_value(const char* key, const void** data, size_t* bytes);
+
+/* Start-up is over. `medusa capture` stops the program once every rank has called this. */
+MEDUSA_API medusa_status medusa_ready(void);
+
+/* Why the last failed call on this thread failed. Never null. */
+MEDUSA_API const char* medusa_last_error(void);
+
+#ifndef MEDUSA_BUILDING_LIBRARY
+/* NOLINTBEGIN(modernize-use-nullptr,bugprone-macro-parentheses): this is C. */
+
+static inline void* medusa_find_function_(void** cache, const char* name) {
+  void* found = __atomic_load_n(cache, __ATOMIC_ACQUIRE);
+  if (found == NULL) {
+    found = dlsym(NULL /* RTLD_DEFAULT */, name);
+    if (found == NULL) {
+      (void)dlerror();
+      found = (void*)cache; /* remembers that the library is absent */
+    }
+    __atomic_store_n(cache, found, __ATOMIC_RELEASE);
+  }
+  return found == (void*)cache ? NULL : found;
+}
+
+/* Returns the library's answer, and falls through when there is no library. */
+#define MEDUSA_FORWARD_(name, arguments)                           \
+  static void* cache;                                              \
+  void* const found = medusa_find_function_(&cache, #name);        \
+  if (found != NULL) {                                             \
+    __typeof__(&name) function;                                    \
+    __builtin_memcpy((void*)&function, &found, sizeof function);   \
+    return function arguments;                                     \
+  }
+
+MEDUSA_API medusa_status medusa_set_config(const char* key, const char* value) {
+  MEDUSA_FORWARD_(medusa_set_config, (key, value))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_name_buffer(const char* name, CUdeviceptr address, size_t bytes) {
+  MEDUSA_FORWARD_(medusa_name_buffer, (name, address, bytes))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_bind_event(const char* name, CUevent event) {
+  MEDUSA_FORWARD_(medusa_bind_event, (name, event))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_set_ranks(int rank, int world_size, medusa_allgather_fn allgather,
+                                          void* context) {
+  MEDUSA_FORWARD_(medusa_set_ranks, (rank, world_size, allgather, context))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_stage_begin(const char* name, int* restored) {
+  MEDUSA_FORWARD_(medusa_stage_begin, (name, restored))
+  if (restored != NULL) *restored = 0;
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_mark_scratch(CUdeviceptr address, size_t bytes) {
+  MEDUSA_FORWARD_(medusa_mark_scratch, (address, bytes))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_put_graph(const char* key, CUgraph graph,
+                                          unsigned long long instantiate_flags) {
+  MEDUSA_FORWARD_(medusa_put_graph, (key, graph, instantiate_flags))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_put_value(const char* key, const void* data, size_t bytes) {
+  MEDUSA_FORWARD_(medusa_put_value, (key, data, bytes))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_stage_end(int succeeded) {
+  MEDUSA_FORWARD_(medusa_stage_end, (succeeded))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_get_graph(const char* key, CUgraphExec* exec) {
+  MEDUSA_FORWARD_(medusa_get_graph, (key, exec))
+  if (exec != NULL) *exec = NULL;
+  return MEDUSA_NOT_FOUND;
+}
+
+MEDUSA_API medusa_status medusa_get_value(const char* key, const void** data, size_t* bytes) {
+  MEDUSA_FORWARD_(medusa_get_value, (key, data, bytes))
+  if (data != NULL) *data = NULL;
+  if (bytes != NULL) *bytes = 0;
+  return MEDUSA_NOT_FOUND;
+}
+
+MEDUSA_API medusa_status medusa_ready(void) {
+  MEDUSA_FORWARD_(medusa_ready, ())
+  return MEDUSA_OK;
+}
+
+MEDUSA_API const char* medusa_last_error(void) {
+  MEDUSA_FORWARD_(medusa_last_error, ())
+  return "";
+}
+
+#undef MEDUSA_FORWARD_
+/* NOLINTEND(modernize-use-nullptr,bugprone-macro-parentheses) */
+#endif /* MEDUSA_BUILDING_LIBRARY */
+
+#undef MEDUSA_API
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* MEDUSA_MEDUSA_H */
