@@ -33,6 +33,11 @@ endfunction()
 add_library(medusa::cuda_headers INTERFACE IMPORTED)
 target_include_directories(medusa::cuda_headers INTERFACE "${MEDUSA_CUDA_INCLUDE}")
 
+# Only NCCL's header is needed: the library is found at run time, if the program has one.
+find_path(MEDUSA_NCCL_INCLUDE nccl.h HINTS "${MEDUSA_NCCL_ROOT}/include" "${MEDUSA_CUDA_INCLUDE}" REQUIRED)
+add_library(medusa::nccl_headers INTERFACE IMPORTED)
+target_include_directories(medusa::nccl_headers INTERFACE "${MEDUSA_NCCL_INCLUDE}" "${MEDUSA_CUDA_INCLUDE}")
+
 medusa_header_library(cli11 CLI/CLI.hpp)
 medusa_header_library(json nlohmann/json.hpp)
 medusa_header_library(protozero protozero/pbf_reader.hpp)
