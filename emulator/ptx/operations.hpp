@@ -1,0 +1,29 @@
+// The handlers that decoders in other files emit.
+#pragma once
+
+#include "emulator/ptx/vector_level.hpp"
+
+namespace medusa::emulator::ptx {
+
+void run_scalar(const instruction& step, warp& w, u32 lanes);
+
+// The vector form of an opcode, if it has one for these operands.
+[[nodiscard]] handler find_vector_operation(std::string_view name, const instruction& step, vector_level level);
+
+// The operands are the elements and then the address.
+[[nodiscard]] handler find_load(unsigned element_bytes, unsigned count, vector_level level);
+[[nodiscard]] handler find_store(unsigned element_bytes, unsigned count, vector_level level);
+
+// The operands are the old value if it is wanted, the address, and the inputs of `step.scalar`
+// after the old value.
+void run_atomic(const instruction& step, warp& w, u32 lanes);
+void run_async_copy(const instruction& step, warp& w, u32 lanes);
+void run_fence(const instruction& step, warp& w, u32 lanes);
+
+void run_clock(const instruction& step, warp& w, u32 lanes);
+void run_sleep(const instruction& step, warp& w, u32 lanes);
+void run_trap(const instruction& step, warp& w, u32 lanes);
+void run_printf(const instruction& step, warp& w, u32 lanes);
+void run_failed_assertion(const instruction& step, warp& w, u32 lanes);
+
+}  // namespace medusa::emulator::ptx
