@@ -1,0 +1,197 @@
+#include "emulator/driver/image.hpp"
+
+#include <fmt/core.h>
+#include <lz4.h>
+#include <zstd.h>
+
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <optional>
+
+#include "emulator/driver/errors.hpp"
+#include "emulator/driver/physical_memory.hpp"
+#include "emulator/driver/settings.hpp"
+
+namespace medusa::emulator {
+namespace {
+
+constexpr std::string_view wrapper_magic = "\xb1\x43\x62\x46";
+constexpr std::string_view fatbin_magic = "\x50\xed\x55\xba";
+constexpr std::string_view elf_magic = "\177ELF";
+constexpr std::uint16_t ptx_kind = 1;
+constexpr std::uint64_t lz4_flag = 0x2000;
+constexpr std::uint64_t zstd_flag = 0x8000;
+constexpr std::uint64_t largest_ptx = 1 << 30;
+
+struct fatbin_wrapper {
+  std::uint32_t magic;
+  std::uint32_t version;
+  const char* fatbin;
+  const char* const* relocatable;  // in version 2, a list that ends in null
+};
+
+struct fatbin_header {
+  char magic[4];
+  std::uint16_t version;
+  std::uint16_t header_bytes;
+  std::uint64_t payload_bytes;
+};
+
+struct entry_header {
+  std::uint16_t kind;
+  std::uint16_t version;
+  std::uint32_t header_bytes;
+  std::uint64_t payload_bytes;
+  std::uint32_t compressed_bytes;
+  std::uint32_t options_offset;
+  std::uint32_t code_version;
+  std::uint32_t architecture;
+  std::uint64_t name;
+  std::uint64_t flags;
+  std::uint64_t reserved;
+  std::uint64_t uncompressed_bytes;
+};
+
+template <class T>
+T read(const char* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+// Stops at a text's end, which may come before the magic's.
+bool starts_with(const char* image, std::string_view magic) {
+  return std::strncmp(image, magic.data(), magic.size()) == 0;
+}
+
+void require_whole(bool condition) { require(condition, "the fatbin is damaged", CUDA_ERROR_INVALID_IMAGE); }
+
+std::string unpack(const entry_header& entry, const char* payload) {
+  std::string text;
+  if ((entry.flags & (lz4_flag | zstd_flag)) == 0) {
+    text.assign(payload, entry.payload_bytes);
+  } else {
+    require_whole(entry.compressed_bytes <= entry.payload_bytes && entry.uncompressed_bytes <= largest_ptx);
+    text.resize(entry.uncompressed_bytes);
+    if ((entry.flags & zstd_flag) != 0) {
+      require_whole(
+          ZSTD_isError(ZSTD_decompress(text.data(), text.size(), payload, entry.compressed_bytes)) == 0);
+    } else {
+      require_whole(LZ4_decompress_safe(payload, text.data(), static_cast<int>(entry.compressed_bytes),
+                                        static_cast<int>(text.size())) >= 0);
+    }
+  }
+  text.resize(std::strlen(text.c_str()));
+  return text;
+}
+
+// The newest PTX that is not newer than the device.
+std::optional<std::string> ptx_in_fatbin(const char* fatbin) {
+  require_whole(fatbin != nullptr && starts_with(fatbin, fatbin_magic));
+  const auto header = read<fatbin_header>(fatbin);
+  require_whole(header.header_bytes >= sizeof header);
+  entry_header best{};
+  const char* best_payload = nullptr;
+  for (std::string_view rest(fatbin + header.header_bytes, header.payload_bytes); !rest.empty();) {
+    require_whole(rest.size() >= sizeof(entry_header));
+    const auto entry = read<entry_header>(rest.data());
+    require_whole(entry.header_bytes >= sizeof entry && entry.header_bytes <= rest.size());
+    rest.remove_prefix(entry.header_bytes);
+    require_whole(entry.payload_bytes <= rest.size());
+    if (entry.kind == ptx_kind && entry.architecture >= best.architecture &&
+        entry.architecture <= static_cast<unsigned>(settings().architecture)) {
+      best = entry;
+      best_payload = rest.data();
+    }
+    rest.remove_prefix(entry.payload_bytes);
+  }
+  return best_payload != nullptr ? std::optional(unpack(best, best_payload)) : std::nullopt;
+}
+
+std::optional<std::string> ptx_in_wrapper(const fatbin_wrapper& wrapper) {
+  if (auto text = ptx_in_fatbin(wrapper.fatbin)) return text;
+  if (wrapper.version != 2 || wrapper.relocatable == nullptr) return std::nullopt;
+  std::vector<std::string> parts;
+  for (const char* const* next = wrapper.relocatable; *next != nullptr; ++next) {
+    if (auto text = ptx_in_fatbin(*next)) parts.push_back(std::move(*text));
+  }
+  return parts.empty() ? std::nullopt : std::optional(link_ptx(parts));
+}
+
+}  // namespace
+
+std::string extract_ptx(const void* image) {
+  const char* bytes = &given(static_cast<const char*>(image));
+  std::optional<std::string> text;
+  if (starts_with(bytes, wrapper_magic)) {
+    text = ptx_in_wrapper(read<fatbin_wrapper>(bytes));
+  } else if (starts_with(bytes, fatbin_magic)) {
+    text = ptx_in_fatbin(bytes);
+  } else if (!starts_with(bytes, elf_magic)) {
+    text = bytes;
+    require(text->find(".version") != std::string::npos, "the image is not a fatbin, a cubin or PTX",
+            CUDA_ERROR_INVALID_IMAGE);
+  }
+  if (text) return std::move(*text);
+  fail_aloud(CUDA_ERROR_NO_BINARY_FOR_GPU,
+             fmt::format("the image has no PTX for compute_{} or earlier, and machine code is not emulated. "
+                         "Compile with -gencode arch=compute_80,code=compute_80.",
+                         settings().architecture));
+}
+
+std::string extract_ptx(const std::string& image) {
+  require(!image.starts_with(wrapper_magic), "a fatbin wrapper holds pointers", CUDA_ERROR_INVALID_IMAGE);
+  if (image.starts_with(fatbin_magic)) {
+    require_whole(image.size() >= sizeof(fatbin_header));
+    const auto header = read<fatbin_header>(image.data());
+    require_whole(header.header_bytes <= image.size() &&
+                  header.payload_bytes <= image.size() - header.header_bytes);
+  }
+  return extract_ptx(static_cast<const void*>(image.c_str()));
+}
+
+std::string read_image_file(const char* path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(&given(path), "rbe"), &std::fclose);
+  require(file != nullptr, "cannot open the file", CUDA_ERROR_FILE_NOT_FOUND);
+  std::string contents;
+  char buffer[1 << 14];
+  while (const std::size_t size = std::fread(buffer, 1, sizeof buffer, file.get()))
+    contents.append(buffer, size);
+  return contents;
+}
+
+std::string link_ptx(const std::vector<std::string>& inputs) {
+  std::string linked;
+  for (const std::string& input : inputs) {
+    const bool first = linked.empty();
+    for (std::size_t begin = 0; begin < input.size();) {
+      const std::size_t end = std::min(input.find('\n', begin), input.size());
+      const std::string_view line = std::string_view(input).substr(begin, end - begin);
+      const bool is_header =
+          line.starts_with(".version") || line.starts_with(".target") || line.starts_with(".address_size");
+      if (first || !is_header) linked.append(line).push_back('\n');
+      begin = end + 1;
+    }
+  }
+  return linked;
+}
+
+std::string make_fatbin(const std::string& ptx, unsigned architecture) {
+  const entry_header entry{.kind = ptx_kind,
+                           .version = 0x101,
+                           .header_bytes = sizeof(entry_header),
+                           .payload_bytes = round_up(ptx.size() + 1, 8),
+                           .architecture = architecture,
+                           .flags = 0x11};
+  fatbin_header header{.version = 1,
+                       .header_bytes = sizeof(fatbin_header),
+                       .payload_bytes = sizeof entry + entry.payload_bytes};
+  fatbin_magic.copy(header.magic, sizeof header.magic);
+  std::string image(reinterpret_cast<const char*>(&header), sizeof header);
+  image.append(reinterpret_cast<const char*>(&entry), sizeof entry).append(ptx);
+  image.resize(sizeof header + header.payload_bytes);
+  return image;
+}
+
+}  // namespace medusa::emulator

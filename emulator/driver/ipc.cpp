@@ -1,0 +1,95 @@
+// Legacy IPC. A handle names the exporter's descriptor, and the importer opens that through /proc,
+// which the kernel allows only to the same user.
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "emulator/driver/address_space.hpp"
+#include "emulator/driver/capture.hpp"
+#include "emulator/driver/device.hpp"
+
+namespace medusa::emulator {
+namespace {
+
+constexpr std::uint64_t handle_magic = 0x316370696173756d;
+
+struct exported_memory {
+  std::uint64_t magic = handle_magic;
+  std::uint64_t token = 0;
+  pid_t process = 0;
+  int descriptor = 0;
+};
+
+// Null if the exporter has freed the memory or ended. Its descriptor may then be any other file,
+// so the name is checked before it is opened.
+std::shared_ptr<physical_memory> open_exported(const exported_memory& exported) {
+  const std::string path = fmt::format("/proc/{}/fd/{}", exported.process, exported.descriptor);
+  char target[128] = {};
+  if (readlink(path.c_str(), target, sizeof target - 1) < 0 ||
+      std::strstr(target, memory_file_name) == nullptr) {
+    return nullptr;
+  }
+  const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (descriptor < 0) return nullptr;
+  const std::unique_ptr<const int, void (*)(const int*)> closer(&descriptor,
+                                                                [](const int* open) { close(*open); });
+  auto memory = physical_memory::imported(descriptor);
+  return memory && memory->about().token == exported.token ? memory : nullptr;
+}
+
+}  // namespace
+
+namespace api {
+
+void ipc_get_mem_handle(CUipcMemHandle* handle, CUdeviceptr address) {
+  require_context();
+  const mapping* found = addresses().containing(address);
+  require(found != nullptr && found->kind == memory_kind::device,
+          "only cuMemAlloc's memory has an IPC handle");
+  const exported_memory exported{
+      .token = found->memory->about().token, .process = getpid(), .descriptor = found->memory->descriptor()};
+  given(handle) = {};
+  std::memcpy(handle->reserved, &exported, sizeof exported);
+}
+
+void ipc_open_mem_handle(CUdeviceptr* address, CUipcMemHandle handle, unsigned flags) {
+  const auto current = current_context();
+  CUdeviceptr& result = given(address);
+  refuse_if_unsafe();
+  exported_memory exported;
+  std::memcpy(static_cast<void*>(&exported), handle.reserved, sizeof exported);
+  require(flags <= CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, "unknown flags");
+  require(exported.magic == handle_magic, "this is not an IPC handle");
+  require(exported.process != getpid(), "a process cannot open its own handle", CUDA_ERROR_INVALID_CONTEXT);
+  for (auto& [begin, open] : addresses().mappings) {
+    if (open.opened == 0 || open.owner != current || open.memory->about().token != exported.token) continue;
+    ++open.opened;
+    result = begin;
+    return;
+  }
+  const auto memory = open_exported(exported);
+  require(memory != nullptr, "the exported memory is gone", CUDA_ERROR_INVALID_HANDLE);
+  const CUdevice device = visible_device(memory->about().machine_device);
+  require(device == current->device || flags != 0 || !current->peers.empty(),
+          "the memory is on another device, and peer access is off", CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+  mapping& added = addresses().add(
+      {memory_kind::imported, memory->about().size, memory, current, device < 0 ? current->device : device});
+  added.opened = 1;
+  result = added.begin;
+}
+
+void ipc_close_mem_handle(CUdeviceptr address) {
+  const auto current = current_context();
+  refuse_if_unsafe();
+  mapping* found = addresses().starting_at(address);
+  require(found != nullptr && found->opened != 0, "no opened handle starts at the address");
+  if (--found->opened != 0) return;
+  wait_until_idle(*current);
+  if (!current->destroyed) addresses().remove(address);
+}
+
+}  // namespace api
+}  // namespace medusa::emulator
