@@ -1,0 +1,15 @@
+set(kernels "${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu")
+medusa_add_image(contract_fatbin SOURCE "${kernels}" SYMBOL contract_fatbin OPTIONS -Xfatbin -compress-all)
+medusa_add_image(contract_ptx SOURCE "${kernels}" SYMBOL contract_ptx KIND ptx)
+
+# The emulator's own tests use the fixture too.
+add_library(medusa_driver_fixture STATIC fixture.cpp)
+target_link_libraries(medusa_driver_fixture PUBLIC medusa::cuda_driver medusa_test_support GTest::gtest
+                                                   contract_fatbin contract_ptx)
+target_compile_options(medusa_driver_fixture PRIVATE -O0)
+
+medusa_add_test(
+  contract_test ON_DRIVER
+  SOURCES contexts_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp streams_test.cpp
+          virtual_memory_test.cpp
+  LIBRARIES medusa_driver_fixture)
