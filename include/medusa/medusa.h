@@ -64,6 +64,10 @@ MEDUSA_API medusa_status medusa_stage_end(int succeeded);
 MEDUSA_API medusa_status medusa_get_graph(const char* key, CUgraphExec* exec);
 MEDUSA_API medusa_status medusa_get_value(const char* key, const void** data, size_t* bytes);
 
+/* A copy of the graph that medusa_get_graph instantiates, to examine or to embed in another graph.
+ * The program owns it, and destroys it with cuGraphDestroy. Graphs with NCCL calls have no copies. */
+MEDUSA_API medusa_status medusa_copy_graph(const char* key, CUgraph* graph);
+
 /* Start-up is over. `medusa capture` stops the program once every rank has called this. */
 MEDUSA_API medusa_status medusa_ready(void);
 
@@ -87,13 +91,13 @@ static inline void* medusa_find_function_(void** cache, const char* name) {
 }
 
 /* Returns the library's answer, and falls through when there is no library. */
-#define MEDUSA_FORWARD_(name, arguments)                           \
-  static void* cache;                                              \
-  void* const found = medusa_find_function_(&cache, #name);        \
-  if (found != NULL) {                                             \
-    __typeof__(&name) function;                                    \
-    __builtin_memcpy((void*)&function, &found, sizeof function);   \
-    return function arguments;                                     \
+#define MEDUSA_FORWARD_(name, arguments)                         \
+  static void* cache;                                            \
+  void* const found = medusa_find_function_(&cache, #name);      \
+  if (found != NULL) {                                           \
+    __typeof__(&name) function;                                  \
+    __builtin_memcpy((void*)&function, &found, sizeof function); \
+    return function arguments;                                   \
   }
 
 MEDUSA_API medusa_status medusa_set_config(const char* key, const char* value) {
@@ -154,6 +158,12 @@ MEDUSA_API medusa_status medusa_get_value(const char* key, const void** data, si
   MEDUSA_FORWARD_(medusa_get_value, (key, data, bytes))
   if (data != NULL) *data = NULL;
   if (bytes != NULL) *bytes = 0;
+  return MEDUSA_NOT_FOUND;
+}
+
+MEDUSA_API medusa_status medusa_copy_graph(const char* key, CUgraph* graph) {
+  MEDUSA_FORWARD_(medusa_copy_graph, (key, graph))
+  if (graph != NULL) *graph = NULL;
   return MEDUSA_NOT_FOUND;
 }
 

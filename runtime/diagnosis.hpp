@@ -1,0 +1,18 @@
+// Whether Medusa can work on this machine.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace medusa {
+
+struct finding {
+  std::string subject;  // "driver", "GPU 0", "virtual memory", "pinned memory", "address range"
+  bool good = false;
+  std::string detail;  // if it is not good, with what to do
+};
+
+// Loads libcuda.so.1 and tries what Medusa needs of it. It stops where the rest cannot be tried.
+[[nodiscard]] std::vector<finding> diagnose();
+
+}  // namespace medusa

@@ -1,0 +1,45 @@
+// Reads an archive file.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "serialization/chunks.hpp"
+
+namespace medusa {
+
+inline constexpr std::uint32_t archive_format_version = 1;
+
+// Written by a later release.
+class unknown_archive_version : public error {
+ public:
+  using error::error;
+};
+
+class archive final : public chunk_source {
+ public:
+  // Reads the header and the index. Throws damaged_archive or unknown_archive_version, and a plain
+  // error if the file cannot be opened. The file stays open, so replacing it does no harm.
+  explicit archive(const std::string& path);
+  ~archive() override;
+
+  [[nodiscard]] const std::string& path() const;
+  [[nodiscard]] const index_record& index() const;
+  [[nodiscard]] std::string get(const chunk_id& id) const override;
+
+  // Checks every stored byte against its checksum, without decompressing. Throws damaged_archive.
+  void check_whole() const;
+
+ private:
+  struct state;
+  std::unique_ptr<state> state_;
+};
+
+// The name of a machine's archive in a folder of archives.
+[[nodiscard]] std::string archive_name_for(const machine_record& machine);
+
+// The paths of a folder's *.medusa files, sorted.
+[[nodiscard]] std::vector<std::string> archives_in(const std::string& folder);
+
+}  // namespace medusa

@@ -1,0 +1,59 @@
+// Chunks, and the records and blobs that are stored in them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "serialization/records.hpp"
+#include "support/error.hpp"
+
+namespace medusa {
+
+// Data that is truncated, altered, inconsistent or past a limit.
+class damaged_archive : public error {
+ public:
+  using error::error;
+};
+
+// Well above real use. Writers refuse to pass them, and readers refuse data that does.
+namespace limits {
+inline constexpr std::uint64_t chunk_bytes = 128ULL << 20;
+inline constexpr std::uint64_t piece_bytes = 16ULL << 20;  // of a blob or of saved contents, as written
+inline constexpr std::uint64_t blob_bytes = 2ULL << 30;
+inline constexpr std::uint64_t graph_nodes = 500'000;  // with those of child graphs
+inline constexpr std::uint32_t graph_nesting = 16;
+inline constexpr std::uint32_t devices = 64;
+}  // namespace limits
+
+class chunk_sink {
+ public:
+  virtual ~chunk_sink() = default;
+  virtual chunk_id put(std::string_view bytes) = 0;
+};
+
+class chunk_source {
+ public:
+  virtual ~chunk_source() = default;
+  // Checks the bytes against `id`. Safe on several threads. Throws damaged_archive.
+  [[nodiscard]] virtual std::string get(const chunk_id& id) const = 0;
+};
+
+[[nodiscard]] blob put_blob(chunk_sink& sink, std::string_view bytes);
+[[nodiscard]] std::string get_blob(const chunk_source& source, const blob& stored);
+
+[[nodiscard]] chunk_id put_record(chunk_sink& sink, const stage_record& record);
+[[nodiscard]] chunk_id put_record(chunk_sink& sink, const config_record& record);
+[[nodiscard]] chunk_id put_record(chunk_sink& sink, const names_record& record);
+[[nodiscard]] chunk_id put_record(chunk_sink& sink, const layout_record& record);
+
+// A stage that this returns is consistent: its indices are in range, its enums are known, no range
+// wraps, a place in a global and the bytes it starts lie in that global, and patches lie in their bytes.
+[[nodiscard]] stage_record get_stage(const chunk_source& source, const chunk_id& id);
+[[nodiscard]] config_record get_config(const chunk_source& source, const chunk_id& id);
+[[nodiscard]] names_record get_names(const chunk_source& source, const chunk_id& id);
+[[nodiscard]] layout_record get_layout(const chunk_source& source, const chunk_id& id);
+// The bytes of all its regions.
+[[nodiscard]] std::string get_contents(const chunk_source& source, const contents_record& record);
+
+}  // namespace medusa

@@ -1,0 +1,84 @@
+// How a process tells `medusa capture` what it recorded or restored.
+//
+// Each process that begins a stage appends chunks and entries to a file of its own in the folder that
+// MEDUSA_JOURNAL names. What it has appended is whole, however the process ends. Journals do not
+// outlive the command that reads them, so their format has no version.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "serialization/chunks.hpp"
+
+namespace medusa {
+
+// The first entry, unless the process failed before it.
+struct process_began {
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  std::uint64_t capture_id = 0;
+  machine_record machine;
+  range addresses;
+};
+
+// A recording process ended a stage. `stage.memory.held_later` is not known yet.
+struct stage_recorded {
+  stage_entry stage;
+  std::vector<placement> placements;  // that no earlier entry holds
+};
+
+// The most memory held outside stages since the last stage ended. It counts for all stages so far.
+struct memory_held {
+  std::uint64_t bytes = 0;
+};
+
+// A checking process ended a stage, and built all its graphs.
+struct stage_checked {
+  std::string name;
+  std::string outcome;  // "restored", "always_runs" or "miss"
+  std::string reason;   // a stable code, for a miss
+  std::string message;
+  std::uint64_t microseconds = 0;  // blocked in medusa_stage_begin
+};
+
+// What a buffer or global held. A later entry with the same subject replaces an earlier one. The two
+// starts are compared where both have the subject with the same `moment`.
+struct contents_seen {
+  std::string subject;      // the same in both starts
+  std::string description;  // for the warning: `buffer "kv" (2.0 MiB at 0x2f0000000000)`
+  std::string moment;       // `after stage "x"` or `at ready`
+  digest contents;
+};
+
+struct warning_given {
+  std::string message;
+};
+
+// The process cannot record, or cannot go on recording. The capture fails with this message.
+struct recording_failed {
+  std::string message;
+};
+
+struct became_ready {};
+
+using journal_entry = std::variant<process_began, stage_recorded, memory_held, stage_checked, contents_seen,
+                                   warning_given, recording_failed, became_ready>;
+
+// Safe on several threads. It stores a chunk once. Once a write has failed, all later ones fail too, and
+// a reader can tell so even on a full disk: it never takes the journal for that of a shorter start.
+class journal_writer final : public chunk_sink {
+ public:
+  explicit journal_writer(const std::string& folder);
+  ~journal_writer() override;
+
+  chunk_id put(std::string_view bytes) override;
+  void append(const journal_entry& entry);
+
+ private:
+  struct state;
+  std::unique_ptr<state> state_;
+};
+
+}  // namespace medusa

@@ -1,0 +1,289 @@
+// What an archive holds besides graphs. docs/archive-format.md describes how it is stored.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "serialization/graph.hpp"
+#include "support/digest.hpp"
+#include "support/range_set.hpp"
+
+namespace medusa {
+
+// The digest of a chunk's uncompressed bytes, so equal chunks are stored once.
+using chunk_id = digest;
+
+// Bytes of any length, as a run of chunks.
+struct blob {
+  std::uint64_t size = 0;
+  std::vector<chunk_id> pieces;
+};
+
+// ---- Memory
+
+enum class memory_kind : std::uint32_t {
+  device,       // cuMemAlloc and its like
+  pinned,       // cuMemHostAlloc
+  reservation,  // cuMemAddressReserve
+  imported,     // cuIpcOpenMemHandle
+};
+
+// Allocations that Medusa can tell apart only by their order.
+struct size_class {
+  std::uint32_t scope = 0;  // 0 outside stages, or else 1 + the number of the stage that allocated
+  memory_kind kind = memory_kind::device;
+  std::uint32_t device = 0;  // 0 for pinned memory and reservations
+  std::uint64_t size = 0;
+  auto operator<=>(const size_class&) const = default;
+};
+
+// What an allocation is known by from one start to the next.
+struct allocation_key {
+  size_class group;
+  std::uint32_t slot = 0;  // the lowest number that no live allocation of its group had
+  auto operator<=>(const allocation_key&) const = default;
+};
+
+struct placement {
+  allocation_key key;
+  std::uint64_t address = 0;  // of an import, that of the mapping which holds it
+};
+
+// What capture knew of a live allocation.
+struct allocation_record {
+  allocation_key key;
+  std::uint64_t address = 0;
+  std::uint32_t order = 0;     // how many live allocations of its group are older
+  std::uint32_t siblings = 0;  // how many of its group are live, itself included
+  std::uint32_t flags = 0;     // cuMemHostAlloc's
+  bool exported = false;       // through cuIpcGetMemHandle
+  std::uint32_t peer_rank = 0;
+  std::uint64_t peer_address = 0;  // of an import, its address in the exporting rank
+  std::vector<range> scratch;
+  std::vector<range> mapped;  // of a reservation that is a dependency, the mappings that the stage uses
+  std::string name;           // from medusa_name_buffer, for messages
+};
+
+struct access_record {
+  std::uint32_t device = 0;
+  std::uint32_t flags = 0;  // CUmemAccess_flags
+};
+
+// Memory that the stage made with cuMemCreate and mapped whole into a reservation.
+struct mapping_record {
+  range addresses;
+  std::uint32_t device = 0;
+  std::uint32_t handle_types = 0;
+  std::string allocation_flags;  // the bytes of CUmemAllocationProp::allocFlags, at most 8
+  std::vector<access_record> access;
+};
+
+struct region {
+  place start;
+  std::uint64_t size = 0;
+};
+
+// The chunk holds the regions' bytes, one region after another.
+struct contents_record {
+  std::vector<region> regions;
+  chunk_id bytes;
+  std::vector<patch> patches;
+  bool earlier = false;  // the regions were there before the stage, so a miss must put them back
+};
+
+// A copy between earlier buffers, which restore makes again before it writes any contents.
+struct replayed_copy {
+  place from;
+  place to;
+  std::uint64_t size = 0;
+};
+
+// ---- Code
+
+// A program, library or image file. It matches by `id`; the paths only help to find it.
+struct file_record {
+  std::string id;  // "build-id <hex>" or "contents <hex>"
+  std::string path;
+  std::string path_from_program;
+};
+
+enum class load_call : std::uint32_t { module_data, module_data_with_options, module_fatbin, library_data };
+
+struct jit_option {
+  std::uint32_t option = 0;  // a CUjit_option whose value is a number
+  std::uint64_t value = 0;
+  bool operator==(const jit_option&) const = default;
+};
+
+struct module_record {
+  digest image;
+  std::uint64_t image_size = 0;
+  load_call call = load_call::module_data;
+  std::vector<jit_option> options;
+  std::uint32_t device = 0;  // 0 for a library, which serves all
+  std::uint32_t copy = 0;    // how many modules of the same image are older
+  std::string origin;        // the name of the file that held or loaded the image, for messages
+  // The image is saved only if a stage loaded it. Otherwise the program must load it again.
+  std::vector<blob> parts;
+  std::uint32_t wrapper_version = 0;  // 0 when the program passed the image with no fatbin wrapper
+};
+
+struct function_attribute {
+  std::uint32_t attribute = 0;  // a CUfunction_attribute
+  std::int64_t value = 0;
+  bool operator==(const function_attribute&) const = default;
+};
+
+struct parameter {
+  std::uint32_t offset = 0;
+  std::uint32_t size = 0;
+  bool operator==(const parameter&) const = default;
+};
+
+struct kernel_record {
+  std::uint32_t module = 0;
+  std::string name;
+  std::uint32_t device = 0;
+  bool is_library_kernel = false;  // nodes name its CUkernel, not its CUfunction
+  std::vector<parameter> parameters;
+  std::vector<function_attribute> attributes;
+};
+
+struct global_record {
+  std::uint32_t module = 0;
+  std::string name;
+  std::uint32_t device = 0;
+  std::uint64_t size = 0;
+};
+
+struct event_record {
+  std::string name;  // from medusa_bind_event; empty for an event that the stage created
+  std::uint32_t flags = 0;
+  std::uint32_t device = 0;
+};
+
+struct communicator_record {
+  std::uint32_t number = 0;  // counts the process's NCCL communicators as they are created
+  std::uint32_t rank = 0;
+  std::uint32_t size = 0;
+};
+
+// ---- Stages
+
+struct config_entry {
+  std::string key;
+  std::string value;
+  bool operator==(const config_entry&) const = default;
+};
+
+struct config_record {
+  bool from_arguments = false;        // the program set none; the keys are then "1", "2", ...
+  std::vector<config_entry> entries;  // sorted by key, or in the arguments' order
+};
+
+struct named_buffer {
+  std::string name;
+  range addresses;
+};
+
+struct names_record {
+  std::vector<named_buffer> buffers;
+};
+
+// Where a graph is stored: see graph_store.hpp.
+struct graph_entry {
+  std::string key;
+  std::uint64_t instantiate_flags = 0;
+  std::uint64_t nodes = 0;  // with those of child graphs
+  bool has_collectives = false;
+  chunk_id shape;
+  chunk_id base;
+  chunk_id body;
+};
+
+struct value_record {
+  std::string key;
+  blob bytes;
+  std::vector<patch> patches;
+};
+
+struct device_record {
+  std::string gpu;
+  std::int64_t ordinal_offset = 0;  // from the ordinal of device 0
+};
+
+struct stage_record {
+  std::uint32_t device = 0;            // current when the stage began
+  std::vector<device_record> devices;  // all that the process had used by the stage's end
+  chunk_id config;                     // a config_record
+  chunk_id names;                      // a names_record, as of the stage's beginning
+  std::vector<named_buffer> new_names;
+  std::vector<file_record> files;  // the program first
+
+  std::vector<allocation_record> dependencies;
+  std::vector<allocation_record> allocations;  // that outlive the stage, oldest first
+  std::vector<mapping_record> mappings;
+  std::vector<replayed_copy> copies;
+  std::vector<contents_record> contents;
+
+  std::vector<module_record> modules;
+  std::vector<kernel_record> kernels;
+  std::vector<global_record> globals;
+  std::vector<event_record> events;
+  std::vector<communicator_record> communicators;
+
+  std::vector<graph_entry> graphs;
+  std::vector<value_record> values;
+};
+
+// Device memory around a stage, in bytes. "Held" is what the program had from the fixed range.
+struct memory_use {
+  bool asked_for_free = false;  // the stage called cuMemGetInfo, so its results may depend on it
+  std::uint64_t free_at_begin = 0;
+  std::uint64_t held_at_begin = 0;
+  std::uint64_t temporary = 0;   // the stage's peak, above what was held at its end
+  std::uint64_t held_later = 0;  // the most that was held outside stages, from its end until ready
+};
+
+struct stage_entry {
+  std::string name;
+  std::string always_runs;  // why the stage was not saved; empty if it was
+  bool discarded = false;   // it ended with succeeded = 0
+  digest values;            // of the keys and values that it put, in order
+  chunk_id record;          // a stage_record, unless it always runs
+  std::uint64_t graphs = 0;
+  std::uint64_t nodes = 0;
+  std::uint64_t microseconds = 0;  // that it took to run, without Medusa's own work
+  memory_use memory;
+};
+
+// ---- The index
+
+struct machine_record {
+  std::string gpu;     // the model, with its compute capability and multiprocessor count
+  std::string driver;  // the release if it is known, and the CUDA version
+  bool operator==(const machine_record&) const = default;
+};
+
+struct layout_record {
+  std::vector<placement> placements;
+};
+
+struct rank_record {
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  std::uint64_t capture_id = 0;  // the same on all the ranks of one capture, on every host
+  chunk_id layout;               // a layout_record
+  std::vector<stage_entry> stages;
+};
+
+struct index_record {
+  std::string medusa_version;
+  std::uint64_t created = 0;  // Unix time
+  machine_record machine;
+  range addresses;
+  std::vector<rank_record> ranks;  // sorted; one host may have only some of a job's
+};
+
+}  // namespace medusa

@@ -1,0 +1,66 @@
+#include "support/range_set.hpp"
+
+#include <algorithm>
+
+namespace medusa {
+
+void range_set::add(range added) {
+  if (added.size == 0) return;
+  std::uint64_t start = added.address;
+  std::uint64_t end = added.end();
+  auto next = ends_.upper_bound(start);
+  if (next != ends_.begin() && std::prev(next)->second >= start) --next;
+  while (next != ends_.end() && next->first <= end) {
+    start = std::min(start, next->first);
+    end = std::max(end, next->second);
+    next = ends_.erase(next);
+  }
+  ends_.emplace_hint(next, start, end);
+}
+
+void range_set::remove(range removed) {
+  for (const range& part : inside(removed)) {
+    const auto holder = std::prev(ends_.upper_bound(part.address));
+    if (holder->second > part.end()) ends_.emplace(part.end(), holder->second);
+    if (holder->first < part.address) {
+      holder->second = part.address;
+    } else {
+      ends_.erase(holder);
+    }
+  }
+}
+
+std::vector<range> range_set::inside(range window) const {
+  std::vector<range> parts;
+  auto next = ends_.upper_bound(window.address);
+  if (next != ends_.begin()) --next;
+  for (; next != ends_.end() && next->first < window.end(); ++next) {
+    const std::uint64_t start = std::max(next->first, window.address);
+    const std::uint64_t end = std::min(next->second, window.end());
+    if (start < end) parts.push_back({start, end - start});
+  }
+  return parts;
+}
+
+std::vector<range> range_set::outside(range window) const {
+  std::vector<range> gaps;
+  std::uint64_t start = window.address;
+  for (const range& part : inside(window)) {
+    if (part.address > start) gaps.push_back({start, part.address - start});
+    start = part.end();
+  }
+  if (start < window.end()) gaps.push_back({start, window.end() - start});
+  return gaps;
+}
+
+std::vector<range> range_set::all() const { return inside({0, UINT64_MAX}); }
+
+std::uint64_t range_set::first_fit(std::uint64_t size, std::uint64_t alignment) const {
+  for (const auto& [start, end] : ends_) {
+    const std::uint64_t aligned = round_up(start, alignment);
+    if (aligned < end && end - aligned >= size) return aligned;
+  }
+  return 0;
+}
+
+}  // namespace medusa
