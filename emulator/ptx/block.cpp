@@ -46,7 +46,8 @@ block::block(const program& kernel, const launch& work)
   const u64 warp_bytes = kernel.register_bytes + local_stride_ * warp_size;
   const u64 shared_offset = warp_bytes * warps_.size();
   const u64 parameter_offset = round_up(shared_offset + shared_bytes_, sizeof(cache_line));
-  memory_ = std::make_unique_for_overwrite<cache_line[]>((parameter_offset + kernel.parameter_bytes) / sizeof(cache_line) + 1);
+  memory_ = std::make_unique_for_overwrite<cache_line[]>(
+      (parameter_offset + kernel.parameter_bytes) / sizeof(cache_line) + 1);
   auto* const memory = reinterpret_cast<std::byte*>(memory_.get());
   shared_ = memory + shared_offset;
   parameters_ = memory + parameter_offset;
@@ -65,7 +66,8 @@ block::block(const program& kernel, const launch& work)
 
 std::array<unsigned, 3> block::thread_index(unsigned thread) const {
   if (thread < work.block[0]) return {thread, 0, 0};
-  return {thread % work.block[0], thread / work.block[0] % work.block[1], thread / work.block[0] / work.block[1]};
+  return {thread % work.block[0], thread / work.block[0] % work.block[1],
+          thread / work.block[0] / work.block[1]};
 }
 
 void block::fill(const preset& fixed, const warp& w) const {
@@ -99,7 +101,8 @@ void block::fill(const preset& fixed, const warp& w) const {
     case cluster_index: return uniform(index_[axis] / work.cluster[axis]);
     case index_in_cluster: return uniform(within_cluster(axis));
     case rank_in_cluster:
-      return uniform(within_cluster(0) + work.cluster[0] * (within_cluster(1) + work.cluster[1] * within_cluster(2)));
+      return uniform(within_cluster(0) +
+                     work.cluster[0] * (within_cluster(1) + work.cluster[1] * within_cluster(2)));
   }
 }
 
@@ -127,30 +130,35 @@ void block::start(u64 linear_index) {
 window block::find_region(u64 address) {
   const std::optional<region> found = work.memory != nullptr ? work.memory->find(address) : std::nullopt;
   if (!found) return {};
-  return regions_[next_region_++ % regions_.size()] = {found->begin, found->end - found->begin, found->host, 0, found->writable};
+  return regions_[next_region_++ % regions_.size()] = {found->begin, found->end - found->begin, found->host,
+                                                       0, found->writable};
 }
 
 std::byte* block::locate(const instruction& step, const warp& w, unsigned lane, space where, u64 address,
                          unsigned size, bool writes) {
   const auto refuse = [&](fault_kind kind, std::string_view why) {
     fail(kind, step, w, lane,
-         fmt::format("{}-byte {} {} address {:#x}, which is {}", size, writes ? "write to" : "read of", space_name(where), address, why));
+         fmt::format("{}-byte {} {} address {:#x}, which is {}", size, writes ? "write to" : "read of",
+                     space_name(where), address, why));
   };
   const window found = find_window(w, where, address);
   const u64 offset = address - found.begin;
   if (found.host == nullptr) refuse(fault_kind::illegal_address, "not mapped");
   if ((address & (size - 1)) != 0) refuse(fault_kind::misaligned_address, "misaligned");
   if (offset >= found.size || found.size - offset < size) {
-    refuse(fault_kind::illegal_address, fmt::format("out of range: {} bytes start at {:#x}", found.size, found.begin));
+    refuse(fault_kind::illegal_address,
+           fmt::format("out of range: {} bytes start at {:#x}", found.size, found.begin));
   }
   if (writes && !found.writable) refuse(fault_kind::illegal_address, "read-only");
   return found.host + offset + lane * found.lane_stride;
 }
 
-void block::fail(fault_kind kind, const instruction& step, const warp& w, unsigned lane, std::string_view what) const {
+void block::fail(fault_kind kind, const instruction& step, const warp& w, unsigned lane,
+                 std::string_view what) const {
   const auto thread = thread_index(w.index * warp_size + lane);
-  throw fault(kind, fmt::format("kernel {}, block ({},{},{}), thread ({},{},{}), PTX line {}: {}", kernel.name, index_[0],
-                                index_[1], index_[2], thread[0], thread[1], thread[2], step.line, what));
+  throw fault(kind,
+              fmt::format("kernel {}, block ({},{},{}), thread ({},{},{}), PTX line {}: {}", kernel.name,
+                          index_[0], index_[1], index_[2], thread[0], thread[1], thread[2], step.line, what));
 }
 
 }  // namespace medusa::emulator::ptx

@@ -74,7 +74,8 @@ void emit_comparison(decoder& d, value first, std::optional<value> second) {
 void decode_setp(decoder& d) {
   d.mode.as = d.take_type(comparable);
   const operand& result = d.at(0);
-  if (result.shape != operand::form::pair) return emit_comparison(d, d.output(result, type::pred), std::nullopt);
+  if (result.shape != operand::form::pair)
+    return emit_comparison(d, d.output(result, type::pred), std::nullopt);
   emit_comparison(d, d.output(result.items[0], type::pred), d.output(result.items[1], type::pred));
 }
 
@@ -87,12 +88,13 @@ void decode_set(decoder& d) {
   const value high = pair ? d.temporary(type::pred) : d.literal(0, type::pred);
   emit_comparison(d, low, pair ? std::optional(high) : std::nullopt);
   const u64 truth = is_float(result) ? from_double(1, element_of(result), {}) : low_bits(pair ? 16 : 32);
-  d.compute([](const modifiers&, const u64* x) { return x[0] * x[2] | x[1] * x[2] << 16; }, d.output(0, result),
-            {low, high, d.literal(truth, type::u32)});
+  d.compute([](const modifiers&, const u64* x) { return x[0] * x[2] | x[1] * x[2] << 16; },
+            d.output(0, result), {low, high, d.literal(truth, type::u32)});
 }
 
 u64 select_by_sign(const modifiers& mode, const u64* x) {
-  const bool first = mode.from == type::f32 ? to_double(x[2], type::f32, mode.flush) >= 0 : static_cast<s64>(x[2]) >= 0;
+  const bool first =
+      mode.from == type::f32 ? to_double(x[2], type::f32, mode.flush) >= 0 : static_cast<s64>(x[2]) >= 0;
   return first ? x[0] : x[1];
 }
 
@@ -106,12 +108,14 @@ bool decode_comparison(decoder& d) {
     decode_set(d);
   } else if (d.name() == "selp") {
     mode.as = d.take_type(scalars);
-    d.compute("selp", select, d.output(0, mode.as), {d.input(1, mode.as), d.input(2, mode.as), d.input(3, type::pred)});
+    d.compute("selp", select, d.output(0, mode.as),
+              {d.input(1, mode.as), d.input(2, mode.as), d.input(3, type::pred)});
   } else if (d.name() == "slct") {
     mode.as = d.take_type(scalars);
     mode.from = d.take_type("s32 f32");
     mode.flush = mode.from == type::f32 && d.take("ftz");
-    d.compute(select_by_sign, d.output(0, mode.as), {d.input(1, mode.as), d.input(2, mode.as), d.input(3, mode.from)});
+    d.compute(select_by_sign, d.output(0, mode.as),
+              {d.input(1, mode.as), d.input(2, mode.as), d.input(3, mode.from)});
   } else {
     return false;
   }

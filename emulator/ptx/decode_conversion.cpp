@@ -37,7 +37,8 @@ u64 write_float(modifiers mode, double number) {
 
 u64 integer_to_integer(const modifiers& mode, const u64* x) {
   if (!mode.saturate) return x[0];
-  if (is_negative(x[0], mode.from)) return static_cast<u64>(std::max(static_cast<s64>(x[0]), smallest_of(mode.as)));
+  if (is_negative(x[0], mode.from))
+    return static_cast<u64>(std::max(static_cast<s64>(x[0]), smallest_of(mode.as)));
   return std::min(x[0], largest_of(mode.as));
 }
 
@@ -67,7 +68,8 @@ u64 to_pair(const modifiers& mode, const u64* x) {
   const unsigned from_bits = bits_of(element_of(mode.from));
   const u64 high = is_pair(mode.from) ? x[0] >> from_bits : x[0];
   const u64 low = is_pair(mode.from) ? x[0] & low_bits(from_bits) : x[1];
-  return write_float(mode, read_float(mode, high)) << bits_of(element_of(mode.as)) | write_float(mode, read_float(mode, low));
+  return write_float(mode, read_float(mode, high)) << bits_of(element_of(mode.as)) |
+         write_float(mode, read_float(mode, low));
 }
 
 scalar_function choose_float_conversion(decoder& d) {
@@ -87,7 +89,8 @@ scalar_function choose_float_conversion(decoder& d) {
 }
 
 void decode_cvt(decoder& d) {
-  constexpr std::string_view sources = "u8 u16 u32 u64 s8 s16 s32 s64 f16 bf16 f32 f64 f16x2 bf16x2 e4m3x2 e5m2x2";
+  constexpr std::string_view sources =
+      "u8 u16 u32 u64 s8 s16 s32 s64 f16 bf16 f32 f64 f16x2 bf16x2 e4m3x2 e5m2x2";
   modifiers& mode = d.mode;
   if (d.take("pack")) d.unsupported();
   mode.as = d.take_type(fmt::format("{} tf32", sources));
@@ -113,7 +116,8 @@ void decode_cvt(decoder& d) {
 
 type part_type(decoder& d, const operand& parts) {
   const std::size_t count = parts.items.size();
-  const auto part = count == 2 || count == 4 ? type_named(fmt::format("b{}", bits_of(d.mode.as) / count)) : std::nullopt;
+  const auto part =
+      count == 2 || count == 4 ? type_named(fmt::format("b{}", bits_of(d.mode.as) / count)) : std::nullopt;
   if (!part) d.invalid("the vector has the wrong number of elements");
   return *part;
 }
@@ -138,7 +142,8 @@ void decode_mov(decoder& d) {
     mode.from = part_type(d, d.at(0));
     const value whole = d.input(1, mode.as);
     for (const operand& part : d.at(0).items) {
-      d.compute(fmt::format("unpack.{}.{}", name_of(mode.from), mode.variant), unpack, d.output(part, mode.from), {whole});
+      d.compute(fmt::format("unpack.{}.{}", name_of(mode.from), mode.variant), unpack,
+                d.output(part, mode.from), {whole});
       ++mode.variant;
     }
   } else {

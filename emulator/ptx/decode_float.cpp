@@ -13,7 +13,7 @@ namespace {
 constexpr std::string_view all_formats = "f32 f64 f16 f16x2 bf16 bf16x2";
 
 // The first seven are exact, and take a rounding mode.
-constexpr std::string_view operation_names[] = {"add", "sub",   "mul", "fma", "div", "rcp", "sqrt",
+constexpr std::string_view operation_names[] = {"add",   "sub", "mul", "fma", "div", "rcp", "sqrt",
                                                 "rsqrt", "sin", "cos", "lg2", "ex2", "tanh"};
 enum class operation : u8 { add, sub, mul, fma, div, rcp, sqrt, rsqrt, sin, cos, lg2, ex2, tanh, fast_div };
 
@@ -50,7 +50,9 @@ double evaluate(operation which, double a, double b, double c) {
 // Volatile keeps the arithmetic between the two changes of mode.
 double evaluate_directed(operation which, rounding direction, double a, double b, double c) {
   const volatile double inputs[] = {a, b, c};
-  std::fesetround(direction == rounding::zero ? FE_TOWARDZERO : direction == rounding::up ? FE_UPWARD : FE_DOWNWARD);
+  std::fesetround(direction == rounding::zero ? FE_TOWARDZERO
+                  : direction == rounding::up ? FE_UPWARD
+                                              : FE_DOWNWARD);
   const volatile double result = evaluate(which, inputs[0], inputs[1], inputs[2]);
   std::fesetround(FE_TONEAREST);
   return result;
@@ -60,9 +62,11 @@ u64 arithmetic(const modifiers& mode, const u64* inputs) {
   return for_each_element(mode, inputs, [&](type format, const u64* x) {
     const auto which = static_cast<operation>(mode.variant);
     const double a = to_double(x[0], format, mode.flush);
-    const double b = which <= operation::div || which == operation::fast_div ? to_double(x[1], format, mode.flush) : 0;
+    const double b =
+        which <= operation::div || which == operation::fast_div ? to_double(x[1], format, mode.flush) : 0;
     const double c = which == operation::fma ? to_double(x[2], format, mode.flush) : 0;
-    if (mode.round != rounding::nearest) return from_double(evaluate_directed(which, mode.round, a, b, c), format, mode);
+    if (mode.round != rounding::nearest)
+      return from_double(evaluate_directed(which, mode.round, a, b, c), format, mode);
     const bool narrow_fma = which == operation::fma && format != type::f64;
     return from_double(narrow_fma ? fma_rounded_to_odd(a, b, c) : evaluate(which, a, b, c), format, mode);
   });
@@ -81,7 +85,8 @@ void decode_arithmetic(decoder& d, operation which) {
     if (which > operation::sqrt) d.unsupported("without .approx");
     const std::string_view directions = half ? "rn" : "rn rz rm rp";
     if (which != operation::div || mode.as != type::f32 || !d.take("full")) {
-      mode.round = static_cast<rounding>(which < operation::fma ? d.take_any(directions).value_or(0) : d.take_one(directions));
+      mode.round = static_cast<rounding>(which < operation::fma ? d.take_any(directions).value_or(0)
+                                                                : d.take_one(directions));
     }
     mode.flush = mode.as != type::f64 && d.take("ftz");
     mode.saturate = mode.as != type::f64 && which <= operation::fma && d.take("sat");
@@ -124,7 +129,9 @@ u64 copy_sign(const modifiers& mode, const u64* x) {
 u64 test_class(const modifiers& mode, const u64* x) {
   const double a = to_double(x[0], mode.as);
   const bool subnormal = is_subnormal(x[0], mode.as);
-  const bool answers[] = {std::isfinite(a), std::isinf(a), !std::isnan(a), std::isnan(a), std::isfinite(a) && !subnormal, subnormal};
+  const bool answers[] = {
+      std::isfinite(a), std::isinf(a), !std::isnan(a), std::isnan(a), std::isfinite(a) && !subnormal,
+      subnormal};
   return answers[mode.variant] ? 1 : 0;
 }
 

@@ -16,7 +16,9 @@ constexpr std::string_view logical = "pred b16 b32 b64";
 
 s64 with_sign(u64 bits) { return static_cast<s64>(bits); }
 bool below(m mode, u64 a, u64 b) { return is_signed(mode.as) ? with_sign(a) < with_sign(b) : a < b; }
-u64 clamp_to_s32(u64 bits) { return static_cast<u64>(std::clamp<s64>(with_sign(bits), INT32_MIN, INT32_MAX)); }
+u64 clamp_to_s32(u64 bits) {
+  return static_cast<u64>(std::clamp<s64>(with_sign(bits), INT32_MIN, INT32_MAX));
+}
 u64 sum(m mode, u64 a, u64 b) { return mode.saturate ? clamp_to_s32(a + b) : a + b; }
 
 u64 multiply_high(m mode, u64 a, u64 b) {
@@ -116,7 +118,8 @@ u64 dot_product(m mode, in x) {
   const type b_part = is_signed(mode.from) ? type::s8 : type::u8;
   u64 total = x[2];
   for (unsigned i = 0; i < (halves ? 2U : 4U); ++i) {
-    total += extend(x[0] >> (i * bits_of(a_part)), a_part) * extend(x[1] >> (8 * i + (mode.variant == 2 ? 16 : 0)), b_part);
+    total += extend(x[0] >> (i * bits_of(a_part)), a_part) *
+             extend(x[1] >> (8 * i + (mode.variant == 2 ? 16 : 0)), b_part);
   }
   return total;
 }
@@ -127,7 +130,9 @@ u64 multiply_24(m mode, in x) {
 }
 
 // A bit position, which wraps, or is clamped if the variant is 1.
-unsigned position(m mode, u64 bits) { return static_cast<unsigned>(mode.variant != 0 ? std::min<u64>(bits, 32) : bits & 31); }
+unsigned position(m mode, u64 bits) {
+  return static_cast<unsigned>(mode.variant != 0 ? std::min<u64>(bits, 32) : bits & 31);
+}
 u64 make_mask(m mode, in x) { return low_bits(position(mode, x[1])) << position(mode, x[0]); }
 
 u64 extend_field(m mode, in x) {
@@ -159,7 +164,8 @@ constexpr plain_opcode plain_opcodes[] = {
     {"neg", "s16 s32 s64", "tt", [](m, in x) { return -x[0]; }},
     {"min", numbers, "ttt", [](m mode, in x) { return below(mode, x[0], x[1]) ? x[0] : x[1]; }},
     {"max", numbers, "ttt", [](m mode, in x) { return below(mode, x[0], x[1]) ? x[1] : x[0]; }},
-    {"sad", numbers, "tttt", [](m mode, in x) { return x[2] + (below(mode, x[0], x[1]) ? x[1] - x[0] : x[0] - x[1]); }},
+    {"sad", numbers, "tttt",
+     [](m mode, in x) { return x[2] + (below(mode, x[0], x[1]) ? x[1] - x[0] : x[0] - x[1]); }},
     {"popc", "b32 b64", "ut", [](m, in x) -> u64 { return std::popcount(x[0]); }},
     {"clz", "b32 b64", "ut", [](m mode, in x) -> u64 { return bits_of(mode.as) - std::bit_width(x[0]); }},
     {"brev", "b32 b64", "tt", reverse_bits},
@@ -190,8 +196,9 @@ void emit_with_carry(decoder& d, value a, value b, bool subtracts, bool reads_ca
     return static_cast<u64>((mode.variant != 0 ? left - right : left + right) >> bits_of(mode.as)) & 1;
   };
   if (writes_carry) d.compute(carries, carry_out, inputs);
-  d.compute([](m mode, in x) { return mode.variant != 0 ? x[0] - x[1] - (x[2] & 1) : x[0] + x[1] + (x[2] & 1); },
-            d.output(0, d.mode.as), inputs);
+  d.compute(
+      [](m mode, in x) { return mode.variant != 0 ? x[0] - x[1] - (x[2] & 1) : x[0] + x[1] + (x[2] & 1); },
+      d.output(0, d.mode.as), inputs);
   if (writes_carry) d.copy(d.carry, carry_out);
 }
 

@@ -41,7 +41,8 @@ void take_cache_policy(decoder& d, std::size_t index) {
 }
 
 std::vector<operand> elements_of(decoder& d, const operand& written, unsigned count) {
-  std::vector<operand> elements = written.shape == operand::form::vector ? written.items : std::vector{written};
+  std::vector<operand> elements =
+      written.shape == operand::form::vector ? written.items : std::vector{written};
   if (elements.size() != count) d.invalid("the vector has the wrong number of elements");
   return elements;
 }
@@ -80,7 +81,8 @@ void decode_load(decoder& d) {
   d.emit(find_load(bytes_of(t), count, d.level), loaded, {from.base}).offset = from.offset;
   for (unsigned i = 0; i < count; ++i) {
     if (loaded[i].at == results[i].at) continue;
-    d.copy({results[i].at, results[i].held, results[i].held == storage::wide ? type::b64 : type::b32}, loaded[i]);
+    d.copy({results[i].at, results[i].held, results[i].held == storage::wide ? type::b64 : type::b32},
+           loaded[i]);
   }
   if (acquires && needs_fences) d.emit(run_fence, {}, {});
 }
@@ -111,11 +113,14 @@ void decode_store(decoder& d) {
 u64 atomic_add(m mode, in inputs) {
   if (!is_float(mode.as)) return inputs[0] + inputs[1];
   return for_each_element(mode, inputs, [&](type format, in x) {
-    return from_double(to_double(x[0], format, mode.flush) + to_double(x[1], format, mode.flush), format, mode);
+    return from_double(to_double(x[0], format, mode.flush) + to_double(x[1], format, mode.flush), format,
+                       mode);
   });
 }
 
-bool below(m mode, in x) { return is_signed(mode.as) ? static_cast<s64>(x[0]) < static_cast<s64>(x[1]) : x[0] < x[1]; }
+bool below(m mode, in x) {
+  return is_signed(mode.as) ? static_cast<s64>(x[0]) < static_cast<s64>(x[1]) : x[0] < x[1];
+}
 
 struct atomic_operation {
   std::string_view types;
@@ -146,13 +151,14 @@ void decode_atomic(decoder& d) {
   mode.as = d.take_type(atomic_operations[index].types);
   if (is_float(mode.as) && bits_of(element_of(mode.as)) == 16) d.take_one("noftz");
   if (d.take_any("v2 v4 v8") || mode.where > space::shared || mode.where == space::constant) d.unsupported();
-  mode.flush = mode.as == type::f32;
+  mode.flush = mode.as == type::f32 && mode.where != space::shared;
   std::size_t next = returns ? 1 : 0;
   const decoder::address target = d.address_at(next++, mode.where);
   std::vector<value> inputs{target.base, d.input(next++, mode.as)};
   if (index == 0) inputs.push_back(d.input(next++, mode.as));
   take_cache_policy(d, next);
-  instruction& made = d.emit(run_atomic, returns ? std::vector{d.output(0, mode.as)} : std::vector<value>{}, inputs);
+  instruction& made =
+      d.emit(run_atomic, returns ? std::vector{d.output(0, mode.as)} : std::vector<value>{}, inputs);
   made.offset = target.offset;
   made.scalar = atomic_operations[index].update;
 }
@@ -164,7 +170,8 @@ void decode_cvta(decoder& d) {
   const type t = d.take_type("u64");
   const u64 base = window_base(where);
   if (base == 0) return d.copy(d.output(0, t), d.input(1, t));
-  d.compute("add.s64", [](m, in x) { return x[0] + x[1]; }, d.output(0, t), {d.input(1, t), d.literal(to_space ? -base : base, t)});
+  d.compute("add.s64", [](m, in x) { return x[0] + x[1]; }, d.output(0, t),
+            {d.input(1, t), d.literal(to_space ? -base : base, t)});
 }
 
 space space_of(const block& owner, u64 address) {
@@ -215,7 +222,8 @@ void decode_async_copy(decoder& d) {
     }
   }
   d.mode.variant = static_cast<u8>(size);
-  d.emit(run_async_copy, {}, {to.base, d.literal(to.offset, type::u64), from.base, d.literal(from.offset, type::u64), present});
+  d.emit(run_async_copy, {},
+         {to.base, d.literal(to.offset, type::u64), from.base, d.literal(from.offset, type::u64), present});
 }
 
 }  // namespace

@@ -37,7 +37,8 @@ struct shuffle {
     }
     for (unsigned lane = 0; lane < warp_size; ++lane) results[lane] = values[sources[lane]];
 #pragma omp simd
-    for (unsigned lane = 0; lane < warp_size; ++lane) results[lane] |= ((lanes & members[lane]) >> sources[lane] & 1) - 1;
+    for (unsigned lane = 0; lane < warp_size; ++lane)
+      results[lane] |= ((lanes & members[lane]) >> sources[lane] & 1) - 1;
     blend(w.lanes_of<u32>(step.operands[0]), results, lanes);
     u32& predicate = w.mask_at(step.operands[1].at);
     predicate = (predicate & ~lanes) | (in_range & lanes);
@@ -69,7 +70,8 @@ void match(const instruction& step, warp& w, u32 lanes) {
     });
     return step.mode.variant == 0 || equal == partners ? equal : 0;
   };
-  answer_each(step, w, lanes, 1, [&](unsigned lane, u32 partners) { return equal_lanes(lane, partners) == partners; });
+  answer_each(step, w, lanes, 1,
+              [&](unsigned lane, u32 partners) { return equal_lanes(lane, partners) == partners; });
   answer_each(step, w, lanes, 0, equal_lanes);
 }
 
@@ -82,7 +84,8 @@ void reduce(const instruction& step, warp& w, u32 lanes) {
       total = static_cast<s64>(w.read(step.operands[1], first_lane(partners)));
       for_each_lane(partners & (partners - 1), [&](unsigned other) {
         const auto next = static_cast<s64>(w.read(step.operands[1], other));
-        const s64 totals[] = {total + next, std::min(total, next), std::max(total, next), total & next, total | next, total ^ next};
+        const s64 totals[] = {total + next, std::min(total, next), std::max(total, next),
+                              total & next, total | next,          total ^ next};
         total = totals[step.mode.variant];
       });
     }
@@ -101,16 +104,18 @@ std::vector<value> outputs_with_predicate(decoder& d) {
   return {d.output(written.items[0], type::b32), d.output(written.items[1], type::pred)};
 }
 
-void emit_synchronized(decoder& d, handler run, const std::vector<value>& outputs, std::vector<value> inputs) {
+void emit_synchronized(decoder& d, handler run, const std::vector<value>& outputs,
+                       std::vector<value> inputs) {
   d.take_one("sync");
   inputs.push_back(d.input(inputs.size() + (outputs.empty() ? 0 : 1), type::b32));
   d.emit(run, outputs, inputs).control = flow::warp_sync;
 }
 
 void decode_shuffle(decoder& d) {
-  const handler by_direction[] = {
-      compiled_for<shuffle<direction::up>>(d.level), compiled_for<shuffle<direction::down>>(d.level),
-      compiled_for<shuffle<direction::butterfly>>(d.level), compiled_for<shuffle<direction::indexed>>(d.level)};
+  const handler by_direction[] = {compiled_for<shuffle<direction::up>>(d.level),
+                                  compiled_for<shuffle<direction::down>>(d.level),
+                                  compiled_for<shuffle<direction::butterfly>>(d.level),
+                                  compiled_for<shuffle<direction::indexed>>(d.level)};
   const type t = d.take_type("b32");
   emit_synchronized(d, by_direction[d.take_one("up down bfly idx")], outputs_with_predicate(d),
                     {d.input(1, t), d.input(2, t), d.input(3, t)});
@@ -148,7 +153,8 @@ bool decode_warp(decoder& d) {
     decode_barrier(d);
   } else if (name == "vote") {
     mode.variant = d.take_one("all any uni ballot");
-    emit_synchronized(d, vote, {d.output(0, d.take_type(mode.variant == 3 ? "b32" : "pred"))}, {d.input(1, type::pred)});
+    emit_synchronized(d, vote, {d.output(0, d.take_type(mode.variant == 3 ? "b32" : "pred"))},
+                      {d.input(1, type::pred)});
   } else if (name == "match") {
     mode.variant = d.take_one("any all");
     emit_synchronized(d, match, outputs_with_predicate(d), {d.input(1, d.take_type("b32 b64"))});

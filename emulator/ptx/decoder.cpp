@@ -36,7 +36,8 @@ decoder::decoder(const syntax& source, const kernel_layout& layout) : source_(so
     out_.parameter_bytes = layout.offsets.at(declared) + declared->size;
   }
   for (const declaration* variable : source.variables) {
-    if (variable->where == space::constant) out_.constant_variables.emplace_back(variable->variable, variable->size);
+    if (variable->where == space::constant)
+      out_.constant_variables.emplace_back(variable->variable, variable->size);
   }
   literal(1, type::pred);
   carry = new_register(type::u32, false);
@@ -58,8 +59,8 @@ program decoder::finish() && {
 
 void decoder::unsupported(std::string_view detail) const {
   throw fault(fault_kind::unsupported_instruction,
-              fmt::format("kernel {}, PTX line {}: the emulator does not implement {}{}{}", out_.name, step_->line,
-                          step_->opcode, detail.empty() ? "" : " ", detail));
+              fmt::format("kernel {}, PTX line {}: the emulator does not implement {}{}{}", out_.name,
+                          step_->line, step_->opcode, detail.empty() ? "" : " ", detail));
 }
 
 void decoder::invalid(std::string_view what) const {
@@ -102,7 +103,8 @@ instruction& decoder::emit(handler run, const std::vector<value>& outputs, const
   return out_.code.emplace_back(made);
 }
 
-void decoder::compute(std::string_view vector_name, scalar_function scalar, value result, const std::vector<value>& inputs) {
+void decoder::compute(std::string_view vector_name, scalar_function scalar, value result,
+                      const std::vector<value>& inputs) {
   instruction& made = emit(run_scalar, {result}, inputs);
   made.scalar = scalar;
   if (const handler vector = find_vector_operation(vector_name, made, level)) made.run = vector;
@@ -127,7 +129,8 @@ u32 decoder::new_labels(std::size_t count) {
 }
 
 void decoder::place_label(u32 label) {
-  if (out_.code.empty() || out_.code.back().control != flow::join) out_.code.push_back({.control = flow::join});
+  if (out_.code.empty() || out_.code.back().control != flow::join)
+    out_.code.push_back({.control = flow::join});
   labels_[label] = static_cast<u32>(out_.code.size() - 1);
 }
 
@@ -179,8 +182,9 @@ void decoder::decode(const statement& step) {
     guard_flip_ = step.guard->negated ? all_lanes : 0;
   }
   if (name_ == "call") return decode_call();
-  const bool known = decode_flow() || decode_memory(*this) || decode_conversion(*this) || decode_comparison(*this) ||
-                     decode_warp(*this) || decode_float(*this) || decode_integer(*this);
+  const bool known = decode_flow() || decode_memory(*this) || decode_conversion(*this) ||
+                     decode_comparison(*this) || decode_warp(*this) || decode_float(*this) ||
+                     decode_integer(*this);
   if (!known) unsupported();
   if (!modifiers_.empty()) unsupported(fmt::format("(the modifier .{})", modifiers_[0]));
   if (operands_read_ < step.operands.size()) invalid("too many operands");
@@ -220,7 +224,8 @@ u64 decoder::argument_offset(const operand& written, const declaration& formal) 
   if (formal.where != space::param || actual == nullptr || !frame_->locals.contains(actual)) {
     unsupported("with an argument that is not a .param variable");
   }
-  if (formal.size != 0 && actual->size != formal.size) invalid(fmt::format("{} has the wrong size", written.name));
+  if (formal.size != 0 && actual->size != formal.size)
+    invalid(fmt::format("{} has the wrong size", written.name));
   return local_offset(*actual);
 }
 
@@ -282,6 +287,8 @@ void decoder::decode_system_call(const function& callee, const std::vector<opera
   emit(prints ? run_printf : run_failed_assertion, {}, addresses);
 }
 
-program compile(const syntax& source, const kernel_layout& layout) { return decoder(source, layout).finish(); }
+program compile(const syntax& source, const kernel_layout& layout) {
+  return decoder(source, layout).finish();
+}
 
 }  // namespace medusa::emulator::ptx

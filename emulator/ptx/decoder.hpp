@@ -52,7 +52,8 @@ class decoder {
   instruction& emit(handler run, const std::vector<value>& outputs, const std::vector<value>& inputs);
 
   // Emits a lane-by-lane operation. Its vector form, if it has one, is found by `vector_name`.
-  void compute(std::string_view vector_name, scalar_function scalar, value result, const std::vector<value>& inputs);
+  void compute(std::string_view vector_name, scalar_function scalar, value result,
+               const std::vector<value>& inputs);
   void compute(scalar_function scalar, value result, const std::vector<value>& inputs) {
     compute(step_->opcode, scalar, result, inputs);
   }
@@ -80,7 +81,8 @@ class decoder {
   void decode(const statement& step);
   bool decode_flow();
   void decode_call();
-  void decode_system_call(const function& callee, const std::vector<operand>& results, const std::vector<operand>& arguments);
+  void decode_system_call(const function& callee, const std::vector<operand>& results,
+                          const std::vector<operand>& arguments);
   void place_label(u32 label);
   [[nodiscard]] u32 new_labels(std::size_t count);
   [[nodiscard]] std::size_t find_label(const operand& written) const;

@@ -20,8 +20,11 @@ namespace medusa::emulator::ptx {
 namespace {
 
 using namespace std::chrono_literals;
+using clock = std::chrono::steady_clock;
 
-constexpr auto time_before_sharing = 50us;  // a grid that is done by then never wakes the pool
+constexpr auto time_before_sharing = 50us;      // a grid that is done by then never wakes the pool
+constexpr auto time_before_next_block = 100ms;  // for a wait that does not look like spinning
+constexpr auto never = clock::time_point::max();
 constexpr unsigned yields_before_sleep = 16;
 constexpr unsigned waits_before_next_block = 48;
 constexpr std::size_t most_resident_blocks = 1024;
@@ -40,6 +43,14 @@ class default_arithmetic {
  private:
   std::fenv_t saved_{};
 };
+
+void back_off(unsigned waits) {
+  if (waits <= yields_before_sleep) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::min(waits, 100U) * 3us);
+  }
+}
 
 class grid {
  public:
@@ -78,37 +89,44 @@ class grid {
     if (start_next(*added)) resident.push_back(std::move(added));
   }
 
-  // A thread holds one block at a time, unless its blocks keep spinning. They may be waiting for
-  // one that has not started, which a GPU would have running beside them.
+  // A thread holds one block at a time, unless its blocks keep spinning or take long. They may be
+  // waiting for one that has not started, which a GPU would have running beside them.
   template <class Callback>
   void run_blocks(Callback between_slices) {
     std::vector<std::unique_ptr<block>> resident;
     admit(resident);
     unsigned waits = 0;
     unsigned spins = 0;
+    auto next_admission = never;
     while (!resident.empty() && !failed_) {
       if (work_.cancel != nullptr && *work_.cancel) {
         throw fault(fault_kind::cancelled, fmt::format("kernel {} was cancelled", kernel_.name));
       }
       bool spinning = true;
       bool changed = false;
+      bool finished = false;
       for (std::unique_ptr<block>& slot : resident) {
         const block::progress made = slot->run_slice();
         spinning &= made == block::progress::spinning;
         changed |= std::exchange(slot->saw_change, false);
         if (made != block::progress::finished) continue;
-        spins = 0;
+        finished = true;
         if (!start_next(*slot)) slot.reset();
       }
       std::erase(resident, nullptr);
       between_slices();
       if (changed) waits = 0;
-      if (!spinning) continue;
-      if (++spins > waits_before_next_block) admit(resident);
-      if (++waits <= yields_before_sleep) {
-        std::this_thread::yield();
-      } else {
-        std::this_thread::sleep_for(std::min(waits, 100U) * 3us);
+      if (finished) {
+        spins = 0;
+        next_admission = never;
+      } else if (spinning) {
+        if (++spins > waits_before_next_block) admit(resident);
+        back_off(++waits);
+      } else if (next_admission == never) {
+        next_admission = clock::now() + time_before_next_block;
+      } else if (clock::now() > next_admission) {
+        admit(resident);
+        next_admission = never;
       }
     }
   }
@@ -131,7 +149,8 @@ unsigned thread_count() {
   unsigned count = 0;
   const auto [end, error] = std::from_chars(setting, setting + text.size(), count);
   if (error != std::errc{} || *end != '\0' || count < 1 || count > 1024) {
-    throw std::invalid_argument(fmt::format("MEDUSA_EMULATOR_THREADS is \"{}\", not a number from 1 to 1024", text));
+    throw std::invalid_argument(
+        fmt::format("MEDUSA_EMULATOR_THREADS is \"{}\", not a number from 1 to 1024", text));
   }
   return count;
 }
@@ -212,7 +231,8 @@ void check_shape(const program& kernel, const launch& work) {
     if (work.grid[axis] == 0 || work.cluster[axis] == 0) threads = 0;
   }
   if (threads == 0 || threads > 1024) {
-    throw std::invalid_argument(fmt::format("kernel {} has an empty launch, or blocks above 1024 threads", kernel.name));
+    throw std::invalid_argument(
+        fmt::format("kernel {} has an empty launch, or blocks above 1024 threads", kernel.name));
   }
 }
 
@@ -223,9 +243,9 @@ void run_grid(const program& kernel, const launch& work) {
   pool& helpers = pool::instance();
   grid job(kernel, work);
   bool offered = false;
-  const auto started = std::chrono::steady_clock::now();
+  const auto started = clock::now();
   job.work([&] {
-    if (offered || !job.has_blocks() || std::chrono::steady_clock::now() - started < time_before_sharing) return;
+    if (offered || !job.has_blocks() || clock::now() - started < time_before_sharing) return;
     helpers.offer(job);
     offered = true;
   });

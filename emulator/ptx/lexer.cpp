@@ -54,7 +54,8 @@ std::size_t lexer::token_length() const {
     const char c = rest_[length];
     if (c == '%' || (c == '.' && rest_[0] == '.')) break;  // `.reg.b32%r` is three tokens
     const bool exponent_sign = (c == '-' || c == '+') && is_digit(rest_[0]) &&
-                               (rest_[length - 1] | 0x20) == 'e' && !starts_name(rest_[1] == 'e' ? '0' : rest_[1]);
+                               (rest_[length - 1] | 0x20) == 'e' &&
+                               !starts_name(rest_[1] == 'e' ? '0' : rest_[1]);
     if (rest_.substr(length).starts_with("::")) {
       length += 2;
     } else if (is_word(c) || exponent_sign) {

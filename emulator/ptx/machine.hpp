@@ -125,8 +125,8 @@ class block {
   }
 
   // One lane's access, which is checked, and aligned to its size. Throws fault.
-  [[nodiscard]] std::byte* locate(const instruction& step, const warp& w, unsigned lane, space where, u64 address,
-                                  unsigned size, bool writes);
+  [[nodiscard]] std::byte* locate(const instruction& step, const warp& w, unsigned lane, space where,
+                                  u64 address, unsigned size, bool writes);
 
   [[noreturn]] void fail(fault_kind kind, const instruction& step, const warp& w, unsigned lane,
                          std::string_view what) const;
@@ -174,7 +174,7 @@ class block {
   unsigned open_barriers_ = 0;  // a bit for each that has arrivals
   std::array<window, 8> regions_{};
   unsigned next_region_ = 0;
-  bool ran_ = false;     // in this slice
+  bool ran_ = false;  // in this slice
   bool spun_ = false;
   bool worked_ = false;  // a warp used up its turn, or ended
 };

@@ -32,10 +32,12 @@ struct access {
   alignas(64) std::uintptr_t hosts[warp_size];  // if scattered; an idle lane repeats an active one
 };
 
-[[gnu::noinline]] void locate_each(const instruction& step, warp& w, u32 lanes, unsigned size, bool writes, access& out) {
+[[gnu::noinline]] void locate_each(const instruction& step, warp& w, u32 lanes, unsigned size, bool writes,
+                                   access& out) {
   for_each_lane(lanes, [&](unsigned lane) {
     const u64 address = address_in(w, step.operands[step.count - 1], step.offset, lane);
-    out.hosts[lane] = reinterpret_cast<std::uintptr_t>(w.owner->locate(step, w, lane, step.mode.where, address, size, writes));
+    out.hosts[lane] = reinterpret_cast<std::uintptr_t>(
+        w.owner->locate(step, w, lane, step.mode.where, address, size, writes));
   });
   for_each_lane(~lanes, [&](unsigned lane) { out.hosts[lane] = out.hosts[first_lane(lanes)]; });
 }
@@ -52,7 +54,8 @@ bool locate_together(const instruction& step, warp& w, u32 lanes, bool writes, a
   const u64 start = address - found.begin;
   if (found.size < Size || start > last || address % Size != 0 || (writes && !found.writable)) return false;
 
-  if (found.lane_stride == 0) {
+  // A poll reads each lane's elements in one piece, because one may be the flag for another.
+  if (found.lane_stride == 0 && !step.mode.polls) {
     Address differs = 0;
     Address strays = 0;
 #pragma omp simd reduction(| : differs, strays)
@@ -110,7 +113,8 @@ struct load {
     locate<sizeof(Element) * Count>(step, w, lanes, false, from);
     alignas(64) held spare[Count][warp_size];
     held* results[Count];
-    for (unsigned i = 0; i < Count; ++i) results[i] = lanes == all_lanes ? w.lanes_of<held>(step.operands[i]) : spare[i];
+    for (unsigned i = 0; i < Count; ++i)
+      results[i] = lanes == all_lanes ? w.lanes_of<held>(step.operands[i]) : spare[i];
 
     if (from.shape == access::pattern::uniform) {
       Element elements[Count];
@@ -122,12 +126,13 @@ struct load {
     } else {
       alignas(64) Element gathered[warp_size * Count];
       const Element* elements = gathered;
-      if (from.shape == access::pattern::contiguous) {
-        elements = reinterpret_cast<const Element*>(from.first);
-      } else {
+      if (from.shape == access::pattern::scattered) {
         for (unsigned lane = 0; lane < warp_size; ++lane) {
-          std::memcpy(gathered + lane * Count, reinterpret_cast<const void*>(from.hosts[lane]), sizeof(Element) * Count);
+          std::memcpy(gathered + lane * Count, reinterpret_cast<const void*>(from.hosts[lane]),
+                      sizeof(Element) * Count);
         }
+      } else {
+        elements = reinterpret_cast<const Element*>(from.first);
       }
 #pragma omp simd
       for (std::size_t lane = 0; lane < warp_size; ++lane) {
@@ -156,14 +161,16 @@ struct store {
     if (Count == 1 && to.shape == access::pattern::contiguous) {
       auto* const elements = reinterpret_cast<Element*>(to.first);
 #pragma omp simd
-      for (unsigned lane = 0; lane < warp_size; ++lane) elements[lane] = static_cast<Element>(inputs[0][lane]);
+      for (unsigned lane = 0; lane < warp_size; ++lane)
+        elements[lane] = static_cast<Element>(inputs[0][lane]);
       return;
     }
     const std::size_t stride = to.shape == access::pattern::contiguous ? sizeof(Element) * Count : 0;
     for_each_lane(lanes, [&](unsigned lane) {
       Element elements[Count];
       for (unsigned i = 0; i < Count; ++i) elements[i] = static_cast<Element>(inputs[i][lane]);
-      void* const host = to.shape == access::pattern::scattered ? reinterpret_cast<void*>(to.hosts[lane]) : to.first + lane * stride;
+      void* const host = to.shape == access::pattern::scattered ? reinterpret_cast<void*>(to.hosts[lane])
+                                                                : to.first + lane * stride;
       std::memcpy(host, elements, sizeof elements);
     });
   }
@@ -217,7 +224,8 @@ void run_atomic(const instruction& step, warp& w, u32 lanes) {
     }
     std::byte* const host = w.owner->locate(step, w, lane, step.mode.where, address, size, true);
     u64 inputs[3] = {};
-    for (unsigned i = step.outputs + 1; i < step.count; ++i) inputs[i - step.outputs] = w.read(step.operands[i], lane);
+    for (unsigned i = step.outputs + 1; i < step.count; ++i)
+      inputs[i - step.outputs] = w.read(step.operands[i], lane);
     if (size == 2) update_atomically<u16>(host, step, inputs);
     if (size == 4) update_atomically<u32>(host, step, inputs);
     if (size == 8) update_atomically<u64>(host, step, inputs);
@@ -231,7 +239,9 @@ void run_atomic(const instruction& step, warp& w, u32 lanes) {
 void run_async_copy(const instruction& step, warp& w, u32 lanes) {
   const unsigned size = step.mode.variant;
   for_each_lane(lanes, [&](unsigned lane) {
-    const auto address = [&](unsigned i) { return address_in(w, step.operands[i], w.read(step.operands[i + 1], lane), lane); };
+    const auto address = [&](unsigned i) {
+      return address_in(w, step.operands[i], w.read(step.operands[i + 1], lane), lane);
+    };
     const u64 present = w.read(step.operands[4], lane);
     if (present > size) w.owner->fail(fault_kind::trap, step, w, lane, "cp.async reads more than it writes");
     if (present != 0 && address(2) % size != 0) {
@@ -244,7 +254,8 @@ void run_async_copy(const instruction& step, warp& w, u32 lanes) {
       return;
     }
     for (unsigned i = 0; i < size; ++i) {
-      to[i] = i < present ? *w.owner->locate(step, w, lane, space::global, address(2) + i, 1, false) : std::byte{};
+      to[i] = i < present ? *w.owner->locate(step, w, lane, space::global, address(2) + i, 1, false)
+                          : std::byte{};
     }
   });
 }

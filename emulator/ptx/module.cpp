@@ -51,7 +51,8 @@ kernel_info lay_out(const syntax& source, kernel_layout& layout) {
     layout.offsets[declared] = place(*declared, info.parameter_bytes);
     info.parameters.push_back({layout.offsets[declared], declared->size});
     if (info.parameter_bytes > largest_parameter_block) {
-      throw_invalid(declared->line, fmt::format("the parameters of {} exceed {} bytes", entry.name, largest_parameter_block));
+      throw_invalid(declared->line,
+                    fmt::format("the parameters of {} exceed {} bytes", entry.name, largest_parameter_block));
     }
   }
   u64 dynamic_alignment = 1;
@@ -93,12 +94,12 @@ class parsed_module final : public module {
     std::vector<std::byte> bytes(variable.size);
     std::byte* next = bytes.data();
     for (const initial_element& element : variable.initializer) {
-      u64 bits = 0;
+      u64 bits = ~u64{0};  // stands for a function's address: a kernel that calls through one is refused
       if (element.value.shape != operand::form::name) {
         bits = *literal_bits(element.value, variable.element);
       } else if (const auto found = syntax_.names.find(element.value.name); found != syntax_.names.end()) {
         bits = addresses[found->second->variable] + element.value.bits;
-      }  // A function's address stays null: a kernel that calls through one is refused.
+      }
       if (element.byte_mask != 0) bits = (bits & element.byte_mask) >> std::countr_zero(element.byte_mask);
       std::memcpy(next, &bits, bytes_of(variable.element));
       next += bytes_of(variable.element);
@@ -121,15 +122,16 @@ class parsed_module final : public module {
     const std::string_view name = element.value.name;
     if (name.empty()) return;
     const auto found = syntax_.names.find(name);
-    const bool known = found == syntax_.names.end() ? syntax_.functions_by_name.contains(name)
-                                                    : found->second->where != space::shared && !found->second->external;
+    const bool known = found == syntax_.names.end()
+                           ? syntax_.functions_by_name.contains(name)
+                           : found->second->where != space::shared && !found->second->external;
     if (!known) throw_invalid(variable.line, fmt::format("{} is not a global variable of this module", name));
   }
 
   void check_addresses(std::span<const u64> addresses) const {
     if (addresses.size() == variables_.size()) return;
-    throw std::invalid_argument(
-        fmt::format("the module has {} variables, and got {} addresses", variables_.size(), addresses.size()));
+    throw std::invalid_argument(fmt::format("the module has {} variables, and got {} addresses",
+                                            variables_.size(), addresses.size()));
   }
 
   const program& compiled(std::size_t kernel) const {

@@ -43,7 +43,8 @@ bool rounds_up(rounding mode, bool negative, bool odd, bool half, bool rest) {
 }
 
 // The encoding, without its sign, of significand * 2^exponent.
-u64 round_magnitude(u64 significand, int exponent, bool negative, const layout& format, const modifiers& mode) {
+u64 round_magnitude(u64 significand, int exponent, bool negative, const layout& format,
+                    const modifiers& mode) {
   if (significand == 0) return 0;
   const int leading = std::countl_zero(significand);
   significand <<= leading;
@@ -76,8 +77,10 @@ double to_double(u64 bits, type format, bool flush) {
   if (format == type::bf16) return std::bit_cast<float>(static_cast<u32>(bits << 16));
   const u64 magnitude = bits & (shape.sign() - 1);
   const int biased = static_cast<int>(magnitude >> shape.fraction_bits);
-  const u64 significand = (magnitude & (shape.smallest_normal() - 1)) | (biased != 0 ? shape.smallest_normal() : 0);
-  double number = std::ldexp(static_cast<double>(significand), std::max(biased, 1) - shape.bias() - shape.fraction_bits);
+  const u64 significand =
+      (magnitude & (shape.smallest_normal() - 1)) | (biased != 0 ? shape.smallest_normal() : 0);
+  double number =
+      std::ldexp(static_cast<double>(significand), std::max(biased, 1) - shape.bias() - shape.fraction_bits);
   if (magnitude > shape.largest()) {
     const bool infinite = shape.has_infinity && magnitude == shape.largest() + 1;
     number = infinite ? std::numeric_limits<double>::infinity() : std::numeric_limits<double>::quiet_NaN();
@@ -88,14 +91,16 @@ double to_double(u64 bits, type format, bool flush) {
 u64 from_double(double number, type format, const modifiers& mode) {
   const layout shape = layout_of(format);
   if (mode.saturate) number = number > 0 ? std::min(number, 1.0) : 0;
-  if (std::isnan(number)) return format == type::f64 ? 0xfff8000000000000 : (shape.sign() - 1) << shape.padding;
+  if (std::isnan(number))
+    return format == type::f64 ? 0xfff8000000000000 : (shape.sign() - 1) << shape.padding;
   const bool negative = std::signbit(number);
   if (mode.relu && negative) return 0;
   const u64 bits = std::bit_cast<u64>(number);
   const int biased = static_cast<int>(bits >> 52 & 0x7ff);
   const u64 significand = (bits & low_bits(52)) | (biased != 0 ? u64{1} << 52 : 0);
-  const u64 magnitude = std::isinf(number) ? shape.largest() + (mode.finite ? 0 : 1)
-                                           : round_magnitude(significand, std::max(biased, 1) - 1075, negative, shape, mode);
+  const u64 magnitude = std::isinf(number)
+                            ? shape.largest() + (mode.finite ? 0 : 1)
+                            : round_magnitude(significand, std::max(biased, 1) - 1075, negative, shape, mode);
   return (magnitude | (negative ? shape.sign() : 0)) << shape.padding;
 }
 

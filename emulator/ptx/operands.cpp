@@ -94,7 +94,8 @@ value decoder::special_register(std::string_view name, type t) {
     if (known.name == name) return preset_register(known.from, known.index, known.addend, t);
   }
   for (const special& known : specials_with_axes) {
-    const bool on_axis = name.size() == known.name.size() + 2 && listed(".x .y .z", name.substr(known.name.size()));
+    const bool on_axis =
+        name.size() == known.name.size() + 2 && listed(".x .y .z", name.substr(known.name.size()));
     if (on_axis && name.starts_with(known.name)) return preset_register(known.from, name.back() - 'x', 0, t);
   }
   if (listed("%clock %clock64 %clock_hi %globaltimer %globaltimer_lo %globaltimer_hi", name)) {
@@ -102,23 +103,27 @@ value decoder::special_register(std::string_view name, type t) {
     emit(run_clock, {now}, {}).offset = name.ends_with("_hi") ? 32 : 0;
     return now;
   }
-  for (const char* prefix : {"%envreg", "%pm", "%gridid", "%total_smem", "%aggr_smem", "%reserved_smem", "%current_graph"}) {
+  for (const char* prefix :
+       {"%envreg", "%pm", "%gridid", "%total_smem", "%aggr_smem", "%reserved_smem", "%current_graph"}) {
     if (name.starts_with(prefix)) unsupported(fmt::format("of {}", name));
   }
-  if (source_.functions_by_name.contains(name)) unsupported(fmt::format("of the address of function {}", name));
+  if (source_.functions_by_name.contains(name))
+    unsupported(fmt::format("of the address of function {}", name));
   invalid(fmt::format("{} is not declared", name));
 }
 
 u64 decoder::local_offset(const declaration& variable) { return frame_->locals.at(&variable); }
 
 value decoder::address_of(const declaration& variable, u64 addend, type t) {
-  if (bits_of(t) < 32 || is_float(t)) invalid(fmt::format("the address of {} is not a .{}", variable.name, name_of(t)));
+  if (bits_of(t) < 32 || is_float(t))
+    invalid(fmt::format("the address of {} is not a .{}", variable.name, name_of(t)));
   if (variable.where == space::global || variable.where == space::constant) {
     if (variable.external) invalid(fmt::format("{} is defined in another module", variable.name));
     if (bits_of(t) != 64) unsupported("with a 32-bit address of a global or constant variable");
     return preset_register(source::variable, variable.variable, addend, t);
   }
-  if (variable.where == space::shared && variable.external) return literal(layout_.dynamic_shared_offset + addend, t);
+  if (variable.where == space::shared && variable.external)
+    return literal(layout_.dynamic_shared_offset + addend, t);
   if (frame_->locals.contains(&variable)) return literal(local_offset(variable) + addend, t);
   const auto placed = layout_.offsets.find(&variable);
   if (placed == layout_.offsets.end()) invalid(fmt::format("{} cannot be used here", variable.name));
@@ -162,6 +167,8 @@ decoder::address decoder::address_at(std::size_t index, space& where) {
   const declaration* declared = find(written.name);
   if (declared == nullptr) invalid(fmt::format("{} is not declared", written.name));
   if (declared->where == space::reg) {
+    // The address of a function's parameter is a local one.
+    if (where == space::param && frame_->caller != nullptr) where = space::local;
     const type t = bits_of(declared->element) == 32 ? type::u32 : type::u64;
     return {named_register(*declared, written.name, t, fit::exact), written.bits};
   }

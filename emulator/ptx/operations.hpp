@@ -8,7 +8,8 @@ namespace medusa::emulator::ptx {
 void run_scalar(const instruction& step, warp& w, u32 lanes);
 
 // The vector form of an opcode, if it has one for these operands.
-[[nodiscard]] handler find_vector_operation(std::string_view name, const instruction& step, vector_level level);
+[[nodiscard]] handler find_vector_operation(std::string_view name, const instruction& step,
+                                            vector_level level);
 
 // The operands are the elements and then the address.
 [[nodiscard]] handler find_load(unsigned element_bytes, unsigned count, vector_level level);

@@ -55,7 +55,8 @@ class parser {
  private:
   void read_header() {
     in_.expect(".version");
-    if (read_number().shape != form::real) throw_invalid(in_.line(), ".version needs a major and a minor number");
+    if (read_number().shape != form::real)
+      throw_invalid(in_.line(), ".version needs a major and a minor number");
     in_.expect(".target");
     std::string_view target = in_.peek();
     if (target.ends_with('a') || target.ends_with('f')) target.remove_suffix(1);
@@ -102,7 +103,8 @@ class parser {
     if (!valid) in_.unexpected("a number");
     in_.next();
     if (negative && number.shape == form::integer) number.bits = -number.bits;
-    if (negative && number.shape != form::integer) number.bits ^= u64{1} << (number.shape == form::single ? 31 : 63);
+    if (negative && number.shape != form::integer)
+      number.bits ^= u64{1} << (number.shape == form::single ? 31 : 63);
     return number;
   }
 
@@ -142,8 +144,10 @@ class parser {
       operand address = read_simple_operand();
       address.shape = form::address;
       if (in_.peek() == ",") address.shape = form::list;  // texture coordinates, which no decoder accepts
-      if (address.shape == form::list) in_.skip_past("]");
-      else in_.expect("]");
+      if (address.shape == form::list)
+        in_.skip_past("]");
+      else
+        in_.expect("]");
       return address;
     }
     operand first = in_.accept("{") ? read_group(form::vector, "}") : read_simple_operand();
@@ -169,8 +173,10 @@ class parser {
 
   void read_initializer(declaration& variable) {
     std::size_t depth = 0;
+    bool nested = false;
     do {
       while (in_.accept("{")) ++depth;
+      nested |= depth > 1;
       const initial_element& element = variable.initializer.emplace_back(read_initial_element());
       if (element.value.shape != form::name && !literal_bits(element.value, variable.element)) {
         throw_invalid(in_.line(), fmt::format("the initialiser of {} has the wrong type", variable.name));
@@ -182,6 +188,12 @@ class parser {
     if (variable.size == 0) variable.size = size;
     if (size > variable.size) {
       throw_invalid(variable.line, fmt::format("the initialiser of {} is too long", variable.name));
+    }
+    if (nested && size < variable.size) {
+      throw fault(
+          fault_kind::unsupported_instruction,
+          fmt::format("the emulator does not implement the short rows that initialise {} (PTX line {})",
+                      variable.name, variable.line));
     }
   }
 
@@ -214,19 +226,22 @@ class parser {
         width = in_.next() == ".v2" ? 2 : 4;
       } else if (in_.peek() == ".b128" || in_.peek().ends_with("ref") || in_.peek().starts_with(".v")) {
         throw fault(fault_kind::unsupported_instruction,
-                    fmt::format("the emulator does not implement {} declarations (PTX line {})", in_.peek(), in_.line()));
+                    fmt::format("the emulator does not implement {} declarations (PTX line {})", in_.peek(),
+                                in_.line()));
       } else {
         break;
       }
     }
     if (!typed) in_.unexpected("a type");
-    if (common.element == type::pred && common.where != space::reg) throw_invalid(common.line, ".pred needs .reg");
+    if (common.element == type::pred && common.where != space::reg)
+      throw_invalid(common.line, ".pred needs .reg");
     common.size = width * bytes_of(common.element);
     common.alignment = std::max(common.alignment, common.size);
     return common;
   }
 
-  const declaration* read_declarator(const declaration& common, std::map<std::string_view, const declaration*>& names) {
+  const declaration* read_declarator(const declaration& common,
+                                     std::map<std::string_view, const declaration*>& names) {
     declaration& declared = out_.declarations.emplace_back(common);
     declared.name = in_.name();
     if (declared.where == space::reg && in_.accept("<")) {
@@ -234,7 +249,8 @@ class parser {
       in_.expect(">");
     }
     while (declared.where != space::reg && in_.accept("[")) {
-      declared.size *= in_.peek() == "]" ? 0 : read_integer(largest_variable / std::max<u64>(declared.size, 1));
+      declared.size *=
+          in_.peek() == "]" ? 0 : read_integer(largest_variable / std::max<u64>(declared.size, 1));
       in_.expect("]");
     }
     const bool placed_by_driver = declared.where == space::global || declared.where == space::constant;
@@ -363,7 +379,8 @@ class parser {
 };
 
 // Finds `%r7` as itself, or as one of `%r<12>`.
-const declaration* find_in(const std::map<std::string_view, const declaration*>& names, std::string_view name) {
+const declaration* find_in(const std::map<std::string_view, const declaration*>& names,
+                           std::string_view name) {
   if (const auto found = names.find(name); found != names.end() && found->second->register_count == 0) {
     return found->second;
   }

@@ -67,7 +67,8 @@ u32 satisfied_lanes(const warp& w, const instruction& step, u32 lanes, u32 prese
     satisfied |= (members[lane] & absent) == 0 ? lane_bits[lane] : 0;
   }
   if ((outsiders & lanes) != 0) {
-    w.owner->fail(fault_kind::trap, step, w, first_lane(outsiders & lanes), "the thread is not in its own member mask");
+    w.owner->fail(fault_kind::trap, step, w, first_lane(outsiders & lanes),
+                  "the thread is not in its own member mask");
   }
   return satisfied & lanes;
 }
@@ -98,7 +99,8 @@ void block::run_warp(warp& w) {
     unsigned best = warp_size;
     for (unsigned i = 0; i < w.group_count; ++i) {
       if (w.groups[i].now != state::ready) continue;
-      if (best == warp_size || kernel.code[w.groups[i].pc].rank < kernel.code[w.groups[best].pc].rank) best = i;
+      if (best == warp_size || kernel.code[w.groups[i].pc].rank < kernel.code[w.groups[best].pc].rank)
+        best = i;
     }
     if (best == warp_size) {
       if (w.group_count > 1 && release_warp_barriers(w)) continue;
@@ -194,7 +196,8 @@ bool block::release_warp_barriers(warp& w) {
   for (unsigned i = 0; i < w.group_count; ++i) waiting |= waits(w.groups[i]) ? w.groups[i].lanes : 0;
   bool released = false;
   advance_groups(w, [&](const lane_group& group) {
-    const bool free = waits(group) && satisfied_lanes(w, kernel.code[group.pc], group.lanes, waiting) == group.lanes;
+    const bool free =
+        waits(group) && satisfied_lanes(w, kernel.code[group.pc], group.lanes, waiting) == group.lanes;
     released |= free;
     return free;
   });

@@ -75,7 +75,8 @@ struct syntax {
   std::map<std::string_view, const function*> functions_by_name;
 
   // What `name` means in a scope of a function, or null.
-  [[nodiscard]] const declaration* find(const function& owner, std::size_t scope, std::string_view name) const;
+  [[nodiscard]] const declaration* find(const function& owner, std::size_t scope,
+                                        std::string_view name) const;
 };
 
 [[nodiscard]] syntax parse_syntax(std::string_view text);

@@ -95,7 +95,9 @@ u32 format_text(const caller& thread, std::string_view format, u64 next, std::st
 // Every clock counts nanoseconds.
 void run_clock(const instruction& step, warp& w, u32 lanes) {
   const std::chrono::nanoseconds now = std::chrono::steady_clock::now().time_since_epoch();
-  for_each_lane(lanes, [&](unsigned lane) { w.write(step.operands[0], lane, static_cast<u64>(now.count()) >> step.offset); });
+  for_each_lane(lanes, [&](unsigned lane) {
+    w.write(step.operands[0], lane, static_cast<u64>(now.count()) >> step.offset);
+  });
 }
 
 // PTX allows a sleep of no time at all. A loop that sleeps is waiting, so it counts towards a yield.
@@ -110,8 +112,10 @@ void run_printf(const instruction& step, warp& w, u32 lanes) {
   for_each_lane(lanes, [&](unsigned lane) {
     const caller thread{step, w, lane};
     const u64 format = thread.argument(1);
-    const u32 used = format == 0 ? ~u32{0} : format_text(thread, thread.text(format), thread.argument(2), out);
-    std::memcpy(w.owner->locate(step, w, lane, space::local, w.read(step.operands[0], lane), 4, true), &used, 4);
+    const u32 used =
+        format == 0 ? ~u32{0} : format_text(thread, thread.text(format), thread.argument(2), out);
+    std::memcpy(w.owner->locate(step, w, lane, space::local, w.read(step.operands[0], lane), 4, true), &used,
+                4);
   });
   std::fwrite(out.data(), 1, out.size(), stdout);
   std::fflush(stdout);
@@ -119,9 +123,10 @@ void run_printf(const instruction& step, warp& w, u32 lanes) {
 
 void run_failed_assertion(const instruction& step, warp& w, u32 lanes) {
   const caller thread{step, w, first_lane(lanes)};
-  w.owner->fail(fault_kind::assertion, step, w, thread.lane,
-                fmt::format("{}:{}: {}: assertion `{}` failed", thread.text(thread.argument(1)), thread.argument(2, 4),
-                            thread.text(thread.argument(3)), thread.text(thread.argument(0))));
+  w.owner->fail(
+      fault_kind::assertion, step, w, thread.lane,
+      fmt::format("{}:{}: {}: assertion `{}` failed", thread.text(thread.argument(1)), thread.argument(2, 4),
+                  thread.text(thread.argument(3)), thread.text(thread.argument(0))));
 }
 
 }  // namespace medusa::emulator::ptx

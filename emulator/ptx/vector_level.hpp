@@ -18,7 +18,8 @@ template <class Operation>
 
 #if defined(__x86_64__)
 template <class Operation>
-[[gnu::flatten, gnu::target("avx2,fma,bmi,bmi2")]] void run_avx2(const instruction& step, warp& w, u32 lanes) {
+[[gnu::flatten, gnu::target("avx2,fma,bmi,bmi2")]] void run_avx2(const instruction& step, warp& w,
+                                                                 u32 lanes) {
   Operation::run(step, w, lanes);
 }
 

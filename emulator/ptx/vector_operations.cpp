@@ -19,8 +19,8 @@ enum class mask : u32 {};
 
 template <class T>
 constexpr storage held_as = std::is_same_v<T, bool> || std::is_same_v<T, mask> ? storage::mask
-                            : sizeof(T) == 8                                  ? storage::wide
-                                                                              : storage::narrow;
+                            : sizeof(T) == 8                                   ? storage::wide
+                                                                               : storage::narrow;
 
 template <class T>
 using bits_for = std::conditional_t<sizeof(T) == 8, u64, u32>;
@@ -50,7 +50,9 @@ bits_for<T> result_bits(T result) {
 
 template <class Function, class Result, class... Inputs>
 struct lanewise {
-  static void run(const instruction& step, warp& w, u32 lanes) { expand(step, w, lanes, std::index_sequence_for<Inputs...>{}); }
+  static void run(const instruction& step, warp& w, u32 lanes) {
+    expand(step, w, lanes, std::index_sequence_for<Inputs...>{});
+  }
 
   template <std::size_t... Index>
   static void expand(const instruction& step, warp& w, u32 lanes, std::index_sequence<Index...>) {
@@ -70,7 +72,8 @@ struct lanewise {
     if constexpr (std::is_same_v<Result, bool>) {
       u32 bits = 0;
 #pragma omp simd reduction(| : bits)
-      for (unsigned lane = 0; lane < warp_size; ++lane) bits |= lane_bits[lane] & -u32{Function{}(inputs[lane]...)};
+      for (unsigned lane = 0; lane < warp_size; ++lane)
+        bits |= lane_bits[lane] & -u32{Function{}(inputs[lane]...)};
       merge(w, step, bits, lanes);
     } else {
       alignas(64) bits_for<Result> spare[warp_size];
@@ -109,7 +112,9 @@ constexpr vector_operation op(std::string_view names, Function) {
 constexpr u32 raw(mask bits) { return static_cast<u32>(bits); }
 constexpr u32 raw(float number) { return std::bit_cast<u32>(number); }
 constexpr float as_float(u32 bits) { return std::bit_cast<float>(bits); }
-constexpr float flushed(float a) { return as_float(raw(a) & ((raw(a) & 0x7f800000) == 0 ? 0x80000000 : ~0U)); }
+constexpr float flushed(float a) {
+  return as_float(raw(a) & ((raw(a) & 0x7f800000) == 0 ? 0x80000000 : ~0U));
+}
 constexpr s32 low_half(u32 a) { return static_cast<s32>(a << 16) >> 16; }
 
 float extreme(float a, float b, bool larger) {
@@ -123,7 +128,8 @@ u32 to_bfloat(float a) { return std::isnan(a) ? 0x7fff : (raw(a) + 0x7fff + (raw
 float from_half(u32 a) {
   const u32 shifted = (a & 0x7fff) << 13;
   const u32 subnormal = raw(static_cast<float>(static_cast<s32>(a & 0x3ff)) * 0x1p-24F);
-  const u32 magnitude = (a & 0x7c00) == 0 ? subnormal : shifted + ((a & 0x7c00) == 0x7c00 ? 224U << 23 : 112U << 23);
+  const u32 magnitude =
+      (a & 0x7c00) == 0 ? subnormal : shifted + ((a & 0x7c00) == 0x7c00 ? 224U << 23 : 112U << 23);
   return as_float(magnitude | (a & 0x8000) << 16);
 }
 
@@ -246,8 +252,11 @@ constexpr vector_operation vector_operations[] = {
     op("add.ftz.f32", [](float a, float b) { return flushed(flushed(a) + flushed(b)); }),
     op("sub.ftz.f32", [](float a, float b) { return flushed(flushed(a) - flushed(b)); }),
     op("mul.ftz.f32", [](float a, float b) { return flushed(flushed(a) * flushed(b)); }),
-    op("fma.rn.ftz.f32", [](float a, float b, float c) { return flushed(std::fma(flushed(a), flushed(b), flushed(c))); }),
-    op("ex2.approx.ftz.f32", [](float a) { return flushed(static_cast<float>(std::exp2(double{flushed(a)}))); }),
+    op("fma.rn.ftz.f32",
+       [](float a, float b, float c) { return flushed(std::fma(flushed(a), flushed(b), flushed(c))); }),
+    op("ex2.approx.f32", [](float a) { return static_cast<float>(std::exp2(double{a})); }),
+    op("ex2.approx.ftz.f32",
+       [](float a) { return flushed(static_cast<float>(std::exp2(double{flushed(a)}))); }),
     op("add.f64 add.rn.f64", [](double a, double b) { return a + b; }),
     op("mul.f64 mul.rn.f64", [](double a, double b) { return a * b; }),
     op("fma.rn.f64", [](double a, double b, double c) { return std::fma(a, b, c); }),
@@ -267,7 +276,8 @@ vector_level best_vector_level() {
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma") || !__builtin_cpu_supports("bmi2")) {
     return vector_level::baseline;
   }
-  const bool has_512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool has_512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                       __builtin_cpu_supports("avx512vl");
   return has_512 ? vector_level::avx512 : vector_level::avx2;
 #else
   return vector_level::baseline;
@@ -282,7 +292,8 @@ vector_level chosen_vector_level() {
   constexpr std::string_view names[] = {"scalar", "baseline", "avx2", "avx512"};
   const auto* const found = std::ranges::find(names, setting);
   if (found == std::end(names)) {
-    throw std::invalid_argument(fmt::format("MEDUSA_EMULATOR_VECTOR is \"{}\", not scalar, baseline, avx2 or avx512", setting));
+    throw std::invalid_argument(
+        fmt::format("MEDUSA_EMULATOR_VECTOR is \"{}\", not scalar, baseline, avx2 or avx512", setting));
   }
   return std::min(static_cast<vector_level>(found - names), best_vector_level());
 }
@@ -291,7 +302,8 @@ handler find_vector_operation(std::string_view name, const instruction& step, ve
   if (level == vector_level::scalar) return nullptr;
   for (const vector_operation& candidate : vector_operations) {
     bool fits = candidate.count == step.count;
-    for (std::size_t i = 0; fits && i < step.count; ++i) fits = candidate.operands[i] == step.operands[i].held;
+    for (std::size_t i = 0; fits && i < step.count; ++i)
+      fits = candidate.operands[i] == step.operands[i].held;
     if (fits && listed(candidate.names, name)) return candidate.by_level[static_cast<std::size_t>(level) - 1];
   }
   return nullptr;
