@@ -19,6 +19,7 @@ add_library(
   image.cpp
   ipc.cpp
   launch.cpp
+  memory_operations.cpp
   memory_pool.cpp
   module.cpp
   objects.cpp

@@ -38,9 +38,20 @@ std::shared_ptr<graph_exec> find_exec(CUgraphExec handle) {
 
 void flatten(const graph& source, snapshot& into);
 
+// The condition cannot change, so the branch is chosen once.
+void add_branch(const nested_work& branches, snapshot& into) {
+  if (!branches.condition) not_emulated("a conditional node whose handle has no default value");
+  const bool holds = *branches.condition != 0;
+  if (branches.branching == CU_GRAPH_COND_TYPE_WHILE && holds) not_emulated("a loop that a kernel must end");
+  const unsigned chosen = branches.branching == CU_GRAPH_COND_TYPE_SWITCH ? *branches.condition
+                          : holds                                         ? 0
+                                                                          : 1;
+  if (chosen < branches.graphs.size()) flatten(*find_graph(branches.graphs[chosen]), into);
+}
+
 void add_step(const node& added, snapshot& into) {
   const CUgraphNodeType type = added.content->type;
-  if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) not_emulated("instantiating a conditional node");
+  if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) return add_branch(added.as<nested_work>(type), into);
   if (type == CU_GRAPH_NODE_TYPE_GRAPH)
     return flatten(*find_graph(added.as<nested_work>(type).graphs[0]), into);
   if (type == CU_GRAPH_NODE_TYPE_KERNEL) added.as<kernel_work>().validate();

@@ -11,6 +11,7 @@ namespace {
 
 struct conditional_handle : object_of<object_kind::conditional, CUgraphConditionalHandle> {
   CUgraph home = nullptr;
+  std::optional<unsigned> default_value;
 };
 
 // The arguments that all the calls which add a node share.
@@ -56,14 +57,16 @@ std::shared_ptr<context> live_context(CUcontext handle) {
 }
 
 shared_work make_conditional(CUDA_CONDITIONAL_NODE_PARAMS& parameters, CUgraph home) {
-  require(find<conditional_handle>(parameters.handle, CUDA_ERROR_INVALID_VALUE)->home == home,
-          "the handle is another graph's");
+  const auto condition = find<conditional_handle>(parameters.handle, CUDA_ERROR_INVALID_VALUE);
+  require(condition->home == home, "the handle is another graph's");
   live_context(parameters.ctx);
   const unsigned most = parameters.type == CU_GRAPH_COND_TYPE_IF      ? 2
                         : parameters.type == CU_GRAPH_COND_TYPE_WHILE ? 1
                                                                       : 1 << 16;
   require(parameters.size >= 1 && parameters.size <= most, "wrong number of bodies");
   auto result = std::make_shared<nested_work>(CU_GRAPH_NODE_TYPE_CONDITIONAL);
+  result->branching = parameters.type;
+  result->condition = condition->default_value;
   for (unsigned body = 0; body < parameters.size; ++body) {
     const auto created = create<graph>();
     created->implicit = true;
@@ -108,7 +111,10 @@ shared_work make_from(CUgraphNodeParams& from, CUgraph home, const kernel_work* 
     }
     case CU_GRAPH_NODE_TYPE_MEM_FREE: return make_free_node(from.free.dptr);
     case CU_GRAPH_NODE_TYPE_CONDITIONAL: return make_conditional(from.conditional, home);
-    default: not_emulated("semaphore and batch memory nodes");
+    case CU_GRAPH_NODE_TYPE_BATCH_MEM_OP:
+      return make_batch(live_context(from.memOp.ctx), from.memOp.paramArray, from.memOp.count,
+                        from.memOp.flags);
+    default: not_emulated("external semaphore nodes");
   }
 }
 
@@ -299,13 +305,27 @@ void graph_mem_free_node_get_params(CUgraphNode handle, CUdeviceptr* address) {
   given(address) = find_node(handle)->as<free_work>().address;
 }
 
+void graph_add_batch_mem_op_node(CUgraphNode* result, CUgraph target, const CUgraphNode* after, size_t count,
+                                 const CUDA_BATCH_MEM_OP_NODE_PARAMS* parameters) {
+  const CUDA_BATCH_MEM_OP_NODE_PARAMS& batch = given(parameters);
+  insertion(result, target, after, count)
+      .add(make_batch(live_context(batch.ctx), batch.paramArray, batch.count, batch.flags));
+}
+
+void graph_batch_mem_op_node_get_params(CUgraphNode handle, CUDA_BATCH_MEM_OP_NODE_PARAMS* parameters) {
+  const auto& batch = find_node(handle)->as<batch_work>();
+  given(parameters) = {batch.user->handle(), static_cast<unsigned>(batch.operations.size()),
+                       const_cast<CUstreamBatchMemOpParams*>(batch.operations.data()), 0};
+}
+
 void graph_conditional_handle_create(CUgraphConditionalHandle* handle, CUgraph home, CUcontext owner,
-                                     unsigned /*first_value*/, unsigned flags) {
+                                     unsigned default_value, unsigned flags) {
   CUgraphConditionalHandle& result = given(handle);
   require(flags <= CU_GRAPH_COND_ASSIGN_DEFAULT, "unknown flags");
   const auto target = find_graph(home);
   const auto created = create<conditional_handle>(live_context(owner));
   created->home = target->handle();
+  if (flags == CU_GRAPH_COND_ASSIGN_DEFAULT) created->default_value = default_value;
   result = created->handle();
 }
 

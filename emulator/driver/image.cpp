@@ -4,7 +4,9 @@
 #include <lz4.h>
 #include <zstd.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <optional>
@@ -159,6 +161,14 @@ std::string read_image_file(const char* path) {
   while (const std::size_t size = std::fread(buffer, 1, sizeof buffer, file.get()))
     contents.append(buffer, size);
   return contents;
+}
+
+int toolkit_series(const std::string& ptx) {
+  constexpr std::string_view directive = ".version";
+  const std::size_t at = ptx.find(directive);
+  if (at == std::string::npos) return 0;
+  const long major = std::strtol(ptx.c_str() + at + directive.size(), nullptr, 10);
+  return static_cast<int>(std::clamp(major, 0L, 99L) + 4) * 1000;
 }
 
 std::string link_ptx(const std::vector<std::string>& inputs) {

@@ -13,6 +13,9 @@ namespace medusa::emulator {
 [[nodiscard]] std::string extract_ptx(const std::string& image);
 [[nodiscard]] std::string read_image_file(const char* path);
 
+// The first CUDA version of the series that has the text's PTX version: 13000 for PTX 9.x.
+[[nodiscard]] int toolkit_series(const std::string& ptx);
+
 // One module that has the definitions of all.
 [[nodiscard]] std::string link_ptx(const std::vector<std::string>& inputs);
 [[nodiscard]] std::string make_fatbin(const std::string& ptx, unsigned architecture);

@@ -194,7 +194,11 @@ CUlibrary make_library(std::string text, const void* preserved_image) {
 void add_link_input(CUlinkState handle, CUjitInputType type, const std::string& image) {
   const auto state = find<link_state>(handle);
   if (type > CU_JIT_INPUT_FATBINARY) not_emulated("linking objects, archives and NVVM");
-  state->inputs.push_back(extract_ptx(image));
+  std::string text = extract_ptx(image);
+  // Loading has no such check, since there PTX stands in for machine code.
+  require(toolkit_series(text) <= settings().driver_version, "the driver is older than the image's toolkit",
+          CUDA_ERROR_NO_BINARY_FOR_GPU);
+  state->inputs.push_back(std::move(text));
 }
 
 }  // namespace

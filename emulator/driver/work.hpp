@@ -113,11 +113,20 @@ struct free_work : work_of<CU_GRAPH_NODE_TYPE_MEM_FREE> {
   CUdeviceptr address = 0;
 };
 
+struct batch_work : work_of<CU_GRAPH_NODE_TYPE_BATCH_MEM_OP> {
+  void run(context& runner) const override;
+
+  std::vector<CUstreamBatchMemOpParams> operations;
+  std::shared_ptr<context> user;
+};
+
 // A child graph node has one graph, and a conditional node has one for each branch.
 struct nested_work : work {
   using work::work;
 
   std::vector<CUgraph> graphs;
+  CUgraphConditionalNodeType branching = CU_GRAPH_COND_TYPE_IF;
+  std::optional<unsigned> condition;  // the handle's default, which no emulated kernel can change
 };
 
 // These check their arguments as the driver does. `user` is the context that the work runs in.
@@ -127,6 +136,9 @@ struct nested_work : work {
                                                    const std::shared_ptr<context>& user);
 [[nodiscard]] shared_work make_fill(const CUDA_MEMSET_NODE_PARAMS& shape,
                                     const std::shared_ptr<context>& user);
+[[nodiscard]] shared_work make_batch(const std::shared_ptr<context>& user,
+                                     const CUstreamBatchMemOpParams* operations, unsigned count,
+                                     unsigned flags);
 [[nodiscard]] shared_work make_host_call(CUhostFn function, void* data);
 [[nodiscard]] shared_work make_allocation(CUDA_MEM_ALLOC_NODE_PARAMS& parameters);  // sets dptr
 [[nodiscard]] shared_work make_free_node(CUdeviceptr address);

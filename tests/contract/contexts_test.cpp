@@ -235,6 +235,7 @@ TEST_F(Contexts, AMisalignedAccessFaults) {
 }
 
 TEST_F(Contexts, PeerAccessOpensAnotherDevicesMemory) {
+  IN_OWN_PROCESS({"MEDUSA_EMULATOR_DEVICES", "2"});
   int possible = 0;
   if (device_count() > 1) OK(cuDeviceCanAccessPeer(&possible, 0, 1));
   if (possible == 0) GTEST_SKIP() << "needs two devices with peer access";

@@ -59,6 +59,7 @@ void expect_child_passes(const environment& changes) {
     if (line.starts_with(observation)) std::cout << line << '\n';
   }
   ASSERT_EQ(result.status, 0) << result;
+  if (result.out.find("[  SKIPPED ]") != std::string::npos) GTEST_SKIP() << result.out;
   ASSERT_NE(result.out.find("1 test."), std::string::npos) << "the child ran no test: " << result;
 }
 

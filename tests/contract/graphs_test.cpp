@@ -357,7 +357,7 @@ TEST_F(Graphs, AHostFunctionBecomesANode) {
   EXPECT_EQ(calls, 1);
 }
 
-TEST_F(Graphs, AConditionalNodeShowsItsType) {
+TEST_F(Graphs, AConditionalNodeShowsItsTypeAndFollowsItsDefault) {
   CUgraph graph = make_graph();
   CUgraphNodeParams parameters{.type = CU_GRAPH_NODE_TYPE_CONDITIONAL};
   parameters.conditional = {.type = CU_GRAPH_COND_TYPE_IF, .size = 1, .ctx = context};
@@ -368,6 +368,18 @@ TEST_F(Graphs, AConditionalNodeShowsItsType) {
   add_append(parameters.conditional.phGraph_out[0], 1);
   EXPECT_EQ(type_of(added), CU_GRAPH_NODE_TYPE_CONDITIONAL);
   EXPECT_EQ(nodes_of(graph).size(), 1U);
+  EXPECT_EQ(run(instantiate(graph)), 1U);
+}
+
+TEST_F(Graphs, AStreamMemoryOperationBecomesABatchNode) {
+  CUgraph graph = capture([&] { OK(cuStreamWriteValue32(stream, word, 7, 0)); });
+  ASSERT_EQ(type_of(nodes_of(graph).at(0)), CU_GRAPH_NODE_TYPE_BATCH_MEM_OP);
+  CUDA_BATCH_MEM_OP_NODE_PARAMS batch{};
+  OK(cuGraphBatchMemOpNodeGetParams(nodes_of(graph)[0], &batch));
+  CUgraph rebuilt = make_graph();
+  CUgraphNode added = nullptr;
+  OK(cuGraphAddBatchMemOpNode(&added, rebuilt, nullptr, 0, &batch));
+  EXPECT_EQ(run(instantiate(rebuilt)), 7U);
 }
 
 TEST_F(Graphs, AUserObjectLastsAsLongAsAnExecutableGraph) {

@@ -60,6 +60,15 @@ TEST_F(Streams, ADestroyedStreamFinishesItsWork) {
   EXPECT_EQ(read(word), 7U);
 }
 
+TEST_F(Streams, AStreamWaitsForAWord) {
+  unsigned* flag = allocate_pinned(sizeof(unsigned));
+  *flag = 1;
+  OK(cuStreamWaitValue32(stream, reinterpret_cast<CUdeviceptr>(flag), 2, CU_STREAM_WAIT_VALUE_GEQ));
+  EXPECT_EQ(cuStreamQuery(stream), CUDA_ERROR_NOT_READY);
+  std::atomic_ref<unsigned>(*flag).store(3);
+  OK(cuStreamSynchronize(stream));
+}
+
 TEST_F(Streams, OnlyTimingEventsHaveTimes) {
   CUevent start = make_event(CU_EVENT_DEFAULT);
   CUevent end = make_event(CU_EVENT_DEFAULT);
