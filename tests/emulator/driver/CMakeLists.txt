@@ -1,0 +1,6 @@
+medusa_add_test(
+  emulator_driver_test ON_DRIVER
+  SOURCES controls_test.cpp images_test.cpp strictness_test.cpp
+  LIBRARIES medusa_driver_fixture medusa_emulator_api medusa::lz4)
+# These tests are of the emulator alone, so they do not go to a GPU with the others.
+set_tests_properties(emulator_driver_test PROPERTIES LABELS emulator)
