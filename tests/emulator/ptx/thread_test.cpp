@@ -216,8 +216,9 @@ TEST(launch, reads_a_function_parameter_through_its_address) {
   EXPECT_EQ(out[0], 42);
 }
 
-// The child of a fork reads the setting afresh.
+// The setting is read at a process's first launch.
 TEST(launch, refuses_a_bad_thread_count) {
+  ::testing::GTEST_FLAG(death_test_style) = "threadsafe";
   const machine gpu(kernel_text(""));
   const auto launch_with = [&](const char* count) {
     const setting threads("MEDUSA_EMULATOR_THREADS", count);
@@ -227,6 +228,7 @@ TEST(launch, refuses_a_bad_thread_count) {
       std::fputs(error.what(), stderr);
       _exit(1);
     }
+    _exit(0);
   };
   for (const char* count : {"0", "two", "2x", "-1", "5000"}) {
     EXPECT_EXIT(launch_with(count), ::testing::ExitedWithCode(1),
