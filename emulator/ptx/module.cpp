@@ -39,7 +39,7 @@ std::vector<const declaration*> variables_used(const syntax& source, const funct
       }
     }
   }
-  std::ranges::stable_sort(used, {}, &declaration::line);
+  std::ranges::sort(used, {}, [](const declaration* d) { return std::pair(d->line, d->name.data()); });
   return used;
 }
 

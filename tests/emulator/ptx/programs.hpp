@@ -43,7 +43,7 @@ struct results {
 
   template <class Integer>
   MEDUSA_PROGRAM void add(Integer value) {
-    *next++ = static_cast<u64>(value);
+    *next++ = static_cast<u64>(+value);
   }
   MEDUSA_PROGRAM void add(double value) { *next++ = std::isnan(value) ? ~u64{0} : bits_as<u64>(value); }
   MEDUSA_PROGRAM void add(float value) { add(static_cast<double>(value)); }
@@ -143,7 +143,7 @@ MEDUSA_PROGRAM void floats(u64 a, u64 b, u64 c, results out) {
 }
 
 template <class Pair>
-MEDUSA_PROGRAM void halves_of(Pair a, Pair b, results& out) {
+MEDUSA_PROGRAM void halves_of(const Pair& a, const Pair& b, results& out) {
   out.add(__hadd(a.x, b.x));
   out.add(__hsub(a.x, b.x));
   out.add(__hmul(a.x, b.x));
