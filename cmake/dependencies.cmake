@@ -27,7 +27,7 @@ function(medusa_static_library target header)
   medusa_header_library(${target} ${header})
   find_library(MEDUSA_LIBRARY_${target} lib${target}.a REQUIRED)
   target_link_libraries(medusa::${target} INTERFACE "${MEDUSA_LIBRARY_${target}}")
-  target_link_options(medusa::${target} INTERFACE -Wl,--exclude-libs,ALL)
+  target_link_options(medusa::${target} INTERFACE -Wl,--exclude-libs,lib${target}.a)
 endfunction()
 
 add_library(medusa::cuda_headers INTERFACE IMPORTED)
@@ -54,7 +54,8 @@ add_library(medusa::fmt ALIAS medusa_fmt)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   target_compile_options(medusa_fmt PRIVATE -fkeep-inline-functions)
 else()
-  target_compile_options(medusa_fmt PRIVATE -femit-all-decls)
+  # Clang cannot be told to keep inline functions, so there each file compiles what it uses.
+  target_compile_definitions(medusa_fmt PUBLIC FMT_HEADER_ONLY=)
 endif()
 
 # Programs that call the driver link NVIDIA's way: against a library named libcuda.so.1, with no

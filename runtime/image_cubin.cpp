@@ -2,6 +2,7 @@
 #include <elf.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "runtime/image_formats.hpp"
 #include "support/error.hpp"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <functional>
 #include <set>
 #include <string>
@@ -27,8 +26,8 @@ class checked_bytes {
 
   template <typename Record>
   [[nodiscard]] Record read(std::uint64_t offset, const char* what) const {
-    Record record;
-    std::memcpy(&record, slice(offset, sizeof record, what).data(), sizeof record);
+    Record record{};
+    slice(offset, sizeof record, what).copy(reinterpret_cast<char*>(&record), sizeof record);
     return record;
   }
 

@@ -67,7 +67,7 @@ class scanner {
       return true;
     }
     if (!rest_.starts_with("//") && !rest_.starts_with('#')) return false;
-    rest_.remove_prefix(std::min(rest_.find('\n'), rest_.size()));
+    rest_.remove_prefix(std::min(rest_.find_first_of("\r\n"), rest_.size()));
     return true;
   }
 

@@ -53,9 +53,8 @@ std::vector<std::string> binary_images() {
 
 template <typename Field>
 Field field(std::string_view bytes, std::size_t offset) {
-  Field value;
-  std::memcpy(&value, bytes.substr(offset).data(),
-              sizeof value);  // NOLINT(bugprone-suspicious-stringview-data-usage)
+  Field value{};
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value, offset);
   return value;
 }
 
@@ -115,7 +114,7 @@ TEST(image, reads_declarations_as_people_write_them) {
                          ".global.u32 a,b[2]={1,2},c=4<<1;\n"
                          ".visible .global .attribute(.managed) .align 8\n .u64 $d = generic(a);\n"
                          ".const .v2 .f32 e[2][2] /* , f */;\n"
-                         ".global .u64 g = a;\n"
+                         "// only a carriage return ends this\r.global .u64 g = a;\n"
                          ".extern .global .u32 elsewhere;\n"
                          ".shared .u32 tile;\n"
                          ".entry k(.param .u64 .ptr .global .align 4 p) { // }\n"
