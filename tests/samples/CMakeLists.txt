@@ -1,0 +1,14 @@
+if(NOT MEDUSA_BUILD_SAMPLES)
+  return()
+endif()
+
+add_library(medusa_sample_test_support STATIC engine.cpp model_folder.cpp)
+target_link_libraries(medusa_sample_test_support PUBLIC medusa_llm_model medusa_test_support)
+target_compile_options(medusa_sample_test_support PRIVATE -O0)
+
+add_library(medusa_sample_reference STATIC reference.cpp)
+target_link_libraries(medusa_sample_reference PUBLIC medusa_llm_model)
+
+medusa_add_test(sample_model_test SOURCES model_test.cpp LIBRARIES medusa_sample_test_support)
+medusa_add_test(sample_engine_test ON_DRIVER SOURCES engine_test.cpp server_test.cpp
+  LIBRARIES medusa_sample_test_support medusa_sample_reference PkgConfig::httplib DEPENDS medusa-sample-llm)

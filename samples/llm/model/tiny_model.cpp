@@ -25,7 +25,8 @@ distribution distribution_of(const tensor_id& id) {
   if (is("bias")) return {.spread = 0.25};
   if (is("embed_tokens")) return {.spread = 1};
   const float keeps_variance = std::sqrt(3.0F / static_cast<float>(id.columns));
-  return {.spread = is("q_proj") || is("k_proj") || is("o_proj") ? 2 * keeps_variance : keeps_variance};
+  if (is("q_proj") || is("k_proj")) return {.spread = 2 * keeps_variance};
+  return {.spread = is("o_proj") ? keeps_variance / 2 : keeps_variance};
 }
 
 class generator final : public checkpoint {
