@@ -1,0 +1,15 @@
+add_library(
+  medusa_serialization STATIC
+  archive.cpp
+  archive_writer.cpp
+  chunks.cpp
+  consistency.cpp
+  container.cpp
+  graph_columns.cpp
+  graph_reader.cpp
+  graph_writer.cpp
+  journal.cpp
+  journal_reader.cpp
+  pending_file.cpp
+  wire.cpp)
+target_link_libraries(medusa_serialization PUBLIC medusa_support PRIVATE medusa::protozero medusa::zstd)

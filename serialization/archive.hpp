@@ -27,6 +27,11 @@ class archive final : public chunk_source {
   [[nodiscard]] const std::string& path() const;
   [[nodiscard]] const index_record& index() const;
   [[nodiscard]] std::string get(const chunk_id& id) const override;
+  [[nodiscard]] std::uint64_t size_of(const chunk_id& id) const override;
+
+  [[nodiscard]] std::uint64_t file_size() const;
+  // The bytes of the file that a chunk takes, with its row of the table.
+  [[nodiscard]] std::uint64_t stored_size_of(const chunk_id& id) const;
 
   // Checks every stored byte against its checksum, without decompressing. Throws damaged_archive.
   void check_whole() const;

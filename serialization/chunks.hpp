@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "serialization/records.hpp"
 #include "support/error.hpp"
@@ -24,6 +25,11 @@ inline constexpr std::uint64_t blob_bytes = 2ULL << 30;
 inline constexpr std::uint64_t graph_nodes = 500'000;  // with those of child graphs
 inline constexpr std::uint32_t graph_nesting = 16;
 inline constexpr std::uint32_t devices = 64;
+inline constexpr std::uint64_t graph_edges = 2'000'000;       // with those of child graphs
+inline constexpr std::uint64_t argument_bytes = 64ULL << 10;  // of one kernel node
+inline constexpr std::uint64_t decoded_bytes = 256ULL
+                                               << 20;  // of memory, for the lists and text of one record
+inline constexpr std::uint64_t archive_chunks = 1'000'000;
 }  // namespace limits
 
 class chunk_sink {
@@ -37,6 +43,8 @@ class chunk_source {
   virtual ~chunk_source() = default;
   // Checks the bytes against `id`. Safe on several threads. Throws damaged_archive.
   [[nodiscard]] virtual std::string get(const chunk_id& id) const = 0;
+  // A source that knows a chunk's size without reading it overrides this.
+  [[nodiscard]] virtual std::uint64_t size_of(const chunk_id& id) const { return get(id).size(); }
 };
 
 [[nodiscard]] blob put_blob(chunk_sink& sink, std::string_view bytes);
@@ -46,6 +54,7 @@ class chunk_source {
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const config_record& record);
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const names_record& record);
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const layout_record& record);
+[[nodiscard]] chunk_id put_record(chunk_sink& sink, const index_record& record);
 
 // A stage that this returns is consistent: its indices are in range, its enums are known, no range
 // wraps, a place in a global and the bytes it starts lie in that global, and patches lie in their bytes.
@@ -53,7 +62,11 @@ class chunk_source {
 [[nodiscard]] config_record get_config(const chunk_source& source, const chunk_id& id);
 [[nodiscard]] names_record get_names(const chunk_source& source, const chunk_id& id);
 [[nodiscard]] layout_record get_layout(const chunk_source& source, const chunk_id& id);
+[[nodiscard]] index_record get_index(const chunk_source& source, const chunk_id& id);
 // The bytes of all its regions.
 [[nodiscard]] std::string get_contents(const chunk_source& source, const contents_record& record);
+
+// The chunks that a stage names, in the order in which a restore needs them. Some may repeat.
+[[nodiscard]] std::vector<chunk_id> chunks_of(const stage_record& stage);
 
 }  // namespace medusa

@@ -1,0 +1,36 @@
+// Writes an archive file. pending_file.hpp puts one in its place.
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "serialization/container.hpp"
+
+namespace medusa {
+
+class journal_reader;
+
+// It stores a chunk once, however many ranks and stages have it.
+class archive_writer final : public chunk_sink {
+ public:
+  // `out` is empty, and outlives this object.
+  explicit archive_writer(const file& out);
+
+  chunk_id put(std::string_view bytes) override;
+  // Copies a stage's record and the chunks that it names, without compressing them again.
+  void copy_stage(const journal_reader& journal, const chunk_id& record);
+
+  // The file is no archive until this returns.
+  void finish(const index_record& index);
+
+ private:
+  void add(const packed_chunk& chunk);
+
+  const file& out_;
+  std::string table_;
+  std::set<chunk_id> stored_;
+  std::uint64_t size_ = sizeof(archive_header);
+};
+
+}  // namespace medusa

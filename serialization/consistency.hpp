@@ -1,0 +1,22 @@
+// What must hold of decoded data before anything indexes, allocates or copies by its numbers.
+// Each check throws a damaged_archive that names the first fault.
+#pragma once
+
+#include "serialization/chunks.hpp"
+
+namespace medusa {
+
+void check_blob_size(std::uint64_t bytes);
+// Throws past the size of a chunk.
+[[nodiscard]] std::uint64_t size_of_regions(const contents_record& record);
+
+void check_consistency(const blob& stored);
+void check_consistency(const stage_record& stage);
+void check_consistency(const names_record& names);
+void check_consistency(const layout_record& layout);
+void check_consistency(const index_record& index);
+
+// The stage is consistent, and the graph is within the limits.
+void check_consistency(const graph& saved, const stage_record& stage);
+
+}  // namespace medusa

@@ -1,0 +1,93 @@
+#include "serialization/container.hpp"
+
+#include <dirent.h>
+#include <zstd.h>
+
+#include <algorithm>
+#include <memory>
+
+#include "support/text.hpp"
+
+namespace medusa {
+
+packed_chunk pack(std::string_view bytes, const chunk_id& id) {
+  if (bytes.size() > limits::chunk_bytes) {
+    fail<damaged_archive>("a chunk of {} passes the limit of {}", size_text(bytes.size()),
+                          size_text(limits::chunk_bytes));
+  }
+  std::string frame(ZSTD_compressBound(bytes.size()), '\0');
+  const std::size_t size =
+      ZSTD_compress(frame.data(), frame.size(), bytes.data(), bytes.size(), ZSTD_CLEVEL_DEFAULT);
+  if (ZSTD_isError(size) != 0) fail("ZSTD_compress: {}", ZSTD_getErrorName(size));
+  frame.resize(size);
+  const chunk_row row{id, static_cast<std::uint32_t>(bytes.size()), static_cast<std::uint32_t>(size),
+                      checksum_of(frame)};
+  return {row, std::move(frame)};
+}
+
+void fail_as_damaged(const file& in, std::string_view why) {
+  fail<damaged_archive>("{} is damaged: {}", in.path(), why);
+}
+
+std::string read_stored(const file& in, std::uint64_t offset, std::size_t bytes) {
+  try {
+    return in.read_at(offset, bytes);
+  } catch (const error& problem) {
+    throw damaged_archive(problem.what());
+  }
+}
+
+void check_limits(const file& in, const chunk_row& row) {
+  if (row.size > limits::chunk_bytes) {
+    fail_as_damaged(in, fmt::format("a chunk of {} passes the limit of {}", size_text(row.size),
+                                    size_text(limits::chunk_bytes)));
+  }
+  // Above ZSTD_compressBound, which may change between releases of zstd.
+  if (row.frame_size == 0 || row.frame_size > row.size + row.size / 128 + 128) {
+    fail_as_damaged(in, "a chunk's stored size does not fit its size");
+  }
+}
+
+void check_frame(const file& in, const chunk_location& chunk, std::string_view frame) {
+  if (checksum_of(frame) != chunk.row.checksum) {
+    fail_as_damaged(in, fmt::format("the chunk at byte {} does not match its checksum", chunk.offset));
+  }
+}
+
+packed_chunk read_packed(const file& in, const chunk_location& chunk) {
+  packed_chunk packed{chunk.row, read_stored(in, chunk.offset, chunk.row.frame_size)};
+  check_frame(in, chunk, packed.frame);
+  return packed;
+}
+
+std::string read_chunk(const file& in, const chunk_location& chunk) {
+  const auto require = [&](bool holds, const char* otherwise) {
+    if (!holds) fail_as_damaged(in, fmt::format("the chunk at byte {} {}", chunk.offset, otherwise));
+  };
+  const std::string frame = read_packed(in, chunk).frame;
+  // The magic number keeps out zstd's early formats, whose decoders are old code.
+  require(frame.size() > 4 && from_bytes<std::uint32_t>(frame.data()) == ZSTD_MAGICNUMBER &&
+              ZSTD_getFrameContentSize(frame.data(), frame.size()) == chunk.row.size &&
+              ZSTD_findFrameCompressedSize(frame.data(), frame.size()) == frame.size(),
+          "is not one zstd frame of its size");
+  std::string bytes(chunk.row.size, '\0');
+  require(ZSTD_decompress(bytes.data(), bytes.size(), frame.data(), frame.size()) == bytes.size(),
+          "cannot be decompressed");
+  require(digest_of(bytes) == chunk.row.id, "does not match its id");
+  return bytes;
+}
+
+std::vector<std::string> files_in(const std::string& folder, std::string_view extension) {
+  const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder.c_str()), closedir);
+  if (!listing) fail_with_errno("cannot list " + folder);
+  const std::string prefix = folder.ends_with('/') ? folder : folder + '/';
+  std::vector<std::string> paths;
+  while (const dirent* entry = readdir(listing.get())) {
+    const std::string_view name = entry->d_name;
+    if (name.ends_with(extension) && !name.starts_with('.')) paths.push_back(prefix + entry->d_name);
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
+}  // namespace medusa

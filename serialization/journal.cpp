@@ -1,0 +1,102 @@
+#include "serialization/journal.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <mutex>
+#include <set>
+
+#include "serialization/journal_format.hpp"
+#include "serialization/schema.hpp"
+#include "serialization/wire.hpp"
+
+namespace medusa {
+namespace {
+
+void mark_as_failed(const std::string& path) {
+  if (struct stat status{}; stat(path.c_str(), &status) == 0)
+    (void)chmod(path.c_str(), status.st_mode | S_ISVTX);
+}
+
+file create_in(const std::string& folder) {
+  try {
+    // Process ids repeat across PID namespaces.
+    return {fmt::format("{}/{}-{:016x}{}", folder, getpid(), random_number(), journal_extension),
+            O_WRONLY | O_CREAT | O_EXCL, 0600};
+  } catch (const error&) {
+    mark_as_failed(folder);
+    throw;
+  }
+}
+
+std::string record_of(std::uint64_t kind, const packed_chunk& chunk) {
+  journal_record_header header{.row = chunk.row, .kind = kind};
+  header.checksum = checksum_for(header);
+  return std::string(bytes_of(header)) + chunk.frame;
+}
+
+}  // namespace
+
+struct journal_writer::state {
+  file out;
+  std::mutex mutex;
+  std::set<chunk_id> stored;
+  std::string failure;
+
+  // The caller of these two holds the mutex.
+  void write(std::string_view bytes) {
+    if (!failure.empty()) throw error(failure);
+    try {
+      out.write(bytes);
+    } catch (const error& problem) {
+      give_up(problem.what());
+      throw;
+    }
+  }
+
+  void give_up(const char* why) {
+    if (!failure.empty()) return;
+    failure = why;
+    const std::size_t size = std::min(failure.size(), journal_notice_bytes);
+    // If this fails, the mark alone tells the reader.
+    [[maybe_unused]] const ssize_t written =
+        pwrite(out.number(), failure.data() + failure.size() - size, size, 0);
+    mark_as_failed(out.path());
+  }
+};
+
+journal_writer::journal_writer(const std::string& folder) : state_(new state{create_in(folder)}) {
+  state_->write(std::string(journal_notice_bytes, '\0'));
+}
+
+journal_writer::~journal_writer() = default;
+
+chunk_id journal_writer::put(std::string_view bytes) {
+  const chunk_id id = digest_of(bytes);
+  std::unique_lock lock(state_->mutex);
+  if (state_->failure.empty() && state_->stored.contains(id)) return id;
+  lock.unlock();
+  const std::string record = record_of(0, pack(bytes, id));
+  lock.lock();
+  if (!state_->failure.empty() || !state_->stored.contains(id)) state_->write(record);
+  state_->stored.insert(id);
+  return id;
+}
+
+void journal_writer::append(const journal_entry& entry) {
+  try {
+    const std::string bytes = std::visit([](const auto& typed) { return wire::encode(typed); }, entry);
+    const std::string record = record_of(entry.index() + 1, pack(bytes, digest_of(bytes)));
+    const std::lock_guard lock(state_->mutex);
+    state_->write(record);
+  } catch (const std::exception& problem) {
+    // However an entry is lost, the journal is no longer that of its start.
+    const std::lock_guard lock(state_->mutex);
+    state_->give_up(problem.what());
+    throw;
+  }
+}
+
+}  // namespace medusa

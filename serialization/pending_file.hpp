@@ -1,0 +1,33 @@
+// Replaces a file so that its path always holds all of the old one or all of the new one.
+#pragma once
+
+#include <string>
+
+#include "support/file.hpp"
+
+namespace medusa {
+
+// Where the file system allows it, the file has no name until it is whole, so a killed writer leaves nothing.
+class pending_file {
+ public:
+  explicit pending_file(std::string path);
+  ~pending_file();
+  pending_file(const pending_file&) = delete;
+  pending_file& operator=(const pending_file&) = delete;
+
+  [[nodiscard]] const file& contents() const { return contents_; }
+
+  // Keeps the permissions of the file that it replaces.
+  void publish();
+
+ private:
+  descriptor create();
+
+  std::string path_;
+  std::string folder_;
+  std::string temporary_path_;
+  bool has_name_ = false;
+  file contents_;
+};
+
+}  // namespace medusa

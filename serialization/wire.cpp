@@ -1,0 +1,134 @@
+#include "serialization/wire.hpp"
+
+#include <protozero/pbf_writer.hpp>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "support/text.hpp"
+
+namespace medusa::wire {
+namespace {
+
+static_assert(std::endian::native == std::endian::little && sizeof(digest) == 16);
+
+std::string_view bytes_of(const digest& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
+
+}  // namespace
+
+void budget::spend(std::uint64_t count, std::uint64_t bytes_each) {
+  if (count > left_ / bytes_each) {
+    fail<damaged_archive>("a record passes the limit of {} in memory", size_text(limits::decoded_bytes));
+  }
+  left_ -= count * bytes_each;
+}
+
+void writer::put_bytes(std::string_view bytes) {
+  protozero::pbf_writer(bytes_).add_bytes(field_, bytes.data(), bytes.size());
+}
+
+void writer::put(std::uint64_t value) {
+  if (value != 0) protozero::pbf_writer(bytes_).add_uint64(field_, value);
+}
+
+void writer::put(std::int64_t value) { put(protozero::encode_zigzag64(value)); }
+
+void writer::put(const std::string& value) {
+  memory_.spend(value.size(), 1);
+  if (!value.empty()) put_bytes(value);
+}
+
+void writer::put(const digest& value) {
+  if (value != digest{}) put_bytes(bytes_of(value));
+}
+
+void writer::put(const std::vector<digest>& values) {
+  memory_.spend(values.size(), sizeof(digest));
+  for (const digest& value : values) put_bytes(bytes_of(value));
+}
+
+void writer::put(const std::vector<std::uint64_t>& values) {
+  memory_.spend(values.size(), sizeof(std::uint64_t));
+  protozero::pbf_writer(bytes_).add_packed_uint64(field_, values.begin(), values.end());
+}
+
+reader::reader(std::string_view bytes, budget& memory) : input_(bytes.data(), bytes.size()), memory_(memory) {
+  advance();
+}
+
+void reader::advance() { field_ = input_.next() ? input_.tag() : 0; }
+
+void reader::finish() const {
+  if (field_ != 0) fail<damaged_archive>("field {} is unknown, repeated or out of order", field_);
+}
+
+void reader::expect(protozero::pbf_wire_type type) const {
+  if (input_.wire_type() != type) fail<damaged_archive>("field {} has the wrong type", field_);
+}
+
+std::uint64_t reader::take_number(std::uint64_t highest) {
+  expect(protozero::pbf_wire_type::varint);
+  const std::uint64_t value = input_.get_uint64();
+  if (value > highest) fail<damaged_archive>("field {} is {}, and may be at most {}", field_, value, highest);
+  advance();
+  return value;
+}
+
+std::string_view reader::take_bytes() {
+  expect(protozero::pbf_wire_type::length_delimited);
+  const protozero::data_view bytes = input_.get_view();
+  advance();
+  return {bytes.data(), bytes.size()};
+}
+
+std::size_t reader::pay_for_repeats(std::size_t bytes_each) {
+  protozero::pbf_reader ahead = input_;
+  std::size_t count = 0;
+  do {
+    memory_.spend(1, bytes_each);
+    ++count;
+    ahead.skip();
+  } while (ahead.next() && ahead.tag() == field_);
+  return count;
+}
+
+void reader::take(std::int64_t& value) { value = protozero::decode_zigzag64(take_number(UINT64_MAX)); }
+
+void reader::take(std::string& value) {
+  const std::string_view bytes = take_bytes();
+  memory_.spend(bytes.size(), 1);
+  value = bytes;
+}
+
+void reader::take(digest& value) {
+  const std::string_view bytes = take_bytes();
+  if (bytes.size() != sizeof value)
+    fail<damaged_archive>("a digest has {}", count_text(bytes.size(), "byte"));
+  std::memcpy(&value, bytes.data(), sizeof value);
+}
+
+void reader::take(std::vector<std::uint64_t>& values) {
+  const std::string_view bytes = take_bytes();
+  const std::size_t count = std::ranges::count_if(bytes, [](char byte) { return (byte & 0x80) == 0; });
+  memory_.spend(count, sizeof(std::uint64_t));
+  values.resize(count);
+  const char* next = bytes.data();
+  const char* const end = next + bytes.size();
+  for (std::uint64_t& value : values) value = protozero::decode_varint(&next, end);
+  if (next != end) fail<damaged_archive>("a list of numbers ends inside a number");
+}
+
+void rethrow_about(std::string_view what) {
+  try {
+    throw;
+  } catch (const damaged_archive& problem) {
+    fail<damaged_archive>("{} is damaged: {}", what, problem.what());
+  } catch (const protozero::exception& problem) {
+    fail<damaged_archive>("{} is damaged: it is not protobuf ({})", what, problem.what());
+  }
+}
+
+}  // namespace medusa::wire
