@@ -1,2 +1,3 @@
 add_subdirectory(ptx)
 add_subdirectory(driver)
+add_subdirectory(nccl)

@@ -220,7 +220,9 @@ void kernel_work::run(context& runner) const {
                                .memory = &memory,
                                .cancel = &runner.stopped});
   } catch (const ptx::fault& error) {
-    throw failure(status_of(error.kind()), "kernel " + info.name + ": " + error.what());
+    const std::string name = "kernel " + info.name;
+    const std::string reason = error.what();
+    throw failure(status_of(error.kind()), reason.starts_with(name) ? reason : name + ": " + reason);
   }
 }
 

@@ -13,3 +13,9 @@ medusa_add_test(
   SOURCES contexts_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp streams_test.cpp
           virtual_memory_test.cpp
   LIBRARIES medusa_driver_fixture)
+
+add_library(medusa_nccl_fixture STATIC nccl_fixture.cpp)
+target_link_libraries(medusa_nccl_fixture PUBLIC medusa_driver_fixture medusa::nccl)
+target_compile_options(medusa_nccl_fixture PRIVATE -O0)
+
+medusa_add_test(nccl_contract_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_nccl_fixture)

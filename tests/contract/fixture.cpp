@@ -42,18 +42,24 @@ void observe(const std::string& question, long long number) { observe(question, 
 
 bool is_child() { return std::getenv(child_variable) != nullptr; }
 
-outcome run_child(environment changes) {
+command child_command() {
   const ::testing::TestInfo& test = *::testing::UnitTest::GetInstance()->current_test_info();
+  return {std::filesystem::read_symlink("/proc/self/exe"),
+          "--gtest_filter=" + std::string(test.test_suite_name()) + "." + test.name()};
+}
+
+environment child_environment(environment changes) {
   changes[child_variable] = "1";
   for (const char* inherited : {"GTEST_OUTPUT", "GTEST_TOTAL_SHARDS", "GTEST_SHARD_INDEX"})
     changes[inherited] = std::nullopt;
-  return run({std::filesystem::read_symlink("/proc/self/exe"),
-              "--gtest_filter=" + std::string(test.test_suite_name()) + "." + test.name()},
-             changes);
+  return changes;
 }
 
-void expect_child_passes(const environment& changes) {
-  const outcome result = run_child(changes);
+outcome run_child(const environment& changes) { return run(child_command(), child_environment(changes)); }
+
+void expect_child_passes(const environment& changes) { expect_passed(run_child(changes)); }
+
+void expect_passed(const outcome& result) {
   std::istringstream lines(result.out);
   for (std::string line; std::getline(lines, line);) {
     if (line.starts_with(observation)) std::cout << line << '\n';

@@ -42,7 +42,10 @@ void observe(const std::string& question, long long number);
 
 // A child is this program, running only the current test.
 [[nodiscard]] bool is_child();
-[[nodiscard]] outcome run_child(environment changes = {});
+[[nodiscard]] command child_command();
+[[nodiscard]] environment child_environment(environment changes);
+[[nodiscard]] outcome run_child(const environment& changes = {});
+void expect_passed(const outcome& result);
 void expect_child_passes(const environment& changes = {});
 
 // Runs the function on a new thread that has this thread's context, and waits for it.
