@@ -9,6 +9,12 @@ target_compile_options(medusa_sample_test_support PRIVATE -O0)
 add_library(medusa_sample_reference STATIC reference.cpp)
 target_link_libraries(medusa_sample_reference PUBLIC medusa_llm_model)
 
+add_executable(all_reduce_check all_reduce_check.cpp)
+set_target_properties(all_reduce_check PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")
+target_link_libraries(all_reduce_check PRIVATE medusa_llm_engine medusa_sample_test_support)
+
 medusa_add_test(sample_model_test SOURCES model_test.cpp LIBRARIES medusa_sample_test_support)
 medusa_add_test(sample_engine_test ON_DRIVER SOURCES engine_test.cpp server_test.cpp
   LIBRARIES medusa_sample_test_support medusa_sample_reference PkgConfig::httplib DEPENDS medusa-sample-llm)
+medusa_add_test(sample_ranks_test ON_DRIVER SOURCES ranks_test.cpp
+  LIBRARIES medusa_sample_test_support DEPENDS medusa-sample-llm all_reduce_check medusa::nccl)
