@@ -1,6 +1,9 @@
 medusa_add_test(
   emulator_driver_test ON_DRIVER
-  SOURCES controls_test.cpp images_test.cpp strictness_test.cpp
-  LIBRARIES medusa_driver_fixture medusa_emulator_api medusa::lz4)
+  SOURCES controls_test.cpp entry_points_test.cpp images_test.cpp strictness_test.cpp
+  LIBRARIES medusa_driver_fixture medusa_emulator_api medusa::lz4 ${CMAKE_DL_LIBS})
+set_source_files_properties(
+  entry_points_test.cpp PROPERTIES COMPILE_DEFINITIONS
+                                   "MEDUSA_NVIDIA_DRIVER_DIRECTORY=\"${MEDUSA_NVIDIA_DRIVER_DIRECTORY}\"")
 # These tests are of the emulator alone, so they do not go to a GPU with the others.
 set_tests_properties(emulator_driver_test PROPERTIES LABELS emulator)
