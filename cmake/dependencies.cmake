@@ -52,7 +52,7 @@ add_library(medusa_fmt STATIC cmake/fmt_instances.cpp)
 target_link_libraries(medusa_fmt PUBLIC medusa::fmt_headers)
 add_library(medusa::fmt ALIAS medusa_fmt)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  target_compile_options(medusa_fmt PRIVATE -fkeep-inline-functions)
+  target_compile_options(medusa_fmt PRIVATE -fkeep-inline-functions -Wno-tsan)
 else()
   # Clang cannot be told to keep inline functions, so there each file compiles what it uses.
   target_compile_definitions(medusa_fmt PUBLIC FMT_HEADER_ONLY=)
