@@ -44,7 +44,7 @@ const mapping& host_memory_at(const void* pointer) {
 template <class T>
 void store(void* destination, T value) {
   require(destination != nullptr, "a required pointer is null");
-  std::memcpy(destination, &value, sizeof value);
+  std::memcpy(destination, &value, sizeof(T));
 }
 
 // With no mapping, every attribute is zero.

@@ -97,7 +97,7 @@ std::optional<std::string> ptx_in_fatbin(const char* fatbin) {
   const char* best_payload = nullptr;
   for (std::string_view rest(fatbin + header.header_bytes, header.payload_bytes); !rest.empty();) {
     require_whole(rest.size() >= sizeof(entry_header));
-    const auto entry = read<entry_header>(rest.data());
+    const auto entry = read<entry_header>(&rest.front());
     require_whole(entry.header_bytes >= sizeof entry && entry.header_bytes <= rest.size());
     rest.remove_prefix(entry.header_bytes);
     require_whole(entry.payload_bytes <= rest.size());

@@ -32,6 +32,7 @@ class entry_point<CUresult (*)(Parameters...)> {
 };
 
 struct driver_table {
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is a name that is being declared.
 #define ENTRY(member, name, version) \
   entry_point<PFN_##name##_v##version> member { #name, version }
   ENTRY(init, cuInit, 2000);
@@ -71,6 +72,7 @@ struct driver_table {
   ENTRY(release_user_object, cuUserObjectRelease, 11030);
   ENTRY(graph_retain_user_object, cuGraphRetainUserObject, 11030);
 #undef ENTRY
+  // NOLINTEND(bugprone-macro-parentheses)
 };
 
 [[nodiscard]] const driver_table& driver();
