@@ -5,6 +5,7 @@ add_library(
   chunks.cpp
   consistency.cpp
   container.cpp
+  full_check.cpp
   graph_columns.cpp
   graph_reader.cpp
   graph_writer.cpp

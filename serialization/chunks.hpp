@@ -66,6 +66,11 @@ class chunk_source {
 // The bytes of all its regions.
 [[nodiscard]] std::string get_contents(const chunk_source& source, const contents_record& record);
 
+// Whether the stage has a record.
+[[nodiscard]] inline bool is_saved(const stage_entry& stage) {
+  return stage.always_runs.empty() && !stage.discarded;
+}
+
 // The chunks that a stage names, in the order in which a restore needs them. Some may repeat.
 [[nodiscard]] std::vector<chunk_id> chunks_of(const stage_record& stage);
 
