@@ -1,0 +1,38 @@
+if(NOT TARGET medusa_runtime)
+  return()
+endif()
+
+add_executable(
+  medusa_cli
+  arguments.cpp
+  assembly.cpp
+  capture.cpp
+  check.cpp
+  compare_archives.cpp
+  compare_graphs.cpp
+  doctor.cpp
+  inspect.cpp
+  inspect_dot.cpp
+  inspect_json.cpp
+  installation.cpp
+  main.cpp
+  output.cpp
+  process_tree.cpp
+  ready_url.cpp
+  run.cpp
+  start.cpp
+  supervisor.cpp
+  verify.cpp)
+set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
+target_link_libraries(medusa_cli PRIVATE medusa_serialization medusa_runtime medusa::cli11 medusa::json
+                                         ${CMAKE_DL_LIBS})
+# The command's time goes to other programs and to serialization/, so its own code is built for a short build.
+target_compile_options(medusa_cli PRIVATE -O1)
+set_source_files_properties(arguments.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+# An installation has the layout of a build tree, and may be moved: `medusa` finds the rest from its own path.
+install(TARGETS medusa_cli RUNTIME DESTINATION bin)
+install(FILES "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libmedusa.so" DESTINATION lib)
+install(DIRECTORY "${MEDUSA_EMULATOR_DIRECTORY}" DESTINATION lib/medusa)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/medusa" DESTINATION include)
+install(FILES "${PROJECT_SOURCE_DIR}/serialization/schema.proto" DESTINATION share/medusa)

@@ -1,0 +1,18 @@
+// Makes an archive of a recorded start.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "cli/start.hpp"
+
+namespace medusa::cli {
+
+// One process for each rank, in the order of the ranks. Of replicas it keeps one. Throws if there is no rank,
+// or if one archive cannot serve all the processes.
+[[nodiscard]] std::vector<const process_story*> choose_ranks(const stories& all);
+
+// Writes a new file, and returns its index.
+index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path);
+
+}  // namespace medusa::cli

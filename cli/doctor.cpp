@@ -1,0 +1,39 @@
+#include <dlfcn.h>
+
+#include <algorithm>
+
+#include "cli/commands.hpp"
+#include "cli/installation.hpp"
+#include "cli/output.hpp"
+#include "runtime/diagnosis.hpp"
+#include "support/error.hpp"
+
+namespace medusa::cli {
+namespace {
+
+finding find_library() {
+  try {
+    return {"library", true, library_path()};
+  } catch (const error& problem) {
+    return {"library", false, problem.what()};
+  }
+}
+
+// Once it is loaded, the loader answers a request for libcuda.so.1 with it.
+void load_emulator() {
+  if (dlopen(emulator_path().c_str(), RTLD_NOW) == nullptr) fail("cannot load the emulator: {}", dlerror());
+}
+
+}  // namespace
+
+int doctor(const options& chosen) {
+  if (chosen.emulate) load_emulator();
+  std::vector<finding> findings = diagnose();
+  findings.insert(findings.begin(), find_library());
+  for (const finding& each : findings) {
+    print_line(fmt::format("{:<6} {:<15} {}", each.good ? "ok" : "FAILED", each.subject, each.detail));
+  }
+  return std::ranges::all_of(findings, &finding::good) ? 0 : failure_status;
+}
+
+}  // namespace medusa::cli

@@ -1,0 +1,164 @@
+#include "cli/inspect.hpp"
+
+#include <sys/stat.h>
+
+#include <array>
+#include <ctime>
+#include <set>
+
+#include "cli/output.hpp"
+#include "support/text.hpp"
+
+namespace medusa::cli {
+namespace {
+
+void print_header(const archive& opened) {
+  const index_record& index = opened.index();
+  const stored_sizes sizes = measure(opened);
+  const auto row = [](const char* label, const std::string& text) {
+    print_line(fmt::format("  {:<10} {}", label, text));
+  };
+  print_line(opened.path());
+  row("made", fmt::format("{} by Medusa {}, in format {}", date_text(index.created), index.medusa_version,
+                          archive_format_version));
+  row("GPU", index.machine.gpu);
+  row("driver", index.machine.driver);
+  row("addresses", fmt::format("{} at {:#x}", size_text(index.addresses.size), index.addresses.address));
+  const double per_node = static_cast<double>(sizes.graphs) / static_cast<double>(std::max(sizes.nodes, 1UL));
+  row("size", fmt::format("{}: graphs {}{}, images {}, contents and values {}, other {}",
+                          size_text(opened.file_size()), size_text(sizes.graphs),
+                          sizes.nodes == 0 ? "" : fmt::format(" ({:.1f} bytes a node)", per_node),
+                          size_text(sizes.images), size_text(sizes.contents), size_text(sizes.other)));
+}
+
+void print_config(const config_record& config) {
+  for (const config_entry& entry : config.entries) {
+    print_line(config.from_arguments
+                   ? fmt::format("    argument {} = {}", entry.key, in_quotes(entry.value))
+                   : fmt::format("    config {} = {}", in_quotes(entry.key), in_quotes(entry.value)));
+  }
+}
+
+void print_record(const stage_record& stage) {
+  std::uint64_t allocated = 0;
+  for (const allocation_record& allocation : stage.allocations) allocated += allocation.key.group.size;
+  print_line(fmt::format("    needs {}; restores {} ({}); uses {} of {}",
+                         count_text(stage.dependencies.size(), "earlier buffer"),
+                         count_text(stage.allocations.size(), "allocation"), size_text(allocated),
+                         count_text(stage.kernels.size(), "kernel"),
+                         count_text(stage.modules.size(), "module")));
+  for (const graph_entry& graph : stage.graphs) {
+    print_line(fmt::format("    graph {}: {}{}", in_quotes(graph.key), count_text(graph.nodes, "node"),
+                           graph.has_collectives ? ", with NCCL calls" : ""));
+  }
+  for (const value_record& value : stage.values) {
+    print_line(fmt::format("    value {}: {}", in_quotes(value.key), size_text(value.bytes.size)));
+  }
+}
+
+void print_rank(const archive& opened, const rank_record& rank) {
+  print_line("");
+  print_line(fmt::format("rank {} of {}: {}, capture {:016x}", rank.rank, rank.world_size,
+                         count_text(rank.stages.size(), "stage"), rank.capture_id));
+  chunk_id shown_config;
+  for (const stage_entry& entry : rank.stages) {
+    if (!is_saved(entry)) {
+      print_line(fmt::format("  stage {} always runs: {}", in_quotes(entry.name), why_it_always_runs(entry)));
+      continue;
+    }
+    print_line(fmt::format("  stage {} restores: {}, {}; it took {} to run", in_quotes(entry.name),
+                           count_text(entry.graphs, "graph"), count_text(entry.nodes, "node"),
+                           time_text(entry.microseconds, opened.index().machine)));
+    const stage_record stage = get_stage(opened, entry.record);
+    if (stage.config != std::exchange(shown_config, stage.config))
+      print_config(get_config(opened, stage.config));
+    print_record(stage);
+  }
+}
+
+void print_text(const std::string& path, const options& chosen) {
+  const archive opened(path);
+  opened.check_whole();
+  const std::vector<const rank_record*> ranks = chosen_ranks(opened, chosen);
+  print_header(opened);
+  for (const rank_record* rank : ranks) print_rank(opened, *rank);
+}
+
+}  // namespace
+
+bool is_folder(const std::string& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+std::vector<std::string> archives_at(const std::string& path) {
+  if (!is_folder(path)) return {path};
+  std::vector<std::string> paths = archives_in(path);
+  if (paths.empty()) fail("the folder {} holds no *.medusa file", path);
+  return paths;
+}
+
+std::vector<const rank_record*> chosen_ranks(const archive& opened, const options& chosen) {
+  std::vector<const rank_record*> ranks;
+  for (const rank_record& rank : opened.index().ranks) {
+    if (!chosen.rank || *chosen.rank == rank.rank) ranks.push_back(&rank);
+  }
+  if (chosen.rank && ranks.empty()) fail("{} has no rank {}", opened.path(), *chosen.rank);
+  return ranks;
+}
+
+stored_sizes measure(const archive& opened) {
+  stored_sizes sizes;
+  std::set<chunk_id> counted;
+  const auto count = [&](std::uint64_t& total, const std::vector<chunk_id>& ids) {
+    for (const chunk_id& id : ids) total += counted.insert(id).second ? opened.stored_size_of(id) : 0;
+  };
+  for (const rank_record& rank : opened.index().ranks) {
+    for (const stage_entry& entry : rank.stages) {
+      if (!is_saved(entry)) continue;
+      const stage_record stage = get_stage(opened, entry.record);
+      sizes.nodes += entry.nodes;
+      for (const graph_entry& graph : stage.graphs)
+        count(sizes.graphs, {graph.shape, graph.base, graph.body});
+      for (const contents_record& contents : stage.contents) count(sizes.contents, {contents.bytes});
+      for (const value_record& value : stage.values) count(sizes.contents, value.bytes.pieces);
+      for (const module_record& module : stage.modules) {
+        for (const blob& part : module.parts) count(sizes.images, part.pieces);
+      }
+    }
+  }
+  sizes.other = opened.file_size() - sizes.graphs - sizes.images - sizes.contents;
+  return sizes;
+}
+
+std::string date_text(std::uint64_t unix_time) {
+  const auto seconds = static_cast<std::time_t>(unix_time);
+  std::tm parts{};
+  std::array<char, 64> text{};
+  if (gmtime_r(&seconds, &parts) == nullptr) return "an unknown time";
+  std::strftime(text.data(), text.size(), "%Y-%m-%dT%H:%M:%SZ", &parts);
+  return text.data();
+}
+
+int inspect(const options& chosen) {
+  if (chosen.json) {
+    print_json(chosen);
+    return 0;
+  }
+  if (chosen.dot) {
+    print_dot(chosen);
+    return 0;
+  }
+  int status = 0;
+  const std::vector<std::string> paths = archives_at(chosen.archive);
+  for (const std::string& path : paths) {
+    if (path != paths.front()) print_line("");
+    status |= reporting_errors([&] {
+      print_text(path, chosen);
+      return 0;
+    });
+  }
+  return status;
+}
+
+}  // namespace medusa::cli

@@ -1,0 +1,111 @@
+// Addresses and ids are strings, since many readers of JSON keep only 53 bits of a number.
+#include <nlohmann/json.hpp>
+
+#include <array>
+
+#include "cli/inspect.hpp"
+#include "cli/output.hpp"
+
+namespace medusa::cli {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+std::string hex(std::uint64_t number) { return fmt::format("{:#x}", number); }
+
+json allocations_json(const std::vector<allocation_record>& allocations) {
+  constexpr std::array kinds{"device", "pinned", "reservation", "imported"};
+  json list = json::array();
+  for (const allocation_record& each : allocations) {
+    list.push_back({{"name", each.name},
+                    {"kind", kinds.at(static_cast<std::size_t>(each.key.group.kind))},
+                    {"device", each.key.group.device},
+                    {"address", hex(each.address)},
+                    {"bytes", each.key.group.size}});
+  }
+  return list;
+}
+
+void add_record(json& out, const archive& opened, const stage_record& stage) {
+  const config_record config = get_config(opened, stage.config);
+  out["config_from_arguments"] = config.from_arguments;
+  out["config"] = json::object();
+  for (const config_entry& entry : config.entries) out["config"][entry.key] = entry.value;
+  for (const char* list : {"graphs", "values", "files", "modules", "kernels"}) out[list] = json::array();
+  for (const graph_entry& graph : stage.graphs) {
+    out["graphs"].push_back({{"key", graph.key},
+                             {"nodes", graph.nodes},
+                             {"shape", graph.shape.hex()},
+                             {"instantiate_flags", graph.instantiate_flags},
+                             {"has_collectives", graph.has_collectives}});
+  }
+  for (const value_record& value : stage.values) {
+    out["values"].push_back({{"key", value.key}, {"bytes", value.bytes.size}});
+  }
+  for (const file_record& file : stage.files) out["files"].push_back({{"path", file.path}, {"id", file.id}});
+  for (const module_record& module : stage.modules) {
+    out["modules"].push_back({{"image", module.image.hex()},
+                              {"bytes", module.image_size},
+                              {"origin", module.origin},
+                              {"saved", !module.parts.empty()}});
+  }
+  for (const kernel_record& kernel : stage.kernels) {
+    out["kernels"].push_back({{"name", kernel.name}, {"module", kernel.module}});
+  }
+  out["dependencies"] = allocations_json(stage.dependencies);
+  out["allocations"] = allocations_json(stage.allocations);
+}
+
+json rank_json(const archive& opened, const rank_record& rank) {
+  json stages = json::array();
+  for (const stage_entry& entry : rank.stages) {
+    json stage{{"name", entry.name},
+               {"saved", is_saved(entry)},
+               {"always_runs", is_saved(entry) ? json() : json(why_it_always_runs(entry))},
+               {"microseconds", entry.microseconds},
+               {"nodes", entry.nodes}};
+    if (is_saved(entry)) add_record(stage, opened, get_stage(opened, entry.record));
+    stages.push_back(std::move(stage));
+  }
+  return {{"rank", rank.rank},
+          {"world_size", rank.world_size},
+          {"capture_id", fmt::format("{:016x}", rank.capture_id)},
+          {"stages", std::move(stages)}};
+}
+
+json archive_json(const std::string& path, const options& chosen) {
+  const archive opened(path);
+  opened.check_whole();
+  const index_record& index = opened.index();
+  const stored_sizes sizes = measure(opened);
+  json ranks = json::array();
+  for (const rank_record* rank : chosen_ranks(opened, chosen)) ranks.push_back(rank_json(opened, *rank));
+  return {{"path", path},
+          {"format_version", archive_format_version},
+          {"medusa_version", index.medusa_version},
+          {"created", date_text(index.created)},
+          {"gpu", index.machine.gpu},
+          {"driver", index.machine.driver},
+          {"emulated", is_emulated(index.machine)},
+          {"range_base", hex(index.addresses.address)},
+          {"range_bytes", index.addresses.size},
+          {"bytes",
+           {{"file", opened.file_size()},
+            {"graphs", sizes.graphs},
+            {"images", sizes.images},
+            {"contents", sizes.contents},
+            {"other", sizes.other}}},
+          {"ranks", std::move(ranks)}};
+}
+
+}  // namespace
+
+void print_json(const options& chosen) {
+  json all = json::array();
+  for (const std::string& path : archives_at(chosen.archive)) all.push_back(archive_json(path, chosen));
+  // As ASCII, no text in it can steer a terminal.
+  print((is_folder(chosen.archive) ? all : all.front()).dump(2, ' ', true, json::error_handler_t::replace) +
+        '\n');
+}
+
+}  // namespace medusa::cli

@@ -1,0 +1,44 @@
+// All the processes that descend from this one, wherever they move: it adopts those that lose their parent.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace medusa::cli {
+
+// For use under supervise(), whose signals it relies on.
+class process_tree {
+ public:
+  // Children that this process has already are no part of the tree: a shell's `2> >(tee log)` makes one.
+  process_tree();
+  ~process_tree();
+  process_tree(const process_tree&) = delete;
+  process_tree& operator=(const process_tree&) = delete;
+
+  void start(const std::vector<std::string>& command);
+  // The command's status, as waitpid gives it, once it has ended.
+  [[nodiscard]] std::optional<int> ending();
+
+  // Sends SIGTERM, and SIGKILL to whatever is left some seconds or a request to stop later.
+  // True if there was such a request.
+  bool stop();
+
+ private:
+  // False if there is no child left.
+  bool reap();
+  [[nodiscard]] std::vector<pid_t> members();
+  void signal_all(int number);
+
+  std::set<pid_t> spared_;
+  pid_t command_ = 0;
+  std::optional<int> ending_;
+};
+
+// "exited with status 3", "was killed by signal 9 (Killed)".
+[[nodiscard]] std::string ending_text(int status);
+
+}  // namespace medusa::cli

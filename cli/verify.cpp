@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <list>
+
+#include "cli/assembly.hpp"
+#include "cli/compare.hpp"
+#include "cli/inspect.hpp"
+#include "cli/installation.hpp"
+#include "cli/output.hpp"
+#include "cli/supervisor.hpp"
+#include "serialization/full_check.hpp"
+#include "support/settings.hpp"
+#include "support/text.hpp"
+
+namespace medusa::cli {
+namespace {
+
+void check_integrity(const archive& opened) {
+  std::uint64_t stages = 0;
+  std::uint64_t graphs = 0;
+  for (const rank_record& rank : opened.index().ranks) {
+    stages += rank.stages.size();
+    for (const stage_entry& stage : rank.stages) graphs += is_saved(stage) ? stage.graphs : 0;
+  }
+  opened.check_whole();
+  progress clock;
+  std::uint64_t done = 0;
+  try {
+    check_all_records(opened, opened.index(), [&] {
+      ++done;
+      if (clock.is_due()) log_line(fmt::format("decoded {} of {} stages and graphs", done, stages + graphs));
+    });
+  } catch (const damaged_archive& problem) {
+    fail("{} is damaged: {}", opened.path(), problem.what());
+  }
+  print_line(fmt::format("{} is whole: {}, {}, {}", opened.path(),
+                         count_text(opened.index().ranks.size(), "rank"), count_text(stages, "stage"),
+                         count_text(graphs, "graph")));
+}
+
+const archive& archive_for(const machine_record& machine, const std::list<archive>& all,
+                           const std::string& given) {
+  if (!is_folder(given)) return all.front();
+  const archive* found = nullptr;
+  for (const archive& each : all) {
+    const bool has_usual_name = each.path().ends_with('/' + archive_name_for(machine));
+    if (each.index().machine == machine && (found == nullptr || has_usual_name)) found = &each;
+  }
+  if (found == nullptr) fail("{} has no archive for {}", given, machine_text(machine));
+  return *found;
+}
+
+// A start from the archive would use its range, whatever the variables say.
+void adopt_range(const archive& only) {
+  set_variable(settings::range_base, std::to_string(only.index().addresses.address));
+  set_variable(settings::range_size, std::to_string(only.index().addresses.size));
+}
+
+void report(const archive& archived, const comparison& totals) {
+  if (totals.unclear_nodes != 0) {
+    log_line(fmt::format(
+        "note: bytes that are not pointers differ inside the struct arguments of {}, the first of "
+        "kernel {}. Padding does that, and so would a changed number in a struct.",
+        count_text(totals.unclear_nodes, "node"), in_quotes(totals.first_unclear_kernel)));
+  }
+  if (!totals.changed_values.empty()) {
+    log_line(fmt::format("warning: the command now puts other bytes for {}, the first being {}",
+                         count_text(totals.changed_values.size(), "value"),
+                         in_quotes(totals.changed_values.front())));
+  }
+  print_line(fmt::format("{} matches the command: {}, {}", archived.path(),
+                         count_text(totals.graphs, "graph"), count_text(totals.nodes, "node")));
+}
+
+void compare_with_command(const std::list<archive>& all, const options& chosen, const std::string& folder) {
+  if (all.size() == 1) adopt_range(all.front());
+  starter command(chosen, folder);
+  log_line("recording: the command runs its stages, to compare them with the archive's");
+  const std::string path = folder + "/live.medusa";
+  assemble(choose_ranks(command.record()), path);
+  const archive live(path);
+  const archive& archived = archive_for(live.index().machine, all, chosen.archive);
+  progress clock;
+  try {
+    report(archived, compare_archives(archived, live, [&](const comparison& so_far) {
+             if (clock.is_due()) log_line("compared " + count_text(so_far.graphs, "graph"));
+             stop_if_asked();
+           }));
+  } catch (const difference& found) {
+    fail("{} does not match the command: {}", archived.path(), found.what());
+  }
+}
+
+}  // namespace
+
+int verify(const options& chosen) {
+  std::list<archive> all;
+  int status = 0;
+  for (const std::string& path : archives_at(chosen.archive)) {
+    status |= reporting_errors([&] {
+      check_integrity(all.emplace_back(path));
+      return 0;
+    });
+  }
+  if (status != 0 || chosen.command.empty()) return status;
+  return supervise([&](const std::string& folder) {
+    compare_with_command(all, chosen, folder);
+    return 0;
+  });
+}
+
+}  // namespace medusa::cli
