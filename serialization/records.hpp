@@ -56,7 +56,7 @@ struct allocation_record {
   std::uint64_t address = 0;
   std::uint32_t order = 0;     // how many live allocations of its group are older
   std::uint32_t siblings = 0;  // how many of its group are live, itself included
-  std::uint32_t flags = 0;     // cuMemHostAlloc's
+  std::uint32_t flags = 0;     // cuMemHostAlloc's; 1 for a graph's own memory; how often an import is open
   bool exported = false;       // through cuIpcGetMemHandle
   std::uint32_t peer_rank = 0;
   std::uint64_t peer_address = 0;  // of an import, its address in the exporting rank

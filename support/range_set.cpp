@@ -55,9 +55,11 @@ std::vector<range> range_set::outside(range window) const {
 
 std::vector<range> range_set::all() const { return inside({0, UINT64_MAX}); }
 
-std::uint64_t range_set::first_fit(std::uint64_t size, std::uint64_t alignment) const {
+std::uint64_t range_set::first_fit(std::uint64_t size, std::uint64_t alignment,
+                                   std::uint64_t boundary) const {
   for (const auto& [start, end] : ends_) {
-    const std::uint64_t aligned = round_up(start, alignment);
+    std::uint64_t aligned = round_up(start, alignment);
+    if (boundary != 0 && aligned % boundary + size > boundary) aligned = round_up(aligned, boundary);
     if (aligned < end && end - aligned >= size) return aligned;
   }
   return 0;

@@ -34,7 +34,9 @@ class range_set {
   [[nodiscard]] std::vector<range> outside(range window) const;
   [[nodiscard]] std::vector<range> all() const;
   // The lowest aligned address that `size` bytes of the set follow, or 0 if there is none.
-  [[nodiscard]] std::uint64_t first_fit(std::uint64_t size, std::uint64_t alignment) const;
+  // The bytes cross no multiple of `boundary`, unless that is 0.
+  [[nodiscard]] std::uint64_t first_fit(std::uint64_t size, std::uint64_t alignment,
+                                        std::uint64_t boundary = 0) const;
 
  private:
   std::map<std::uint64_t, std::uint64_t> ends_;  // by start

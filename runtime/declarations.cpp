@@ -1,0 +1,23 @@
+#include "runtime/declarations.hpp"
+
+#include "support/file.hpp"
+
+namespace medusa {
+
+config_record declarations::effective_config() const {
+  config_record record{.from_arguments = config.empty()};
+  for (const auto& [key, value] : config) record.entries.push_back({key, value});
+  if (!record.from_arguments) return record;
+
+  // The first argument is the program's path, which may move.
+  const std::string arguments = read_whole_file("/proc/self/cmdline");
+  for (std::size_t end = arguments.find('\0'); end != std::string::npos && end + 1 < arguments.size();) {
+    const std::size_t start = end + 1;
+    end = arguments.find('\0', start);
+    record.entries.push_back(
+        {std::to_string(record.entries.size() + 1), arguments.substr(start, end - start)});
+  }
+  return record;
+}
+
+}  // namespace medusa

@@ -1,0 +1,24 @@
+// What the program has said of itself through the C API. Its owner serialises the calls.
+#pragma once
+
+#include <map>
+
+#include "runtime/driver.hpp"
+#include "runtime/ranks.hpp"
+#include "serialization/records.hpp"
+
+namespace medusa {
+
+struct declarations {
+  std::map<std::string, std::string> config;
+  std::map<std::string, range> buffers;
+  std::map<std::string, CUevent> events;
+  rank_group ranks;
+  // Moves with each change to the config or the buffers, so that a thousand stages compare them once.
+  std::uint64_t version = 1;
+
+  // The program's arguments, if it has set no config.
+  [[nodiscard]] config_record effective_config() const;
+};
+
+}  // namespace medusa

@@ -1,0 +1,42 @@
+#include "runtime/libraries.hpp"
+
+#include <dlfcn.h>
+
+#include <array>
+
+namespace medusa {
+namespace {
+
+// Holding a handle also keeps the library loaded, so that addresses in it stay valid.
+void* handle_of(library owner) {
+  static constinit std::array<std::atomic<void*>, 2> handles{};
+  std::atomic<void*>& kept = handles[static_cast<std::size_t>(owner)];
+  void* handle = kept.load(std::memory_order_acquire);
+  if (handle == nullptr) {
+    handle = dlopen(owner == library::driver ? "libcuda.so.1" : "libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
+    kept.store(handle, std::memory_order_release);
+  }
+  return handle;
+}
+
+}  // namespace
+
+// Sanitizers call dlsym while they start, before instrumented code can run.
+__attribute__((no_sanitize("address", "thread", "undefined"))) dlsym_function real_dlsym() noexcept {
+  static void* kept = nullptr;
+  void* found = __atomic_load_n(&kept, __ATOMIC_RELAXED);
+  if (found == nullptr) {
+    found = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+    __atomic_store_n(&kept, found, __ATOMIC_RELAXED);
+  }
+  return reinterpret_cast<dlsym_function>(found);
+}
+
+void* find_symbol(library owner, const char* symbol) noexcept {
+  void* const handle = handle_of(owner);
+  void* const found = handle == nullptr ? nullptr : real_dlsym()(handle, symbol);
+  if (found == nullptr) dlerror();  // the failure is not the program's
+  return found;
+}
+
+}  // namespace medusa

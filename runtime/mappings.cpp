@@ -1,0 +1,45 @@
+#include "runtime/mappings.hpp"
+
+#include <algorithm>
+
+namespace medusa {
+
+const mapping* mapping_at(const std::vector<mapping>& sorted, std::uint64_t address) {
+  const auto found =
+      std::ranges::upper_bound(sorted, address, {}, [](const mapping& one) { return one.addresses.end(); });
+  return found != sorted.end() && found->addresses.holds(address) ? &*found : nullptr;
+}
+
+void mapping_table::add(range addresses, std::uint32_t scope) {
+  const std::lock_guard lock(mutex_);
+  by_end_[addresses.end()] = {addresses, scope, ++serials_};
+  memory_.count_mapped(static_cast<std::int64_t>(addresses.size));
+}
+
+std::vector<mapping> mapping_table::remove(range addresses) {
+  std::vector<mapping> removed = inside(addresses);
+  const std::lock_guard lock(mutex_);
+  for (const mapping& one : removed) {
+    if (by_end_.erase(one.addresses.end()) != 0)
+      memory_.count_mapped(-static_cast<std::int64_t>(one.addresses.size));
+  }
+  return removed;
+}
+
+std::vector<mapping> mapping_table::inside(range addresses) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<mapping> found;
+  for (auto next = by_end_.upper_bound(addresses.address);
+       next != by_end_.end() && next->second.addresses.address < addresses.end(); ++next) {
+    found.push_back(next->second);
+  }
+  return found;
+}
+
+bool mapping_table::covers(range addresses) const {
+  range_set mapped;
+  for (const mapping& one : inside(addresses)) mapped.add(one.addresses);
+  return mapped.covers(addresses);
+}
+
+}  // namespace medusa

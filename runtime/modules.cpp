@@ -1,0 +1,258 @@
+#include "runtime/modules.hpp"
+
+#include <algorithm>
+
+#include "support/file.hpp"
+
+namespace medusa {
+namespace {
+
+std::uint64_t size_of(const image_view& image) {
+  std::uint64_t size = 0;
+  for (const std::string_view part : image.parts) size += part.size();
+  return size;
+}
+
+digest digest_of(const image_view& image) {
+  digest whole;
+  for (const std::string_view part : image.parts) whole = chain(whole, part);
+  return whole;
+}
+
+// `contents` keeps the bytes of a file.
+image_view view_of(const load_request& request, std::string& contents) {
+  if (request.file.empty()) return view_image(request.image);
+  contents = read_whole_file(request.file);
+  return {0, {measure_image(contents)}};
+}
+
+// The object in whose read-only data the whole image lies.
+std::optional<loaded_object> holder_of(const image_view& image) {
+  std::optional<loaded_object> holder = object_at(image.parts.front().data());
+  if (holder && holder->writable) return std::nullopt;
+  return holder;
+}
+
+void* load_image(const module_record& record, const void* image) {
+  std::vector<CUjit_option> options;
+  std::vector<void*> values;
+  for (const jit_option& one : record.options) {
+    options.push_back(static_cast<CUjit_option>(one.option));
+    values.push_back(pointer_to(one.value));
+  }
+  CUmodule module = nullptr;
+  CUlibrary library = nullptr;
+  CUlibraryOption preserved = CU_LIBRARY_BINARY_IS_PRESERVED;
+  void* yes = pointer_to(1);
+  switch (record.call) {
+    case load_call::module_data: MEDUSA_CUDA(cuModuleLoadData, &module, image); break;
+    case load_call::module_data_with_options:
+      MEDUSA_CUDA(cuModuleLoadDataEx, &module, image, options.size(), options.data(), values.data());
+      break;
+    case load_call::module_fatbin: MEDUSA_CUDA(cuModuleLoadFatBinary, &module, image); break;
+    case load_call::library_data:
+      MEDUSA_CUDA(cuLibraryLoadData, &library, image, options.data(), values.data(), options.size(),
+                  &preserved, &yes, 1);
+      return library;
+  }
+  return module;
+}
+
+}  // namespace
+
+void module_table::add(void* handle, const load_request& request) {
+  auto module = std::make_shared<loaded_module>();
+  module->handle = handle;
+  module->call = request.call;
+  module->options = request.options;
+  module->has_host_options = request.has_host_options;
+  module->scope = request.scope;
+  if (!module->is_library()) {
+    const std::optional<std::uint32_t> device = devices_.current();
+    if (!device) return;
+    module->device = *device;
+  }
+
+  std::string contents;
+  const image_view image = view_of(request, contents);
+  module->image_size = size_of(image);
+  module->holder = holder_of(image);
+  if (module->holder) {
+    module->in_holder = image;
+    module->files.push_back(module->holder->path);
+  } else {
+    module->image = digest_of(image);
+    if (keeps_images_) {
+      module->copy = std::make_shared<owned_image>(
+          image.wrapper_version, std::vector<std::string>(image.parts.begin(), image.parts.end()));
+    }
+    // Outside a stage the program reads the file again itself, wherever it is by then.
+    if (!request.file.empty() && request.scope != 0) module->files.push_back(request.file);
+  }
+  if (const auto caller = object_at(request.caller)) module->files.push_back(caller->path);
+
+  const std::lock_guard lock(mutex_);
+  modules_.push_back(std::move(module));
+}
+
+void* module_table::adopt(const load_request& request) {
+  const bool wants_library = request.call == load_call::library_data;
+  const auto is_candidate = [&](const module_pointer& module) {
+    return module->archived_copy && !module->program_has_it && module->is_library() == wants_library &&
+           module->options == request.options && !request.has_host_options;
+  };
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::none_of(modules_, is_candidate)) return nullptr;
+
+  const std::optional<std::uint32_t> device = wants_library ? 0 : devices_.known_context(current_context());
+  std::string contents;
+  const image_view image = view_of(request, contents);
+  for (const module_pointer& module : modules_) {
+    if (!is_candidate(module) || module->device != device || module->image_size != size_of(image)) continue;
+    if (module->image != digest_of(image)) continue;
+    module->program_has_it = true;
+    return module->handle;
+  }
+  return nullptr;
+}
+
+bool module_table::release(void* handle) {
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(modules_, handle, &loaded_module::handle);
+  if (found == modules_.end()) return true;
+  if (!(*found)->graphs_need_it) {
+    modules_.erase(found);
+    return true;
+  }
+  if ((*found)->archived_copy) {
+    (*found)->program_has_it = false;
+  } else {
+    (*found)->image = digest{};  // it no longer counts as a copy of its image
+  }
+  return false;
+}
+
+void module_table::forget_context(std::uint32_t device) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(modules_, [&](const module_pointer& module) {
+    return !module->is_library() && module->device == device;
+  });
+}
+
+module_pointer module_table::by_handle(void* handle) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = std::ranges::find(modules_, handle, &loaded_module::handle);
+  return found == modules_.end() ? nullptr : *found;
+}
+
+image_view module_table::image_of(const loaded_module& module) const {
+  if (module.copy) return module.copy->view();
+  const std::optional<loaded_object> holder = module.holder ? holder_of(module.in_holder) : std::nullopt;
+  if (!holder || holder->base != module.holder->base || holder->path != module.holder->path) return {};
+  return module.in_holder;
+}
+
+bool module_table::has_image(loaded_module& module, const module_record& record) const {
+  if (module.image_size != record.image_size || module.device != record.device ||
+      module.is_library() != (record.call == load_call::library_data) || module.options != record.options) {
+    return false;
+  }
+  if (!module.image) module.image = digest_of(image_of(module));
+  return module.image == record.image;
+}
+
+module_pointer module_table::find(const module_record& record) {
+  const std::lock_guard lock(mutex_);
+  std::vector<module_pointer> copies;
+  for (const module_pointer& module : modules_) {
+    if (!has_image(*module, record)) continue;
+    if (module->archived_copy == record.copy) return module;
+    copies.push_back(module);
+  }
+  return record.copy < copies.size() && !copies[record.copy]->archived_copy ? copies[record.copy] : nullptr;
+}
+
+module_record module_table::describe(const module_pointer& module) {
+  const std::lock_guard lock(mutex_);
+  if (!module->image) module->image = digest_of(image_of(*module));
+  module_record record{.image = *module->image,
+                       .image_size = module->image_size,
+                       .call = module->call,
+                       .options = module->options,
+                       .device = module->device};
+  if (!module->files.empty()) record.origin = file_name(module->files.front());
+  for (const module_pointer& older : modules_) {
+    if (older == module) break;
+    if (has_image(*older, record)) ++record.copy;
+  }
+  return record;
+}
+
+module_pointer module_table::load(const module_record& record, std::shared_ptr<owned_image> image) {
+  auto module = std::make_shared<loaded_module>();
+  module->call = record.call;
+  module->options = record.options;
+  module->device = record.device;
+  module->image_size = record.image_size;
+  module->image = record.image;
+  module->copy = std::move(image);
+  module->archived_copy = record.copy;
+  module->program_has_it = false;
+  {
+    const context_scope scope(devices_.context(record.device));
+    module->handle = load_image(record, module->copy->for_driver());
+  }
+  const std::lock_guard lock(mutex_);
+  modules_.push_back(module);
+  return module;
+}
+
+void module_table::unload(const module_pointer& module) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (module->program_has_it) {  // another thread has adopted it, and its image has to outlive it
+      module->graphs_need_it = true;
+      return;
+    }
+    std::erase(modules_, module);
+  }
+  const context_scope scope(devices_.context(module->device));
+  if (module->is_library()) {
+    MEDUSA_CLEAN(cuLibraryUnload, static_cast<CUlibrary>(module->handle));
+  } else {
+    MEDUSA_CLEAN(cuModuleUnload, static_cast<CUmodule>(module->handle));
+  }
+}
+
+void module_table::keep_for_graphs(const module_pointer& module) {
+  const std::lock_guard lock(mutex_);
+  module->graphs_need_it = true;
+}
+
+std::optional<range> module_table::find_global(const loaded_module& module, const std::string& name,
+                                               std::uint32_t device) const {
+  const context_scope scope(devices_.context(device));
+  CUdeviceptr address = 0;
+  std::size_t size = 0;
+  const CUresult status = module.is_library()
+                              ? MEDUSA_TRY(cuLibraryGetGlobal, &address, &size,
+                                           static_cast<CUlibrary>(module.handle), name.c_str())
+                              : MEDUSA_TRY(cuModuleGetGlobal, &address, &size,
+                                           static_cast<CUmodule>(module.handle), name.c_str());
+  if (status == CUDA_ERROR_NOT_FOUND) return std::nullopt;
+  check_status(module.is_library() ? "cuLibraryGetGlobal" : "cuModuleGetGlobal", status);
+  return range{address, size};
+}
+
+std::vector<global_variable> module_table::globals(const loaded_module& module, std::uint32_t device) const {
+  std::vector<global_variable> found;
+  for (const std::string_view part : image_of(module).parts) {
+    for (std::string& name : global_names(part)) {
+      if (const auto addresses = find_global(module, name, device))
+        found.push_back({std::move(name), *addresses});
+    }
+  }
+  return found;
+}
+
+}  // namespace medusa

@@ -1,0 +1,27 @@
+// The program and its shared libraries, and how they are recognised in a later start.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "serialization/records.hpp"
+
+namespace medusa {
+
+struct loaded_object {
+  std::string path;
+  std::uint64_t base = 0;
+  bool writable = false;  // at the address that was asked about
+};
+
+[[nodiscard]] std::optional<loaded_object> object_at(const void* address);
+[[nodiscard]] std::vector<std::string> loaded_object_paths();
+[[nodiscard]] std::string program_path();
+[[nodiscard]] std::string file_name(const std::string& path);
+
+// Of the loaded object with this path if there is one, and else of the file. Throws if it is unreadable.
+[[nodiscard]] std::string file_id(const std::string& path);
+[[nodiscard]] file_record describe_file(const std::string& path);
+
+}  // namespace medusa

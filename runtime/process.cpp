@@ -1,0 +1,42 @@
+#include "runtime/process.hpp"
+
+namespace medusa {
+
+void process_state::settle() {
+  for (std::uint32_t device = 0, count = devices.describe().size(); device < count; ++device) {
+    if (devices.has_context(device) &&
+        !captures.synchronize(devices.context(device), std::chrono::seconds(5))) {
+      fail("a stream capture is open, so Medusa cannot wait for the GPU");
+    }
+  }
+}
+
+std::uint32_t process_state::device_of(std::uint64_t address) {
+  const std::optional<allocation> holder = memory.find(address);
+  if (!holder) fail("no buffer is at {:#x}", address);
+  if (holder->kind() != memory_kind::reservation) return holder->device;
+  for (std::uint32_t device = 0, count = devices.describe().size(); device < count; ++device) {
+    const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, devices.at(device).ordinal};
+    unsigned long long access = 0;
+    MEDUSA_CUDA(cuMemGetAccess, &access, &location, address);
+    if (access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE && devices.has_context(device)) return device;
+  }
+  fail("no GPU may both read and write the program's mapping at {:#x}", address);
+}
+
+void process_state::forget_context(std::uint32_t device) {
+  captures.forget_context(devices.context(device));
+  modules.forget_context(device);
+  memory.forget_context(device);
+  devices.forget_context(device);
+}
+
+std::uint64_t free_memory(CUcontext context) {
+  const context_scope scope(context);
+  std::size_t free = 0;
+  std::size_t total = 0;
+  MEDUSA_CUDA(cuMemGetInfo, &free, &total);
+  return free;
+}
+
+}  // namespace medusa

@@ -1,0 +1,33 @@
+// All that Medusa knows of the running program, whether it records or restores.
+#pragma once
+
+#include "runtime/collectives.hpp"
+#include "runtime/declarations.hpp"
+#include "runtime/mappings.hpp"
+#include "runtime/modules.hpp"
+#include "runtime/peers.hpp"
+
+namespace medusa {
+
+struct process_state {
+  device_table devices;
+  capture_gate captures;
+  memory_manager memory{devices, captures};
+  mapping_table mappings{memory};
+  peer_memory peers{memory};
+  module_table modules{devices};
+  communicator_table communicators;
+  declarations declared;
+
+  [[nodiscard]] machine_record machine() const { return {devices.at(0).model, driver_description()}; }
+  // Waits for all work on all GPUs. Throws if a stream capture stays open, and so prevents it.
+  void settle();
+  // A GPU that can read and write these addresses, which lie in the fixed range.
+  [[nodiscard]] std::uint32_t device_of(std::uint64_t address);
+  // The context is gone, and with it all that it owned.
+  void forget_context(std::uint32_t device);
+};
+
+[[nodiscard]] std::uint64_t free_memory(CUcontext context);
+
+}  // namespace medusa

@@ -1,0 +1,38 @@
+// The vote by which ranks restore a stage together or not at all.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "support/digest.hpp"
+
+namespace medusa {
+
+enum class stance : std::uint32_t { cannot_restore, can_restore, always_runs, recording };
+
+// Ranks may run different releases, so this keeps its size and layout.
+struct ballot {
+  digest stage;  // of its name and its number
+  std::uint64_t capture_id = 0;
+  stance position = stance::cannot_restore;
+  std::uint32_t has_imports = 0;  // a second vote follows, once they are open
+  std::uint64_t peer_token = 0;
+  std::array<std::uint64_t, 3> unused{};
+};
+static_assert(sizeof(ballot) == 64);
+
+[[nodiscard]] digest stage_identity(std::string_view name, std::uint32_t number);
+
+struct rank_group {
+  std::uint32_t rank = 0;
+  std::uint32_t world_size = 1;
+  int (*allgather)(void* context, const void* send, void* receive, std::size_t bytes_per_rank) = nullptr;
+  void* context = nullptr;
+
+  // Every rank's ballot. If the all-gather fails, others may have seen it succeed and restore, so no
+  // answer is safe: this ends the process with a message.
+  [[nodiscard]] std::vector<ballot> vote(const ballot& own, std::string_view stage) const;
+  [[noreturn]] void abandon(std::string_view stage, std::string_view step, std::string_view cause) const;
+};
+
+}  // namespace medusa
