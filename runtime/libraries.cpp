@@ -32,6 +32,22 @@ __attribute__((no_sanitize("address", "thread", "undefined"))) dlsym_function re
   return reinterpret_cast<dlsym_function>(found);
 }
 
+void* find_symbol_for(const void* caller, const char* symbol) noexcept {
+  void* found = real_dlsym()(RTLD_NEXT, symbol);
+  Dl_info object{};
+  if (found == nullptr && dladdr(caller, &object) != 0) {
+    if (void* const handle = dlopen(object.dli_fname, RTLD_LAZY | RTLD_NOLOAD)) {
+      found = real_dlsym()(handle, symbol);
+      dlclose(handle);
+    }
+  }
+  Dl_info own{};
+  dladdr(reinterpret_cast<void*>(&find_symbol_for), &own);
+  if (found != nullptr && dladdr(found, &object) != 0 && object.dli_fbase == own.dli_fbase) found = nullptr;
+  if (found == nullptr) dlerror();
+  return found;
+}
+
 void* find_symbol(library owner, const char* symbol) noexcept {
   void* const handle = handle_of(owner);
   void* const found = handle == nullptr ? nullptr : real_dlsym()(handle, symbol);

@@ -15,6 +15,10 @@ using dlsym_function = void* (*)(void* handle, const char* name);
 // Null if the library lacks the symbol, or the program has not loaded it: Medusa never loads one itself.
 [[nodiscard]] void* find_symbol(library owner, const char* symbol) noexcept;
 
+// For a function that lives in a library of another name, such as one that links NCCL statically:
+// what the code at `caller` would have reached without Medusa's own export of that name.
+[[nodiscard]] void* find_symbol_for(const void* caller, const char* symbol) noexcept;
+
 class lazy_symbol {
  public:
   constexpr lazy_symbol(library owner, const char* name) : owner_(owner), name_(name) {}

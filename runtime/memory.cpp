@@ -92,7 +92,7 @@ std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t>
                                   std::uint64_t alignment, const shared_block* imported) {
   const std::lock_guard lock(mutex_);
   allocation_key& key = fresh.record.key;
-  fresh.repeats = serving_;
+  fresh.repeats &= serving_;
   if (!fresh.repeats && imported == nullptr) fail("the fixed range is no longer in use");
   if (!devices_.at(fresh.device).has_virtual_memory)
     fail("this GPU does not support virtual memory management");
@@ -130,7 +130,7 @@ std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t>
 
 std::uint64_t memory_manager::allocate(const allocation_request& request) {
   const bool is_on_device = request.kind == memory_kind::device || request.kind == memory_kind::imported;
-  allocation fresh{.device = request.device};
+  allocation fresh{.device = request.device, .repeats = request.repeats};
   fresh.record.key.group = {request.scope, request.kind, is_on_device ? request.device : 0, request.size};
   fresh.record.flags = request.flags;
   fresh.record.peer_rank = request.peer_rank;

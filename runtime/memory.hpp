@@ -64,6 +64,7 @@ struct allocation_request {
   const shared_block* imported = nullptr;
   std::uint32_t peer_rank = 0;
   std::uint64_t peer_address = 0;
+  bool repeats = true;  // or else an import goes wherever the driver puts it
 };
 
 class memory_manager {

@@ -47,21 +47,6 @@ std::string build_id_in(std::string_view notes, std::uint64_t alignment) {
   return "";
 }
 
-// The file may have been replaced since it was loaded, so memory is asked first.
-std::string loaded_build_id(const std::string& path) {
-  std::string id;
-  for_each_object([&](const dl_phdr_info& object) {
-    if (path_of(object) != path) return false;
-    for (const Elf64_Phdr& segment : segments(object)) {
-      if (segment.p_type != PT_NOTE || !id.empty()) continue;
-      const auto* notes = static_cast<const char*>(pointer_to(object.dlpi_addr + segment.p_vaddr));
-      id = build_id_in({notes, segment.p_memsz}, segment.p_align);
-    }
-    return true;
-  });
-  return id;
-}
-
 std::string stored_build_id(const file& source) {
   const range whole{0, source.size()};
   Elf64_Ehdr header;
@@ -122,6 +107,21 @@ std::string program_path() {
 
 std::string file_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
 
+std::string loaded_build_id(const std::string& path) {
+  std::string id;
+  for_each_object([&](const dl_phdr_info& object) {
+    if (path_of(object) != path) return false;
+    for (const Elf64_Phdr& segment : segments(object)) {
+      if (segment.p_type != PT_NOTE || !id.empty()) continue;
+      const auto* notes = static_cast<const char*>(pointer_to(object.dlpi_addr + segment.p_vaddr));
+      id = build_id_in({notes, segment.p_memsz}, segment.p_align);
+    }
+    return true;
+  });
+  return id;
+}
+
+// The file may have been replaced since it was loaded, so memory is asked first.
 std::string file_id(const std::string& path) {
   if (std::string id = loaded_build_id(path); !id.empty()) return id;
   const file source = file::open_regular(path == program_path() ? own_file : path);

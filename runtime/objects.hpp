@@ -20,6 +20,8 @@ struct loaded_object {
 [[nodiscard]] std::string program_path();
 [[nodiscard]] std::string file_name(const std::string& path);
 
+// Empty unless an object with this path is loaded, and has one.
+[[nodiscard]] std::string loaded_build_id(const std::string& path);
 // Of the loaded object with this path if there is one, and else of the file. Throws if it is unreadable.
 [[nodiscard]] std::string file_id(const std::string& path);
 [[nodiscard]] file_record describe_file(const std::string& path);

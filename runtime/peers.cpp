@@ -42,7 +42,8 @@ bool peer_memory::is_medusa_handle(const CUipcMemHandle& handle) {
   return std::bit_cast<handle_fields>(handle).magic == handle_magic;
 }
 
-std::uint64_t peer_memory::open(const CUipcMemHandle& handle, std::uint32_t scope, std::uint32_t device) {
+std::uint64_t peer_memory::open(const CUipcMemHandle& handle, std::uint32_t scope, std::uint32_t device,
+                                bool repeats) {
   const auto fields = std::bit_cast<handle_fields>(handle);
   const std::lock_guard lock(mutex_);
   if (fields.token == token_) throw driver_error("cuIpcOpenMemHandle", CUDA_ERROR_INVALID_CONTEXT);
@@ -58,12 +59,13 @@ std::uint64_t peer_memory::open(const CUipcMemHandle& handle, std::uint32_t scop
   }
   const shared_block block = fetch_block(fields.token, fields.address, fields.serial);
   const std::uint64_t address = memory_.allocate({.kind = memory_kind::imported,
-                                                  .scope = scope,
+                                                  .scope = repeats ? scope : 0,
                                                   .device = device,
                                                   .size = block.size,
                                                   .imported = &block,
                                                   .peer_rank = static_cast<std::uint32_t>(fields.rank),
-                                                  .peer_address = fields.address});
+                                                  .peer_address = fields.address,
+                                                  .repeats = repeats});
   open_.push_back({fields.token, fields.serial, 1, memory_.find(address).value()});
   return address;
 }

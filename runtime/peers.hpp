@@ -19,7 +19,8 @@ class peer_memory {
 
   [[nodiscard]] static bool is_medusa_handle(const CUipcMemHandle& handle);
   // Opening a handle again returns the same address, and needs one more close.
-  [[nodiscard]] std::uint64_t open(const CUipcMemHandle& handle, std::uint32_t scope, std::uint32_t device);
+  [[nodiscard]] std::uint64_t open(const CUipcMemHandle& handle, std::uint32_t scope, std::uint32_t device,
+                                   bool repeats);
   // Opens what a skipped stage would have opened.
   void reopen(const allocation_record& record, std::uint64_t peer_token);
   void close(const allocation& imported);

@@ -1,0 +1,13 @@
+add_library(
+  medusa_capture STATIC
+  collective_log.cpp
+  kernel_nodes.cpp
+  live_graph.cpp
+  observations.cpp
+  pointers.cpp
+  recorder.cpp
+  stage_memory.cpp
+  stage_recorder.cpp
+  stage_tables.cpp
+  write_log.cpp)
+target_link_libraries(medusa_capture PUBLIC medusa_runtime)

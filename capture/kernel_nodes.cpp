@@ -1,0 +1,140 @@
+#include "capture/kernel_nodes.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace medusa {
+namespace {
+
+struct attribute_layout {
+  CUlaunchAttributeID id;
+  std::size_t bytes;  // without padding
+};
+
+// The launch attributes that are missing here belong to streams, or become edges.
+constexpr std::array<attribute_layout, 12> node_attributes{{
+    {CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW,
+     offsetof(CUaccessPolicyWindow, missProp) + sizeof(CUaccessProperty)},
+    {CU_LAUNCH_ATTRIBUTE_COOPERATIVE, sizeof(int)},
+    {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 3 * sizeof(unsigned)},
+    {CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE, sizeof(CUclusterSchedulingPolicy)},
+    {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, sizeof(int)},
+    {CU_LAUNCH_ATTRIBUTE_PRIORITY, sizeof(int)},
+    {CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP, sizeof(CUlaunchMemSyncDomainMap)},
+    {CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, sizeof(CUlaunchMemSyncDomain)},
+    {CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION, 3 * sizeof(unsigned)},
+    {CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE, sizeof(int)},
+    {CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, sizeof(unsigned)},
+    {CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING, sizeof(unsigned)},
+}};
+
+bool is_zero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
+
+// All that this driver and GPU have.
+std::vector<node_attribute> attributes_of(CUgraphNode handle) {
+  std::vector<node_attribute> attributes;
+  for (const auto& [id, bytes] : node_attributes) {
+    CUlaunchAttributeValue value{};
+    const CUresult status = MEDUSA_TRY(cuGraphKernelNodeGetAttribute, handle, id, &value);
+    if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED) continue;
+    check_status("cuGraphKernelNodeGetAttribute", status);
+    attributes.push_back({static_cast<std::uint32_t>(id), std::string(value.pad, bytes)});
+  }
+  return attributes;
+}
+
+// Defaults are not all zeros, and depend on the GPU. So they are read from a fresh node, which is what
+// a restore starts from. If the driver refuses such a node, all attributes count as changed.
+std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch) {
+  CUgraph handle = nullptr;
+  MEDUSA_CUDA(cuGraphCreate, &handle, 0);
+  const owned_graph probe(handle);
+  if (launch.kern != nullptr) launch.func = nullptr;
+  if (launch.kernelParams != nullptr) launch.extra = nullptr;
+  CUgraphNode fresh = nullptr;
+  if (MEDUSA_TRY(cuGraphAddKernelNode, &fresh, handle, nullptr, 0, &launch) != CUDA_SUCCESS) return {};
+  return attributes_of(fresh);
+}
+
+std::string packed_arguments(void** extra) {
+  const char* buffer = nullptr;
+  std::size_t size = 0;
+  for (; extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) {
+      buffer = static_cast<const char*>(extra[1]);
+    } else if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) {
+      size = *static_cast<const std::size_t*>(extra[1]);
+    } else {
+      fail<unsaveable>("it has an unknown kind of extra argument");
+    }
+  }
+  return buffer == nullptr ? std::string() : std::string(buffer, size);
+}
+
+std::string listed_arguments(void** values, const std::vector<parameter>& parameters) {
+  std::string arguments;
+  if (values == nullptr && !parameters.empty()) fail<unsaveable>("the driver does not tell its arguments");
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const auto [offset, size] = parameters[i];
+    arguments.resize(std::max<std::size_t>(arguments.size(), offset + size));
+    std::memcpy(&arguments[offset], values[i], size);
+  }
+  return arguments;
+}
+
+}  // namespace
+
+std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode handle,
+                                                                   const CUDA_KERNEL_NODE_PARAMS& launch,
+                                                                   std::uint32_t kernel,
+                                                                   const describer& user) {
+  if (!defaults_.contains(kernel)) defaults_[kernel] = default_attributes(launch);
+  const std::vector<node_attribute>& defaults = defaults_[kernel];
+  std::vector<node_attribute> attributes = attributes_of(handle);
+  std::erase_if(attributes, [&](const node_attribute& one) {
+    // A cluster's size may come from the kernel. It is kept, so that only like graphs share a builder.
+    if (one.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION || defaults.empty()) return is_zero(one.value);
+    return std::ranges::find(defaults, one) != defaults.end();
+  });
+  for (const node_attribute& one : attributes) {
+    if (one.id == CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE)
+      fail<unsaveable>("other kernels may update it through a handle");
+    if (one.id != CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW) continue;
+    CUaccessPolicyWindow window{};
+    std::memcpy(&window, one.value.data(), one.value.size());
+    if (window.num_bytes != 0 && pointers_.resolve(address_of(window.base_ptr), user).global != 0) {
+      fail<unsaveable>("its access policy window lies in a global");
+    }
+  }
+  return attributes;
+}
+
+kernel_node kernel_node_reader::read(CUgraphNode handle, const describer& user) {
+  CUDA_KERNEL_NODE_PARAMS launch{};
+  MEDUSA_CUDA(cuGraphKernelNodeGetParams, handle, &launch);
+  kernel_node node{.kernel = tables_.kernel(launch),
+                   .grid = {launch.gridDimX, launch.gridDimY, launch.gridDimZ},
+                   .block = {launch.blockDimX, launch.blockDimY, launch.blockDimZ},
+                   .shared_bytes = launch.sharedMemBytes,
+                   .packed = launch.kernelParams == nullptr && launch.extra != nullptr};
+  node.device = record_.kernels[node.kernel].device;
+  node.arguments = node.packed
+                       ? packed_arguments(launch.extra)
+                       : listed_arguments(launch.kernelParams, record_.kernels[node.kernel].parameters);
+  // A packed struct can hold a pointer at any offset.
+  node.patches = pointers_.scan(node.arguments, {0, node.arguments.size()}, 1, user);
+  node.attributes = changed_attributes(handle, launch, node.kernel, user);
+  return node;
+}
+
+bool kernel_node_reader::uses_freed_memory(const kernel_node& node) const {
+  return std::ranges::any_of(record_.kernels[node.kernel].parameters, [&](const parameter& one) {
+    std::uint64_t word = 0;
+    if (one.size != sizeof word || one.offset + one.size > node.arguments.size()) return false;
+    std::memcpy(&word, &node.arguments[one.offset], sizeof word);
+    return pointers_.is_freed(word);
+  });
+}
+
+}  // namespace medusa

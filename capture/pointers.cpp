@@ -1,0 +1,105 @@
+#include "capture/pointers.hpp"
+
+#include <array>
+#include <cstring>
+
+namespace medusa {
+namespace {
+
+// With unified addressing, the driver places nothing in the first 4 GiB.
+constexpr range mappable{1ULL << 32, (1ULL << 47) - (1ULL << 32)};
+
+}  // namespace
+
+void pointer_finder::refresh() {
+  fixed_ = process_.memory.addresses();
+  memory_ = process_.memory.snapshot();
+  harmless_.clear();
+}
+
+const allocation* pointer_finder::holder(std::uint64_t address) const {
+  const allocation* found = memory_->at(address);
+  return found != nullptr ? found : memory_->at(address - 1);  // a pointer to the end of an array
+}
+
+void pointer_finder::use(const allocation& buffer, std::uint64_t address, const describer& graph_user) {
+  auto found = uses_.find(buffer.serial);
+  if (found == uses_.end()) found = uses_.emplace(buffer.serial, buffer_use{buffer}).first;
+  if (graph_user && found->second.graph_user.empty()) found->second.graph_user = graph_user();
+  if (buffer.kind() == memory_kind::reservation) found->second.addresses.insert(address);
+}
+
+std::optional<std::string> pointer_finder::driver_memory_at(std::uint64_t address) {
+  if (!mappable.holds(address)) return std::nullopt;
+  unsigned type = 0;
+  unsigned managed = 0;
+  std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED};
+  std::array<void*, 2> values{&type, &managed};
+  const CUresult status =
+      MEDUSA_TRY(cuPointerGetAttributes, attributes.size(), attributes.data(), values.data(), address);
+  if (status != CUDA_ERROR_INVALID_VALUE) check_status("cuPointerGetAttributes", status);
+  if (managed != 0) return "managed memory";
+  if (type == CU_MEMORYTYPE_HOST) return "host memory that the program registered or the driver placed";
+  if (type != 0) return "device memory that the driver placed, such as a memory pool's";
+  return std::nullopt;
+}
+
+std::optional<place> pointer_finder::outside_range(std::uint64_t address) {
+  if (harmless_.contains(address)) return std::nullopt;
+  std::optional<known_global> global = seen_.global_at(address);
+  if (!global || !global->variable.addresses.holds(address)) {
+    const std::optional<std::string> kind = driver_memory_at(address);
+    if (!kind && !global) {
+      harmless_.insert(address);
+      return std::nullopt;
+    }
+    for (const auto& [module, device] : tables_.modules_in_use()) seen_.search_for_globals(module, device);
+    global = seen_.global_at(address);
+    if (!global) fail<unsaveable>("it points at {:#x}, in {}", address, *kind);
+  }
+  return place{1 + tables_.global(*global), address - global->variable.addresses.address};
+}
+
+std::vector<patch> pointer_finder::scan(std::string& bytes, range part, std::size_t step,
+                                        const describer& graph_user) {
+  std::vector<patch> patches;
+  for (std::uint64_t offset = part.address; offset + 8 <= part.end(); offset += step) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &bytes[offset], sizeof word);
+    if (!mappable.holds(word)) continue;
+    if (fixed_.holds(word)) {
+      if (const allocation* buffer = holder(word)) use(*buffer, word, graph_user);
+    } else if (const std::optional<place> target = outside_range(word)) {
+      patches.push_back({offset, *target});
+      std::memset(&bytes[offset], 0, sizeof word);
+      offset += sizeof word - step;
+    }
+  }
+  return patches;
+}
+
+place pointer_finder::resolve(std::uint64_t address, const describer& graph_user) {
+  if (fixed_.holds(address)) {
+    const allocation* buffer = memory_->at(address);
+    if (buffer == nullptr) fail<unsaveable>("it points at {:#x}, which has been freed", address);
+    use(*buffer, address, graph_user);
+    return {0, address};
+  }
+  if (const std::optional<place> target = outside_range(address)) return *target;
+  fail<unsaveable>("it points at {:#x}, in pageable host memory; allocate that with cuMemHostAlloc", address);
+}
+
+std::optional<std::uint32_t> pointer_finder::device_at(std::uint64_t address) const {
+  if (const allocation* buffer = memory_->at(address)) {
+    if (buffer->kind() == memory_kind::pinned) return std::nullopt;
+    return buffer->kind() == memory_kind::reservation ? process_.device_of(address) : buffer->device;
+  }
+  const std::optional<known_global> global = seen_.global_at(address);
+  return global ? std::optional(global->device) : std::nullopt;
+}
+
+bool pointer_finder::is_freed(std::uint64_t address) const {
+  return fixed_.holds(address) && holder(address) == nullptr;
+}
+
+}  // namespace medusa

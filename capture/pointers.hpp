@@ -1,0 +1,60 @@
+// Finds the pointers in what a stage saves.
+//
+// Bytes are opaque, so any word may be one. A word in the fixed range stays as it is, and makes its
+// allocation a dependency. One in a module's global is patched. One in any other memory that the driver
+// placed would be wrong in a later start, so it throws `unsaveable`. All other words are left alone:
+// real arguments are full of padding that looks like host pointers.
+#pragma once
+
+#include <functional>
+#include <unordered_set>
+
+#include "capture/stage_tables.hpp"
+
+namespace medusa {
+
+// Says what holds the pointer. It is called only when that is needed.
+using describer = std::function<std::string()>;
+
+struct buffer_use {
+  allocation buffer;
+  std::string graph_user;             // the first graph node that uses it, if any does
+  std::set<std::uint64_t> addresses;  // kept for reservations only
+};
+
+class pointer_finder {
+ public:
+  pointer_finder(process_state& process, observations& seen, stage_tables& tables)
+      : process_(process), seen_(seen), tables_(tables) {}
+
+  // Call before each use, since memory comes and goes.
+  void refresh();
+
+  // Looks at the words that start every `step` bytes of `part`, and zeroes those that it patches.
+  [[nodiscard]] std::vector<patch> scan(std::string& bytes, range part, std::size_t step,
+                                        const describer& graph_user = {});
+  // For what is known to be a pointer, and so may not point into pageable or freed memory.
+  [[nodiscard]] place resolve(std::uint64_t address, const describer& graph_user = {});
+  // The GPU whose memory this is, if that is known.
+  [[nodiscard]] std::optional<std::uint32_t> device_at(std::uint64_t address) const;
+  [[nodiscard]] bool is_freed(std::uint64_t address) const;
+  // "managed memory" and so on, or nothing if the driver does not know the address.
+  [[nodiscard]] std::optional<std::string> driver_memory_at(std::uint64_t address);
+
+  void use(const allocation& buffer, std::uint64_t address, const describer& graph_user = {});
+  [[nodiscard]] const std::map<std::uint64_t, buffer_use>& uses() const { return uses_; }  // by serial
+
+ private:
+  [[nodiscard]] const allocation* holder(std::uint64_t address) const;
+  [[nodiscard]] std::optional<place> outside_range(std::uint64_t address);
+
+  process_state& process_;
+  observations& seen_;
+  stage_tables& tables_;
+  range fixed_;
+  std::shared_ptr<const memory_snapshot> memory_;
+  std::unordered_set<std::uint64_t> harmless_;
+  std::map<std::uint64_t, buffer_use> uses_;
+};
+
+}  // namespace medusa

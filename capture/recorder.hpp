@@ -1,0 +1,61 @@
+// Records a process's stages into its journal, for `medusa capture`.
+#pragma once
+
+#include "capture/stage_recorder.hpp"
+#include "runtime/audit.hpp"
+
+namespace medusa {
+
+class recorder {
+ public:
+  recorder(process_state& process, std::string journal_folder)
+      : process_(process), seen_(process), folder_(std::move(journal_folder)) {}
+
+  // Starts the fixed range, once a GPU is known. Safe on several threads, as are the notes.
+  void prepare_memory();
+  [[nodiscard]] observations& seen() { return seen_; }
+  void note_freed(const allocation& freed);
+  // The program goes on, so what it has freed was not part of its shutdown.
+  void note_progress();
+  // From now on no stage can be saved.
+  void refuse_all(const std::string& reason);
+
+  // Its owner serialises these.
+  void begin_stage(const std::string& name, std::uint32_t number, const void* caller);
+  // Null if recording has failed.
+  [[nodiscard]] stage_recorder* open_stage() { return stage_ ? &*stage_ : nullptr; }
+  void end_stage(bool succeeded, const digest& values);
+  void ready();
+  void at_exit();
+
+ private:
+  // A failure ends the recording, and the program carries on.
+  void guarded(const std::function<void()>& work);
+  void open_journal();
+  void append(journal_entry entry);
+
+  process_state& process_;
+  observations seen_;
+  std::string folder_;
+  std::once_flag memory_prepared_;
+  std::optional<journal_writer> journal_;
+  std::optional<recording_context> context_;
+  std::optional<contents_audit> audit_;
+  std::optional<stage_recorder> stage_;
+  std::uint32_t number_ = 0;
+  std::uint64_t capture_id_ = 0;
+  std::vector<placement> placements_;
+  std::vector<journal_entry> waiting_;  // until the machine is known, which the first entry names
+  bool has_begun_ = false;
+  bool has_failed_ = false;
+  bool is_ready_ = false;
+
+  std::mutex mutex_;  // for the rest
+  std::string memory_failure_;
+  std::string refusal_;
+  std::map<std::uint64_t, std::string> graph_buffers_;
+  std::vector<std::string> freed_;
+  std::vector<std::string> freed_for_sure_;
+};
+
+}  // namespace medusa

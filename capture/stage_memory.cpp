@@ -1,0 +1,275 @@
+#include "capture/stage_memory.hpp"
+
+#include <algorithm>
+
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+constexpr std::uint64_t most_saved_bytes = 4ULL << 30;
+// A restore keeps a copy of what it overwrites, in case of a miss.
+constexpr std::uint64_t most_earlier_bytes = 256ULL << 20;
+
+}  // namespace
+
+stage_memory_saver::stage_memory_saver(process_state& process, observations& seen, stage_tables& tables,
+                                       pointer_finder& pointers, chunk_sink& chunks,
+                                       const memory_history& history, stage_record& record)
+    : process_(process),
+      seen_(seen),
+      tables_(tables),
+      pointers_(pointers),
+      chunks_(chunks),
+      history_(history),
+      record_(record),
+      at_end_(process.memory.snapshot()),
+      mapped_at_end_(process.mappings.all()) {}
+
+std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
+  pointers_.refresh();
+  save_allocations();
+  save_mappings();
+  save_copies(writes.copies());
+  for (const range& written : writes.written()) {
+    for (range rest : process_.memory.not_scratch(written)) {
+      while (rest.size != 0) {
+        const std::uint64_t saved = save_written(rest);
+        rest = {rest.address + saved, rest.size - saved};
+      }
+    }
+  }
+  flush_contents();
+  save_dependencies();
+  warn_of_races();
+  return std::move(warnings_);
+}
+
+allocation_record stage_memory_saver::named(allocation_record record) const {
+  const range whole{record.address, record.key.group.size};
+  const auto found = std::ranges::find_if(
+      history_.names, [&](const named_buffer& one) { return whole.holds(one.addresses.address); });
+  if (found != history_.names.end()) record.name = found->name;
+  return record;
+}
+
+void stage_memory_saver::save_allocations() {
+  std::vector<const allocation*> made;
+  for (const allocation& one : at_end_->all) {
+    if (one.scope() == history_.scope) made.push_back(&one);
+  }
+  std::ranges::sort(made, {}, &allocation::serial);
+  for (const allocation* one : made) {
+    const std::uint32_t device = tables_.device(one->device);
+    allocation_record& saved = record_.allocations.emplace_back(one->record);
+    if (one->kind() == memory_kind::imported) {
+      if (process_.declared.ranks.world_size == 1)
+        fail<unsaveable>("it opens another process's memory, and medusa_set_ranks has told of no other");
+      saved.flags = process_.peers.times_open(*one);
+    }
+    if (one->kind() == memory_kind::imported || one->kind() == memory_kind::reservation ||
+        one->is_graph_owned())
+      continue;
+    for (const range& part : process_.memory.not_scratch(one->addresses()))
+      save_contents(part, {0, part.address}, device, false);
+  }
+}
+
+void stage_memory_saver::save_mappings() {
+  for (const mapping& one : mapped_at_end_) {
+    if (one.scope != history_.scope) continue;
+    const auto created =
+        std::find_if(history_.created.rbegin(), history_.created.rend(), [&](const created_memory& memory) {
+          return std::ranges::find(memory.mapped_at, one.addresses) != memory.mapped_at.end();
+        });
+    if (created == history_.created.rend() || !created->is_plain) {
+      fail<unsaveable>("the memory that it maps at {:#x} is shared, or was created before the stage",
+                       one.addresses.address);
+    }
+    const CUmemAllocationProp& properties = created->properties;
+    const std::optional<std::uint32_t> owner = process_.devices.known_ordinal(properties.location.id);
+    if (properties.location.type != CU_MEM_LOCATION_TYPE_DEVICE || !owner) {
+      fail<unsaveable>("the memory that it maps at {:#x} is not on a GPU that was in use",
+                       one.addresses.address);
+    }
+    mapping_record saved{
+        one.addresses, tables_.device(*owner), properties.requestedHandleTypes,
+        std::string(reinterpret_cast<const char*>(&properties.allocFlags), sizeof properties.allocFlags)};
+    for (std::uint32_t device = 0; device < record_.devices.size(); ++device) {
+      const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, process_.devices.at(device).ordinal};
+      unsigned long long flags = 0;
+      MEDUSA_CUDA(cuMemGetAccess, &flags, &location, one.addresses.address);
+      if (flags != 0) saved.access.push_back({device, static_cast<std::uint32_t>(flags)});
+    }
+    record_.mappings.push_back(std::move(saved));
+    static_cast<void>(pointers_.resolve(one.addresses.address));
+    for (const range& part : process_.memory.not_scratch(one.addresses)) {
+      save_contents(part, {0, part.address}, process_.device_of(part.address), false);
+    }
+  }
+}
+
+void stage_memory_saver::save_copies(const std::vector<logged_copy>& copies) {
+  for (const logged_copy& copy : copies) {
+    if (process_.memory.not_scratch({copy.to, copy.from.size}).empty()) continue;
+    count_earlier(copy.from.size);
+    try {
+      record_.copies.push_back(
+          {pointers_.resolve(copy.from.address), pointers_.resolve(copy.to), copy.from.size});
+    } catch (const unsaveable& failure) {
+      fail<unsaveable>("one of its copies cannot be saved: {}", failure.what());
+    }
+  }
+}
+
+std::uint64_t stage_memory_saver::save_written(range written) {
+  const auto up_to = [&](std::uint64_t end) {
+    return range{written.address, std::min(end, written.end()) - written.address};
+  };
+  if (const allocation* buffer = at_end_->at(written.address)) {
+    range part = up_to(buffer->addresses().end());
+    if (buffer->kind() == memory_kind::imported)
+      fail<unsaveable>("it writes into another process's memory, {}", describe(buffer->record));
+    if (buffer->kind() == memory_kind::reservation) {
+      const mapping* mapped = mapping_at(mapped_at_end_, written.address);
+      const std::uint64_t granule = process_.devices.at(0).granule;
+      part = up_to(mapped != nullptr ? mapped->addresses.end() : round_up(written.address + 1, granule));
+      if (mapped == nullptr || mapped->scope == history_.scope) return part.size;
+    } else if (buffer->scope() == history_.scope) {
+      return part.size;
+    }
+    pointers_.use(*buffer, part.address);
+    save_contents(part, {0, part.address}, tables_.device(process_.device_of(part.address)), true);
+    return part.size;
+  }
+  if (process_.memory.addresses().holds(written.address)) {  // another thread has freed it
+    const auto next = std::ranges::upper_bound(at_end_->all, written.address, {},
+                                               [](const allocation& one) { return one.record.address; });
+    return next == at_end_->all.end() ? written.size : up_to(next->record.address).size;
+  }
+  if (const auto global = seen_.global_at(written.address);
+      global && global->variable.addresses.holds(written.address)) {
+    const range part = up_to(global->variable.addresses.end());
+    save_contents(part, pointers_.resolve(part.address), global->device, true);
+    return part.size;
+  }
+  if (const auto kind = pointers_.driver_memory_at(written.address)) {
+    fail<unsaveable>("it writes to {:#x}, in {}", written.address, *kind);
+  }
+  return written.size;  // pageable memory, which is the program's to save, or memory that is gone
+}
+
+void stage_memory_saver::count_earlier(std::uint64_t bytes) {
+  earlier_bytes_ += bytes;
+  if (earlier_bytes_ > most_earlier_bytes) {
+    fail<unsaveable>(
+        "it writes more than {} of earlier buffers; do that before the stage, or use medusa_mark_scratch",
+        size_text(most_earlier_bytes));
+  }
+}
+
+void stage_memory_saver::save_contents(range addresses, place start, std::uint32_t device, bool earlier) {
+  if (earlier) count_earlier(addresses.size);
+  saved_bytes_ += addresses.size;
+  if (saved_bytes_ > most_saved_bytes) {
+    fail<unsaveable>("it leaves more than {} of contents; use medusa_mark_scratch on what needs no saving",
+                     size_text(most_saved_bytes));
+  }
+  constexpr std::uint64_t step = limits::piece_bytes / 2;
+  constexpr std::size_t most_regions = 100'000;
+  for (std::uint64_t address = addresses.address; address < addresses.end();) {
+    const range part{address, std::min(addresses.end(), round_up(address + 1, step)) - address};
+    if (piece_.earlier != earlier || piece_bytes_.size() > step || piece_.regions.size() == most_regions)
+      flush_contents();
+    piece_.earlier = earlier;
+    piece_.regions.push_back({{start.global, start.address + (address - addresses.address)}, part.size});
+    const std::uint64_t offset = piece_bytes_.size();
+    piece_bytes_ += process_.devices.read(device, part);
+    // A kernel can load a pointer only from an aligned address.
+    const std::uint64_t skipped = std::min(round_up(address, 8) - address, part.size);
+    try {
+      for (const patch& one : pointers_.scan(piece_bytes_, {offset + skipped, part.size - skipped}, 8))
+        piece_.patches.push_back(one);
+    } catch (const unsaveable& failure) {
+      fail<unsaveable>("what it leaves in the {} at {:#x} cannot be saved: {}",
+                       count_text(addresses.size, "byte"), addresses.address, failure.what());
+    }
+    address = part.end();
+  }
+}
+
+void stage_memory_saver::flush_contents() {
+  if (piece_.regions.empty()) return;
+  piece_.bytes = chunks_.put(piece_bytes_);
+  record_.contents.push_back(std::exchange(piece_, {}));
+  piece_bytes_.clear();
+}
+
+// A buffer may run on through several mappings, so all that touch the one pointed at count.
+std::vector<range> stage_memory_saver::mappings_used(const buffer_use& use) const {
+  range_set earlier;
+  for (const mapping& one : mapped_at_end_) {
+    const mapping* before = mapping_at(history_.mapped_at_begin, one.addresses.address);
+    if (before != nullptr && before->serial == one.serial) earlier.add(one.addresses);
+  }
+  for (const std::uint64_t address : use.addresses) {
+    const mapping* mapped = mapping_at(mapped_at_end_, address);
+    if (mapped != nullptr && mapped->scope != history_.scope && !earlier.covers(mapped->addresses)) {
+      fail<unsaveable>("it uses memory at {:#x} that another thread mapped during the stage", address);
+    }
+  }
+  std::vector<range> runs = earlier.inside(use.buffer.addresses());
+  std::erase_if(runs, [&](const range& run) {
+    const auto first = use.addresses.lower_bound(run.address);
+    return first == use.addresses.end() || *first >= run.end();
+  });
+  return runs;
+}
+
+void stage_memory_saver::save_dependencies() {
+  // A peer's graphs may use these, and a peer's restore asks for them by address.
+  for (const allocation& one : at_end_->all) {
+    if (one.record.exported && one.repeats && process_.declared.ranks.world_size > 1)
+      pointers_.use(one, one.record.address);
+  }
+  for (const auto& [serial, use] : pointers_.uses()) {
+    const std::string what = describe(named(use.buffer.record));
+    const std::string user = use.graph_user.empty() ? "it" : use.graph_user;
+    if (!at_end_->has(use.buffer)) {
+      if (!use.graph_user.empty())
+        warnings_.push_back(fmt::format("{} uses {}, which was freed afterwards", user, what));
+      continue;
+    }
+    const std::vector<range> mapped =
+        use.buffer.kind() == memory_kind::reservation ? mappings_used(use) : std::vector<range>();
+    if (use.buffer.scope() == history_.scope) continue;
+    if (!history_.at_begin->has(use.buffer))
+      fail<unsaveable>("{} uses {}, which another thread allocated during the stage", user, what);
+    if (!use.buffer.repeats)
+      fail<unsaveable>("{} uses {}, which was allocated before medusa_set_ranks", user, what);
+
+    const allocation_record& now = at_end_->at(use.buffer.record.address)->record;
+    allocation_record& needed =
+        record_.dependencies.emplace_back(named(history_.at_begin->at(now.address)->record));
+    needed.exported = now.exported;
+    needed.scratch = now.scratch;
+    needed.mapped = mapped;
+  }
+}
+
+// Buffers of one size are told apart by their order, which threads may swap unseen. A name would show it.
+void stage_memory_saver::warn_of_races() {
+  std::map<size_class, std::set<std::thread::id>> threads;
+  for (const allocation& one : history_.at_begin->all) threads[one.record.key.group].insert(one.thread);
+  for (const allocation_record& needed : record_.dependencies) {
+    std::set<std::thread::id>& allocators = threads[needed.key.group];
+    if (!needed.name.empty() || allocators.size() < 2) continue;
+    warnings_.push_back(
+        fmt::format("{} threads race to allocate buffers of {}, and it depends on {}. If they swap places, a "
+                    "restore cannot tell. Allocate them on one thread, or name them with medusa_name_buffer",
+                    allocators.size(), count_text(needed.key.group.size, "byte"), describe(needed)));
+    allocators.clear();
+  }
+}
+
+}  // namespace medusa

@@ -1,0 +1,65 @@
+// Saves the memory side of a stage at its end: what it made, what it wrote, and what it depends on.
+#pragma once
+
+#include "capture/pointers.hpp"
+#include "capture/write_log.hpp"
+
+namespace medusa {
+
+// A handle from the stage's own cuMemCreate.
+struct created_memory {
+  CUmemAllocationProp properties{};
+  std::uint64_t size = 0;
+  std::vector<range> mapped_at;
+  bool is_plain = true;  // mapped once, whole, and never exported
+};
+
+// What the stage began with, and what its thread did.
+struct memory_history {
+  std::uint32_t scope = 0;
+  std::shared_ptr<const memory_snapshot> at_begin;
+  std::vector<mapping> mapped_at_begin;
+  std::vector<named_buffer> names;
+  std::vector<created_memory> created;
+};
+
+class stage_memory_saver {
+ public:
+  stage_memory_saver(process_state& process, observations& seen, stage_tables& tables,
+                     pointer_finder& pointers, chunk_sink& chunks, const memory_history& history,
+                     stage_record& record);
+
+  // Call once the GPUs have settled. Throws `unsaveable`. Returns warnings.
+  [[nodiscard]] std::vector<std::string> save(const write_log& writes);
+
+ private:
+  void save_allocations();
+  void save_mappings();
+  void save_copies(const std::vector<logged_copy>& copies);
+  // Saves the start of `written` that lies in one buffer or global, and returns how long that is.
+  [[nodiscard]] std::uint64_t save_written(range written);
+  void save_contents(range addresses, place start, std::uint32_t device, bool earlier);
+  void flush_contents();
+  void count_earlier(std::uint64_t bytes);
+  void save_dependencies();
+  [[nodiscard]] std::vector<range> mappings_used(const buffer_use& use) const;
+  void warn_of_races();
+  [[nodiscard]] allocation_record named(allocation_record record) const;
+
+  process_state& process_;
+  observations& seen_;
+  stage_tables& tables_;
+  pointer_finder& pointers_;
+  chunk_sink& chunks_;
+  const memory_history& history_;
+  stage_record& record_;
+  std::shared_ptr<const memory_snapshot> at_end_;
+  std::vector<mapping> mapped_at_end_;
+  contents_record piece_;
+  std::string piece_bytes_;
+  std::uint64_t saved_bytes_ = 0;
+  std::uint64_t earlier_bytes_ = 0;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace medusa

@@ -1,0 +1,159 @@
+#include "capture/stage_recorder.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "support/text.hpp"
+
+namespace medusa {
+
+stage_recorder::stage_recorder(recording_context& context, std::string name, std::uint32_t scope,
+                               const void* caller)
+    : context_(context),
+      process_(context.process),
+      history_{scope, process_.memory.snapshot(), process_.mappings.all()},
+      writes_(process_, scope) {
+  result_.entry.name = std::move(name);
+  result_.entry.memory.held_at_begin = process_.memory.held();
+  attempt([&] { begin(caller); });
+}
+
+void stage_recorder::begin(const void* caller) {
+  CUcontext context = current_context();
+  if (context == nullptr) fail<unsaveable>("no CUDA context was current when it began");
+  record_.devices = process_.devices.describe();
+  tables_.emplace(process_, context_.seen, record_, history_.scope);
+  pointers_.emplace(process_, context_.seen, *tables_);
+  reader_.emplace(record_, *tables_, *pointers_, collectives_, result_.warnings);
+  record_.device = tables_->device(context);
+  result_.entry.memory.free_at_begin = free_memory(context);
+
+  if (context_.declared_version != process_.declared.version) {
+    context_.config = put_record(context_.chunks, process_.declared.effective_config());
+    context_.declared_version = process_.declared.version;
+  }
+  record_.config = context_.config;
+  for (const auto& [name, addresses] : process_.declared.buffers) {
+    const allocation* holder = history_.at_begin->at(addresses.address);
+    if (holder != nullptr && holder->repeats) history_.names.push_back({name, addresses});
+  }
+  record_.names = put_record(context_.chunks, names_record{history_.names});
+  add_file(program_path());
+  if (const auto object = object_at(caller)) add_file(object->path);
+}
+
+void stage_recorder::add_file(const std::string& path) {
+  if (std::ranges::find(record_.files, path, &file_record::path) != record_.files.end()) return;
+  if (!context_.files.contains(path)) context_.files[path] = describe_file(path);
+  record_.files.push_back(context_.files[path]);
+}
+
+void stage_recorder::refuse(const std::string& reason) {
+  if (result_.entry.always_runs.empty()) result_.entry.always_runs = reason;
+}
+
+void stage_recorder::attempt(const std::function<void()>& work) {
+  if (!result_.entry.always_runs.empty()) return;
+  const stopwatch own;
+  try {
+    work();
+  } catch (const std::exception& failure) {
+    refuse(failure.what());
+  }
+  own_microseconds_ += own.microseconds();
+}
+
+void stage_recorder::put_graph(const std::string& key, CUgraph handle, std::uint64_t instantiate_flags) {
+  attempt([&] {
+    const context_scope scope(process_.devices.context(record_.device));
+    graph_entry entry = context_.graphs.put(reader_->read(handle, key));
+    entry.key = key;
+    entry.instantiate_flags = instantiate_flags;
+    result_.entry.nodes += entry.nodes;
+    record_.graphs.push_back(std::move(entry));
+  });
+  ++result_.entry.graphs;
+}
+
+void stage_recorder::put_value(const std::string& key, std::string_view bytes) {
+  attempt([&] {
+    value_record value{key};
+    std::string copy(bytes);
+    try {
+      pointers_->refresh();
+      value.patches = pointers_->scan(copy, {0, copy.size()}, 1);
+      value.bytes = put_blob(context_.chunks, copy);
+    } catch (const error& failure) {
+      fail<unsaveable>("value {} cannot be saved: {}", in_quotes(key), failure.what());
+    }
+    record_.values.push_back(std::move(value));
+  });
+}
+
+void stage_recorder::note_write(const written_box& box) {
+  attempt([&] { writes_.add(box); });
+}
+
+void stage_recorder::note_created(CUmemGenericAllocationHandle handle, std::uint64_t size,
+                                  const CUmemAllocationProp& properties) {
+  created_numbers_[handle] = history_.created.size();
+  history_.created.push_back({properties, size});
+}
+
+void stage_recorder::note_mapped(CUmemGenericAllocationHandle handle, range addresses) {
+  const auto found = created_numbers_.find(handle);
+  if (found == created_numbers_.end()) {
+    history_.created.push_back({.mapped_at = {addresses}, .is_plain = false});
+    return;
+  }
+  created_memory& memory = history_.created[found->second];
+  memory.mapped_at.push_back(addresses);
+  if (memory.mapped_at.size() > 1 || addresses.size != memory.size) memory.is_plain = false;
+}
+
+void stage_recorder::note_exported(CUmemGenericAllocationHandle handle) {
+  if (const auto found = created_numbers_.find(handle); found != created_numbers_.end())
+    history_.created[found->second].is_plain = false;
+}
+
+void stage_recorder::keep_for_reuse(std::uint64_t capture, CUstream stream, const allocation& freed) {
+  reusable_.emplace(std::tuple(capture, stream, freed.addresses().size), freed.record.address);
+}
+
+std::uint64_t stage_recorder::reuse(std::uint64_t capture, CUstream stream, std::uint64_t size) {
+  const auto found = reusable_.extract({capture, stream, size});
+  return found.empty() ? 0 : found.mapped();
+}
+
+void stage_recorder::save() {
+  const context_scope scope(process_.devices.context(record_.device));
+  stage_memory_saver memory(process_, context_.seen, *tables_, *pointers_, context_.chunks, history_,
+                            record_);
+  for (std::string& warning : memory.save(writes_)) result_.warnings.push_back(std::move(warning));
+  for (const std::string& path : tables_->finish(context_.chunks, context_.images)) {
+    // A file that is gone already was the stage's own temporary.
+    if (context_.files.contains(path) || access(path.c_str(), F_OK) == 0) add_file(path);
+  }
+  result_.entry.record = put_record(context_.chunks, record_);
+  result_.modules = tables_->modules_in_use();
+  for (const auto& [serial, use] : pointers_->uses()) {
+    if (!use.graph_user.empty())
+      result_.graph_buffers[serial] = fmt::format("{} uses {}", use.graph_user, describe(use.buffer.record));
+  }
+}
+
+recorded_stage stage_recorder::finish(bool succeeded) {
+  result_.entry.discarded = !succeeded;
+  if (!succeeded) result_.entry.always_runs = "the program discarded it";
+  // The GPU's share of the warm-up belongs to the stage's time.
+  const std::uint64_t own_until_now = own_microseconds_;
+  attempt([&] { process_.settle(); });
+  result_.entry.microseconds = clock_.microseconds() - own_until_now;
+  const std::uint64_t held = process_.memory.held();
+  result_.entry.memory.temporary = std::max(process_.memory.take_peak(), held) - held;
+  attempt([&] { save(); });
+  return std::move(result_);
+}
+
+}  // namespace medusa

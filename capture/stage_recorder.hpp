@@ -1,0 +1,80 @@
+// Records one stage. Only the stage's thread calls it.
+#pragma once
+
+#include "capture/live_graph.hpp"
+#include "capture/stage_memory.hpp"
+#include "serialization/graph_store.hpp"
+#include "support/thread.hpp"
+
+namespace medusa {
+
+// What the stages of a process share.
+struct recording_context {
+  process_state& process;
+  observations& seen;
+  chunk_sink& chunks;
+  graph_writer graphs{chunks};
+  std::map<module_pointer, std::vector<blob>> images{};
+  std::map<std::string, file_record> files{};
+  std::uint64_t declared_version = 0;
+  chunk_id config{};
+};
+
+struct recorded_stage {
+  stage_entry entry;
+  std::vector<std::string> warnings;
+  std::map<std::uint64_t, std::string> graph_buffers;  // by serial, "<node> uses <buffer>"
+  std::set<std::pair<module_pointer, std::uint32_t>> modules;
+};
+
+class stage_recorder {
+ public:
+  // `caller` is the code that began the stage.
+  stage_recorder(recording_context& context, std::string name, std::uint32_t scope, const void* caller);
+
+  // The stage will always run. The first reason is kept.
+  void refuse(const std::string& reason);
+  // Runs Medusa's side of something that the program did. A failure refuses the stage, not the call.
+  void attempt(const std::function<void()>& work);
+
+  void put_graph(const std::string& key, CUgraph handle, std::uint64_t instantiate_flags);
+  void put_value(const std::string& key, std::string_view bytes);
+  void note_name(const named_buffer& named) { record_.new_names.push_back(named); }
+  void note_write(const written_box& box);
+  void note_free_memory_query() { result_.entry.memory.asked_for_free = true; }
+  void note_created(CUmemGenericAllocationHandle handle, std::uint64_t size,
+                    const CUmemAllocationProp& properties);
+  void note_mapped(CUmemGenericAllocationHandle handle, range addresses);
+  void note_exported(CUmemGenericAllocationHandle handle);
+  void note_released(CUmemGenericAllocationHandle handle) { created_numbers_.erase(handle); }
+  [[nodiscard]] collective_log& collectives() { return collectives_; }
+
+  // Stream-ordered memory that a capture has freed, and may use again on the same stream.
+  void keep_for_reuse(std::uint64_t capture, CUstream stream, const allocation& freed);
+  [[nodiscard]] std::uint64_t reuse(std::uint64_t capture, CUstream stream, std::uint64_t size);
+
+  [[nodiscard]] const memory_snapshot& memory_at_begin() const { return *history_.at_begin; }
+  [[nodiscard]] recorded_stage finish(bool succeeded);
+
+ private:
+  void begin(const void* caller);
+  void save();
+  void add_file(const std::string& path);
+
+  recording_context& context_;
+  process_state& process_;
+  recorded_stage result_;
+  stage_record record_;
+  memory_history history_;
+  std::map<CUmemGenericAllocationHandle, std::size_t> created_numbers_;
+  std::multimap<std::tuple<std::uint64_t, CUstream, std::uint64_t>, std::uint64_t> reusable_;
+  collective_log collectives_;
+  write_log writes_;
+  std::optional<stage_tables> tables_;
+  std::optional<pointer_finder> pointers_;
+  std::optional<live_graph_reader> reader_;
+  stopwatch clock_;
+  std::uint64_t own_microseconds_ = 0;
+};
+
+}  // namespace medusa

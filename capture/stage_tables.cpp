@@ -1,0 +1,214 @@
+#include "capture/stage_tables.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+// The opt-in to large clusters comes before the sizes that need it.
+constexpr std::array settable_attributes{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                         CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                                         CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
+                                         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
+                                         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT,
+                                         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
+                                         CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE};
+
+std::vector<parameter> parameters_of(CUfunction function) {
+  std::vector<parameter> parameters;
+  while (true) {
+    std::size_t offset = 0;
+    std::size_t size = 0;
+    const CUresult status = MEDUSA_TRY(cuFuncGetParamInfo, function, parameters.size(), &offset, &size);
+    if (status == CUDA_ERROR_INVALID_VALUE) return parameters;
+    check_status("cuFuncGetParamInfo", status);
+    parameters.push_back({static_cast<std::uint32_t>(offset), static_cast<std::uint32_t>(size)});
+  }
+}
+
+}  // namespace
+
+std::string kernel_name(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  const char* name = nullptr;
+  const CUresult status = launch.kern != nullptr ? MEDUSA_TRY(cuKernelGetName, &name, launch.kern)
+                                                 : MEDUSA_TRY(cuFuncGetName, &name, launch.func);
+  return status == CUDA_SUCCESS && name != nullptr ? name : "";
+}
+
+stage_tables::stage_tables(process_state& process, observations& seen, stage_record& record,
+                           std::uint32_t scope)
+    : process_(process), seen_(seen), record_(record), scope_(scope), bound_events_(process.declared.events) {
+  for (std::uint32_t number = 0; number < record.devices.size(); ++number) {
+    had_context_.push_back(process.devices.has_context(number));
+  }
+}
+
+std::uint32_t stage_tables::device(std::uint32_t number) const {
+  if (number >= had_context_.size() || !had_context_[number]) {
+    fail<unsaveable>("it is the first to use GPU {}; allocate something there before the stage",
+                     process_.devices.at(number).ordinal);
+  }
+  return number;
+}
+
+std::uint32_t stage_tables::device(CUcontext context) const {
+  if (context == nullptr) return record_.device;
+  const std::optional<std::uint32_t> number = process_.devices.known_context(context);
+  if (!number)
+    fail<unsaveable>(
+        "it uses a context in which the program had allocated nothing, or a second one on a GPU");
+  return device(*number);
+}
+
+std::uint32_t stage_tables::module(const module_pointer& used) {
+  const auto found = std::ranges::find(modules_, used);
+  if (found != modules_.end()) return found - modules_.begin();
+  if (used->scope != 0 && used->has_host_options) {
+    fail<unsaveable>("its module was loaded in a stage, with options that point into the process");
+  }
+  record_.modules.push_back(process_.modules.describe(used));
+  modules_.push_back(used);
+  return modules_.size() - 1;
+}
+
+void stage_tables::add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  live_kernel live{launch.func, launch.kern};
+  void* owner = nullptr;
+  CUcontext context = launch.ctx;
+  if (launch.kern != nullptr) {
+    CUlibrary library = nullptr;
+    MEDUSA_CUDA(cuKernelGetLibrary, &library, launch.kern);
+    owner = library;
+  } else {
+    CUmodule holder = nullptr;
+    MEDUSA_CUDA(cuFuncGetModule, &holder, launch.func);
+    owner = seen_.module_of(holder) ? static_cast<void*>(holder) : launch.func;
+  }
+  const module_pointer loaded = seen_.module_of(owner);
+  if (!loaded)
+    fail<unsaveable>(
+        "Medusa did not see its module load; NCCL's kernels are saved only as calls that the stage captures");
+  if (const auto part = seen_.library_of(launch.kern != nullptr ? launch.func : owner);
+      part && context == nullptr)
+    context = part->context;
+
+  kernel_record described{
+      .module = module(loaded), .name = kernel_name(launch), .is_library_kernel = launch.kern != nullptr};
+  if (described.name.empty()) fail<unsaveable>("the driver does not tell its name");
+  described.device = loaded->is_library() ? device(context) : device(loaded->device);
+  const context_scope scope(process_.devices.context(described.device));
+  if (launch.kern != nullptr) MEDUSA_CUDA(cuKernelGetFunction, &live.function, launch.kern);
+  described.parameters = parameters_of(live.function);
+  record_.kernels.push_back(std::move(described));
+  kernels_.push_back(live);
+}
+
+std::uint32_t stage_tables::kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  const std::tuple key{launch.func, launch.kern, launch.ctx};
+  auto found = kernel_numbers_.find(key);
+  if (found == kernel_numbers_.end()) {
+    add_kernel(launch);
+    found = kernel_numbers_.emplace(key, kernels_.size() - 1).first;
+  }
+  std::uint32_t& most = kernels_[found->second].most_shared_bytes;
+  most = std::max(most, launch.sharedMemBytes);
+  return found->second;
+}
+
+std::uint32_t stage_tables::global(const known_global& used) {
+  const range addresses = used.variable.addresses;
+  if (const auto found = global_numbers_.find(addresses.address); found != global_numbers_.end())
+    return found->second;
+  record_.globals.push_back({module(used.module), used.variable.name, device(used.device), addresses.size});
+  return global_numbers_[addresses.address] = record_.globals.size() - 1;
+}
+
+std::uint32_t stage_tables::event(CUevent handle) {
+  if (const auto found = event_numbers_.find(handle); found != event_numbers_.end()) return found->second;
+  const auto bound =
+      std::ranges::find_if(bound_events_, [&](const auto& named) { return named.second == handle; });
+  const std::optional<created_event> created = seen_.event(handle);
+  if (bound != bound_events_.end()) {
+    record_.events.push_back({.name = bound->first});
+  } else if (created && created->scope == scope_ && (created->flags & CU_EVENT_INTERPROCESS) == 0) {
+    record_.events.push_back({.flags = created->flags, .device = device(created->context)});
+  } else {
+    fail<unsaveable>(
+        "its event is also used outside the stage; name it with medusa_bind_event before the stage");
+  }
+  return event_numbers_[handle] = record_.events.size() - 1;
+}
+
+std::uint32_t stage_tables::communicator(ncclComm_t handle) {
+  if (const auto found = communicator_numbers_.find(handle); found != communicator_numbers_.end())
+    return found->second;
+  const std::optional<communicator_record> described = process_.communicators.describe(handle);
+  if (!described) fail<unsaveable>("its NCCL communicator was created in a stage, or has been destroyed");
+  if (described->size > process_.declared.ranks.world_size) {
+    fail<unsaveable>("its NCCL communicator has {} ranks, but medusa_set_ranks told of {}", described->size,
+                     process_.declared.ranks.world_size);
+  }
+  record_.communicators.push_back(*described);
+  return communicator_numbers_[handle] = record_.communicators.size() - 1;
+}
+
+std::set<std::pair<module_pointer, std::uint32_t>> stage_tables::modules_in_use() const {
+  std::set<std::pair<module_pointer, std::uint32_t>> used;
+  for (const kernel_record& one : record_.kernels) used.emplace(modules_[one.module], one.device);
+  for (const global_record& one : record_.globals) used.emplace(modules_[one.module], one.device);
+  return used;
+}
+
+std::vector<function_attribute> stage_tables::attributes_of(const live_kernel& live,
+                                                            std::uint32_t device) const {
+  const context_scope scope(process_.devices.context(device));
+  std::vector<function_attribute> attributes;
+  for (const CUfunction_attribute which : settable_attributes) {
+    int value = 0;
+    const CUresult status = MEDUSA_TRY(cuFuncGetAttribute, &value, which, live.function);
+    if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED)
+      continue;  // not on this GPU
+    check_status("cuFuncGetAttribute", status);
+    // A kernel's function does not show what was set on the kernel. No default is above a set value.
+    int of_kernel = value;
+    if (live.kernel != nullptr)
+      MEDUSA_CUDA(cuKernelGetAttribute, &of_kernel, which, live.kernel, process_.devices.at(device).ordinal);
+    value = std::max(value, of_kernel);
+    if (which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
+      value = std::max(value, static_cast<int>(live.most_shared_bytes));
+    attributes.push_back({static_cast<std::uint32_t>(which), value});
+  }
+  return attributes;
+}
+
+std::set<std::string> stage_tables::finish(chunk_sink& chunks,
+                                           std::map<module_pointer, std::vector<blob>>& saved_images) {
+  std::set<std::string> files;
+  for (std::size_t i = 0; i < modules_.size(); ++i) {
+    const module_pointer& used = modules_[i];
+    const image_view image = process_.modules.image_of(*used);
+    if (process_.modules.by_handle(used->handle) != used || image.parts.empty()) {
+      fail<unsaveable>("a module that it uses, from {}, has been unloaded",
+                       in_quotes(record_.modules[i].origin));
+    }
+    files.insert(used->files.begin(), used->files.end());
+    if (used->scope == 0) continue;
+    if (!saved_images.contains(used)) {
+      std::vector<blob> parts;
+      parts.reserve(image.parts.size());
+      for (const std::string_view part : image.parts) parts.push_back(put_blob(chunks, part));
+      saved_images[used] = std::move(parts);
+    }
+    record_.modules[i].parts = saved_images[used];
+    record_.modules[i].wrapper_version = image.wrapper_version;
+  }
+  for (std::size_t i = 0; i < kernels_.size(); ++i) {
+    record_.kernels[i].attributes = attributes_of(kernels_[i], record_.kernels[i].device);
+  }
+  return files;
+}
+
+}  // namespace medusa

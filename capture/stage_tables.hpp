@@ -1,0 +1,59 @@
+// Turns the handles that a stage's graphs use into entries of its record, each once.
+// Every method throws `unsaveable` for a handle that a later start could not get again.
+#pragma once
+
+#include <map>
+
+#include "capture/observations.hpp"
+#include "serialization/chunks.hpp"
+
+namespace medusa {
+
+class stage_tables {
+ public:
+  stage_tables(process_state& process, observations& seen, stage_record& record, std::uint32_t scope);
+
+  [[nodiscard]] std::uint32_t device(CUcontext context) const;
+  [[nodiscard]] std::uint32_t device(std::uint32_t number) const;
+  [[nodiscard]] std::uint32_t kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
+  [[nodiscard]] std::uint32_t global(const known_global& used);
+  [[nodiscard]] std::uint32_t event(CUevent handle);
+  [[nodiscard]] std::uint32_t communicator(ncclComm_t handle);
+
+  // Each module of the stage with a GPU that it is used on.
+  [[nodiscard]] std::set<std::pair<module_pointer, std::uint32_t>> modules_in_use() const;
+  // Saves the images that stages loaded, and the functions' attributes as they are now.
+  // Returns the files that the modules came from.
+  [[nodiscard]] std::set<std::string> finish(chunk_sink& chunks,
+                                             std::map<module_pointer, std::vector<blob>>& saved_images);
+
+ private:
+  struct live_kernel {
+    CUfunction function = nullptr;
+    CUkernel kernel = nullptr;
+    std::uint32_t most_shared_bytes = 0;
+  };
+
+  [[nodiscard]] std::uint32_t module(const module_pointer& used);
+  void add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
+  [[nodiscard]] std::vector<function_attribute> attributes_of(const live_kernel& live,
+                                                              std::uint32_t device) const;
+
+  process_state& process_;
+  observations& seen_;
+  stage_record& record_;
+  std::uint32_t scope_;
+  std::vector<bool> had_context_;
+  std::map<std::string, CUevent> bound_events_;  // as of the stage's beginning
+  std::vector<module_pointer> modules_;
+  std::vector<live_kernel> kernels_;
+  std::map<std::tuple<CUfunction, CUkernel, CUcontext>, std::uint32_t> kernel_numbers_;
+  std::map<std::uint64_t, std::uint32_t> global_numbers_;
+  std::map<CUevent, std::uint32_t> event_numbers_;
+  std::map<ncclComm_t, std::uint32_t> communicator_numbers_;
+};
+
+// For messages. It never fails.
+[[nodiscard]] std::string kernel_name(const CUDA_KERNEL_NODE_PARAMS& launch);
+
+}  // namespace medusa

@@ -1,0 +1,24 @@
+add_library(
+  medusa SHARED
+  allocation_hooks.cpp
+  api.cpp
+  context_hooks.cpp
+  dlsym.cpp
+  hook_table.cpp
+  mode.cpp
+  module_hooks.cpp
+  nccl_hooks.cpp
+  peer_hooks.cpp
+  pointer_hooks.cpp
+  session.cpp
+  virtual_memory_hooks.cpp
+  write_hooks.cpp)
+target_compile_definitions(medusa PRIVATE MEDUSA_BUILDING_LIBRARY)
+target_link_libraries(medusa PRIVATE medusa_capture medusa_restore medusa::api)
+target_link_options(medusa PRIVATE -Wl,-z,defs -Wl,-z,nodelete -Wl,--exclude-libs,ALL
+                    "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+set_target_properties(medusa PROPERTIES LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+# Engines bring their own libstdc++, which may be older. Sanitizers need to see the shared one.
+if(NOT MEDUSA_SANITIZE)
+  target_link_options(medusa PRIVATE -static-libstdc++ -static-libgcc)
+endif()

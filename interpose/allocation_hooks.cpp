@@ -1,0 +1,161 @@
+#include "interpose/allocation_hooks.hpp"
+
+#include "interpose/session.hpp"
+
+namespace medusa {
+namespace {
+
+// The id of the stream's capture, if it has one.
+std::optional<std::uint64_t> capture_of(CUstream stream) {
+  if (stream == CU_STREAM_LEGACY) return std::nullopt;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  MEDUSA_CUDA(cuStreamGetCaptureInfo, stream, &status, &id, nullptr, nullptr, nullptr, nullptr);
+  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? std::optional(id) : std::nullopt;
+}
+
+// Nothing if the address is not Medusa's.
+std::optional<CUresult> try_free(std::uint64_t address, memory_kind kind) {
+  memory_manager& memory = session::using_cuda().process.memory;
+  if (!memory.addresses().holds(address)) return std::nullopt;
+  const std::optional<allocation> found = memory.find(address);
+  if (!found || found->record.address != address || found->kind() != kind) return CUDA_ERROR_INVALID_VALUE;
+  if (found->is_graph_owned()) return CUDA_SUCCESS;
+  note_release(*found);
+  memory.free(address);
+  return CUDA_SUCCESS;
+}
+
+std::uint64_t try_allocate_pinned(const call_site& site, void** pointer, std::size_t size, unsigned flags) {
+  constexpr unsigned known_flags =
+      CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_WRITECOMBINED;
+  if (pointer == nullptr || (flags & ~known_flags) != 0) return 0;
+  const std::uint64_t address =
+      try_allocate(site, {.kind = memory_kind::pinned, .size = size, .flags = flags});
+  if (address != 0) *pointer = pointer_to(address);
+  return address;
+}
+
+// An allocation node's address is the driver's choice, so a stage's captures get plain memory instead.
+bool try_allocate_for_graph(const call_site& site, CUdeviceptr* address, std::size_t size, CUstream given) {
+  stage_recorder* stage = session::using_cuda().recording_stage();
+  if (stage == nullptr || address == nullptr) return false;
+  CUstream stream = site.stream(given);
+  const std::optional<std::uint64_t> capture = capture_of(stream);
+  if (!capture) return false;
+  std::uint64_t taken = stage->reuse(*capture, stream, size);
+  if (taken == 0) {
+    CUcontext context = nullptr;
+    MEDUSA_CUDA(cuStreamGetCtx, stream, &context);
+    const context_scope scope(context);
+    taken = try_allocate(site, {.size = size, .flags = graph_owned});
+  }
+  if (taken != 0) *address = taken;
+  return taken != 0;
+}
+
+}  // namespace
+
+std::uint64_t try_allocate(const call_site& site, allocation_request request) {
+  session& medusa = session::using_cuda();
+  if (request.size == 0 || !medusa.is_tracking() || is_called_by_nccl(site.caller)) return 0;
+  try {
+    const std::optional<std::uint32_t> device = medusa.process.devices.current();
+    if (!device || !medusa.prepare_memory()) return 0;
+    if (recorder* recording = medusa.recording()) recording->note_progress();
+    request.scope = session::scope();
+    request.device = *device;
+    return medusa.process.memory.allocate(request);
+  } catch (const error&) {
+    return 0;  // a stage that depends on it will say so
+  }
+}
+
+void note_release(const allocation& released) {
+  session& medusa = session::get();
+  if (recorder* recording = medusa.recording()) recording->note_freed(released);
+  stage_recorder* stage = medusa.recording_stage();
+  if (stage != nullptr && released.scope() != session::scope()) {
+    stage->refuse(fmt::format("it frees {}, which it did not allocate", describe(released.record)));
+  }
+}
+
+CUresult on_allocate(const original<PFN_cuMemAlloc_v3020>& real, CUdeviceptr* address, std::size_t size) {
+  const std::uint64_t taken = address == nullptr ? 0 : try_allocate(real, {.size = size});
+  if (taken == 0) return real.call(address, size);
+  *address = taken;
+  return CUDA_SUCCESS;
+}
+
+CUresult on_allocate_pitched(const original<PFN_cuMemAllocPitch_v3020>& real, CUdeviceptr* address,
+                             std::size_t* pitch, std::size_t width, std::size_t height,
+                             unsigned element_size) {
+  const std::uint64_t row = round_up(width, 512);
+  std::uint64_t size = 0;
+  const bool is_valid = address != nullptr && pitch != nullptr &&
+                        (element_size == 4 || element_size == 8 || element_size == 16) &&
+                        !__builtin_mul_overflow(row, height, &size);
+  const std::uint64_t taken = is_valid ? try_allocate(real, {.size = size}) : 0;
+  if (taken == 0) return real.call(address, pitch, width, height, element_size);
+  *address = taken;
+  *pitch = row;
+  return CUDA_SUCCESS;
+}
+
+CUresult on_free(const original<PFN_cuMemFree_v3020>& real, CUdeviceptr address) {
+  const std::optional<CUresult> status = try_free(address, memory_kind::device);
+  return status ? *status : real.call(address);
+}
+
+CUresult on_allocate_host(const original<PFN_cuMemAllocHost_v3020>& real, void** pointer, std::size_t size) {
+  return try_allocate_pinned(real, pointer, size, 0) != 0 ? CUDA_SUCCESS : real.call(pointer, size);
+}
+
+CUresult on_allocate_host(const original<PFN_cuMemHostAlloc_v2020>& real, void** pointer, std::size_t size,
+                          unsigned flags) {
+  return try_allocate_pinned(real, pointer, size, flags) != 0 ? CUDA_SUCCESS
+                                                              : real.call(pointer, size, flags);
+}
+
+CUresult on_free_host(const original<PFN_cuMemFreeHost_v2000>& real, void* pointer) {
+  const std::optional<CUresult> status = try_free(address_of(pointer), memory_kind::pinned);
+  return status ? *status : real.call(pointer);
+}
+
+// In a normal start the graphs would have their memory by now, so the program must not plan on it.
+CUresult on_memory_info(const original<PFN_cuMemGetInfo_v3020>& real, std::size_t* free, std::size_t* total) {
+  session& medusa = session::using_cuda();
+  const std::uint64_t promised =
+      medusa.library() != nullptr ? medusa.library()->unbuilt_bytes(current_context()) : 0;
+  const CUresult status = real.call(free, total);
+  if (status == CUDA_SUCCESS && free != nullptr) *free -= std::min(*free, promised);
+  if (stage_recorder* stage = medusa.recording_stage()) stage->note_free_memory_query();
+  return status;
+}
+
+CUresult on_allocate_async(const original<PFN_cuMemAllocAsync_v11020>& real, CUdeviceptr* address,
+                           std::size_t size, CUstream stream) {
+  return try_allocate_for_graph(real, address, size, stream) ? CUDA_SUCCESS
+                                                             : real.call(address, size, stream);
+}
+
+CUresult on_allocate_async(const original<PFN_cuMemAllocFromPoolAsync_v11020>& real, CUdeviceptr* address,
+                           std::size_t size, CUmemoryPool pool, CUstream stream) {
+  return try_allocate_for_graph(real, address, size, stream) ? CUDA_SUCCESS
+                                                             : real.call(address, size, pool, stream);
+}
+
+CUresult on_free_async(const original<PFN_cuMemFreeAsync_v11020>& real, CUdeviceptr address, CUstream given) {
+  session& medusa = session::using_cuda();
+  if (!medusa.process.memory.addresses().holds(address)) return real.call(address, given);
+  CUstream stream = real.stream(given);
+  const std::optional<std::uint64_t> capture = capture_of(stream);
+  if (!capture) return try_free(address, memory_kind::device).value();
+
+  const std::optional<allocation> found = medusa.process.memory.find(address);
+  if (!found || found->record.address != address || !found->is_graph_owned()) return CUDA_ERROR_INVALID_VALUE;
+  if (stage_recorder* stage = medusa.recording_stage()) stage->keep_for_reuse(*capture, stream, *found);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace medusa

@@ -1,0 +1,167 @@
+// The C API: it checks arguments, and lets no exception out.
+
+#include <array>
+
+#include "interpose/mode.hpp"
+#include "interpose/session.hpp"
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+// No destructor, so that calls during a thread's or the process's exit are safe.
+constinit thread_local std::array<char, 1024> last_error{};
+
+medusa_status failed(medusa_status status, const char* function, const char* message) {
+  std::snprintf(last_error.data(), last_error.size(), "%s: %s", function, message);
+  return status;
+}
+
+template <typename Work>
+medusa_status guarded(const char* function, Work work, medusa_status when_off = MEDUSA_OK) {
+  if (current_mode() == mode::off)
+    return when_off == MEDUSA_OK ? MEDUSA_OK : failed(when_off, function, "Medusa is turned off");
+  try {
+    work(session::get());
+    return MEDUSA_OK;
+  } catch (const api_failure& failure) {
+    return failed(failure.status(), function, failure.what());
+  } catch (const std::exception& failure) {
+    return failed(MEDUSA_FAILED, function, failure.what());
+  }
+}
+
+void require(bool holds, const char* otherwise) {
+  if (!holds) throw api_failure(MEDUSA_INVALID_ARGUMENT, otherwise);
+}
+
+std::string name_from(const char* text, const char* what) {
+  if (text == nullptr || *text == 0)
+    throw api_failure(MEDUSA_INVALID_ARGUMENT,
+                      fmt::format("the {} is {}", what, text == nullptr ? "null" : "empty"));
+  return text;
+}
+
+range range_from(CUdeviceptr address, size_t bytes) {
+  require(address != 0, "the address is null");
+  require(bytes <= UINT64_MAX - address, "the size runs past the end of memory");
+  return {address, bytes};
+}
+
+[[noreturn]] void not_found(const char* kind, const std::string& key) {
+  throw api_failure(MEDUSA_NOT_FOUND, fmt::format("no {} {} has been restored", kind, in_quotes(key)));
+}
+
+template <typename Handle>
+void hand_out(session& medusa, const char* key, Handle* result,
+              Handle (graph_library::*getter)(const std::string&)) {
+  const std::string name = name_from(key, "key");
+  require(result != nullptr, "the pointer for the result is null");
+  try {
+    if (medusa.library() != nullptr) *result = (medusa.library()->*getter)(name);
+  } catch (const error& failure) {
+    fail("graph {} cannot be built: {}", in_quotes(name), failure.what());
+  }
+  if (*result == nullptr) not_found("graph", name);
+}
+
+}  // namespace
+}  // namespace medusa
+
+using namespace medusa;  // NOLINT(google-build-using-namespace)
+
+medusa_status medusa_set_config(const char* key, const char* value) {
+  return guarded(__func__, [&](session& medusa) {
+    require(value != nullptr, "the value is null");
+    medusa.set_config(name_from(key, "key"), value);
+  });
+}
+
+medusa_status medusa_name_buffer(const char* name, CUdeviceptr address, size_t bytes) {
+  return guarded(__func__, [&](session& medusa) {
+    medusa.name_buffer(name_from(name, "name"), range_from(address, bytes));
+  });
+}
+
+medusa_status medusa_bind_event(const char* name, CUevent event) {
+  return guarded(__func__, [&](session& medusa) {
+    require(event != nullptr, "the event is null");
+    medusa.bind_event(name_from(name, "name"), event);
+  });
+}
+
+medusa_status medusa_set_ranks(int rank, int world_size, medusa_allgather_fn allgather, void* context) {
+  return guarded(__func__, [&](session& medusa) {
+    require(rank >= 0 && rank < world_size, "the rank is not between 0 and the world size");
+    require(world_size == 1 || allgather != nullptr, "several ranks need an all-gather");
+    medusa.set_ranks(
+        {static_cast<std::uint32_t>(rank), static_cast<std::uint32_t>(world_size), allgather, context});
+  });
+}
+
+medusa_status medusa_stage_begin(const char* name, int* restored) {
+  const void* caller = __builtin_return_address(0);
+  if (restored != nullptr) *restored = 0;
+  return guarded(__func__, [&](session& medusa) {
+    require(restored != nullptr, "the pointer for `restored` is null");
+    *restored = medusa.begin_stage(name_from(name, "name"), caller) ? 1 : 0;
+  });
+}
+
+medusa_status medusa_mark_scratch(CUdeviceptr address, size_t bytes) {
+  return guarded(__func__,
+                 [&](session& medusa) { medusa.process.memory.mark_scratch(range_from(address, bytes)); });
+}
+
+medusa_status medusa_put_graph(const char* key, CUgraph graph, unsigned long long instantiate_flags) {
+  return guarded(__func__, [&](session& medusa) {
+    require(graph != nullptr, "the graph is null");
+    medusa.put_graph(name_from(key, "key"), graph, instantiate_flags);
+  });
+}
+
+medusa_status medusa_put_value(const char* key, const void* data, size_t bytes) {
+  return guarded(__func__, [&](session& medusa) {
+    require(data != nullptr || bytes == 0, "the data is null");
+    medusa.put_value(name_from(key, "key"), {static_cast<const char*>(data), bytes});
+  });
+}
+
+medusa_status medusa_stage_end(int succeeded) {
+  return guarded(__func__, [&](session& medusa) { medusa.end_stage(succeeded != 0); });
+}
+
+medusa_status medusa_get_graph(const char* key, CUgraphExec* exec) {
+  if (exec != nullptr) *exec = nullptr;
+  return guarded(
+      __func__, [&](session& medusa) { hand_out(medusa, key, exec, &graph_library::graph); },
+      MEDUSA_NOT_FOUND);
+}
+
+medusa_status medusa_copy_graph(const char* key, CUgraph* graph) {
+  if (graph != nullptr) *graph = nullptr;
+  return guarded(
+      __func__, [&](session& medusa) { hand_out(medusa, key, graph, &graph_library::copy); },
+      MEDUSA_NOT_FOUND);
+}
+
+medusa_status medusa_get_value(const char* key, const void** data, size_t* bytes) {
+  if (data != nullptr) *data = nullptr;
+  if (bytes != nullptr) *bytes = 0;
+  const auto get = [&](session& medusa) {
+    const std::string name = name_from(key, "key");
+    require(data != nullptr && bytes != nullptr, "a pointer for the result is null");
+    const std::optional<std::string_view> value =
+        medusa.library() != nullptr ? medusa.library()->value(name) : std::nullopt;
+    if (!value) not_found("value", name);
+    *data = value->data();
+    *bytes = value->size();
+  };
+  return guarded(__func__, get, MEDUSA_NOT_FOUND);
+}
+
+medusa_status medusa_ready(void) {
+  return guarded(__func__, [&](session& medusa) { medusa.ready(); });
+}
+
+const char* medusa_last_error(void) { return last_error.data(); }

@@ -1,0 +1,23 @@
+// The lives of contexts, stream captures, events and graphs.
+#pragma once
+
+#include "interpose/original.hpp"
+
+namespace medusa {
+
+CUresult on_destroy_context(const original<PFN_cuCtxDestroy_v4000>& real, CUcontext context);
+CUresult on_release_primary(const original<PFN_cuDevicePrimaryCtxRelease_v11000>& real, CUdevice ordinal);
+CUresult on_reset_primary(const original<PFN_cuDevicePrimaryCtxReset_v11000>& real, CUdevice ordinal);
+CUresult on_destroy_stream(const original<PFN_cuStreamDestroy_v4000>& real, CUstream stream);
+CUresult on_end_capture(const original<PFN_cuStreamEndCapture_v10000>& real, CUstream stream, CUgraph* graph);
+CUresult on_create_event(const original<PFN_cuEventCreate_v2000>& real, CUevent* event, unsigned flags);
+CUresult on_destroy_graph(const original<PFN_cuGraphDestroy_v10000>& real, CUgraph graph);
+
+CUresult begin_capture(CUstream stream, const driver_call& begin);
+
+template <typename Function, typename... Rest>
+CUresult on_begin_capture(const original<Function>& real, CUstream stream, Rest... rest) {
+  return begin_capture(real.stream(stream), [&] { return real.call(stream, rest...); });
+}
+
+}  // namespace medusa

@@ -1,0 +1,16 @@
+// What the environment asks of Medusa in this process. Finding out costs no allocation and no CUDA call.
+#pragma once
+
+namespace medusa {
+
+enum class mode {
+  off,      // MEDUSA_DISABLE, or the child of a fork after CUDA was used
+  idle,     // preloaded with no archive: it hooks nothing, but still votes
+  record,   // the first start of `medusa capture`
+  restore,  // also when the archive turns out to be missing
+};
+
+[[nodiscard]] mode current_mode() noexcept;
+void turn_off() noexcept;
+
+}  // namespace medusa

@@ -1,0 +1,140 @@
+#include "interpose/module_hooks.hpp"
+
+#include "interpose/session.hpp"
+
+namespace medusa {
+namespace {
+
+// Keeps the options that shape the code. Call before the driver does, since it writes to some.
+void read_options(load_request& request, unsigned count, const CUjit_option* options, void* const* values) {
+  for (unsigned i = 0; options != nullptr && values != nullptr && i < count; ++i) {
+    switch (options[i]) {
+      case CU_JIT_WALL_TIME:
+      case CU_JIT_INFO_LOG_BUFFER:
+      case CU_JIT_INFO_LOG_BUFFER_SIZE_BYTES:
+      case CU_JIT_ERROR_LOG_BUFFER:
+      case CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES:
+      case CU_JIT_LOG_VERBOSE: break;
+      case CU_JIT_GLOBAL_SYMBOL_NAMES:
+      case CU_JIT_GLOBAL_SYMBOL_ADDRESSES:
+      case CU_JIT_REFERENCED_KERNEL_NAMES:
+      case CU_JIT_REFERENCED_VARIABLE_NAMES: request.has_host_options = true; break;
+      default:
+        request.has_host_options |= options[i] >= CU_JIT_NUM_OPTIONS;
+        request.options.push_back({options[i], address_of(values[i]) & UINT32_MAX});
+    }
+  }
+}
+
+void read_library_options(load_request& request, unsigned count, const CUlibraryOption* options,
+                          void* const* values) {
+  for (unsigned i = 0; options != nullptr && values != nullptr && i < count; ++i) {
+    if (options[i] == CU_LIBRARY_BINARY_IS_PRESERVED) continue;
+    const auto* table = static_cast<const CUlibraryHostUniversalFunctionAndDataTable*>(values[i]);
+    const bool is_empty_table = options[i] == CU_LIBRARY_HOST_UNIVERSAL_FUNCTION_AND_DATA_TABLE &&
+                                (table == nullptr || table->functionWindowSize + table->dataWindowSize == 0);
+    request.has_host_options |= !is_empty_table;
+  }
+}
+
+// An image that Medusa cannot read is the driver's to judge. A stage that needs it will say so.
+template <typename Handle>
+CUresult load(const call_site& site, Handle* handle, load_request request, const driver_call& call) {
+  session& medusa = session::using_cuda();
+  if (handle == nullptr || (request.image == nullptr && request.file.empty())) return call();
+  request.caller = site.caller;
+  request.scope = session::scope();
+  try {
+    if (void* adopted = medusa.process.modules.adopt(request)) {
+      *handle = static_cast<Handle>(adopted);
+      return CUDA_SUCCESS;
+    }
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  const CUresult status = call();
+  try {
+    if (status == CUDA_SUCCESS && medusa.is_tracking() && !is_called_by_nccl(site.caller))
+      medusa.process.modules.add(*handle, request);
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return status;
+}
+
+observations& seen() { return session::using_cuda().recording()->seen(); }
+
+}  // namespace
+
+CUresult on_load_module_file(const original<PFN_cuModuleLoad_v2000>& real, CUmodule* module,
+                             const char* path) {
+  return load(real, module, {.file = path != nullptr ? path : ""}, [&] { return real.call(module, path); });
+}
+
+CUresult on_load_module(const original<PFN_cuModuleLoadData_v2000>& real, CUmodule* module,
+                        const void* image) {
+  return load(real, module, {load_call::module_data, image}, [&] { return real.call(module, image); });
+}
+
+CUresult on_load_fatbin(const original<PFN_cuModuleLoadFatBinary_v2000>& real, CUmodule* module,
+                        const void* image) {
+  return load(real, module, {load_call::module_fatbin, image}, [&] { return real.call(module, image); });
+}
+
+CUresult on_load_module_with_options(const original<PFN_cuModuleLoadDataEx_v2010>& real, CUmodule* module,
+                                     const void* image, unsigned count, CUjit_option* options,
+                                     void** values) {
+  load_request request{load_call::module_data_with_options, image};
+  read_options(request, count, options, values);
+  return load(real, module, request, [&] { return real.call(module, image, count, options, values); });
+}
+
+CUresult on_load_library(const original<PFN_cuLibraryLoadData_v12000>& real, CUlibrary* library,
+                         const void* image, CUjit_option* options, void** values, unsigned count,
+                         CUlibraryOption* library_options, void** library_values, unsigned library_count) {
+  load_request request{load_call::library_data, image};
+  read_options(request, count, options, values);
+  read_library_options(request, library_count, library_options, library_values);
+  return load(real, library, request, [&] {
+    return real.call(library, image, options, values, count, library_options, library_values, library_count);
+  });
+}
+
+CUresult on_load_library(const original<PFN_cuLibraryLoadFromFile_v12000>& real, CUlibrary* library,
+                         const char* path, CUjit_option* options, void** values, unsigned count,
+                         CUlibraryOption* library_options, void** library_values, unsigned library_count) {
+  load_request request{.call = load_call::library_data, .file = path != nullptr ? path : ""};
+  read_options(request, count, options, values);
+  read_library_options(request, library_count, library_options, library_values);
+  return load(real, library, request, [&] {
+    return real.call(library, path, options, values, count, library_options, library_values, library_count);
+  });
+}
+
+CUresult on_library_module(const original<PFN_cuLibraryGetModule_v12000>& real, CUmodule* module,
+                           CUlibrary library) {
+  const CUresult status = real.call(module, library);
+  if (status == CUDA_SUCCESS) seen().note_library_part(*module, {library, current_context()});
+  return status;
+}
+
+CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real, CUfunction* function,
+                            CUkernel kernel) {
+  const CUresult status = real.call(function, kernel);
+  CUlibrary library = nullptr;
+  CUmodule module = nullptr;
+  if (status != CUDA_SUCCESS || MEDUSA_TRY(cuKernelGetLibrary, &library, kernel) != CUDA_SUCCESS)
+    return status;
+  const library_part part{library, current_context()};
+  seen().note_library_part(*function, part);
+  if (MEDUSA_TRY(cuFuncGetModule, &module, *function) == CUDA_SUCCESS) seen().note_library_part(module, part);
+  return status;
+}
+
+bool may_unload(void* module_or_library) {
+  return session::using_cuda().process.modules.release(module_or_library);
+}
+
+void note_global(void* module_or_library, const char* name, CUdeviceptr address, std::size_t size) {
+  seen().note_global(module_or_library, {name, {address, size}});
+}
+
+}  // namespace medusa

@@ -1,0 +1,199 @@
+#include "interpose/session.hpp"
+
+#include <pthread.h>
+
+#include "interpose/mode.hpp"
+#include "support/scope_exit.hpp"
+#include "support/settings.hpp"
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+constinit thread_local std::uint32_t thread_scope = 0;
+
+template <typename... Arguments>
+[[noreturn]] void out_of_order(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  throw api_failure(MEDUSA_INVALID_STATE, fmt::format(format, std::forward<Arguments>(arguments)...));
+}
+
+}  // namespace
+
+session::session() {
+  const std::string journal = settings::text(settings::journal);
+  if (!journal.empty()) process.modules.keep_images();
+  if (current_mode() == mode::record) {
+    recorder_.emplace(process, journal);
+  } else {
+    restorer_.emplace(process,
+                      restore_options{settings::text(settings::archive), settings::is_on(settings::strict),
+                                      settings::text(settings::report), journal});
+  }
+}
+
+session& session::get() {
+  static session& only = *new session();
+  return only;
+}
+
+session& session::using_cuda() {
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, turn_off);
+  return get();
+}
+
+std::uint32_t session::scope() { return thread_scope; }
+
+bool session::prepare_memory() {
+  if (recorder_) {
+    recorder_->prepare_memory();
+  } else {
+    restorer_->source().prepare();
+  }
+  return process.memory.is_serving();
+}
+
+void session::set_config(const std::string& key, const std::string& value) {
+  const std::lock_guard lock(mutex_);
+  if (scope() != 0) {
+    if (stage_recorder* stage = recording_stage())
+      stage->refuse(fmt::format("it sets config {} after it has begun", in_quotes(key)));
+    out_of_order("config {} is set inside stage {}, which a restore skips; set it before", in_quotes(key),
+                 in_quotes(*open_stage_));
+  }
+  process.declared.config[key] = value;
+  ++process.declared.version;
+}
+
+void session::name_buffer(const std::string& name, range addresses) {
+  const std::lock_guard lock(mutex_);
+  if (stage_recorder* stage = recording_stage()) stage->note_name({name, addresses});
+  if (std::exchange(process.declared.buffers[name], addresses) != addresses) ++process.declared.version;
+}
+
+void session::bind_event(const std::string& name, CUevent event) {
+  const std::lock_guard lock(mutex_);
+  if (scope() != 0) {
+    if (stage_recorder* stage = recording_stage())
+      stage->refuse(fmt::format("it binds event {} after it has begun", in_quotes(name)));
+    out_of_order("event {} is bound inside stage {}, which a restore skips; bind it before", in_quotes(name),
+                 in_quotes(*open_stage_));
+  }
+  process.declared.events[name] = event;
+}
+
+void session::set_ranks(const rank_group& ranks) {
+  const std::lock_guard lock(mutex_);
+  rank_group& current = process.declared.ranks;
+  const bool is_same = ranks.rank == current.rank && ranks.world_size == current.world_size;
+  if (!is_same && stages_begun_ != 0) out_of_order("the ranks cannot change once a stage has begun");
+  if (!is_same && current.world_size != 1)
+    out_of_order("this process is already rank {} of {}", current.rank, current.world_size);
+  if (!is_same) process.memory.disown_live();
+  current = ranks;
+  rank_ = ranks.rank;
+  if (restorer_) restorer_->source().set_ranks(ranks.rank, ranks.world_size);
+}
+
+bool session::begin_stage(const std::string& name, const void* caller) {
+  const std::lock_guard lock(mutex_);
+  if (open_stage_)
+    out_of_order("stage {} cannot begin while stage {} is open: stages do not nest", in_quotes(name),
+                 in_quotes(*open_stage_));
+  // Exit handlers run last to first, so this one stops the builder before the driver shuts down.
+  if (stages_begun_ == 0) {
+    static_cast<void>(using_cuda());
+    std::atexit([] {
+      if (current_mode() != mode::off) get().at_exit();
+    });
+  }
+  const std::uint32_t number = stages_begun_++;
+  open_stage_ = name;
+  values_ = {};
+  stage_keys_.clear();
+  scope_exit close([&] { open_stage_.reset(); });
+
+  const restored_stage* restored = nullptr;
+  if (recorder_) {
+    recorder_->begin_stage(name, number, caller);
+  } else {
+    restored = restorer_->begin_stage(name, number);
+  }
+  is_restored_ = restored != nullptr;
+  if (is_restored_) {
+    for (const graph_entry& one : restored->record.graphs) stage_keys_.push_back(one.key);
+    for (const value_record& one : restored->record.values) stage_keys_.push_back(one.key);
+    keys_.insert(stage_keys_.begin(), stage_keys_.end());
+  }
+  close.dismiss();
+  thread_scope = number + 1;
+  return is_restored_;
+}
+
+void session::require_own_stage() const {
+  if (!open_stage_) out_of_order("no stage is open");
+  if (scope() == 0) out_of_order("stage {} belongs to another thread", in_quotes(*open_stage_));
+}
+
+void session::claim_key(const std::string& key) {
+  if (!keys_.insert(key).second)
+    throw api_failure(MEDUSA_INVALID_ARGUMENT, fmt::format("key {} has been used already", in_quotes(key)));
+  stage_keys_.push_back(key);
+}
+
+// A program may do a restored stage's work all the same. What it puts then is not needed.
+void session::put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  if (is_restored_) return;
+  claim_key(key);
+  if (stage_recorder* stage = recording_stage()) stage->put_graph(key, graph, instantiate_flags);
+}
+
+void session::put_value(const std::string& key, std::string_view bytes) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  if (is_restored_) return;
+  claim_key(key);
+  values_ = chain(chain(values_, key), bytes);
+  if (stage_recorder* stage = recording_stage()) stage->put_value(key, bytes);
+}
+
+void session::end_stage(bool succeeded) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  thread_scope = 0;
+  open_stage_.reset();
+  if (!succeeded) {
+    for (const std::string& key : stage_keys_) keys_.erase(key);
+  }
+  if (recorder_) {
+    recorder_->end_stage(succeeded, values_);
+  } else {
+    restorer_->end_stage(succeeded, values_);
+  }
+}
+
+void session::ready() {
+  const std::lock_guard lock(mutex_);
+  if (open_stage_)
+    out_of_order("the program cannot be ready while stage {} is open", in_quotes(*open_stage_));
+  if (recorder_) {
+    recorder_->ready();
+  } else {
+    restorer_->ready();
+  }
+}
+
+void session::at_exit() {
+  try {
+    if (graph_library* graphs = library()) graphs->stop();
+    // Another thread may be waiting in a vote.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (lock && recorder_) recorder_->at_exit();
+    if (lock && restorer_) restorer_->at_exit();
+  } catch (const std::exception& failure) {
+    log_line(failure.what());
+  }
+}
+
+}  // namespace medusa

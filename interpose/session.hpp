@@ -1,0 +1,77 @@
+// Medusa in one process: it joins the C API and the hooks to a recorder or a restorer.
+#pragma once
+
+#include <medusa/medusa.h>
+
+#include <unordered_set>
+
+#include "capture/recorder.hpp"
+#include "restore/restorer.hpp"
+
+namespace medusa {
+
+// A call of the C API that fails with this status.
+class api_failure : public error {
+ public:
+  api_failure(medusa_status status, const std::string& message) : error(message), status_(status) {}
+  [[nodiscard]] medusa_status status() const { return status_; }
+
+ private:
+  medusa_status status_;
+};
+
+class session {
+ public:
+  // Made at first use and never destroyed, so that there is nothing to do at load or at exit.
+  [[nodiscard]] static session& get();
+
+  // ---- For the hooks. Safe on several threads.
+  process_state process;
+
+  // The same as `get`. A fork after this turns Medusa off in the child, which cannot use CUDA either.
+  [[nodiscard]] static session& using_cuda();
+  // 0, or 1 + the number of the stage that this thread has open.
+  [[nodiscard]] static std::uint32_t scope();
+  [[nodiscard]] std::uint32_t rank() const { return rank_; }
+  // Whether a stage may yet need the allocations and modules that come now.
+  [[nodiscard]] bool is_tracking() const { return recorder_ || restorer_->is_active(); }
+  // Call with a GPU known. Whether allocations come from the fixed range.
+  [[nodiscard]] bool prepare_memory();
+  // These three may be null. The stage is this thread's.
+  [[nodiscard]] recorder* recording() { return recorder_ ? &*recorder_ : nullptr; }
+  [[nodiscard]] stage_recorder* recording_stage() {
+    return scope() != 0 && recorder_ ? recorder_->open_stage() : nullptr;
+  }
+  [[nodiscard]] graph_library* library() const { return restorer_ ? restorer_->library() : nullptr; }
+
+  // ---- For the C API, with its arguments checked.
+  void set_config(const std::string& key, const std::string& value);
+  void name_buffer(const std::string& name, range addresses);
+  void bind_event(const std::string& name, CUevent event);
+  void set_ranks(const rank_group& ranks);
+  [[nodiscard]] bool begin_stage(const std::string& name, const void* caller);
+  void put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags);
+  void put_value(const std::string& key, std::string_view bytes);
+  void end_stage(bool succeeded);
+  void ready();
+
+ private:
+  session();
+  void require_own_stage() const;
+  void claim_key(const std::string& key);
+  void at_exit();
+
+  std::optional<recorder> recorder_;
+  std::optional<restorer> restorer_;
+  std::atomic<std::uint32_t> rank_ = 0;
+
+  std::recursive_mutex mutex_;  // the program's all-gather runs under it, and may call the API
+  std::uint32_t stages_begun_ = 0;
+  std::optional<std::string> open_stage_;
+  bool is_restored_ = false;
+  digest values_;
+  std::unordered_set<std::string> keys_;
+  std::vector<std::string> stage_keys_;
+};
+
+}  // namespace medusa

@@ -1,0 +1,43 @@
+#include "interpose/write_hooks.hpp"
+
+#include "interpose/session.hpp"
+
+namespace medusa {
+namespace {
+
+stage_recorder* stage_of(const call_site& site) {
+  stage_recorder* stage = session::using_cuda().recording_stage();
+  return stage != nullptr && !is_called_by_nccl(site.caller) ? stage : nullptr;
+}
+
+}  // namespace
+
+CUresult note_write(const call_site& site, CUresult status, const written_box& box) {
+  if (stage_recorder* stage = stage_of(site); stage != nullptr && status == CUDA_SUCCESS)
+    stage->note_write(box);
+  return status;
+}
+
+CUresult note_write(const call_site& site, CUresult status, const written_box& box, CUstream stream) {
+  stage_recorder* stage = stage_of(site);
+  if (stage == nullptr || status != CUDA_SUCCESS) return status;
+  stage->attempt([&] {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    if (site.stream(stream) != CU_STREAM_LEGACY)
+      MEDUSA_CUDA(cuStreamIsCapturing, site.stream(stream), &capture);
+    if (capture == CU_STREAM_CAPTURE_STATUS_NONE) stage->note_write(box);
+  });
+  return status;
+}
+
+void note_unrepeatable(const call_site& site) {
+  if (stage_recorder* stage = stage_of(site))
+    stage->refuse(fmt::format("it calls {}, whose effect Medusa cannot repeat", site.name));
+}
+
+void note_opaque_handle(const call_site& site) {
+  session::using_cuda().recording()->refuse_all(
+      fmt::format("the program has called {}, and Medusa cannot find such handles in arguments", site.name));
+}
+
+}  // namespace medusa

@@ -1,0 +1,15 @@
+add_library(
+  medusa_restore STATIC
+  archive_choice.cpp
+  checks.cpp
+  collective_graph.cpp
+  graph_builder.cpp
+  graph_library.cpp
+  installation.cpp
+  miss.cpp
+  nodes.cpp
+  report.cpp
+  restorer.cpp
+  source.cpp
+  watchdog.cpp)
+target_link_libraries(medusa_restore PUBLIC medusa_runtime PRIVATE medusa::json)

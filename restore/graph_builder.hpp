@@ -1,0 +1,38 @@
+// Turns saved graphs into executable ones. For one thread at a time.
+//
+// Adding nodes costs far more than rewriting their parameters, so there is one CUgraph for each shape,
+// which is rewritten and instantiated for each of its members. cuGraphExecUpdate is no shortcut: it
+// leaves an executable graph slower for good, and ignores node attributes.
+#pragma once
+
+#include <map>
+
+#include "restore/nodes.hpp"
+#include "runtime/devices.hpp"
+#include "serialization/graph_store.hpp"
+
+namespace medusa {
+
+[[nodiscard]] CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, device_table& devices,
+                                      std::uint32_t device);
+
+class graph_builder {
+ public:
+  graph_builder(const chunk_source& chunks, device_table& devices) : reader_(chunks), devices_(devices) {}
+
+  [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry);
+  [[nodiscard]] CUgraph copy(const restored_stage& stage, const graph_entry& entry);
+
+  [[nodiscard]] bool has_builder_graphs() const { return !by_shape_.empty(); }
+  void drop_builder_graphs() { by_shape_.clear(); }
+
+ private:
+  // Valid until the next call.
+  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry);
+
+  graph_reader reader_;
+  device_table& devices_;
+  std::map<std::pair<chunk_id, std::uint32_t>, built_graph> by_shape_;
+};
+
+}  // namespace medusa

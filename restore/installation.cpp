@@ -1,0 +1,275 @@
+#include "restore/installation.hpp"
+
+#include <algorithm>
+#include <ranges>
+
+#include "restore/miss.hpp"
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+bool is_import(const allocation_record& record) { return record.key.group.kind == memory_kind::imported; }
+
+// Another stage or the program may have set a higher limit, and still need it.
+int merged(CUfunction_attribute which, int current, int recorded) {
+  const bool only_rises = which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
+                          which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
+  return only_rises ? std::max(current, recorded) : recorded;
+}
+
+}  // namespace
+
+stage_installation::stage_installation(process_state& process, const chunk_source& chunks,
+                                       stage_record record, std::uint32_t scope)
+    : process_(process),
+      chunks_(chunks),
+      scope_(scope),
+      stage_(std::make_shared<restored_stage>(restored_stage{std::move(record)})),
+      record_(stage_->record) {
+  for (std::uint32_t device = 0; device < record_.devices.size(); ++device) {
+    stage_->contexts.push_back(process_.devices.has_context(device) ? process_.devices.context(device)
+                                                                    : nullptr);
+  }
+}
+
+stage_installation::~stage_installation() {
+  for (const std::function<void()>& step : std::views::reverse(undo_)) {
+    try {
+      step();
+    } catch (const std::exception& failure) {
+      log_line(std::string("part of a restore could not be undone: ") + failure.what());
+    }
+  }
+}
+
+bool stage_installation::has_imports() const { return std::ranges::any_of(record_.allocations, is_import); }
+
+bool stage_installation::has_exports() const {
+  return std::ranges::any_of(record_.allocations, &allocation_record::exported) ||
+         std::ranges::any_of(record_.dependencies, &allocation_record::exported);
+}
+
+void stage_installation::install() {
+  const context_scope scope(process_.devices.context(record_.device));
+  find_communicators();
+  load_modules();
+  find_events();
+  find_kernels();
+  find_globals();
+  allocate();
+  write_contents();
+  for (const value_record& value : record_.values) {
+    stage_->apply(value.patches, stage_->values.emplace_back(get_blob(chunks_, value.bytes)));
+  }
+}
+
+void stage_installation::find_events() {
+  for (const event_record& event : record_.events) {
+    CUevent handle = nullptr;
+    if (event.name.empty()) {
+      const context_scope scope(process_.devices.context(event.device));
+      MEDUSA_CUDA(cuEventCreate, &handle, event.flags);
+      undo_.emplace_back([handle] { MEDUSA_CLEAN(cuEventDestroy, handle); });
+    } else {
+      const auto bound = process_.declared.events.find(event.name);
+      if (bound == process_.declared.events.end())
+        missed(reason::event_unbound, "event {} has not been bound", in_quotes(event.name));
+      handle = bound->second;
+    }
+    stage_->events.push_back(handle);
+  }
+}
+
+void stage_installation::find_communicators() {
+  for (const communicator_record& wanted : record_.communicators) {
+    ncclComm_t found = process_.communicators.find(wanted);
+    if (found == nullptr) {
+      missed(reason::communicator_changed, "it needs NCCL communicator {} of the process, as rank {} of {}",
+             wanted.number, wanted.rank, wanted.size);
+    }
+    stage_->communicators.push_back(found);
+  }
+}
+
+void stage_installation::load_modules() {
+  for (const module_record& wanted : record_.modules) {
+    module_pointer module = process_.modules.find(wanted);
+    if (!module && wanted.parts.empty()) {
+      missed(reason::module_missing,
+             "the program has not loaded the image of {} from {} that its graphs use, or the image has been "
+             "rebuilt",
+             count_text(wanted.image_size, "byte"), in_quotes(wanted.origin));
+    }
+    if (!module) {
+      std::vector<std::string> parts;
+      parts.reserve(wanted.parts.size());
+      for (const blob& part : wanted.parts) parts.push_back(get_blob(chunks_, part));
+      module = process_.modules.load(wanted,
+                                     std::make_shared<owned_image>(wanted.wrapper_version, std::move(parts)));
+      undo_.emplace_back([this, module] { process_.modules.unload(module); });
+    }
+    modules_.push_back(module);
+  }
+}
+
+void stage_installation::find_kernels() {
+  for (const kernel_record& wanted : record_.kernels) {
+    const context_scope scope(process_.devices.context(wanted.device));
+    const loaded_module& module = *modules_.at(wanted.module);
+    restored_stage::kernel found;
+    if (module.is_library()) {
+      MEDUSA_CUDA(cuLibraryGetKernel, &found.in_library, static_cast<CUlibrary>(module.handle),
+                  wanted.name.c_str());
+      MEDUSA_CUDA(cuKernelGetFunction, &found.function, found.in_library);
+    } else {
+      MEDUSA_CUDA(cuModuleGetFunction, &found.function, static_cast<CUmodule>(module.handle),
+                  wanted.name.c_str());
+    }
+    set_attributes(wanted, found);
+    stage_->kernels.push_back(found);
+  }
+}
+
+// A kernel's function does not inherit its attributes, so both are set.
+void stage_installation::set_attributes(const kernel_record& record, const restored_stage::kernel& kernel) {
+  const CUdevice ordinal = process_.devices.at(record.device).ordinal;
+  for (const function_attribute& attribute : record.attributes) {
+    const auto which = static_cast<CUfunction_attribute>(attribute.attribute);
+    const auto recorded = static_cast<int>(attribute.value);
+    int current = 0;
+    if (kernel.in_library != nullptr) {
+      MEDUSA_CUDA(cuKernelGetAttribute, &current, which, kernel.in_library, ordinal);
+      if (const int value = merged(which, current, recorded); value != current) {
+        MEDUSA_CUDA(cuKernelSetAttribute, which, value, kernel.in_library, ordinal);
+        undo_.emplace_back(
+            [=] { MEDUSA_CLEAN(cuKernelSetAttribute, which, current, kernel.in_library, ordinal); });
+      }
+    }
+    MEDUSA_CUDA(cuFuncGetAttribute, &current, which, kernel.function);
+    if (const int value = merged(which, current, recorded); value != current) {
+      MEDUSA_CUDA(cuFuncSetAttribute, kernel.function, which, value);
+      undo_.emplace_back([=] { MEDUSA_CLEAN(cuFuncSetAttribute, kernel.function, which, current); });
+    }
+  }
+}
+
+void stage_installation::find_globals() {
+  for (const global_record& wanted : record_.globals) {
+    const std::optional<range> found =
+        process_.modules.find_global(*modules_.at(wanted.module), wanted.name, wanted.device);
+    if (!found || found->size != wanted.size)
+      missed(reason::module_missing, "its module has no global {} of {}", in_quotes(wanted.name),
+             count_text(wanted.size, "byte"));
+    stage_->globals.push_back(found->address);
+  }
+}
+
+void stage_installation::allocate() {
+  for (const allocation_record& made : record_.allocations) {
+    if (is_import(made)) continue;
+    process_.memory.recreate(
+        made, made.key.group.kind == memory_kind::device ? made.key.group.device : record_.device);
+    undo_.emplace_back([this, address = made.address] { process_.memory.discard(address); });
+  }
+  for (const mapping_record& mapping : record_.mappings) map(mapping);
+  for (const allocation_record& needed : record_.dependencies) {
+    if (needed.exported) process_.memory.mark_exported(needed.address);
+  }
+}
+
+void stage_installation::map(const mapping_record& mapping) {
+  const range addresses = mapping.addresses;
+  CUmemAllocationProp properties{
+      .type = CU_MEM_ALLOCATION_TYPE_PINNED,
+      .requestedHandleTypes = static_cast<CUmemAllocationHandleType>(mapping.handle_types),
+      .location = {CU_MEM_LOCATION_TYPE_DEVICE, process_.devices.at(mapping.device).ordinal}};
+  mapping.allocation_flags.copy(reinterpret_cast<char*>(&properties.allocFlags),
+                                sizeof properties.allocFlags);
+  if (!process_.mappings.inside(addresses).empty()) {
+    missed(reason::buffer_changed, "it maps memory at {:#x}, where the program has mapped some already",
+           addresses.address);
+  }
+  CUmemGenericAllocationHandle handle = 0;
+  MEDUSA_CUDA(cuMemCreate, &handle, addresses.size, &properties, 0);
+  const CUresult status = MEDUSA_TRY(cuMemMap, addresses.address, addresses.size, 0, handle, 0);
+  MEDUSA_CLEAN(cuMemRelease, handle);  // the mapping keeps the memory, so unmapping it frees it
+  check_status("cuMemMap", status);
+  process_.mappings.add(addresses, scope_);
+  undo_.emplace_back([this, addresses] {
+    MEDUSA_CLEAN(cuMemUnmap, addresses.address, addresses.size);
+    process_.mappings.remove(addresses);
+  });
+  for (const access_record& access : mapping.access) {
+    const CUmemAccessDesc granted{{CU_MEM_LOCATION_TYPE_DEVICE, process_.devices.at(access.device).ordinal},
+                                  static_cast<CUmemAccess_flags>(access.flags)};
+    MEDUSA_CUDA(cuMemSetAccess, addresses.address, addresses.size, &granted, 1);
+  }
+}
+
+std::uint32_t stage_installation::device_of(const place& where) const {
+  return where.global != 0 ? record_.globals.at(where.global - 1).device : process_.device_of(where.address);
+}
+
+void stage_installation::keep_for_undo(std::uint32_t device, range addresses) {
+  undo_.emplace_back(
+      [this, device, address = addresses.address, before = process_.devices.read(device, addresses)] {
+        process_.devices.write(device, address, before);
+      });
+}
+
+void stage_installation::write_contents() {
+  // What the program has queued for these buffers must come first, as it would before the stage's work.
+  if (!record_.copies.empty() || std::ranges::any_of(record_.contents, &contents_record::earlier))
+    process_.settle();
+  for (const replayed_copy& copy : record_.copies) {
+    const std::uint32_t device = device_of(copy.to);
+    keep_for_undo(device, {stage_->address(copy.to), copy.size});
+    process_.devices.copy(device, stage_->address(copy.to), {stage_->address(copy.from), copy.size});
+  }
+  for (const contents_record& piece : record_.contents) {
+    std::string bytes = get_contents(chunks_, piece);
+    stage_->apply(piece.patches, bytes);
+    std::string_view rest = bytes;
+    for (const region& one : piece.regions) {
+      const std::uint32_t device = device_of(one.start);
+      if (piece.earlier) keep_for_undo(device, {stage_->address(one.start), one.size});
+      process_.devices.write(device, stage_->address(one.start), rest.substr(0, one.size));
+      rest.remove_prefix(one.size);
+    }
+  }
+}
+
+void stage_installation::open_imports(const std::vector<ballot>& ballots) {
+  for (const allocation_record& made : record_.allocations) {
+    if (!is_import(made)) continue;
+    try {
+      if (made.peer_rank >= ballots.size() || ballots[made.peer_rank].peer_token == 0)
+        fail("it exports nothing");
+      process_.peers.reopen(made, ballots[made.peer_rank].peer_token);
+    } catch (const driver_error&) {
+      throw;
+    } catch (const error& failure) {
+      missed(reason::buffer_changed, "the buffer at {:#x} of rank {} cannot be opened: {}", made.peer_address,
+             made.peer_rank, failure.what());
+    }
+    undo_.emplace_back([this, address = made.address] { process_.memory.discard(address); });
+  }
+}
+
+std::shared_ptr<const restored_stage> stage_installation::commit() {
+  undo_.clear();
+  for (const module_pointer& module : modules_) process_.modules.keep_for_graphs(module);
+  for (const auto* records : {&record_.dependencies, &record_.allocations}) {
+    for (const allocation_record& one : *records) {
+      for (const range& scratch : one.scratch) process_.memory.mark_scratch(scratch);
+    }
+  }
+  for (const named_buffer& named : record_.new_names) {
+    process_.declared.buffers[named.name] = named.addresses;
+    ++process_.declared.version;
+  }
+  return stage_;
+}
+
+}  // namespace medusa

@@ -1,0 +1,53 @@
+// Puts into the process what a skipped stage would have left there, all but its graphs.
+// Unless it is committed, it takes everything out again.
+#pragma once
+
+#include <functional>
+
+#include "restore/restored_stage.hpp"
+#include "runtime/process.hpp"
+#include "serialization/chunks.hpp"
+
+namespace medusa {
+
+class stage_installation {
+ public:
+  stage_installation(process_state& process, const chunk_source& chunks, stage_record record,
+                     std::uint32_t scope);
+  ~stage_installation();
+  stage_installation(const stage_installation&) = delete;
+  stage_installation& operator=(const stage_installation&) = delete;
+
+  [[nodiscard]] const restored_stage& stage() const { return *stage_; }
+  [[nodiscard]] const std::vector<module_pointer>& modules() const { return modules_; }
+  [[nodiscard]] bool has_imports() const;
+  [[nodiscard]] bool has_exports() const;
+
+  // All that needs no other rank.
+  void install();
+  void open_imports(const std::vector<ballot>& ballots);
+  [[nodiscard]] std::shared_ptr<const restored_stage> commit();
+
+ private:
+  void find_events();
+  void find_communicators();
+  void load_modules();
+  void find_kernels();
+  void set_attributes(const kernel_record& record, const restored_stage::kernel& kernel);
+  void find_globals();
+  void allocate();
+  void map(const mapping_record& mapping);
+  void write_contents();
+  [[nodiscard]] std::uint32_t device_of(const place& where) const;
+  void keep_for_undo(std::uint32_t device, range addresses);
+
+  process_state& process_;
+  const chunk_source& chunks_;
+  std::uint32_t scope_;
+  std::shared_ptr<restored_stage> stage_;
+  const stage_record& record_;
+  std::vector<module_pointer> modules_;
+  std::vector<std::function<void()>> undo_;  // run last to first
+};
+
+}  // namespace medusa

@@ -1,0 +1,62 @@
+// Why a stage that the archive holds cannot be restored.
+#pragma once
+
+#include <string>
+
+#include "support/error.hpp"
+
+namespace medusa {
+
+// Their names are the reason codes of reports, so they never change. docs/reference.md lists them.
+#define MEDUSA_MISS_REASONS(X) \
+  X(archive_missing)           \
+  X(archive_damaged)           \
+  X(archive_version)           \
+  X(gpu_changed)               \
+  X(driver_changed)            \
+  X(ranks_changed)             \
+  X(config_changed)            \
+  X(program_changed)           \
+  X(library_changed)           \
+  X(module_missing)            \
+  X(buffer_changed)            \
+  X(name_changed)              \
+  X(event_unbound)             \
+  X(communicator_changed)      \
+  X(stage_changed)             \
+  X(earlier_miss)              \
+  X(range_taken)               \
+  X(out_of_memory)             \
+  X(driver_error)              \
+  X(peer_miss)                 \
+  X(restore_failed)
+
+enum class reason {
+#define MEDUSA_ENUMERATOR(name) name,
+  MEDUSA_MISS_REASONS(MEDUSA_ENUMERATOR)
+#undef MEDUSA_ENUMERATOR
+};
+
+[[nodiscard]] const char* code_of(reason why);
+
+class miss : public error {
+ public:
+  miss(reason why, const std::string& difference) : error(difference), why_(why) {}
+
+  // What the exception being handled means for a stage.
+  [[nodiscard]] static miss from_current_exception();
+
+  [[nodiscard]] reason why() const { return why_; }
+  // The difference, and what to do about it.
+  [[nodiscard]] std::string message() const;
+
+ private:
+  reason why_;
+};
+
+template <typename... Arguments>
+[[noreturn]] void missed(reason why, fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  throw miss(why, fmt::format(format, std::forward<Arguments>(arguments)...));
+}
+
+}  // namespace medusa

@@ -1,0 +1,287 @@
+#include "restore/restorer.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "restore/watchdog.hpp"
+#include "support/settings.hpp"
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+// Why this rank, which has no miss of its own, cannot go ahead with the others.
+std::optional<miss> objection(const ballot& own, const std::vector<ballot>& ballots) {
+  for (std::size_t rank = 0; rank < ballots.size(); ++rank) {
+    const ballot& other = ballots[rank];
+    const auto because = [&](const char* what) {
+      return miss(reason::peer_miss, fmt::format("rank {} {}", rank, what));
+    };
+    if (other.stage != own.stage) return because("began another stage");
+    if (other.position == stance::recording) return because("is running under `medusa capture`");
+    if (other.position != stance::can_restore && other.position != stance::always_runs)
+      return because("cannot restore it; its log says why");
+    if (own.position == stance::can_restore && other.position == stance::can_restore &&
+        other.capture_id != own.capture_id) {
+      return because("has an archive from another capture");
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+restorer::restorer(process_state& process, restore_options options)
+    : process_(process),
+      options_(std::move(options)),
+      source_(process, options_.archive),
+      checker_(process),
+      collectives_(process),
+      is_active_(!options_.archive.empty()) {}
+
+void restorer::prepare(const std::string& name, std::uint32_t number, attempt& tried) {
+  if (earlier_) throw miss(*earlier_);
+  const bool has_gpu = process_.devices.current().has_value() || process_.devices.has_context(0);
+  if (has_gpu) {
+    report_.machine = report_.machine.gpu.empty() ? process_.machine() : report_.machine;
+    const rank_record& rank = source_.require();
+    tried.own.capture_id = rank.capture_id;
+    recorded_stages_ = rank.stages.size();
+    if (number < rank.stages.size()) entry_ = rank.stages[number];
+  } else {
+    entry_ = source_.peek(number);
+  }
+  if (!entry_ && is_ready_)
+    entry_ = stage_entry{name, "it begins after medusa_ready, where the capture ended"};
+  if (!entry_) missed(reason::stage_changed, "the capture ended after {}", count_text(number, "stage"));
+  if (entry_->name != name)
+    missed(reason::stage_changed, "stage {} of the capture was {}", number + 1, in_quotes(entry_->name));
+  if (!entry_->always_runs.empty()) {
+    tried.own.position = stance::always_runs;
+    return;
+  }
+  if (!has_gpu) missed(reason::gpu_changed, "no CUDA context is current");
+  install(tried, number);
+  tried.own.position = stance::can_restore;
+}
+
+void restorer::install(attempt& tried, std::uint32_t number) {
+  const archive& file = source_.file();
+  stage_record record = get_stage(file, entry_->record);
+  checker_.check(file, record);
+  if (!owned_library_) library_ = &owned_library_.emplace(file, process_.devices);
+
+  const std::uint64_t held_before = process_.memory.held();
+  stage_installation& installation =
+      tried.installation.emplace(process_, file, std::move(record), number + 1);
+  installation.install();
+  const restored_stage& stage = installation.stage();
+  const std::uint64_t unbuilt = owned_library_->unbuilt_bytes(stage.contexts.at(stage.record.device));
+  checker_.check_room(*entry_, stage.record, held_before, graph_bytes(entry_->nodes) + unbuilt);
+
+  graph_reader reader(file);
+  for (const graph_entry& entry : stage.record.graphs) {
+    if (entry.has_collectives) tried.collective_graphs.push_back(reader.get(entry, stage.record));
+  }
+  if (!tried.collective_graphs.empty()) static_cast<void>(settings::number(settings::peer_timeout, 0));
+  if (installation.has_exports()) tried.own.peer_token = process_.peers.token();
+  tried.own.has_imports = installation.has_imports();
+}
+
+// Whether there is a second vote follows from the ballots alone, so all ranks hold it or none does.
+outcome restorer::agree(const std::string& name, attempt& tried) {
+  const rank_group& ranks = process_.declared.ranks;
+  const std::vector<ballot> ballots = ranks.vote(tried.own, name);
+  if (!tried.failure) tried.failure = objection(tried.own, ballots);
+  if (tried.failure) return outcome::miss;
+  if (std::ranges::count(ballots, stance::always_runs, &ballot::position) != 0) return outcome::always_runs;
+  if (std::ranges::none_of(ballots, &ballot::has_imports)) return outcome::restored;
+
+  try {
+    tried.installation->open_imports(ballots);
+  } catch (const std::exception&) {
+    tried.failure = miss::from_current_exception();
+    tried.own.position = stance::cannot_restore;
+  }
+  const std::vector<ballot> second = ranks.vote(tried.own, name);
+  if (!tried.failure) tried.failure = objection(tried.own, second);
+  return tried.failure ? outcome::miss : outcome::restored;
+}
+
+// The other ranks have restored by now, and wait for this one inside NCCL. There is no way back.
+std::vector<collective_exec> restorer::build_collective_graphs(const std::string& name, attempt& tried) {
+  const std::vector<graph_entry>& entries = restored_->record.graphs;
+  std::vector<collective_exec> built(entries.size());
+  if (tried.collective_graphs.empty()) return built;
+
+  const rank_group& ranks = process_.declared.ranks;
+  std::atomic<const graph_entry*> current = &entries.front();
+  const auto abandon = [&](std::string_view cause) {
+    ranks.abandon(name, fmt::format("issuing the NCCL calls of graph {}", in_quotes(current.load()->key)),
+                  cause);
+  };
+  try {
+    const std::uint64_t seconds = settings::number(settings::peer_timeout, 300);
+    watchdog timer(seconds, [&] {
+      abandon(fmt::format("nothing happened for {} s ({})", seconds, settings::peer_timeout));
+    });
+    const context_scope scope(restored_->contexts.at(restored_->record.device));
+    auto model = tried.collective_graphs.begin();
+    for (std::size_t i = 0; i < entries.size(); ++i) {
+      if (!entries[i].has_collectives) continue;
+      current = &entries[i];
+      collectives_.connect(*model, *restored_);
+      built[i].communicators = communicators_of(*model, *restored_);
+      built[i].exec = instantiate(collectives_.build(*model++, *restored_).get(), entries[i],
+                                  process_.devices, restored_->record.device);
+      timer.feed();
+    }
+  } catch (const std::exception& failure) {
+    abandon(failure.what());
+  }
+  return built;
+}
+
+void restorer::commit(const std::string& name, attempt& tried) {
+  restored_ = tried.installation->commit();
+  owned_library_->add(restored_, build_collective_graphs(name, tried));
+}
+
+const restored_stage* restorer::begin_stage(const std::string& name, std::uint32_t number) {
+  clock_ = {};
+  entry_.reset();
+  restored_.reset();
+  report_.rank = process_.declared.ranks.rank;
+  report_.world_size = process_.declared.ranks.world_size;
+
+  attempt tried{{stage_identity(name, number)}};
+  try {
+    if (!options_.journal.empty() && !journal_) audit_.emplace(process_, journal_.emplace(options_.journal));
+    if (journal_) memory_at_begin_ = process_.memory.snapshot();
+    prepare(name, number, tried);
+  } catch (const std::exception&) {
+    tried.failure = miss::from_current_exception();
+    tried.installation.reset();
+  }
+  stage_report& stage = report_.stages.emplace_back(stage_report{name, agree(name, tried)});
+  if (stage.result == outcome::restored) {
+    commit(name, tried);
+    stage.graphs = restored_->record.graphs.size();
+    if (audit_) modules_ = tried.installation->modules();
+  }
+  tried.installation.reset();
+  capture_id_ = tried.own.capture_id;
+  if (stage.result == outcome::always_runs)
+    stage.message = entry_->always_runs.empty() ? "it always runs on another rank" : entry_->always_runs;
+  stage.total_microseconds = stage.microseconds = clock_.microseconds();
+  if (tried.failure) announce(*tried.failure);
+  return restored_.get();
+}
+
+void restorer::announce(const miss& failure) {
+  deactivate();
+  stage_report& stage = report_.stages.back();
+  stage.why = failure.why();
+  stage.message = failure.message();
+  if (std::exchange(earlier_is_announced_, true)) return;
+  earlier_ = miss(reason::earlier_miss, fmt::format("stage {} was a miss", in_quotes(stage.name)));
+  if (options_.archive.empty() && !options_.strict) return;
+
+  const std::string rank = report_.world_size > 1 ? fmt::format("rank {}: ", report_.rank) : "";
+  if (!options_.strict)
+    return log_line(fmt::format("{}stage {} runs normally: {}", rank, in_quotes(stage.name), stage.message));
+  log_line(fmt::format("{}stage {} cannot be restored, which ends a strict start: {}", rank,
+                       in_quotes(stage.name), stage.message));
+  finish_report();
+  _exit(settings::fatal_status);
+}
+
+// What the program allocates and loads from now on is the driver's business alone.
+void restorer::deactivate() {
+  is_active_ = false;
+  process_.memory.stop();
+}
+
+void restorer::end_stage(bool succeeded, const digest& values) {
+  stage_report& stage = report_.stages.back();
+  stage.total_microseconds = clock_.microseconds();
+  if (restored_ && !succeeded) owned_library_->withdraw(*restored_);
+  if (!earlier_ && entry_ && report_.stages.size() <= recorded_stages_) {
+    const char* difference = nullptr;
+    if (succeeded == entry_->discarded) {
+      difference =
+          succeeded ? "succeeded, and had failed at capture" : "failed, and had succeeded at capture";
+    } else if (!restored_ && values != entry_->values) {
+      difference = "put other values than at capture";
+    }
+    if (difference != nullptr) {
+      earlier_ = miss(reason::earlier_miss, fmt::format("stage {} {}", in_quotes(stage.name), difference));
+      deactivate();
+    }
+  }
+  if (journal_) check_stage();
+  if (report_.stages.size() >= recorded_stages_) deactivate();
+}
+
+// The second start of a capture builds every graph, so that one which cannot be built shows offline.
+void restorer::check_stage() {
+  const stage_report& stage = report_.stages.back();
+  stage_checked checked{stage.name, code_of(stage.result), stage.why ? code_of(*stage.why) : "",
+                        stage.message, stage.microseconds};
+  const graph_entry* current = nullptr;
+  try {
+    for (std::size_t i = 0; restored_ && i < restored_->record.graphs.size(); ++i) {
+      current = &restored_->record.graphs[i];
+      static_cast<void>(owned_library_->graph(current->key));
+    }
+  } catch (const std::exception&) {
+    const miss failure = miss::from_current_exception();
+    checked = {stage.name, code_of(outcome::miss), code_of(failure.why()),
+               fmt::format("graph {} cannot be built: {}", in_quotes(current->key), failure.what())};
+  }
+  if (!std::exchange(journal_has_begun_, true)) {
+    journal_->append(process_began{report_.rank, report_.world_size, capture_id_, report_.machine,
+                                   process_.memory.addresses()});
+  }
+  journal_->append(checked);
+  if (!restored_) return;
+  try {
+    for (const kernel_record& kernel : restored_->record.kernels)
+      audit_->watch_globals(modules_.at(kernel.module), kernel.device);
+    for (const global_record& global : restored_->record.globals)
+      audit_->watch_globals(modules_.at(global.module), global.device);
+    audit_->after_stage(stage.name, report_.stages.size() - 1, *memory_at_begin_);
+  } catch (const error& failure) {
+    journal_->append(warning_given{fmt::format("in stage {}, earlier buffers could not be checked: {}",
+                                               in_quotes(stage.name), failure.what())});
+  }
+}
+
+void restorer::finish_report() {
+  if (options_.archive.empty() || reported_stages_ == report_.stages.size()) return;
+  if (std::exchange(reported_stages_, report_.stages.size()) == 0) log_line(summary_of(report_));
+  report_.archive = source_.path();
+  try {
+    if (!options_.report.empty()) write_report(options_.report, report_);
+  } catch (const std::exception& failure) {
+    log_line(fmt::format("the report was not written: {}", failure.what()));
+  }
+}
+
+void restorer::ready() {
+  if (std::exchange(is_ready_, true)) return;
+  finish_report();
+  if (!journal_) return;
+  try {
+    audit_->at_ready();
+  } catch (const error& failure) {
+    journal_->append(
+        warning_given{fmt::format("earlier buffers could not be checked at ready: {}", failure.what())});
+  }
+  journal_->append(became_ready{});
+}
+
+void restorer::at_exit() { finish_report(); }
+
+}  // namespace medusa

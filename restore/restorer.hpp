@@ -1,0 +1,86 @@
+// Decides, stage by stage and with the other ranks, whether a start restores. Its owner serialises the
+// calls, except where they are marked as safe on several threads.
+#pragma once
+
+#include "restore/checks.hpp"
+#include "restore/collective_graph.hpp"
+#include "restore/graph_library.hpp"
+#include "restore/installation.hpp"
+#include "restore/report.hpp"
+#include "restore/source.hpp"
+#include "runtime/audit.hpp"
+#include "support/thread.hpp"
+
+namespace medusa {
+
+struct restore_options {
+  std::string archive;  // with none, it only votes
+  bool strict = false;
+  std::string report;
+  std::string journal;  // set in the second start of `medusa capture`
+};
+
+class restorer {
+ public:
+  restorer(process_state& process, restore_options options);
+
+  // Safe on several threads.
+  [[nodiscard]] archive_source& source() { return source_; }
+  [[nodiscard]] graph_library* library() const { return library_; }
+  // Whether a later stage may still restore, and so needs allocations and modules tracked.
+  [[nodiscard]] bool is_active() const { return is_active_; }
+
+  // The stage, if it is restored.
+  [[nodiscard]] const restored_stage* begin_stage(const std::string& name, std::uint32_t number);
+  void end_stage(bool succeeded, const digest& values);
+  void ready();
+  void at_exit();
+
+ private:
+  struct attempt {
+    ballot own;
+    std::optional<miss> failure;
+    std::optional<stage_installation> installation;
+    std::vector<graph> collective_graphs;  // read before the vote, since reading can fail
+  };
+
+  void prepare(const std::string& name, std::uint32_t number, attempt& tried);
+  void install(attempt& tried, std::uint32_t number);
+  [[nodiscard]] outcome agree(const std::string& name, attempt& tried);
+  void commit(const std::string& name, attempt& tried);
+  [[nodiscard]] std::vector<collective_exec> build_collective_graphs(const std::string& name, attempt& tried);
+  void announce(const miss& failure);
+  void deactivate();
+  void check_stage();
+  void finish_report();
+
+  process_state& process_;
+  restore_options options_;
+  archive_source source_;
+  stage_checker checker_;
+  collective_builder collectives_;
+  std::atomic<graph_library*> library_ = nullptr;
+  std::optional<graph_library> owned_library_;
+  std::atomic<bool> is_active_;
+
+  start_report report_;
+  std::size_t reported_stages_ = 0;
+  std::optional<miss> earlier_;  // why no further stage can restore
+  bool earlier_is_announced_ = false;
+  bool is_ready_ = false;
+  std::size_t recorded_stages_ = SIZE_MAX;
+
+  // Of the open stage.
+  std::optional<stage_entry> entry_;
+  std::shared_ptr<const restored_stage> restored_;
+  std::shared_ptr<const memory_snapshot> memory_at_begin_;
+  std::vector<module_pointer> modules_;
+  std::uint64_t capture_id_ = 0;
+  stopwatch clock_;
+
+  std::optional<journal_writer> journal_;
+  std::optional<contents_audit> audit_;
+  bool journal_has_begun_ = false;
+};
+
+}  // namespace medusa

@@ -1,0 +1,78 @@
+#include "restore/source.hpp"
+
+#include "restore/archive_choice.hpp"
+#include "support/settings.hpp"
+#include "support/thread.hpp"
+
+namespace medusa {
+
+void archive_source::set_ranks(std::uint32_t rank, std::uint32_t world_size) {
+  const std::lock_guard lock(mutex_);
+  ranks_ = {rank, world_size};
+}
+
+void archive_source::open() {
+  if (path_.empty()) missed(reason::archive_missing, "{} is not set", settings::archive);
+  archive_ = choose_archive(path_, process_.machine());
+  checker_ = start_thread("medusa-check", [this] {
+    try {
+      archive_->check_whole();
+    } catch (const std::exception&) {
+      damage_ = std::current_exception();
+    }
+  });
+}
+
+void archive_source::start_memory() {
+  const index_record& index = archive_->index();
+  const auto [rank, world_size] = ranks_.value_or(std::pair(0, 1));
+  const rank_record& chosen = choose_rank(index, rank, world_size);
+  if (!settings::is_usable_range(index.addresses))
+    throw damaged_archive("its address range is not a usable one");
+  process_.memory.start(index.addresses, get_layout(*archive_, chosen.layout).placements);
+}
+
+void archive_source::prepare() {
+  if (is_settled_) return;
+  const std::lock_guard lock(mutex_);
+  if (is_settled_) return;
+  try {
+    if (!archive_) open();
+    const std::vector<rank_record>& recorded = archive_->index().ranks;
+    if (!ranks_ && !recorded.empty() && recorded.front().world_size > 1) return;
+    start_memory();
+  } catch (const std::exception&) {
+    failure_ = miss::from_current_exception();
+  }
+  is_settled_ = true;
+}
+
+const rank_record& archive_source::require() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!ranks_) ranks_ = {0, 1};
+  }
+  prepare();
+  const std::lock_guard lock(mutex_);
+  if (checker_.joinable()) checker_.join();
+  if (damage_) std::rethrow_exception(damage_);
+  if (failure_) throw miss(*failure_);
+  // The program may have set its ranks only after the first allocation chose an archive for one.
+  return choose_rank(archive_->index(), ranks_->first, ranks_->second);
+}
+
+std::optional<stage_entry> archive_source::peek(std::uint32_t number) const {
+  const std::lock_guard lock(mutex_);
+  if (path_.empty()) missed(reason::archive_missing, "{} is not set", settings::archive);
+  const std::unique_ptr<archive> any = any_archive(path_);
+  const auto [rank, world_size] = ranks_.value_or(std::pair(0, 1));
+  const std::vector<stage_entry>& stages = choose_rank(any->index(), rank, world_size).stages;
+  return number < stages.size() ? std::optional(stages[number]) : std::nullopt;
+}
+
+std::string archive_source::path() const {
+  const std::lock_guard lock(mutex_);
+  return archive_ ? archive_->path() : path_;
+}
+
+}  // namespace medusa

@@ -1,0 +1,45 @@
+// The archive of a start, from choosing it to following its addresses. Safe on several threads.
+#pragma once
+
+#include <exception>
+#include <thread>
+
+#include "restore/miss.hpp"
+#include "runtime/process.hpp"
+#include "serialization/archive.hpp"
+
+namespace medusa {
+
+class archive_source {
+ public:
+  archive_source(process_state& process, std::string path) : process_(process), path_(std::move(path)) {}
+
+  // Call with a GPU known. It opens the archive, and once the rank is known starts the fixed range.
+  // A failure is kept for the first stage.
+  void prepare();
+  void set_ranks(std::uint32_t rank, std::uint32_t world_size);
+
+  // This rank's part of an archive that is whole, and matches the machine. Throws a `miss` otherwise.
+  [[nodiscard]] const rank_record& require();
+  [[nodiscard]] const archive& file() const { return *archive_; }
+  // For a stage that begins before there is a GPU to choose an archive by.
+  [[nodiscard]] std::optional<stage_entry> peek(std::uint32_t number) const;
+  [[nodiscard]] std::string path() const;
+
+ private:
+  void open();
+  void start_memory();
+
+  process_state& process_;
+  std::string path_;
+  std::atomic<bool> is_settled_ = false;  // there is nothing more to prepare
+
+  mutable std::mutex mutex_;
+  std::optional<std::pair<std::uint32_t, std::uint32_t>> ranks_;
+  std::optional<miss> failure_;
+  std::unique_ptr<archive> archive_;
+  std::thread checker_;  // reads the whole file while the program loads its weights
+  std::exception_ptr damage_;
+};
+
+}  // namespace medusa
