@@ -12,10 +12,12 @@ constexpr memory_kind wire_last(memory_kind) { return memory_kind::imported; }
 constexpr load_call wire_last(load_call) { return load_call::library_data; }
 constexpr collective wire_last(collective) { return collective::receive; }
 
-#define MEDUSA_FIELDS(record, ...) \
-  void wire_fields([[maybe_unused]] record& r, auto&& visit) { visit(__VA_ARGS__); }
-
+// wire_names is for the test that holds these tables against schema.proto.
 // NOLINTBEGIN(bugprone-macro-parentheses)
+#define MEDUSA_FIELDS(record, ...)                                                   \
+  void wire_fields([[maybe_unused]] record& r, auto&& visit) { visit(__VA_ARGS__); } \
+  constexpr const char* wire_names(const record&) { return #__VA_ARGS__; }
+
 MEDUSA_FIELDS(range, r.address, r.size)
 MEDUSA_FIELDS(place, r.global, r.address)
 MEDUSA_FIELDS(patch, r.offset, r.target)

@@ -34,3 +34,4 @@ function(medusa_add_fuzzer name)
 endfunction()
 
 add_subdirectory(image)
+add_subdirectory(archive)
