@@ -103,13 +103,19 @@ class reader {
     reader in(bytes, memory);
     wire_fields(record, [&](auto&... members) {
       std::uint32_t number = 0;
-      ((in.field_ == ++number ? in.take(members) : void()), ...);
+      ((in.field_ == ++number ? in.take(members) : clear(members)), ...);
     });
     in.finish();
   }
 
  private:
   reader(std::string_view bytes, budget& memory);
+
+  // An absent number is zero, whatever its member starts as.
+  template <typename Member>
+  static void clear(Member& member) {
+    if constexpr (std::is_scalar_v<Member>) member = {};
+  }
 
   void advance();
   void finish() const;
