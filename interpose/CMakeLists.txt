@@ -17,6 +17,8 @@ target_compile_definitions(medusa PRIVATE MEDUSA_BUILDING_LIBRARY)
 target_link_libraries(medusa PRIVATE medusa_capture medusa_restore medusa::api)
 target_link_options(medusa PRIVATE -Wl,-z,defs -Wl,-z,nodelete -Wl,--exclude-libs,ALL
                     "-Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
+# zstd calls tracing functions if anything in the process defines them, for whatever version of zstd.
+target_link_options(medusa PRIVATE -Wl,-z,nodynamic-undefined-weak)
 set_target_properties(medusa PROPERTIES LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 # Engines bring their own libstdc++, which may be older. Sanitizers need to see the shared one.
 if(NOT MEDUSA_SANITIZE)

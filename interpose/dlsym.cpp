@@ -5,6 +5,8 @@
 
 #include <dlfcn.h>
 
+#include <cerrno>
+
 #include "interpose/hook_table.hpp"
 #include "runtime/objects.hpp"
 
@@ -30,11 +32,14 @@ bool is_in_program(const void* caller) {
 route route_hooked(void* handle, const char* name, const void* caller) {
   medusa::hook* const hook = medusa::hook_named(name);
   if (hook == nullptr) return pass_on();
+  const bool is_global = handle == RTLD_DEFAULT || handle == RTLD_NEXT;
+  // Looking for the driver is a dlopen, which is slow, and unsafe while another thread forks.
+  if (!is_global && medusa::real_dlsym()(handle, name) == nullptr) return {nullptr, 1};
   void* const real = hook->real.address();
   void* const exported = reinterpret_cast<void*>(hook->exported);
 
   // A search of the global scope meets Medusa's export first. If nothing is behind it, it does not count.
-  if (handle == RTLD_DEFAULT || handle == RTLD_NEXT) {
+  if (is_global) {
     if (real != nullptr || (handle == RTLD_NEXT && !is_in_program(caller))) return pass_on();
     void* const elsewhere = medusa::find_symbol_for(caller, name);
     return {elsewhere != nullptr ? elsewhere : medusa::real_dlsym()(RTLD_NEXT, name), 1};
@@ -51,8 +56,11 @@ extern "C" __attribute__((used, visibility("hidden"), no_sanitize("address", "th
 medusa_route_dlsym(void* handle, const char* name, const void* caller) {
   const bool may_be_hooked =
       name != nullptr && ((name[0] == 'c' && name[1] == 'u') || (name[0] == 'n' && name[1] == 'c'));
-  if (may_be_hooked) return route_hooked(handle, name, caller);
-  return {reinterpret_cast<void*>(medusa::real_dlsym()), 0};
+  if (!may_be_hooked) return {reinterpret_cast<void*>(medusa::real_dlsym()), 0};
+  const int programs_errno = errno;
+  const route chosen = route_hooked(handle, name, caller);
+  errno = programs_errno;
+  return chosen;
 }
 
 asm(R"(

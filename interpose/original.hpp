@@ -15,6 +15,23 @@ using PFN_cuStreamBeginCapture_v10000 = CUresult (*)(CUstream);
 using PFN_cuStreamBeginCapture_v10000_ptsz = CUresult (*)(CUstream);
 using PFN_cuIpcOpenMemHandle_v4010 = CUresult (*)(CUdeviceptr*, CUipcMemHandle, unsigned);
 
+// Drivers offer these whichever toolkit Medusa is built with.
+#if CUDA_VERSION < 13010
+using PFN_cuMulticastBindMem_v13010 = CUresult (*)(CUmemGenericAllocationHandle, CUdevice, size_t,
+                                                   CUmemGenericAllocationHandle, size_t, size_t,
+                                                   unsigned long long);
+using PFN_cuMulticastBindAddr_v13010 = CUresult (*)(CUmemGenericAllocationHandle, CUdevice, size_t,
+                                                    CUdeviceptr, size_t, unsigned long long);
+#endif
+#if CUDA_VERSION < 13020
+using PFN_cuMemcpyWithAttributesAsync_v13020 = CUresult (*)(CUdeviceptr, CUdeviceptr, size_t,
+                                                            CUmemcpyAttributes*, CUstream);
+using PFN_cuMemcpyWithAttributesAsync_v13020_ptsz = PFN_cuMemcpyWithAttributesAsync_v13020;
+using PFN_cuMemcpy3DWithAttributesAsync_v13020 = CUresult (*)(CUDA_MEMCPY3D_BATCH_OP*, unsigned long long,
+                                                              CUstream);
+using PFN_cuMemcpy3DWithAttributesAsync_v13020_ptsz = PFN_cuMemcpy3DWithAttributesAsync_v13020;
+#endif
+
 namespace medusa {
 
 struct call_site {
