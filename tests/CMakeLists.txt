@@ -22,6 +22,8 @@ function(medusa_add_test name)
   endif()
 endfunction()
 
+include(runtime_programs.cmake)
+
 add_subdirectory(support)
 add_subdirectory(contract)
 add_subdirectory(emulator/ptx)
@@ -33,3 +35,4 @@ add_subdirectory(cli)
 add_subdirectory(runtime)
 add_subdirectory(fuzz)
 add_subdirectory(interpose)
+add_subdirectory(gpu)
