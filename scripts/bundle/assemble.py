@@ -1,0 +1,116 @@
+"""Copies what the GPU bundle needs out of a build tree. Usage: assemble.py BUILD FOLDER."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+SIZE_LIMIT = 40 << 20
+SCRIPTS = Path(__file__).resolve().parent
+CARRIED = Path("lib/carried")
+MANIFEST = Path("share/tests.txt")
+# The C library must match the machine's loader, and NVIDIA's libraries its driver.
+FROM_THE_MACHINE = re.compile(r"(ld-linux|lib(c|m|dl|rt|pthread|resolv)\.so|libcu|libnccl|libnv)")
+
+
+@dataclass
+class Test:
+    name: str
+    program: Path
+    on_driver: bool
+    variables: list[str]
+
+
+def output_of(*command: str | Path) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def list_tests(build: Path) -> list[Test]:
+    tests = []
+    for test in json.loads(output_of("ctest", "--test-dir", build, "--show-only=json-v1"))["tests"]:
+        properties = {entry["name"]: entry["value"] for entry in test["properties"]}
+        on_driver = "driver" in properties.get("LABELS", [])
+        program = Path(test["command"][0])
+        variables = [v for v in properties.get("ENVIRONMENT", []) if not v.startswith("LD_LIBRARY_PATH=")]
+        if on_driver and (len(test["command"]) > 1 or program.parent != build / "libexec/tests"):
+            sys.exit(f"error: {test['name']} is labelled driver, and is not a plain GoogleTest program")
+        tests.append(Test(test["name"], program, on_driver, variables))
+    return tests
+
+
+def is_binary(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"\x7fELF"
+
+
+def libraries_of(binary: Path, build: Path) -> dict[str, Path]:
+    """The system's libraries that the binary loads and another machine may lack, by name."""
+    found = re.findall(r"^\s*(\S+) => (/.*) \(0x", output_of("ldd", binary), re.MULTILINE)
+    return {
+        name: Path(path)
+        for name, path in found
+        if not FROM_THE_MACHINE.match(name) and build not in Path(path).resolve().parents
+    }
+
+
+def point_at_carried_libraries(binary: Path, folder: Path) -> None:
+    """Unlike LD_LIBRARY_PATH, a run path does not reach the machine's own programs that tests start."""
+    kept = [p for p in output_of("patchelf", "--print-rpath", binary).strip().split(":") if "$ORIGIN" in p]
+    carried = "$ORIGIN/" + os.path.relpath(folder / CARRIED, binary.parent)
+    output_of("patchelf", "--force-rpath", "--set-rpath", ":".join([*kept, carried]), binary)
+
+
+def copy_programs(build: Path, folder: Path, left_out: set[Path]) -> None:
+    libraries: dict[str, Path] = {}
+    for source in sorted(path for part in ("bin", "lib", "libexec") for path in (build / part).rglob("*")):
+        if not source.is_file() or source in left_out:
+            continue
+        copy = folder / source.relative_to(build)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, copy, follow_symlinks=False)
+        if copy.is_symlink() or not is_binary(copy):
+            continue
+        output_of("strip", "--strip-unneeded", copy)
+        if needed := libraries_of(source, build):
+            point_at_carried_libraries(copy, folder)
+            libraries |= needed
+    (folder / CARRIED).mkdir()
+    for name, path in libraries.items():
+        shutil.copy(path, folder / CARRIED / name)
+
+
+def copy_scripts(folder: Path, tests: list[Test]) -> None:
+    (folder / "share").mkdir(parents=True)
+    (folder / MANIFEST).write_text("".join("\t".join([t.program.name, *t.variables]) + "\n" for t in tests))
+    shutil.copy(SCRIPTS / "run", folder)
+    for script in SCRIPTS.glob("*.sh"):
+        shutil.copy(script, folder / "share")
+    described = subprocess.run(
+        ["git", "-C", SCRIPTS, "describe", "--always", "--dirty"], capture_output=True, text=True, check=False
+    )
+    (folder / "share/commit.txt").write_text(described.stdout or "unknown\n")
+
+
+def main(build: Path, folder: Path) -> None:
+    if (folder / MANIFEST).is_file():
+        shutil.rmtree(folder)
+    elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        sys.exit(f"error: {folder} exists and is not a bundle; name a new folder")
+    tests = list_tests(build)
+    bundled = [test for test in tests if test.on_driver]
+    copy_scripts(folder, bundled)
+    copy_programs(build, folder, {test.program for test in tests} - {test.program for test in bundled})
+
+    size = sum(path.lstat().st_size for path in folder.rglob("*"))
+    if size >= SIZE_LIMIT:
+        sys.exit(f"error: {folder} takes {size / (1 << 20):.1f} MiB, and the limit is {SIZE_LIMIT >> 20} MiB")
+    print(f"{folder} holds {len(bundled)} test programs in {size / (1 << 20):.1f} MiB.")
+    print("Copy it to a machine with a GPU and start its script, `run`.")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve())
