@@ -1,6 +1,7 @@
-if(NOT TARGET medusa_runtime)
-  return()
-endif()
+# What `medusa verify` compares with, apart so that tests can call it.
+add_library(medusa_comparison STATIC compare_archives.cpp compare_graphs.cpp output.cpp)
+target_link_libraries(medusa_comparison PUBLIC medusa_serialization)
+target_compile_options(medusa_comparison PRIVATE -O1)
 
 add_executable(
   medusa_cli
@@ -8,15 +9,12 @@ add_executable(
   assembly.cpp
   capture.cpp
   check.cpp
-  compare_archives.cpp
-  compare_graphs.cpp
   doctor.cpp
   inspect.cpp
   inspect_dot.cpp
   inspect_json.cpp
   installation.cpp
   main.cpp
-  output.cpp
   process_tree.cpp
   ready_url.cpp
   run.cpp
@@ -24,7 +22,7 @@ add_executable(
   supervisor.cpp
   verify.cpp)
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
-target_link_libraries(medusa_cli PRIVATE medusa_serialization medusa_runtime medusa::cli11 medusa::json
+target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_runtime medusa::cli11 medusa::json
                                          ${CMAKE_DL_LIBS})
 # The command's time goes to other programs and to serialization/, so its own code is built for a short build.
 target_compile_options(medusa_cli PRIVATE -O1)

@@ -21,7 +21,8 @@ finding find_library() {
 
 // Once it is loaded, the loader answers a request for libcuda.so.1 with it.
 void load_emulator() {
-  if (dlopen(emulator_path().c_str(), RTLD_NOW) == nullptr) fail("cannot load the emulator: {}", dlerror());
+  const std::string path = emulator_folder_for_loader() + "/libcuda.so.1";
+  if (dlopen(path.c_str(), RTLD_NOW) == nullptr) fail("cannot load the emulator: {}", dlerror());
 }
 
 }  // namespace

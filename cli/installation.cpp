@@ -72,7 +72,11 @@ std::string library_folder_for_loader() {
 }  // namespace
 
 std::string library_path() { return installed(library_name); }
-std::string emulator_path() { return installed(std::string(emulator_folder) + "/libcuda.so.1"); }
+
+std::string emulator_folder_for_loader() {
+  (void)installed(std::string(emulator_folder) + "/libcuda.so.1");
+  return library_folder_for_loader() + '/' + emulator_folder;
+}
 
 void set_variable(const char* name, const std::string& value) {
   if (setenv(name, value.c_str(), 1) != 0) fail_with_errno(fmt::format("cannot set {}", name));
@@ -93,11 +97,9 @@ void preload_library() {
 }
 
 void put_emulator_on_library_path() {
-  (void)emulator_path();
   // An empty entry would stand for the current folder.
   const std::string others = settings::text("LD_LIBRARY_PATH");
-  set_variable("LD_LIBRARY_PATH",
-               library_folder_for_loader() + '/' + emulator_folder + (others.empty() ? "" : ':' + others));
+  set_variable("LD_LIBRARY_PATH", emulator_folder_for_loader() + (others.empty() ? "" : ':' + others));
 }
 
 std::string absolute_path(const std::string& path) {

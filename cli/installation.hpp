@@ -8,7 +8,7 @@ namespace medusa::cli {
 
 // These throw if the file is not where this program's own path says.
 [[nodiscard]] std::string library_path();
-[[nodiscard]] std::string emulator_path();
+[[nodiscard]] std::string emulator_folder_for_loader();
 
 // These change this process's environment, which the programs that it starts inherit.
 void set_variable(const char* name, const std::string& value);

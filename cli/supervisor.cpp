@@ -1,5 +1,6 @@
 #include "cli/supervisor.hpp"
 
+#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -46,6 +47,13 @@ void block_signals() {
   sigprocmask(SIG_BLOCK, &signals, nullptr);
 }
 
+// Otherwise a file could take a closed stream's number, and get the messages that are meant for it.
+void open_closed_streams() {
+  for (int number = 0; number <= STDERR_FILENO; ++number) {
+    if (fcntl(number, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0) fail_with_errno("cannot open /dev/null");
+  }
+}
+
 void remove_folder(const std::string& folder) {
   std::error_code problem;
   std::filesystem::remove_all(folder, problem);
@@ -82,6 +90,7 @@ int end_by_signal(int number) {
 
 int supervise(const std::function<int(const std::string& folder)>& work) {
   const std::string folder = fmt::format("{}/medusa-{:016x}", temporary_root(), random_number());
+  open_closed_streams();
   block_signals();
   process_tree tree;
   const pid_t supervisor = getpid();
