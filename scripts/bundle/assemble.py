@@ -11,6 +11,7 @@ from pathlib import Path
 
 SIZE_LIMIT = 40 << 20
 SCRIPTS = Path(__file__).resolve().parent
+PARTS = ("bin", "include", "lib", "libexec/tests", "share")
 CARRIED = Path("lib/carried")
 MANIFEST = Path("share/tests.txt")
 # The C library must match the machine's loader, and NVIDIA's libraries its driver.
@@ -66,7 +67,7 @@ def point_at_carried_libraries(binary: Path, folder: Path) -> None:
 
 def copy_programs(build: Path, folder: Path, left_out: set[Path]) -> None:
     libraries: dict[str, Path] = {}
-    for source in sorted(path for part in ("bin", "lib", "libexec") for path in (build / part).rglob("*")):
+    for source in sorted(path for part in PARTS for path in (build / part).rglob("*")):
         if not source.is_file() or source in left_out:
             continue
         copy = folder / source.relative_to(build)

@@ -1,8 +1,6 @@
 # shellcheck shell=bash
 # Compares normal and restored starts of the sample engine.
 
-FIGURES="measured on a GPU"
-
 # median FIELD KIND prints the median of a number in the engine's reports for that kind of start.
 median() {
   sed -n "s/.*\"$1\": *\([-+.e0-9]*\).*/\1/p" "$WORK/$STEP.$2".* | sort -g |
@@ -18,8 +16,11 @@ start_engine() {
 }
 
 print_figures() {
-  local field
-  printf '\n%s, %s, median of %d: medusa-sample-llm %s\n' "$STEP" "$FIGURES" "$1" "${*:2}"
+  local field device label
+  # The library path can lead to the emulator without --emulate, so the engine is asked what it ran on.
+  device=$(sed -n 's/.*"device": *"\([^"]*\)".*/\1/p' "$WORK/$STEP.normal.1")
+  if [[ $device == *emulated* ]]; then label=emulated; else label="measured on $device"; fi
+  printf '\n%s, %s, median of %d: medusa-sample-llm %s\n' "$STEP" "$label" "$1" "${*:2}"
   printf '  %-22s %12s %12s\n' "" normal restored
   for field in startup_seconds weights_seconds first_token_seconds tokens_per_second; do
     printf '  %-22s %12s %12s\n' $field "$(median $field normal)" "$(median $field restored)"

@@ -99,15 +99,22 @@ cudaGraphExec_t warm_up_and_capture(const std::vector<product>& products, const 
   return exec;
 }
 
+std::vector<short> host_matrix(unsigned count, unsigned seed) {
+  std::vector<short> matrix(count);
+  for (unsigned index = 0; index < count; ++index) matrix[index] = static_cast<short>(element(index, seed));
+  return matrix;
+}
+
 bool is_right(const product& next, const unsigned (&seeds)[2]) {
   std::vector<float> result(static_cast<std::size_t>(next.outputs) * next.tokens);
   REQUIRE(cudaMemcpy(result.data(), next.result, result.size() * sizeof(float), cudaMemcpyDeviceToHost));
+  const std::vector<short> weights = host_matrix(next.inputs * next.outputs, seeds[0]);
+  const std::vector<short> activations = host_matrix(next.inputs * next.tokens, seeds[1]);
   for (int token = 0; token < next.tokens; ++token) {
     for (int output = 0; output < next.outputs; ++output) {
       int sum = 0;
       for (int input = 0; input < next.inputs; ++input) {
-        sum +=
-            element(output * next.inputs + input, seeds[0]) * element(token * next.inputs + input, seeds[1]);
+        sum += weights[output * next.inputs + input] * activations[token * next.inputs + input];
       }
       if (result[token * next.outputs + output] != static_cast<float>(sum)) return false;
     }

@@ -43,6 +43,9 @@ set(staged_libraries medusa::api medusa::cuda_driver contract_fatbin)
 medusa_add_probe(PROGRAM staged_program SOURCES staged_program.cpp LIBRARIES ${staged_libraries})
 medusa_add_probe(PROGRAM staged_program_with_libraries SOURCES staged_program.cpp own_libraries.cpp
                  LIBRARIES ${staged_libraries} "${MEDUSA_SHARED_PROTOBUF}" "${MEDUSA_SHARED_ZSTD}")
+# The GPU bundle takes libexec/tests, and has no room for protobuf.
+set_target_properties(staged_program_with_libraries PROPERTIES RUNTIME_OUTPUT_DIRECTORY
+                                                               "${PROJECT_BINARY_DIR}/libexec")
 medusa_add_probe(PROGRAM loader_user SOURCES loader_user.cpp)
 medusa_add_probe(LIBRARY plugin SOURCES plugin.cpp)
 medusa_add_probe(LIBRARY getppid_wrapper SOURCES getppid_wrapper.cpp)

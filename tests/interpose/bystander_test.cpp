@@ -101,7 +101,7 @@ TEST(with_cuda, restores_beside_jemalloc) {
 }
 
 TEST(with_cuda, restores_a_program_with_its_own_protobuf_and_zstd) {
-  EXPECT_EQ(restored_output({test_program("staged_program_with_libraries")}),
+  EXPECT_EQ(restored_output({built("libexec/staged_program_with_libraries")}),
             "before\nrestored, read 42\nafter\n");
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cerrno>
 #include <thread>
+#include <tuple>
 
 #include "tests/interpose/programs/answer.hpp"
 
@@ -44,7 +45,7 @@ void look_up_from_the_program(void* plugin) {
   show("a hook's name in the program", dlsym(dlopen(nullptr, RTLD_NOW), "cuMemAlloc_v2"),
        error_text::without_file);
   show("an NCCL name by default", dlsym(RTLD_DEFAULT, "ncclAllReduce"), error_text::without_file);
-  dlsym(libc, "absent");
+  std::ignore = dlsym(libc, "absent");
   show("success after an unread error", dlsym(libc, "puts"));
 }
 
@@ -65,8 +66,8 @@ void fork_during_lookups(void* plugin) {
   std::atomic<bool> done = false;
   std::thread other([&] {
     while (!done) {
-      dlsym(plugin, "plugin_only");
-      dlsym(plugin, "cuMemAlloc_v2");
+      std::ignore = dlsym(plugin, "plugin_only");
+      std::ignore = dlsym(plugin, "cuMemAlloc_v2");
     }
   });
   int good = 0;
