@@ -18,3 +18,11 @@ medusa_add_test(sample_engine_test ON_DRIVER SOURCES engine_test.cpp server_test
   LIBRARIES medusa_sample_test_support medusa_sample_reference PkgConfig::httplib DEPENDS medusa-sample-llm)
 medusa_add_test(sample_ranks_test ON_DRIVER SOURCES ranks_test.cpp
   LIBRARIES medusa_sample_test_support DEPENDS medusa-sample-llm all_reduce_check medusa::nccl)
+
+add_library(sample_faults MODULE faults.cpp)
+set_target_properties(sample_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")
+target_include_directories(sample_faults PRIVATE "${PROJECT_SOURCE_DIR}/emulator/include")
+target_link_libraries(sample_faults PRIVATE medusa::api)
+
+medusa_add_test(sample_restore_test ON_DRIVER SOURCES restore_test.cpp LIBRARIES medusa_sample_test_support
+  DEPENDS medusa medusa_cli medusa-sample-llm medusa_emulator_nccl sample_faults)

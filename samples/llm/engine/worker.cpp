@@ -105,15 +105,10 @@ std::vector<buffer_description> worker::buffers() const {
   return all;
 }
 
-void worker::name_new_buffers() {
+void worker::declare_new_buffers() {
   for (const buffer_description& buffer : buffers()) {
-    if (!named_buffers_.insert(buffer.name).second) continue;
+    if (!declared_buffers_.insert(buffer.name).second) continue;
     throw_on_error(medusa_name_buffer(buffer.name.c_str(), buffer.address, buffer.bytes));
-  }
-}
-
-void worker::mark_scratch_buffers() const {
-  for (const buffer_description& buffer : buffers()) {
     if (buffer.scratch) throw_on_error(medusa_mark_scratch(buffer.address, buffer.bytes));
   }
 }
@@ -133,7 +128,7 @@ std::future<double> worker::start_loading() const {
 
 void worker::profile_stage() {
   group_.set_activity("stage kv-profile");
-  name_new_buffers();
+  declare_new_buffers();
   const stopwatch elapsed;
   bool restored = false;
   {
@@ -142,7 +137,6 @@ void worker::profile_stage() {
     if (restored) {
       report_.kv_blocks = restored_value<int>("kv-blocks");
     } else {
-      mark_scratch_buffers();
       report_.kv_blocks = count_kv_blocks();
       profile.put_value("kv-blocks", report_.kv_blocks);
     }
@@ -181,7 +175,7 @@ void worker::graphs_stage() {
   for (const int size : settings_.batch_sizes) sizes += fmt::format("{}{}", sizes.empty() ? "" : ",", size);
   declare("batch-sizes", sizes);
   declare("kv-blocks", std::to_string(report_.kv_blocks));
-  name_new_buffers();
+  declare_new_buffers();
 
   const std::size_t workspace_bytes = pass_->workspace_bytes(decode_step({}, settings_.max_sequences()));
   const stopwatch elapsed;
@@ -195,7 +189,6 @@ void worker::graphs_stage() {
     } else {
       graph_workspace_ = device_buffer(workspace_bytes);
       throw_on_error(medusa_mark_scratch(graph_workspace_.address(), workspace_bytes));
-      mark_scratch_buffers();
       for (const int size : settings_.batch_sizes) {
         graphs.put_graph(graph_key(size), warm_up_and_capture(size).get());
       }

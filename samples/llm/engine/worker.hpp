@@ -47,8 +47,7 @@ class worker {
   void join_ranks();
   void allocate_buffers();
   void declare(const std::string& key, const std::string& value);
-  void name_new_buffers();
-  void mark_scratch_buffers() const;
+  void declare_new_buffers();
   [[nodiscard]] std::vector<buffer_description> buffers() const;
 
   [[nodiscard]] std::future<double> start_loading() const;
@@ -74,7 +73,7 @@ class worker {
   std::unique_ptr<forward_pass> pass_;
   device_buffer eager_workspace_;
   device_buffer graph_workspace_;
-  std::set<std::string> named_buffers_;
+  std::set<std::string> declared_buffers_;
 
   std::vector<owned_exec> captured_graphs_;
   std::map<int, CUgraphExec> graphs_;  // by batch size; captured here, or owned by Medusa
