@@ -92,7 +92,7 @@ TEST_F(one_rank, weights_may_load_on_another_thread_in_either_start) {
 
 TEST_F(one_rank, a_server_s_archive_serves_other_weights_of_its_shape) {
   const command other = short_work + command{"--seed", "1"};
-  const json restored = report_of(run(restoring(capture({"--port", "0"})) + engine(other)));
+  const json restored = report_of(run(restoring(capture({"--port", "0", "--width", "64"})) + engine(other)));
   EXPECT_EQ(restored_stages(restored), both_stages);
   EXPECT_EQ(tokens_of(restored), normal_tokens(other));
   EXPECT_NE(tokens_of(restored), normal_tokens(short_work));
