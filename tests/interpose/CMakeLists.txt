@@ -33,6 +33,7 @@ medusa_add_test(hook_lookup_test ON_DRIVER SOURCES lookup_test.cpp LIBRARIES med
 set(MEDUSA_NVIDIA_DRIVER_DIRECTORY "" CACHE PATH "A folder with NVIDIA's libcuda.so.1; without it, the system's")
 set(nvidia_libraries ${MEDUSA_NVIDIA_DRIVER_DIRECTORY} "${MEDUSA_CUDA_ROOT}/lib64")
 list(JOIN nvidia_libraries ":" nvidia_libraries)
+add_custom_target(nvidia_driver_test DEPENDS hook_lookup_test)
 add_test(NAME nvidia_driver_test COMMAND hook_lookup_test)
 set_tests_properties(nvidia_driver_test PROPERTIES TIMEOUT 900 ENVIRONMENT "LD_LIBRARY_PATH=${nvidia_libraries}"
                                                    SKIP_REGULAR_EXPRESSION "this machine has no libcuda")
