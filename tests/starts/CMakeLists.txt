@@ -1,0 +1,25 @@
+set(kernels SOURCE kernels.cu DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/kernels.hpp")
+medusa_add_image(starts_fatbin SYMBOL starts_fatbin ${kernels})
+medusa_add_image(starts_rebuilt_fatbin SYMBOL starts_rebuilt_fatbin OPTIONS -DFACTOR=33 ${kernels})
+medusa_add_image(starts_ptx SYMBOL starts_ptx KIND ptx ${kernels})
+
+foreach(version starts starts_rebuilt)
+  add_library(${version}_plugin MODULE plugin.cpp)
+  target_compile_definitions(${version}_plugin PRIVATE IMAGE=${version}_fatbin)
+  target_link_libraries(${version}_plugin PRIVATE ${version}_fatbin)
+  set_target_properties(${version}_plugin PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")
+endforeach()
+
+add_library(medusa_scenario STATIC describe_graph.cpp program.cpp scenario.cpp)
+target_link_libraries(medusa_scenario PUBLIC medusa::api medusa::cuda_driver medusa_test_support GTest::gmock starts_fatbin
+                                             starts_rebuilt_fatbin starts_ptx PRIVATE medusa::json)
+target_compile_options(medusa_scenario PRIVATE -O0)
+add_dependencies(medusa_scenario medusa medusa_cli)
+
+medusa_add_test(
+  starts_test ON_DRIVER
+  SOURCES arguments_test.cpp drift_test.cpp faults_test.cpp memory_test.cpp modules_test.cpp nodes_test.cpp
+          property_test.cpp
+  LIBRARIES medusa_scenario
+  DEPENDS starts_plugin starts_rebuilt_plugin)
+medusa_add_test(rank_starts_test ON_DRIVER SOURCES ranks_test.cpp LIBRARIES medusa_scenario medusa::nccl)

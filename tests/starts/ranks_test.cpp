@@ -1,0 +1,274 @@
+// Memory that ranks share, and NCCL calls.
+
+#include <nccl.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+
+#include "tests/starts/scenario.hpp"
+
+namespace medusa::testing {
+namespace {
+
+void meet(program& engine) {
+  MUST(cuStreamSynchronize(engine.stream));
+  engine.gather("", 1);
+}
+
+CUipcMemHandle handle_of_next_rank(program& engine, CUdeviceptr own) {
+  CUipcMemHandle handle{};
+  CUipcMemHandle again{};
+  MUST(cuIpcGetMemHandle(&handle, own));
+  MUST(cuIpcGetMemHandle(&again, own));
+  MUST_HOLD(std::memcmp(&handle, &again, sizeof handle) == 0);
+  engine.gather(&handle, sizeof handle)
+      .copy(handle.reserved, sizeof handle, (engine.rank + 1) % engine.world_size * sizeof handle);
+  return handle;
+}
+
+CUdeviceptr open_next_rank(program& engine, CUdeviceptr own) {
+  CUdeviceptr opened = 0;
+  MUST(cuIpcOpenMemHandle(&opened, handle_of_next_rank(engine, own), CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+  return opened;
+}
+
+// Each rank reads the next one's buffers: opened before the stage or in it, and made before it or in it.
+void ranks_that_share(program& engine) {
+  engine.become_ranks(engine.is("two ranks") ? 2 : 3);
+  const auto on_rank_1 = [&](const char* variant) { return engine.rank == 1 && engine.is(variant); };
+  if (on_rank_1("no archive")) setenv("MEDUSA_ARCHIVE", "/nonexistent", 1);
+  if (on_rank_1("other capture")) setenv("MEDUSA_ARCHIVE", std::getenv("MEDUSA_TEST_OTHER_ARCHIVE"), 1);
+  engine.start();
+  MUST(medusa_set_config("rank 1", on_rank_1("other config") ? "changed" : "same"));
+  const unsigned first = 1000 * engine.rank;
+  const CUdeviceptr out = engine.buffer(1);
+  const CUdeviceptr early = engine.buffer(first + 100, 1000);
+  const CUdeviceptr late =
+      engine.buffer(first + 200, on_rank_1("resized export") ? 4 * two_mebibytes : 3 * two_mebibytes);
+  const CUdeviceptr next_early = open_next_rank(engine, early);
+  engine.stage("graphs", [&] {
+    const std::array rows{next_early, open_next_rank(engine, late),
+                          open_next_rank(engine, engine.buffer(first + 300, 2000))};
+    const CUdeviceptr table = engine.buffer(0);
+    MUST(cuMemcpyHtoD(table, rows.data(), sizeof rows));
+    MUST(cuCtxSynchronize());
+    if (on_rank_1("always runs")) MUST(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 2048));
+    engine.put_address("opened", rows[1]);
+    engine.put("graph", [&] { engine.launch("mix_table", out, table, 3); });
+  });
+  MUST(medusa_set_config("later", on_rank_1("later miss") ? "changed" : "same"));
+  add_plain_stage(engine);
+
+  engine.fill(late, first + 400);
+  meet(engine);
+  engine.run("graph");
+  engine.show(out);
+  CUdeviceptr again = 0;
+  MUST(cuIpcOpenMemHandle(&again, handle_of_next_rank(engine, late), CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+  MUST_HOLD(again == engine.address("opened"));
+  for (const CUdeviceptr opened : {again, again, next_early}) MUST(cuIpcCloseMemHandle(opened));
+  MUST_HOLD(cuIpcCloseMemHandle(again) != CUDA_SUCCESS);
+  meet(engine);
+}
+
+TEST(ipc, ranks_restore_together_or_not_at_all) {
+  scenario starts(ranks_that_share);
+  starts.expect_captured();
+  starts.changes["MEDUSA_TEST_OTHER_ARCHIVE"] = starts.folder / "other.medusa";
+  std::filesystem::rename(starts.archive, starts.folder / "other.medusa");
+  EXPECT_THAT(starts.expect_captured().err, Not(HasSubstr("warning")));
+
+  const auto on_three = [](const std::string& others, const std::string& rank_1) {
+    return others + " | " + rank_1 + " | " + others;
+  };
+  const std::string following = "peer_miss,earlier_miss";
+  starts.expect_stages(on_three("restored,restored", "restored,restored"));
+  starts.expect_stages(on_three(following, "archive_missing,earlier_miss"), "no archive");
+  starts.expect_stages(on_three(following, "config_changed,earlier_miss"), "other config");
+  starts.expect_stages(on_three(following, "buffer_changed,earlier_miss"), "resized export");
+  EXPECT_THAT(starts.expect_stages(on_three(following, following), "other capture").err,
+              HasSubstr("from another capture"));
+  starts.expect_stages(on_three("restored,peer_miss", "restored,config_changed"), "later miss");
+  starts.expect_stages("ranks_changed,earlier_miss | ranks_changed,earlier_miss", "two ranks");
+
+  starts.expect_captured("always runs");
+  starts.expect_stages(on_three("always_runs,restored", "always_runs,restored"), "always runs");
+}
+
+TEST(ipc, any_driver_call_may_fail_on_one_rank) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    const auto fail_call =
+        reinterpret_cast<int (*)(unsigned long long, int)>(emulator_function("medusa_emulator_fail_call"));
+    engine.become_ranks(2);
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const CUdeviceptr in = engine.buffer(100 * engine.rank, 1000);
+    int restored = 0;
+    if (engine.rank == 1) fail_call(std::stoull(engine.variant()), CUDA_ERROR_UNKNOWN);
+    MUST(medusa_stage_begin("graphs", &restored));
+    if (engine.rank == 1 && fail_call(0, 0) == 0) std::fputs("no call failed\n", stderr);
+    if (restored == 0) {
+      MUST_HOLD(live_count("mappings") <= 1);
+      const CUdeviceptr next = open_next_rank(engine, in);
+      engine.put("graph", [&] { engine.mix(out, next); });
+    }
+    MUST(medusa_stage_end(1));
+    engine.run("graph");
+    engine.show(out);
+    meet(engine);
+  });
+  starts.expect_captured("0");
+  const start expected = starts.expect_stages("restored | restored", "0");
+  int misses = 0;
+  for (int call = 1;; ++call) {
+    const start actual = starts.restore(std::to_string(call));
+    ASSERT_EQ(actual.results, expected.results) << "call " << call << '\n' << actual;
+    if (actual.err.find("no call failed") != std::string::npos) break;
+    ASSERT_THAT(actual.stages, ::testing::AnyOf("restored | restored", "peer_miss | driver_error")) << call;
+    misses += actual.stages != expected.stages ? 1 : 0;
+  }
+  EXPECT_GT(misses, 10);
+}
+
+TEST(ipc, another_user_gets_no_descriptor) {
+  if (geteuid() != 0) GTEST_SKIP() << "Only root can become another user.";
+  scenario starts([](program& engine) {
+    engine.become_ranks(2);
+    engine.start();
+    const CUipcMemHandle handle = handle_of_next_rank(engine, engine.buffer(1));
+    meet(engine);
+    // Each end checks the other. This makes the exporter's check the one that has to refuse.
+    if (engine.rank == 1) MUST(seteuid(65534));
+    meet(engine);
+    CUdeviceptr opened = 0;
+    engine.print(cuIpcOpenMemHandle(&opened, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) == CUDA_SUCCESS
+                     ? "opened"
+                     : "refused");
+    meet(engine);
+    MUST(seteuid(0));
+    add_plain_stage(engine);
+  });
+  const start captured = starts.expect_captured();
+  EXPECT_THAT(captured.out + captured.err, HasSubstr("result 0: refused"));
+  EXPECT_THAT(captured.out + captured.err, HasSubstr("result 1: refused"));
+  EXPECT_THAT(captured.err, HasSubstr("another user"));
+}
+
+ncclComm_t join(program& engine) {
+  ncclUniqueId id{};
+  if (engine.rank == 0) MUST(ncclGetUniqueId(&id));
+  engine.gather(&id, sizeof id).copy(id.internal, sizeof id);
+  ncclComm_t communicator = nullptr;
+  MUST(ncclCommInitRank(&communicator, engine.world_size, id, engine.rank));
+  return communicator;
+}
+
+void every_call(program& engine, ncclComm_t group, CUdeviceptr out, CUdeviceptr work) {
+  const auto [from, to] = std::pair(as_pointer(out), as_pointer(work));
+  const int next = (engine.rank + 1) % engine.world_size;
+  const int previous = (engine.rank + engine.world_size - 1) % engine.world_size;
+  const auto then_mix = [&](ncclResult_t result) {
+    MUST(result);
+    engine.mix(out, work);
+  };
+  then_mix(ncclAllReduce(from, to, words, ncclUint32, ncclSum, group, engine.stream));
+  then_mix(ncclBroadcast(from, to, words, ncclUint32, 1, group, engine.stream));
+  then_mix(ncclBcast(to, words, ncclUint32, 0, group, engine.stream));
+  then_mix(ncclReduce(from, to, words, ncclUint32, ncclMax, 1, group, engine.stream));
+  then_mix(ncclAllGather(from, to, 8, ncclUint32, group, engine.stream));
+  then_mix(ncclReduceScatter(from, to, 8, ncclUint32, ncclMin, group, engine.stream));
+  then_mix(ncclAlltoAll(from, to, 8, ncclUint32, group, engine.stream));
+  then_mix(ncclGather(from, to, 8, ncclUint32, 0, group, engine.stream));
+  then_mix(ncclScatter(from, to, 8, ncclUint32, 1, group, engine.stream));
+  MUST(ncclGroupStart());
+  MUST(ncclSend(from, 16, ncclUint32, next, group, engine.stream));
+  MUST(ncclRecv(to, 16, ncclUint32, previous, group, engine.stream));
+  MUST(ncclGroupEnd());
+  then_mix(ncclAllReduce(to, to, 16, ncclUint32, ncclSum, group, engine.stream));
+}
+
+void ranks_with_nccl(program& engine) {
+  engine.become_ranks(3);
+  engine.start();
+  const CUdeviceptr out = engine.buffer(1);
+  const CUdeviceptr work = engine.buffer(0, 1024);
+  for (const CUdeviceptr one : {out, work}) MUST(medusa_mark_scratch(one, buffer_bytes));
+  ncclComm_t spare = engine.is("no spare") ? nullptr : join(engine);
+  ncclComm_t group = engine.is("made inside") ? nullptr : join(engine);
+  const bool restored = engine.stage("graphs", [&] {
+    if (group == nullptr) group = join(engine);
+    every_call(engine, group, out, work);
+    for (const char* key : {"first", "second"})
+      engine.put(key, [&] { every_call(engine, group, out, work); });
+    engine.put("without", [&] { engine.mix(out, out); });
+  });
+  CUgraph copy = nullptr;
+  if (restored) MUST_HOLD(medusa_copy_graph("first", &copy) == MEDUSA_FAILED);
+  add_plain_stage(engine);
+
+  engine.fill(out, 50 * engine.rank);
+  engine.fill(work, 0);
+  for (const char* key : {"first", "without", "second", "first"}) {
+    engine.run_undescribed(key);
+    MUST(ncclAllReduce(as_pointer(out), as_pointer(work), words, ncclUint32, ncclSum, group, engine.stream));
+    engine.show(work);
+  }
+  // NCCL waits here for graphs that use the communicator, Medusa's included.
+  engine.destroy_graphs();
+  MUST(ncclCommDestroy(group));
+  if (spare != nullptr) MUST(ncclCommDestroy(spare));
+}
+
+TEST(nccl, every_call_is_issued_again_at_its_place) {
+  scenario starts(ranks_with_nccl);
+  const auto on_all = [](const std::string& stages) { return stages + " | " + stages + " | " + stages; };
+  EXPECT_THAT(starts.expect_captured().err, Not(HasSubstr("warning")));
+  starts.expect_stages(on_all("restored,restored"));
+  starts.expect_stages(on_all("communicator_changed,earlier_miss"), "no spare");
+  const start captured = starts.expect_captured("made inside");
+  EXPECT_THAT(captured.out + captured.err, HasSubstr("communicator was created in a stage"));
+  starts.expect_stages(on_all("always_runs,restored"), "made inside");
+}
+
+TEST(nccl, a_rank_that_dies_or_stops_after_the_vote_ends_the_others_with_a_message) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    engine.become_ranks(2);
+    const auto gather_then_go = [](void* context, const void* send, void* receive, std::size_t size) {
+      program& self = *static_cast<program*>(context);
+      self.gather(send, size).copy(static_cast<char*>(receive), 2 * size);
+      if (self.rank == 1 && self.is("dies")) raise(SIGKILL);
+      if (self.rank == 1 && self.is("stops")) pause();
+      return self.is("cannot vote") ? 3 : 0;
+    };
+    MUST(medusa_set_ranks(engine.rank, 2, gather_then_go, &engine));
+    engine.start();
+    const CUdeviceptr out = engine.buffer(0);
+    MUST(medusa_mark_scratch(out, buffer_bytes));
+    ncclComm_t group = join(engine);
+    const auto sum = [&] {
+      MUST(ncclAllReduce(as_pointer(out), as_pointer(out), words, ncclUint32, ncclSum, group, engine.stream));
+    };
+    engine.stage("graphs", [&] {
+      sum();
+      engine.put("graph", sum);
+    });
+    meet(engine);
+  });
+  starts.expect_captured();
+  starts.changes["MEDUSA_PEER_TIMEOUT"] = "1";
+  for (const char* variant : {"dies", "stops", "cannot vote"}) {
+    const start ended = starts.restore(variant);
+    EXPECT_EQ(ended.status, 70) << ended;
+    EXPECT_THAT(
+        ended.err,
+        HasSubstr(variant[0] == 'c'
+                      ? "rank 0 ends while voting in stage \"graphs\""
+                      : "rank 0 ends while issuing the NCCL calls of graph \"graph\" in stage \"graphs\""));
+  }
+}
+
+}  // namespace
+}  // namespace medusa::testing
