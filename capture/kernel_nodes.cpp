@@ -46,7 +46,8 @@ std::vector<node_attribute> attributes_of(CUgraphNode handle) {
 
 // Defaults are not all zeros, and depend on the GPU. So they are read from a fresh node, which is what
 // a restore starts from. If the driver refuses such a node, all attributes count as changed.
-std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch) {
+std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch, CUcontext context) {
+  const context_scope scope(context);
   CUgraph handle = nullptr;
   MEDUSA_CUDA(cuGraphCreate, &handle, 0);
   const owned_graph probe(handle);
@@ -89,7 +90,8 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
                                                                    const CUDA_KERNEL_NODE_PARAMS& launch,
                                                                    std::uint32_t kernel,
                                                                    const describer& user) {
-  if (!defaults_.contains(kernel)) defaults_[kernel] = default_attributes(launch);
+  if (!defaults_.contains(kernel))
+    defaults_[kernel] = default_attributes(launch, tables_.context_of_kernel(kernel));
   const std::vector<node_attribute>& defaults = defaults_[kernel];
   std::vector<node_attribute> attributes = attributes_of(handle);
   std::erase_if(attributes, [&](const node_attribute& one) {
@@ -122,8 +124,7 @@ kernel_node kernel_node_reader::read(CUgraphNode handle, const describer& user) 
   node.arguments = node.packed
                        ? packed_arguments(launch.extra)
                        : listed_arguments(launch.kernelParams, record_.kernels[node.kernel].parameters);
-  // A packed struct can hold a pointer at any offset.
-  node.patches = pointers_.scan(node.arguments, {0, node.arguments.size()}, 1, user);
+  node.patches = pointers_.scan(node.arguments, user);
   node.attributes = changed_attributes(handle, launch, node.kernel, user);
   return node;
 }

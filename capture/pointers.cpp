@@ -60,21 +60,46 @@ std::optional<place> pointer_finder::outside_range(std::uint64_t address) {
   return place{1 + tables_.global(*global), address - global->variable.addresses.address};
 }
 
-std::vector<patch> pointer_finder::scan(std::string& bytes, range part, std::size_t step,
-                                        const describer& graph_user) {
-  std::vector<patch> patches;
-  for (std::uint64_t offset = part.address; offset + 8 <= part.end(); offset += step) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, &bytes[offset], sizeof word);
-    if (!mappable.holds(word)) continue;
-    if (fixed_.holds(word)) {
-      if (const allocation* buffer = holder(word)) use(*buffer, word, graph_user);
-    } else if (const std::optional<place> target = outside_range(word)) {
-      patches.push_back({offset, *target});
-      std::memset(&bytes[offset], 0, sizeof word);
-      offset += sizeof word - step;
-    }
+bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vector<patch>& patches,
+                             const describer& graph_user) {
+  std::uint64_t word = 0;
+  std::memcpy(&word, &bytes[offset], sizeof word);
+  if (!mappable.holds(word)) return false;
+  if (fixed_.holds(word)) {
+    const allocation* buffer = holder(word);
+    if (buffer != nullptr) use(*buffer, word, graph_user);
+    return buffer != nullptr;
   }
+  const std::optional<place> target = outside_range(word);
+  if (!target) return false;
+  patches.push_back({offset, *target});
+  std::memset(&bytes[offset], 0, sizeof word);
+  return true;
+}
+
+std::vector<patch> pointer_finder::scan_aligned(std::string& bytes, range part) {
+  std::vector<patch> patches;
+  for (std::uint64_t offset = part.address; offset + 8 <= part.end(); offset += 8)
+    examine(bytes, offset, patches, {});
+  return patches;
+}
+
+// The end of a pointer and a small number after it can spell another address, so aligned words come
+// first, and other offsets are tried only between the pointers found.
+std::vector<patch> pointer_finder::scan(std::string& bytes, const describer& graph_user) {
+  std::vector<patch> patches;
+  std::uint64_t gap = 0;
+  const auto scan_gap = [&](std::uint64_t end) {
+    for (; gap + 8 <= end; ++gap) {
+      if (gap % 8 != 0 && examine(bytes, gap, patches, graph_user)) gap += 7;
+    }
+  };
+  for (std::uint64_t offset = 0; offset + 8 <= bytes.size(); offset += 8) {
+    if (!examine(bytes, offset, patches, graph_user)) continue;
+    scan_gap(offset);
+    gap = offset + 8;
+  }
+  scan_gap(bytes.size());
   return patches;
 }
 

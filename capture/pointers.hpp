@@ -30,9 +30,10 @@ class pointer_finder {
   // Call before each use, since memory comes and goes.
   void refresh();
 
-  // Looks at the words that start every `step` bytes of `part`, and zeroes those that it patches.
-  [[nodiscard]] std::vector<patch> scan(std::string& bytes, range part, std::size_t step,
-                                        const describer& graph_user = {});
+  // Both zero the words that they patch. A packed struct can hold a pointer at any offset, but a
+  // kernel can load one from memory only if it is aligned, as `part` is.
+  [[nodiscard]] std::vector<patch> scan(std::string& bytes, const describer& graph_user = {});
+  [[nodiscard]] std::vector<patch> scan_aligned(std::string& bytes, range part);
   // For what is known to be a pointer, and so may not point into pageable or freed memory.
   [[nodiscard]] place resolve(std::uint64_t address, const describer& graph_user = {});
   // The GPU whose memory this is, if that is known.
@@ -45,6 +46,9 @@ class pointer_finder {
   [[nodiscard]] const std::map<std::uint64_t, buffer_use>& uses() const { return uses_; }  // by serial
 
  private:
+  // Whether the word at `offset` is a pointer.
+  bool examine(std::string& bytes, std::uint64_t offset, std::vector<patch>& patches,
+               const describer& graph_user);
   [[nodiscard]] const allocation* holder(std::uint64_t address) const;
   [[nodiscard]] std::optional<place> outside_range(std::uint64_t address);
 

@@ -185,10 +185,9 @@ void stage_memory_saver::save_contents(range addresses, place start, std::uint32
     piece_.regions.push_back({{start.global, start.address + (address - addresses.address)}, part.size});
     const std::uint64_t offset = piece_bytes_.size();
     piece_bytes_ += process_.devices.read(device, part);
-    // A kernel can load a pointer only from an aligned address.
     const std::uint64_t skipped = std::min(round_up(address, 8) - address, part.size);
     try {
-      for (const patch& one : pointers_.scan(piece_bytes_, {offset + skipped, part.size - skipped}, 8))
+      for (const patch& one : pointers_.scan_aligned(piece_bytes_, {offset + skipped, part.size - skipped}))
         piece_.patches.push_back(one);
     } catch (const unsaveable& failure) {
       fail<unsaveable>("what it leaves in the {} at {:#x} cannot be saved: {}",

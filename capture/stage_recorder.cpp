@@ -82,7 +82,7 @@ void stage_recorder::put_value(const std::string& key, std::string_view bytes) {
     std::string copy(bytes);
     try {
       pointers_->refresh();
-      value.patches = pointers_->scan(copy, {0, copy.size()}, 1);
+      value.patches = pointers_->scan(copy);
       value.bytes = put_blob(context_.chunks, copy);
     } catch (const error& failure) {
       fail<unsaveable>("value {} cannot be saved: {}", in_quotes(key), failure.what());

@@ -20,6 +20,9 @@ class stage_tables {
   [[nodiscard]] std::uint32_t event(CUevent handle);
   [[nodiscard]] std::uint32_t communicator(ncclComm_t handle);
 
+  [[nodiscard]] CUcontext context_of_kernel(std::uint32_t number) const {
+    return process_.devices.context(record_.kernels.at(number).device);
+  }
   // Each module of the stage with a GPU that it is used on.
   [[nodiscard]] std::set<std::pair<module_pointer, std::uint32_t>> modules_in_use() const;
   // Saves the images that stages loaded, and the functions' attributes as they are now.

@@ -154,7 +154,9 @@ void session::put_value(const std::string& key, std::string_view bytes) {
   require_own_stage();
   if (is_restored_) return;
   claim_key(key);
-  values_ = chain(chain(values_, key), bytes);
+  std::string comparable(bytes);
+  blank_moving_pointers(comparable, 0);
+  values_ = chain(chain(values_, key), comparable);
   if (stage_recorder* stage = recording_stage()) stage->put_value(key, bytes);
 }
 

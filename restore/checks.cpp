@@ -131,6 +131,10 @@ void stage_checker::check_library(const file_record& library) const {
 void stage_checker::check_dependency(const allocation_record& needed, const memory_snapshot& memory) const {
   const allocation* live = memory.at(needed.address);
   if (live == nullptr || live->record.address != needed.address || live->record.key != needed.key) {
+    if (needed.key.group.kind == memory_kind::imported) {
+      missed(reason::peer_miss, "it needs {}, which is not there; rank {}, its owner, may not be restoring",
+             describe(needed), needed.peer_rank);
+    }
     missed(reason::buffer_changed, "it needs {}, which has not been allocated, or has another size",
            describe(needed));
   }

@@ -250,7 +250,7 @@ void stage_installation::open_imports(const std::vector<ballot>& ballots) {
     } catch (const driver_error&) {
       throw;
     } catch (const error& failure) {
-      missed(reason::buffer_changed, "the buffer at {:#x} of rank {} cannot be opened: {}", made.peer_address,
+      missed(reason::peer_miss, "the buffer at {:#x} of rank {} cannot be opened: {}", made.peer_address,
              made.peer_rank, failure.what());
     }
     undo_.emplace_back([this, address = made.address] { process_.memory.discard(address); });

@@ -36,6 +36,8 @@ class node_writer {
       launch.kernelParams = pointers_.data();
     }
 
+    std::optional<context_scope> scope;
+    if (node.device != stage_.record.device) scope.emplace(context(node.device));
     if (handle != nullptr) {
       MEDUSA_CUDA(cuGraphKernelNodeSetParams, handle, &launch);
     } else {

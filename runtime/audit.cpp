@@ -11,7 +11,8 @@ namespace {
 constexpr std::uint64_t stage_budget = 256 << 20;
 constexpr std::uint32_t stages_audited = 16;  // and then those whose number is a power of two
 
-// Pointers to the host's or the driver's memory differ in every start, and say nothing.
+}  // namespace
+
 void blank_moving_pointers(std::string& bytes, std::uint64_t address) {
   constexpr range placed_at_random{0x550000000000, 0x800000000000 - 0x550000000000};
   for (std::size_t offset = round_up(address, 8) - address; offset + 8 <= bytes.size(); offset += 8) {
@@ -20,8 +21,6 @@ void blank_moving_pointers(std::string& bytes, std::uint64_t address) {
     if (placed_at_random.holds(word)) std::memset(&bytes[offset], 0, sizeof word);
   }
 }
-
-}  // namespace
 
 void contents_audit::watch_globals(const module_pointer& module, std::uint32_t device) {
   if (modules_.contains({module, device})) return;

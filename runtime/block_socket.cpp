@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstring>
 
+#include "support/text.hpp"
 #include "support/thread.hpp"
 
 namespace medusa {
@@ -89,7 +90,8 @@ std::array<std::uint64_t, 2> receive_words(const descriptor& connection, descrip
     std::memcpy(&number, CMSG_DATA(rights), sizeof number);
     attached = descriptor(number);
   }
-  if (count != sizeof received.words) fail("the process that exported the buffer no longer has it");
+  if (count != sizeof received.words)
+    fail("the process that exported the buffer refuses it; it may have freed it");
   return received.words;
 }
 
@@ -118,6 +120,8 @@ std::uint64_t serve_blocks(block_provider provider) {
       if (!connection) std::this_thread::sleep_for(std::chrono::milliseconds(10));
       try {
         if (connection) answer(connection, provider);
+      } catch (const driver_error& failure) {
+        log_line(std::string("a buffer cannot be shared with another process: ") + failure.what());
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the asker reports the refusal
       }
     }

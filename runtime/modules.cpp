@@ -90,6 +90,8 @@ void module_table::add(void* handle, const load_request& request) {
     if (!request.file.empty() && request.scope != 0) module->files.push_back(request.file);
   }
   if (const auto caller = object_at(request.caller)) module->files.push_back(caller->path);
+  module->origin =
+      file_name(request.file.empty() && !module->files.empty() ? module->files.front() : request.file);
 
   const std::lock_guard lock(mutex_);
   modules_.push_back(std::move(module));
@@ -180,7 +182,7 @@ module_record module_table::describe(const module_pointer& module) {
                        .call = module->call,
                        .options = module->options,
                        .device = module->device};
-  if (!module->files.empty()) record.origin = file_name(module->files.front());
+  record.origin = module->origin;
   for (const module_pointer& older : modules_) {
     if (older == module) break;
     if (has_image(*older, record)) ++record.copy;

@@ -36,6 +36,7 @@ struct loaded_module {
   std::uint32_t device = 0;
   std::uint32_t scope = 0;
   std::uint64_t image_size = 0;
+  std::string origin;              // for messages
   std::vector<std::string> files;  // that held the image or loaded it
 
   [[nodiscard]] bool is_library() const { return call == load_call::library_data; }

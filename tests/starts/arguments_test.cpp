@@ -99,6 +99,20 @@ TEST(arguments, padding_that_looks_like_pointers_disqualifies_nothing) {
   }).expect_restored();
 }
 
+TEST(arguments, a_pointer_and_the_number_after_it_make_no_second_pointer) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    if (!engine.is("without")) engine.buffer(1, 8 * two_mebibytes);
+    // With the default range, bytes 3 to 10 of `out` and this addend spell an address in the large buffer.
+    engine.stage("graphs", [&] { engine.put("graph", [&] { engine.mix(out, out, out >> 40); }); });
+    engine.run_undescribed("graph");
+    engine.print("done");
+  });
+  starts.expect_restored();
+  starts.expect_stages("restored", "without");
+}
+
 TEST(arguments, in_tensor_maps) {
   scenario(graph_of([](program& engine, CUdeviceptr out, CUdeviceptr in) {
     if (!has_clusters()) return engine.mix(out, in);

@@ -116,8 +116,8 @@ TEST(faults, any_driver_call_of_a_restore_may_fail) {
     const start actual = starts.restore(std::to_string(call));
     ASSERT_EQ(actual.status, 0) << "call " << call << '\n' << actual;
     ASSERT_EQ(actual.results, expected.results) << "call " << call;
-    if (actual.stages != "restored")
-      ASSERT_THAT(actual.err, HasSubstr("CUDA_ERROR_UNKNOWN")) << "call " << call;
+    ASSERT_THAT(actual.err, HasSubstr(actual.stages == "restored" ? "restored 1" : "CUDA_ERROR_UNKNOWN"))
+        << "call " << call;
     if (actual.err.find("no call failed") != std::string::npos) break;
     ++outcomes[actual.stages];
   }

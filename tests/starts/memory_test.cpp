@@ -124,6 +124,7 @@ TEST(memory, on_several_gpus) {
     const CUdeviceptr here = engine.buffer(1);
     second.start(starts_fatbin, 1 - first_device);
     const CUdeviceptr there = second.buffer(100);
+    CUfunction mix_there = second.function("mix");
     MUST(cuCtxEnablePeerAccess(engine.context, 0));
     MUST(cuCtxSetCurrent(engine.context));
     engine.stage("graphs", [&] {
@@ -134,8 +135,10 @@ TEST(memory, on_several_gpus) {
       MUST(cuGraphGetNodes(graph, &first, &count));
       std::array<CUdeviceptr, 3> values{there, here, 4};
       std::array<void*, 3> arguments{values.data(), &values[1], &values[2]};
-      const CUDA_KERNEL_NODE_PARAMS launch{second.function("mix"), 1, 1, 1, words, 1, 1, 0, arguments.data()};
+      const CUDA_KERNEL_NODE_PARAMS launch{mix_there, 1, 1, 1, words, 1, 1, 0, arguments.data()};
+      MUST(cuCtxSetCurrent(second.context));
       MUST(cuGraphAddKernelNode(&node, graph, &first, 1, &launch));
+      MUST(cuCtxSetCurrent(engine.context));
       const CUDA_MEMSET_NODE_PARAMS fill{there, 0, 6, 4, 2, 1};
       MUST(cuGraphAddMemsetNode(&first, graph, &node, 1, &fill, second.context));
       engine.put("graph", graph);

@@ -50,6 +50,8 @@ void program::become_ranks(int size) {
     children_.clear();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
   }
+  if (const char* own = std::getenv("MEDUSA_TEST_ARCHIVE_OF_RANK_1"); own != nullptr && rank == 1)
+    setenv("MEDUSA_ARCHIVE", own, 1);
   // NCCL lets ranks share a GPU if each claims a host of its own.
   setenv("NCCL_HOSTID", std::to_string(rank).c_str(), 1);
   const auto allgather = [](void* self, const void* send, void* receive, std::size_t size) {

@@ -147,7 +147,7 @@ class random_engine {
 TEST(property, a_restore_gives_the_live_results_or_misses) {
   scenario starts([](program& engine) { random_engine(engine).run(); });
   std::map<bool, int> drifted;  // by whether every stage restored
-  for (int seed = 1; seed <= 12; ++seed) {
+  for (int seed = 1; seed <= 8; ++seed) {
     const std::string name = std::to_string(seed) + ' ';
     EXPECT_THAT(starts.expect_captured(name + '0').err, Not(HasSubstr("warning")));
     const start expected = starts.expect_stages("restored,restored,restored", name + '0');

@@ -37,8 +37,7 @@ CUdeviceptr open_next_rank(program& engine, CUdeviceptr own) {
 void ranks_that_share(program& engine) {
   engine.become_ranks(engine.is("two ranks") ? 2 : 3);
   const auto on_rank_1 = [&](const char* variant) { return engine.rank == 1 && engine.is(variant); };
-  if (on_rank_1("no archive")) setenv("MEDUSA_ARCHIVE", "/nonexistent", 1);
-  if (on_rank_1("other capture")) setenv("MEDUSA_ARCHIVE", std::getenv("MEDUSA_TEST_OTHER_ARCHIVE"), 1);
+
   engine.start();
   MUST(medusa_set_config("rank 1", on_rank_1("other config") ? "changed" : "same"));
   const unsigned first = 1000 * engine.rank;
@@ -75,7 +74,7 @@ void ranks_that_share(program& engine) {
 TEST(ipc, ranks_restore_together_or_not_at_all) {
   scenario starts(ranks_that_share);
   starts.expect_captured();
-  starts.changes["MEDUSA_TEST_OTHER_ARCHIVE"] = starts.folder / "other.medusa";
+
   std::filesystem::rename(starts.archive, starts.folder / "other.medusa");
   EXPECT_THAT(starts.expect_captured().err, Not(HasSubstr("warning")));
 
@@ -84,11 +83,14 @@ TEST(ipc, ranks_restore_together_or_not_at_all) {
   };
   const std::string following = "peer_miss,earlier_miss";
   starts.expect_stages(on_three("restored,restored", "restored,restored"));
-  starts.expect_stages(on_three(following, "archive_missing,earlier_miss"), "no archive");
+  starts.changes["MEDUSA_TEST_ARCHIVE_OF_RANK_1"] = starts.folder / "absent.medusa";
+  starts.expect_stages(on_three(following, "archive_missing,earlier_miss"));
+  starts.changes["MEDUSA_TEST_ARCHIVE_OF_RANK_1"] = starts.folder / "other.medusa";
+  EXPECT_THAT(starts.expect_stages(on_three(following, following)).err, HasSubstr("from another capture"));
+  starts.changes.clear();
   starts.expect_stages(on_three(following, "config_changed,earlier_miss"), "other config");
   starts.expect_stages(on_three(following, "buffer_changed,earlier_miss"), "resized export");
-  EXPECT_THAT(starts.expect_stages(on_three(following, following), "other capture").err,
-              HasSubstr("from another capture"));
+
   starts.expect_stages(on_three("restored,peer_miss", "restored,config_changed"), "later miss");
   starts.expect_stages("ranks_changed,earlier_miss | ranks_changed,earlier_miss", "two ranks");
 
@@ -126,7 +128,11 @@ TEST(ipc, any_driver_call_may_fail_on_one_rank) {
     const start actual = starts.restore(std::to_string(call));
     ASSERT_EQ(actual.results, expected.results) << "call " << call << '\n' << actual;
     if (actual.err.find("no call failed") != std::string::npos) break;
-    ASSERT_THAT(actual.stages, ::testing::AnyOf("restored | restored", "peer_miss | driver_error")) << call;
+    ASSERT_THAT(actual.stages,
+                ::testing::AnyOf("restored | restored", "peer_miss | driver_error", "peer_miss | peer_miss"))
+        << call;
+    ASSERT_THAT(actual.err, HasSubstr(actual.stages == expected.stages ? "restored 1" : "CUDA_ERROR_UNKNOWN"))
+        << call;
     misses += actual.stages != expected.stages ? 1 : 0;
   }
   EXPECT_GT(misses, 10);
