@@ -10,6 +10,8 @@ add_executable(
   capture.cpp
   check.cpp
   doctor.cpp
+  eval.cpp
+  eval_options.cpp
   inspect.cpp
   inspect_dot.cpp
   inspect_json.cpp
@@ -22,11 +24,11 @@ add_executable(
   supervisor.cpp
   verify.cpp)
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
-target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_runtime medusa::cli11 medusa::json
-                                         ${CMAKE_DL_LIBS})
+target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evaluation medusa_runtime medusa::cli11
+                                         medusa::json ${CMAKE_DL_LIBS})
 # The command's time goes to other programs and to serialization/, so its own code is built for a short build.
 target_compile_options(medusa_cli PRIVATE -O1)
-set_source_files_properties(arguments.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(arguments.cpp eval.cpp eval_options.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # An installation has the layout of a build tree, and may be moved: `medusa` finds the rest from its own path.
 install(TARGETS medusa_cli RUNTIME DESTINATION bin)

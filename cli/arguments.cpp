@@ -1,4 +1,4 @@
-// The only file that includes CLI11, which is slow to compile.
+// CLI11 is slow to compile, so only this file and eval_options.cpp include it.
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
@@ -109,6 +109,8 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
   add_emulate(
       declare("doctor", " [OPTIONS]", doctor, takes_command::never, "Check that Medusa can work here"),
       chosen);
+  // Only for the help: main passes its arguments to a parser of its own.
+  app.add_subcommand("eval", "Run, simulate and report on the cold-start experiments");
   return all;
 }
 
@@ -182,7 +184,7 @@ invocation parse_arguments(std::vector<std::string> arguments) {
     std::ranges::reverse(arguments);  // as CLI11 wants them
     app.parse(arguments);
     if (!app.remaining().empty()) fail("{} is not a command or option", in_quotes(app.remaining().front()));
-    if (used() == commands.end()) fail("name a command: capture, run, verify, inspect or doctor");
+    if (used() == commands.end()) fail("name a command: capture, run, verify, inspect, doctor or eval");
     check_options(*used(), has_dashes, call.chosen, text);
     call.action = used()->action;
   } catch (const CLI::CallForVersion&) {

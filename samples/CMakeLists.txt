@@ -1,1 +1,2 @@
 add_subdirectory(llm)
+add_subdirectory(all_reduce)
