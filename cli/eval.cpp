@@ -165,16 +165,26 @@ allreduce_settings allreduce_defaults(const eval_options& chosen, const machine&
   return settings;
 }
 
+// An engine fills its GPU's memory, so slots share one only if the user says so.
+policy live_policy(const eval_options& chosen, const engine& kind, findings& into) {
+  policy live = chosen.policy;
+  const auto gpus = static_cast<int>(kind.settings.gpus.size());
+  if (chosen.slots_given || kind.host.emulated || kind.host.gpus == 0 || gpus >= live.slots) return live;
+  live.slots = gpus;
+  into.found.notes.push_back(fmt::format("{}, one for each GPU; the paper has 4", count_text(gpus, "slot")));
+  return live;
+}
+
 void run_experiment(const eval_options& chosen, engine& kind, findings& into) {
   using lengths = std::vector<int>;
   const bool emulated = kind.host.emulated;
   if (chosen.experiment == "ttft") {
     const std::vector<trace> loads = loads_of(chosen, {2}, emulated);
     for (const trace& load : loads) into.files[fmt::format("trace-qps{:g}.csv", load.rate)] = trace_csv(load);
-    run_ttft(
-        kind,
-        {loads, chosen.policy, given_or(chosen.repeats, 1), chosen.prespawn ? chosen.spares : 0, chosen.seed},
-        into);
+    run_ttft(kind,
+             {loads, live_policy(chosen, kind, into), given_or(chosen.repeats, 1),
+              chosen.prespawn ? chosen.spares : 0, chosen.seed},
+             into);
   } else if (chosen.experiment == "startup") {
     run_startup(kind, {given_or(chosen.repeats, 3), chosen.prespawn}, into);
   } else if (chosen.experiment == "decode") {
@@ -212,7 +222,7 @@ void keep(const eval_options& chosen, findings& made, const std::string& profile
   results shown = made.found;
   shown.notes.insert(shown.notes.end(), made.failures.begin(), made.failures.end());
   remove_earlier_results(folder);
-  for (const auto& [name, text] : made.files) save_file(folder + '/' + name, text);
+  for (const auto& [name, text] : made.files) save_file(fmt::format("{}/{}", folder, name), text);
   save_report(shown, beside, folder);
   if (!profile_path.empty()) {
     save_file(profile_path, profile_json(made.times));

@@ -113,7 +113,8 @@ void add_load(CLI::App* parser, eval_options& chosen) {
   add.number("--max-output", chosen.longest_output, 1, eval::most_tokens,
              "Shorten outputs to this many tokens");
   const option_group policy(parser, "Scheduling");
-  policy.number("--slots", chosen.policy.slots, 1, 100'000, "The most workers at once (4)");
+  policy.number("--slots", chosen.policy.slots, 1, 100'000,
+                "The most workers at once (4, or in a live run the GPUs if fewer)");
   policy.number("--in-flight", chosen.policy.in_flight_limit, 1, 1'000'000,
                 "Requests on a worker before another starts (16)");
   policy.number("--poll", chosen.policy.poll_seconds, 0.001, 86400.0,
@@ -280,6 +281,7 @@ std::optional<eval_options> parse_eval_arguments(std::vector<std::string> argume
     std::ranges::reverse(arguments);  // as CLI11 wants them
     app.parse(arguments);
     chosen.experiment = used();
+    chosen.slots_given = chosen.experiment == "ttft" && app.get_subcommands().front()->count("--slots") != 0;
     check_together(chosen, has_dashes);
     return chosen;
   } catch (const CLI::Success&) {

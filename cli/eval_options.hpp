@@ -25,6 +25,7 @@ struct eval_options {
   int longest_prompt = 0;
   int longest_output = 0;
   eval::policy policy;
+  bool slots_given = false;
 
   std::vector<std::string> profiles;
   bool with_process_start = false;

@@ -142,6 +142,7 @@ std::string origin_in_columns(const sheet& kind, cells& row, const std::string& 
 
 void read_sheet(const sheet& kind, const table& source, reading& into) {
   std::vector<std::optional<std::size_t>> places;
+  places.reserve(kind.columns.size());
   for (const sheet::column& each : kind.columns) {
     places.push_back(places.size() < kind.keys ? source.column({each.name}) : source.find({each.name}));
   }
@@ -212,7 +213,8 @@ void for_each_line(std::string_view text, const std::function<void(std::size_t, 
 void read_runs(const std::string& path, std::string_view text, reading& into) {
   std::optional<json_document> first;
   for_each_line(text, [&](std::size_t number, std::string_view line) {
-    if (line.find_first_not_of(" \t") == std::string_view::npos) return;
+    const bool is_title = !first && line.find('{') == std::string_view::npos;
+    if (is_title || line.find_first_not_of(" \t`") == std::string_view::npos) return;
     try {
       const json_document run(line);
       if (!run.has("/mode")) fail("the object has no \"mode\"");
@@ -249,7 +251,8 @@ results read_contents(const std::string& path, std::string_view text, std::strin
     log_line(fmt::format("skipped {}, which is a {}", path, is_page ? "report" : "profile"));
     return {};
   }
-  if (start.starts_with('{')) {
+  if (start.starts_with('{') ||
+      (text.find("\n{") != std::string_view::npos && text.find("\"secondes\":") != std::string_view::npos)) {
     read_runs(path, text, into);
     return into.found;
   }

@@ -79,6 +79,12 @@ bool is_missing(std::string_view cell) {
   return !is_digit(cell.front()) && std::ranges::count(words, plain_name(cell)) != 0;
 }
 
+bool is_footer(std::string_view first_cell) {
+  constexpr std::array words{"total", "grandtotal", "sum", "average", "mean"};
+  return !first_cell.empty() && !is_digit(first_cell.front()) &&
+         std::ranges::count(words, plain_name(first_cell)) != 0;
+}
+
 bool looks_like_number(std::string_view cell) {
   return cell.find_first_not_of("0123456789.,+-eE' ") == none && std::ranges::any_of(cell, is_digit);
 }
@@ -153,7 +159,7 @@ class table_splitter {
       const std::string_view before = text;
       const std::string_view line = text.substr(0, text.find('\n'));
       const bool is_blank = line.find_first_not_of(" \t,;|\"") == none;
-      const bool is_comment = trimmed(line).starts_with('#');
+      const bool is_comment = is_a_comment(trimmed(line));
       if (is_blank || is_comment || !(take_row(text) || take_header(text))) {
         if (!is_blank && !is_comment) note_text(line);
         if (is_comment && tables_.empty()) take_commented_header(line);
@@ -170,6 +176,12 @@ class table_splitter {
   }
 
  private:
+  // A row may begin with a spreadsheet's error, such as #DIV/0!.
+  [[nodiscard]] bool is_a_comment(std::string_view line) const {
+    if (!line.starts_with('#')) return false;
+    return tables_.empty() || line.starts_with("# ") || line.find(tables_.back().separator) == none;
+  }
+
   bool take_header(std::string_view& text) {
     const std::size_t length = std::min(text.find('\n'), text.size());
     for (const char separator : {'\t', ';', ',', '|', ' '}) {
@@ -200,6 +212,12 @@ class table_splitter {
     std::optional<cells> values = take_record(rest, open.separator);
     if (!values) open.fail_at(line_, "a quotation mark is never closed");
     if (!is_row(open, *values)) return false;
+    if (!open.rows.empty() && is_footer(values->front())) {
+      log_line(
+          fmt::format("{}, line {}: skipped the row called {}", path_, line_, in_quotes(values->front())));
+      text = rest;
+      return true;
+    }
     if (stray_line_ != 0) open.fail_at(stray_line_, in_quotes(stray_text_) + " is not a row of the table");
     while (values->size() > open.header.size() && values->back().empty()) values->pop_back();
     // pandas prints no heading over the names of the rows.
@@ -220,6 +238,9 @@ class table_splitter {
       return values.size() > 1 && (looks_like_number(values.back()) || is_missing(values.back()));
     }
     if (std::ranges::any_of(values, looks_like_number)) return true;
+    // Under the header this would be a row of units, which may not be ours.
+    const auto says_missing = [](const std::string& each) { return !each.empty() && is_missing(each); };
+    if (open.rows.empty() && std::ranges::none_of(values, says_missing)) return false;
     const auto filled = std::ranges::count_if(values, [](const std::string& each) { return !each.empty(); });
     return filled > 1 && !is_header_({.path = path_, .header_line = line_, .header = values});
   }

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <random>
 
 #include "evaluation/input/table.hpp"
@@ -49,6 +50,13 @@ double rate_of(const std::string& name, const std::vector<request>& requests) {
   return rate >= 1 ? std::round(rate) : std::ceil(rate * 100) / 100;
 }
 
+// Requests that arrive together keep the file's order.
+void sort_by_arrival(std::vector<request>& requests) {
+  std::multimap<double, request> sorted;
+  for (const request& each : requests) sorted.emplace(each.arrival, each);
+  std::ranges::transform(sorted, requests.begin(), [](const auto& entry) { return entry.second; });
+}
+
 bool is_trace_header(const table& found) {
   const int known = found.find(arrival_names).has_value() + found.find(prompt_names).has_value() +
                     found.find(output_names).has_value();
@@ -72,7 +80,7 @@ trace read_trace(const std::string& path) {
     }
   }
   if (requests.empty()) tables.front().fail_at(tables.front().header_line, "no request follows the header");
-  std::ranges::stable_sort(requests, {}, &request::arrival);
+  if (!std::ranges::is_sorted(requests, {}, &request::arrival)) sort_by_arrival(requests);
   // Such times are a clock's, not the experiment's.
   if (const double first = requests.front().arrival; first >= 3600) {
     for (request& each : requests) each.arrival -= first;

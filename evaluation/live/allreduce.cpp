@@ -68,7 +68,7 @@ void run_allreduce(engine& kind, const allreduce_settings& settings, findings& i
                                         ranks, settings.repeats);
       for (const int size : settings.sizes) command += fmt::format(" {}", size);
       const benchmark each{kind, backend, ranks, into};
-      log_line(each.title());
+      kind.owner.announce(each.title());
       try {
         each.run(command, false);
         run_command(kind.owner, fmt::format("{} capture --no-check -o {} -- {}", medusa, archive, command),

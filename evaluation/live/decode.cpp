@@ -3,7 +3,6 @@
 
 #include "evaluation/live/experiments.hpp"
 #include "evaluation/modes.hpp"
-#include "support/text.hpp"
 
 namespace medusa::eval {
 namespace {
@@ -117,7 +116,7 @@ void run_decode(engine& kind, const decode_settings& settings, findings& into) {
       continue;
     }
     kind.prepare(mode);
-    log_line(fmt::format("{}: decoding", mode));
+    kind.owner.announce(fmt::format("decoding in {}", mode));
     server target(kind, mode, 0, kind.is_sample());
     if (kind.is_sample()) {
       target.await_waiting();

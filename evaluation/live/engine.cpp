@@ -131,6 +131,7 @@ std::optional<double> engine::capture(bool with_check) {
   }
   if (command.empty()) return std::nullopt;
   captured_ = true;
+  owner.announce(with_check ? "capturing" : "capturing, with no check");
   return run_command(owner, filled(command, 0, owner.new_port()), "the capture", 2 * settings.timeout)
       .seconds;
 }
@@ -200,7 +201,7 @@ void server::await_waiting() {
                                 "before it loads",
                                 mode_, waiting_line));
     }
-    kind_.owner.show_progress([&] { return fmt::format("{}: waiting for a server to spawn", mode_); });
+    kind_.owner.show_progress([&] { return std::string("waiting for a server to spawn"); });
     kind_.owner.wait();
   }
 }
@@ -213,7 +214,7 @@ void server::release() {
 void server::await_ready() {
   while (!advance()) {
     kind_.owner.show_progress(
-        [&] { return fmt::format("{}: loading for {:.0f} s", mode_, kind_.owner.now() - released); });
+        [&] { return fmt::format("loading for {:.0f} s", kind_.owner.now() - released); });
     kind_.owner.wait(seconds_between_probes);
   }
   if (!ready) fail("{}", error);
@@ -236,6 +237,7 @@ std::string server::medusa_report() const {
 
 std::string server::miss() const {
   const std::string text = medusa_report();
+  if (text.empty() && kind_.is_sample()) return "Medusa wrote no report; is MEDUSA_DISABLE set?";
   if (!text.ends_with("}\n")) return "";  // there is none, or another rank is writing it
   const json_document report(text);
   for (std::size_t rank = 0; rank < report.list_size("/ranks"); ++rank) {

@@ -83,10 +83,16 @@ void session::watch(const descriptor& socket) const {
   if (epoll_ctl(events_.get(), EPOLL_CTL_ADD, socket.get(), &wanted) != 0) fail_with_errno("epoll_ctl");
 }
 
+void session::announce(const std::string& title) {
+  title_ = title;
+  last_progress_ = now();
+  log_line(title);
+}
+
 void session::show_progress(const std::function<std::string()>& line) {
   if (now() - last_progress_ < seconds_between_progress) return;
   last_progress_ = now();
-  log_line(line());
+  log_line(fmt::format("{}: {}", title_, line()));
 }
 
 std::string session::new_path(const std::string& ending) {
@@ -178,7 +184,7 @@ finished_command run_command(session& owner, const std::string& command, const s
   while (!running.status()) {
     if (owner.now() - began > timeout)
       fail("{} took over {:g} s (--timeout); {}", what, timeout, running.last_words());
-    owner.show_progress([&] { return fmt::format("{}: {:.0f} s so far", what, owner.now() - began); });
+    owner.show_progress([&] { return fmt::format("{:.0f} s so far", owner.now() - began); });
     owner.wait();
   }
   if (*running.status() != 0)

@@ -32,7 +32,9 @@ class session {
   void wait(double seconds = 0.004);
   void watch(const descriptor& socket) const;
 
-  // Logs the line if no progress has been shown for a few seconds.
+  // Logs the start of a piece of work.
+  void announce(const std::string& title);
+  // Logs the line, after that title, if no progress has been shown for a few seconds.
   void show_progress(const std::function<std::string()>& line);
 
   [[nodiscard]] std::string new_path(const std::string& ending);
@@ -44,6 +46,7 @@ class session {
   std::function<bool()> stop_asked_;
   descriptor events_;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
+  std::string title_;
   double last_progress_ = 0;
   int paths_ = 0;
   std::set<int> ports_;
@@ -85,7 +88,7 @@ struct finished_command {
   std::string output;
   double seconds = 0;
 };
-// Throws unless the command ends with 0 in time. `what` names it in progress lines and errors.
+// Throws unless the command ends with 0 in time. `what` names it in errors.
 finished_command run_command(session& owner, const std::string& command, const std::string& what,
                              double timeout);
 

@@ -200,7 +200,7 @@ void run_startup(engine& kind, const startup_settings& settings, findings& into)
   for (int repeat = 1; repeat <= settings.repeats; ++repeat) {
     for (const std::string_view mode : all_modes) {
       if (kind.runs(mode)) {
-        log_line(fmt::format("{}: start {} of {}", mode, repeat, settings.repeats));
+        kind.owner.announce(fmt::format("{}, start {} of {}", mode, repeat, settings.repeats));
         starts.add(mode, start_once(kind, mode, settings.prespawned || kind.is_sample(), into));
       } else if (repeat == 1) {
         into.note_not_run(mode);

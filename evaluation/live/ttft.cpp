@@ -33,7 +33,7 @@ class load_driver {
     for (const request& each : load.requests) run_.requests.push_back({.planned = each});
   }
 
-  void drive(const std::string& title) {
+  void drive() {
     spawn_spares();
     began_ = kind_.owner.now();
     while (next_ < run_.requests.size() || !scaler_.busy_slots().empty()) {
@@ -45,8 +45,8 @@ class load_driver {
       }
       for (int index = 0; index < std::ssize(slots_); ++index) tend(index);
       kind_.owner.show_progress([&] {
-        return fmt::format("{}: {:.0f} s, {} of {} requests arrived, {} ended, {} failed, {} busy", title,
-                           now(), next_, run_.requests.size(), ended_, failed_,
+        return fmt::format("{:.0f} s, {} of {} requests arrived, {} ended, {} failed, {} busy", now(), next_,
+                           run_.requests.size(), ended_, failed_,
                            count_text(scaler_.busy_slots().size(), "slot"));
       });
       kind_.owner.wait(std::min({next_arrival() - now(), next_poll() - now(), 0.004}));
@@ -217,10 +217,9 @@ void run_series(const engine& kind, std::string_view mode, const trace& load, co
   for (int repeat = 1; repeat <= settings.repeats; ++repeat) {
     const std::string title =
         settings.repeats == 1 ? name : fmt::format("{}, run {} of {}", name, repeat, settings.repeats);
-    log_line(fmt::format("{}: {} over {:.0f} s", title, count_text(load.requests.size(), "request"),
-                         load.requests.back().arrival));
+    kind.owner.announce(title);
     load_driver driver(kind, mode, load, settings, runs.emplace_back());
-    driver.drive(title);
+    driver.drive();
     if (mode == restored_mode && !driver.miss.empty()) {
       into.failures.push_back(fmt::format("{}: a server did not restore: {}", title, driver.miss));
     }

@@ -154,6 +154,8 @@ class benchmark {
   }
 
   owned_graph capture(int size) {
+    enqueue_round(size);  // NCCL connects at a first call, which it cannot do under capture
+    LLM_CUDA(cuStreamSynchronize, stream_.get());
     CUgraph captured = nullptr;
     LLM_CUDA(cuStreamBeginCapture, stream_.get(), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
     enqueue_round(size);

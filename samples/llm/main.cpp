@@ -1,5 +1,6 @@
 // Rank 0 takes requests, plans steps and sends each to the other ranks, which only run them.
 #include <cstdio>
+#include <optional>
 
 #include "samples/llm/batch.hpp"
 #include "samples/llm/log.hpp"
@@ -27,8 +28,25 @@ void log_start(const worker_report& report, double seconds) {
       stages);
 }
 
+std::vector<worker_report::stage> all_stages(const worker_report& report, double tokenizer_seconds) {
+  std::vector<worker_report::stage> stages{{"init_model", false, report.setup_seconds},
+                                           {"load_weights", false, report.weights_seconds},
+                                           {"init_tokenizer", false, tokenizer_seconds}};
+  stages.insert(stages.end(), report.stages.begin(), report.stages.end());
+  return stages;
+}
+
+void wait_for_a_line() {
+  log("waiting to start");
+  for (int each = 0; (each = std::getchar()) != '\n';) {
+    if (each == EOF) fail("standard input ended before a line came to start the engine");
+  }
+}
+
 void lead(const options& given, const model& source, rank_group& group, const stopwatch& since_start) {
+  const stopwatch since_tokenizer;
   const tokenizer words = open_tokenizer(given.model);
+  const double tokenizer_seconds = since_tokenizer.seconds();
   std::vector<std::vector<int>> prompts;
   prompts.reserve(given.prompts.size());
   for (const std::string& text : given.prompts) {
@@ -45,7 +63,8 @@ void lead(const options& given, const model& source, rank_group& group, const st
   log_start(own.report(), startup_seconds);
 
   if (given.serves()) {
-    const server http(given.port, given.engine.max_sequences(), source.name, words, engine);
+    const server http(given.port, given.engine.max_sequences(), source.name, words, engine,
+                      all_stages(own.report(), tokenizer_seconds));
     log("listening on http://127.0.0.1:{}", http.port());
     for (;;) {
       engine.wait_for_requests();
@@ -68,6 +87,11 @@ void lead(const options& given, const model& source, rank_group& group, const st
 }
 
 int run(const std::vector<std::string>& arguments, options given) {
+  std::optional<gpu> early;  // keeps the context for the worker
+  if (given.wait_to_start && given.ranks.channel < 0) {
+    early.emplace(given.ranks.rank);
+    wait_for_a_line();
+  }
   const stopwatch since_start;
   const model source = open_model(given.model, given.tiny);
   std::ignore = shard_of(source.config, 0, given.ranks.ranks);  // fails once here, not on every rank

@@ -41,6 +41,8 @@ void add_work_options(CLI::App& app, options& given) {
       add_number(app, "--port", given.port, 0, 65535, "Serve on this loopback port; 0 picks a free one")
           ->excludes(prompt)
           ->excludes(workload);
+  app.add_flag("--wait-to-start", given.wait_to_start,
+               "Make a CUDA context, then wait for a line on standard input before loading");
   app.add_flag("--json", given.json, "Print token ids, stages and times as JSON")->excludes(port);
 }
 

@@ -22,6 +22,7 @@ struct options {
   int workload_steps = 0;
   bool json = false;
   int port = 8000;
+  bool wait_to_start = false;
 
   [[nodiscard]] bool serves() const { return prompts.empty() && workload_steps == 0; }
 };

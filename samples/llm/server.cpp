@@ -56,7 +56,8 @@ class answer {
     refuse_what_is_not_implemented(body);
     std::vector<int> prompt = read_prompt(body, words);
     prompt_tokens_ = prompt.size();
-    output_ = engine.submit(std::move(prompt), count_field(body, "max_tokens", default_max_tokens));
+    output_ = engine.submit(std::move(prompt), count_field(body, "max_tokens", default_max_tokens),
+                            flag_field(body, "ignore_eos", false));
   }
   ~answer() { output_->finish("abort"); }
   answer(const answer&) = delete;
@@ -118,6 +119,14 @@ void answer_as_events(const std::shared_ptr<answer>& reply, httplib::Response& r
   });
 }
 
+std::string startup_text(const std::vector<worker_report::stage>& startup) {
+  json stages = json::array();
+  for (const worker_report::stage& each : startup) {
+    stages.push_back({{"name", each.name}, {"restored", each.restored}, {"seconds", each.seconds}});
+  }
+  return to_text({{"stages", stages}});
+}
+
 // httplib's own options would let two servers share the port, and its backlog of 5 would drop bursts.
 int listen_on(httplib::Server& http, int port) {
   const auto listener = std::make_shared<int>(-1);
@@ -136,7 +145,7 @@ int listen_on(httplib::Server& http, int port) {
 }  // namespace
 
 server::server(int port, int max_sequences, const std::string& model_name, const tokenizer& words,
-               scheduler& engine)
+               scheduler& engine, const std::vector<worker_report::stage>& startup)
     : engine_(engine), http_(std::make_unique<httplib::Server>()) {
   http_->new_task_queue = [=] { return new httplib::ThreadPool(max_sequences + spare_threads); };
   http_->set_tcp_nodelay(true);
@@ -144,6 +153,10 @@ server::server(int port, int max_sequences, const std::string& model_name, const
   http_->Get("/health", [](const httplib::Request&, httplib::Response& response) {
     response.set_content(R"({"status":"ok"})", "application/json");
   });
+  http_->Get("/startup",
+             [text = startup_text(startup)](const httplib::Request&, httplib::Response& response) {
+               response.set_content(text, "application/json");
+             });
   http_->Post("/v1/completions",
               [model_name, &words, &engine](const httplib::Request& request, httplib::Response& response) {
                 try {

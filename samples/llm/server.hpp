@@ -1,4 +1,4 @@
-// /v1/completions and /health, on loopback.
+// /v1/completions, /health and /startup, on loopback.
 #pragma once
 
 #include <memory>
@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "samples/llm/engine/scheduler.hpp"
+#include "samples/llm/engine/worker.hpp"
 #include "samples/llm/model/tokenizer.hpp"
 
 namespace httplib {
@@ -18,7 +19,7 @@ namespace medusa::llm {
 class server {
  public:
   server(int port, int max_sequences, const std::string& model_name, const tokenizer& words,
-         scheduler& engine);
+         scheduler& engine, const std::vector<worker_report::stage>& startup);
   ~server();
   server(const server&) = delete;
   server& operator=(const server&) = delete;

@@ -43,13 +43,12 @@ TEST_F(Files, TracesReadAlikeHoweverTheyAreSaved) {
            plain,
            wide,
            "\xef\xbb\xbf" + header + "0.25,7,1363\r\n1.5,20,2",
-           "Trace, d\xe9"
-           "c. 2025\r\rArrival_S;Prompt Tokens;OUTPUT_TOKENS\r0,25;7;1.363\r;;\r1,500;20;2\r",
+           "Trace, \xe9t\xe9 2025\r\rArrival_S;Prompt Tokens;OUTPUT_TOKENS\r0,25;7;1.363\r;;\r1,500;20;2\r",
            "output_tokens\tnote\tarrival_s\tprompt_tokens\n2\t\"a\nb\"\t1.5\t20\n\n1,363\t\t0.25\t7.0\n",
            "sep=,\n\"arrival_s\", \"prompt_tokens\", \"output_tokens\",\n\"0.25\", 7, \"1,363\",\n" + header +
                "15e-1,20,2\n",
            "   arrival_s  prompt_tokens  output_tokens\n0  0.25  7  1363\n1  1.5  20  2\n",
-           "# " + plain + "Exported today\n",
+           "# " + plain + "Total,27,1365\nExported today\n",
        }) {
     EXPECT_EQ(trace_from(text), plain) << text;
   }
@@ -64,6 +63,8 @@ TEST_F(Files, ABadTraceNamesTheLineAndTheCause) {
            {header + "0.5,1.5,1\n", "line 2: prompt_tokens is \"1.5\", and must be a whole number"},
            {header + "0,1,0\n", "line 2: output_tokens is \"0\", and must be a whole number from 1"},
            {header + "0,Not-Available,1\n", "line 2: prompt_tokens is missing"},
+           {header + "0,1,1\n#DIV/0!,1,1\n", "line 3: arrival_s is \"#DIV/0!\", which is not a number"},
+           {header + "ms,tokens,tokens\n0,1,1\n", "line 2: \"ms,tokens,tokens\" is not a row"},
            {header + "0,1\n", "line 2: the row ends before its output_tokens"},
            {header + "0,5,1,1\n", "line 2: the row has 4 cells"},
            {header + "\"1,234\",1,1\n", "line 2: arrival_s is \"1,234\", where the comma may mark"},
@@ -135,6 +136,7 @@ TEST_F(Files, EachPublishedLayoutGivesItsRows) {
   EXPECT_EQ(row(allreduce_sheet, 0, header_line(allreduce_sheet, 10) + "F,0.10,D,op,k,float16,2,128,0.5,b\n"),
             "F,0.10,D,op,k,float16,2,128,0.5,b\n");
   EXPECT_EQ(row(loading_sheet, 1,
+                "Starts\n"
                 R"({"run": 1, "mode": "hf", "secondes": 9, "reponses": ["a", "b"]})"
                 "\n\n"
                 R"({"run": 2, "mode": "x", "secondes": 3.5, "reponses": ["a", "?"]})"),

@@ -49,7 +49,7 @@ scheduler::scheduler(const engine_settings& settings, const model_config& config
   std::iota(free_blocks_.begin(), free_blocks_.end(), 0);
 }
 
-std::shared_ptr<completion> scheduler::submit(std::vector<int> prompt, int max_tokens) {
+std::shared_ptr<completion> scheduler::submit(std::vector<int> prompt, int max_tokens, bool ignores_end) {
   if (prompt.empty()) fail("the prompt is empty");
   if (max_tokens < 1) fail("a completion has at least one token");
   if (std::ssize(prompt) + max_tokens > longest_sequence_) {
@@ -67,7 +67,7 @@ std::shared_ptr<completion> scheduler::submit(std::vector<int> prompt, int max_t
   if (closed_) {
     output->finish("abort");
   } else {
-    waiting_.push_back({std::move(prompt), final_length, output});
+    waiting_.push_back({std::move(prompt), final_length, output, ignores_end});
     arrived_.notify_one();
   }
   return output;
@@ -137,7 +137,8 @@ void scheduler::deliver(const step& work, const std::vector<int>& sampled) {
     sequence& each = running_[work.tokens[work.sampled_rows[i]].sequence];
     each.tokens.push_back(sampled[i]);
     each.output->add(sampled[i]);
-    if (std::ranges::count(config_.end_tokens, sampled[i]) > 0) each.output->finish("stop");
+    if (!each.ignores_end && std::ranges::count(config_.end_tokens, sampled[i]) > 0)
+      each.output->finish("stop");
     if (std::ssize(each.tokens) == each.final_length) each.output->finish("length");
   }
 }

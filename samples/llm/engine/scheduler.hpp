@@ -44,7 +44,8 @@ class scheduler {
   scheduler(const engine_settings& settings, const model_config& config, int kv_blocks, step_runner run);
 
   // For any thread. `submit` throws if the request could never be served.
-  [[nodiscard]] std::shared_ptr<completion> submit(std::vector<int> prompt, int max_tokens);
+  [[nodiscard]] std::shared_ptr<completion> submit(std::vector<int> prompt, int max_tokens,
+                                                   bool ignores_end = false);
   [[nodiscard]] int longest_sequence() const { return longest_sequence_; }
 
   // For the engine's thread.
@@ -58,7 +59,8 @@ class scheduler {
     std::vector<int> tokens;
     int final_length = 0;
     std::shared_ptr<completion> output;
-    int cached = 0;  // tokens whose keys and values are in the blocks
+    bool ignores_end = false;  // goes on past the model's end tokens
+    int cached = 0;            // tokens whose keys and values are in the blocks
     std::vector<int> blocks;
   };
 

@@ -42,6 +42,7 @@ worker::worker(const model& source, const engine_settings& settings, rank_group&
       report_{.device = gpu_.name()} {
   join_ranks();
   allocate_buffers();
+  report_.setup_seconds = age_.seconds();
   std::future<double> loaded = start_loading();
   profile_stage();
   pass_->allocate_kv_cache(report_.kv_blocks);

@@ -10,6 +10,7 @@
 
 #include "samples/llm/engine/forward_pass.hpp"
 #include "samples/llm/parallel/rank_group.hpp"
+#include "samples/llm/stopwatch.hpp"
 
 namespace medusa::llm {
 
@@ -20,6 +21,7 @@ struct worker_report {
     double seconds = 0;
   };
   std::string device;
+  double setup_seconds = 0;  // until the weights begin to load
   double weights_seconds = 0;
   std::vector<stage> stages;
   int kv_blocks = 0;
@@ -60,6 +62,7 @@ class worker {
   [[nodiscard]] step largest_step() const;
   [[nodiscard]] step decode_step(step work, int batch_size) const;
 
+  stopwatch age_;
   const model& source_;
   const engine_settings& settings_;
   rank_group& group_;
