@@ -92,6 +92,8 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
   add_archive(parser);
   add_flag(parser, "--strict", settings::strict, chosen.strict, "End the program if a stage misses");
   add_text(parser, "--report", "FILE", settings::report, chosen.report, "Write each stage's outcome as JSON");
+  add_text(parser, "--timeline", "FILE", settings::timeline, chosen.timeline,
+           "Write a Chrome trace of the start");
   add_emulate(parser, chosen);
 
   parser = declare("verify", " ARCHIVE [OPTIONS] [-- COMMAND...]", verify, takes_command::maybe,

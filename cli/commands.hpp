@@ -22,6 +22,7 @@ struct options {
 
   bool strict = false;
   std::string report;
+  std::string timeline;
 
   bool json = false;
   std::optional<std::string> dot;

@@ -14,9 +14,11 @@ int run(const options& chosen) {
   unsetenv(settings::journal);
   unsetenv(settings::strict);
   unsetenv(settings::report);
+  unsetenv(settings::timeline);
   // The program may change its folder before the library reads these.
   set_variable(settings::archive, absolute_path(chosen.archive));
   if (!chosen.report.empty()) set_variable(settings::report, absolute_path(chosen.report));
+  if (!chosen.timeline.empty()) set_variable(settings::timeline, absolute_path(chosen.timeline));
   if (chosen.strict) set_variable(settings::strict, "1");
   return execute(chosen.command);
 }

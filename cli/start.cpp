@@ -150,7 +150,8 @@ class starter::start {
 starter::starter(const options& chosen, std::string folder)
     : chosen_(chosen), folder_(std::move(folder)), input_position_(lseek(STDIN_FILENO, 0, SEEK_CUR)) {
   (void)settings::address_range();
-  for (const char* name : {settings::archive, settings::disable, settings::strict, settings::report})
+  for (const char* name :
+       {settings::archive, settings::disable, settings::strict, settings::report, settings::timeline})
     unsetenv(name);
   preload_library();
   if (chosen.emulate) put_emulator_on_library_path();

@@ -25,9 +25,10 @@ session::session() {
   if (current_mode() == mode::record) {
     recorder_.emplace(process, journal);
   } else {
-    restorer_.emplace(process,
-                      restore_options{settings::text(settings::archive), settings::is_on(settings::strict),
-                                      settings::text(settings::report), journal});
+    restorer_.emplace(
+        process,
+        restore_options{settings::text(settings::archive), settings::is_on(settings::strict),
+                        settings::text(settings::report), settings::text(settings::timeline), journal});
   }
 }
 

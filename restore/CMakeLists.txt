@@ -11,5 +11,7 @@ add_library(
   report.cpp
   restorer.cpp
   source.cpp
+  timeline.cpp
+  trial.cpp
   watchdog.cpp)
 target_link_libraries(medusa_restore PUBLIC medusa_runtime PRIVATE medusa::json)

@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "restore/miss.hpp"
+#include "restore/timeline.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -25,6 +26,7 @@ std::optional<std::string> id_if_readable(const std::string& path) {
 }  // namespace
 
 void stage_checker::check(const chunk_source& chunks, const stage_record& stage) {
+  const timeline_span span("compare with the capture");
   check_devices(stage);
   check_files(stage.files);
   const std::tuple declared{process_.declared.version, stage.config, stage.names};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "restore/timeline.hpp"
 #include "support/thread.hpp"
 
 namespace medusa {
@@ -107,6 +108,7 @@ std::shared_ptr<graph_library::job> graph_library::find(const std::string& key) 
 // Only the holder of the turn changes a job, and does so under the mutex.
 CUgraphExec graph_library::build(job& wanted) {
   if (wanted.exec != nullptr || wanted.withdrawn) return wanted.exec;
+  const timeline_span span("build graph", wanted.entry->key);
   CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry);
   const std::lock_guard lock(mutex_);
   unbuilt_nodes_[context_of(*wanted.stage)] -= wanted.entry->nodes;
@@ -117,6 +119,7 @@ CUgraphExec graph_library::graph(const std::string& key) {
   const std::shared_ptr<job> wanted = find(key);
   if (!wanted) return nullptr;
   if (const std::lock_guard lock(mutex_); wanted->exec != nullptr) return wanted->exec;
+  const timeline_span span("wait for graph", key);
   const builder_turn turn(*this);
   return build(*wanted);
 }

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "restore/miss.hpp"
+#include "restore/timeline.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -93,6 +94,7 @@ void stage_installation::find_communicators() {
 }
 
 void stage_installation::load_modules() {
+  const timeline_span span("load modules");
   for (const module_record& wanted : record_.modules) {
     module_pointer module = process_.modules.find(wanted);
     if (!module && wanted.parts.empty()) {
@@ -114,6 +116,7 @@ void stage_installation::load_modules() {
 }
 
 void stage_installation::find_kernels() {
+  const timeline_span span("load kernels");
   for (const kernel_record& wanted : record_.kernels) {
     const context_scope scope(process_.devices.context(wanted.device));
     const loaded_module& module = *modules_.at(wanted.module);
@@ -166,6 +169,7 @@ void stage_installation::find_globals() {
 }
 
 void stage_installation::allocate() {
+  const timeline_span span("map memory");
   for (const allocation_record& made : record_.allocations) {
     if (is_import(made)) continue;
     process_.memory.recreate(
@@ -219,6 +223,7 @@ void stage_installation::keep_for_undo(std::uint32_t device, range addresses) {
 }
 
 void stage_installation::write_contents() {
+  const timeline_span span("write contents");
   // What the program has queued for these buffers must come first, as it would before the stage's work.
   if (!record_.copies.empty() || std::ranges::any_of(record_.contents, &contents_record::earlier))
     process_.settle();

@@ -38,7 +38,9 @@ restorer::restorer(process_state& process, restore_options options)
       source_(process, options_.archive),
       checker_(process),
       collectives_(process),
-      is_active_(!options_.archive.empty()) {}
+      is_active_(!options_.archive.empty()) {
+  if (!options_.timeline.empty()) open_timeline(options_.timeline);
+}
 
 void restorer::prepare(const std::string& name, std::uint32_t number, attempt& tried) {
   if (earlier_) throw miss(*earlier_);
@@ -92,6 +94,8 @@ void restorer::install(attempt& tried, std::uint32_t number) {
 // Whether there is a second vote follows from the ballots alone, so all ranks hold it or none does.
 outcome restorer::agree(const std::string& name, attempt& tried) {
   const rank_group& ranks = process_.declared.ranks;
+  std::optional<timeline_span> span;
+  if (ranks.world_size > 1) span.emplace("agree with the other ranks");
   const std::vector<ballot> ballots = ranks.vote(tried.own, name);
   if (!tried.failure) tried.failure = objection(tried.own, ballots);
   if (tried.failure) return outcome::miss;
@@ -131,6 +135,7 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
     for (std::size_t i = 0; i < entries.size(); ++i) {
       if (!entries[i].has_collectives) continue;
       current = &entries[i];
+      const timeline_span span("issue the NCCL calls of", entries[i].key);
       collectives_.connect(*model, *restored_);
       built[i].communicators = communicators_of(*model, *restored_);
       built[i].exec = instantiate(collectives_.build(*model++, *restored_).get(), entries[i],
@@ -149,6 +154,7 @@ void restorer::commit(const std::string& name, attempt& tried) {
 }
 
 const restored_stage* restorer::begin_stage(const std::string& name, std::uint32_t number) {
+  span_.emplace("stage", name);
   clock_ = {};
   entry_.reset();
   restored_.reset();
@@ -157,8 +163,8 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
 
   attempt tried{{stage_identity(name, number)}};
   try {
-    if (!options_.journal.empty() && !journal_) audit_.emplace(process_, journal_.emplace(options_.journal));
-    if (journal_) memory_at_begin_ = process_.memory.snapshot();
+    if (!options_.journal.empty() && !trial_) trial_.emplace(process_, options_.journal);
+    if (trial_) trial_->before_stage();
     prepare(name, number, tried);
   } catch (const std::exception&) {
     tried.failure = miss::from_current_exception();
@@ -168,13 +174,15 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
   if (stage.result == outcome::restored) {
     commit(name, tried);
     stage.graphs = restored_->record.graphs.size();
-    if (audit_) modules_ = tried.installation->modules();
+    if (trial_) trial_->note_modules(tried.installation->modules());
   }
   tried.installation.reset();
   capture_id_ = tried.own.capture_id;
   if (stage.result == outcome::always_runs)
     stage.message = entry_->always_runs.empty() ? "it always runs on another rank" : entry_->always_runs;
   stage.total_microseconds = stage.microseconds = clock_.microseconds();
+  span_->set_result(tried.failure ? tried.failure->message() : code_of(stage.result));
+  if (number == 0) name_timeline_process(fmt::format("rank {} on {}", report_.rank, report_.machine.gpu));
   if (tried.failure) announce(*tried.failure);
   return restored_.get();
 }
@@ -193,6 +201,7 @@ void restorer::announce(const miss& failure) {
     return log_line(fmt::format("{}stage {} runs normally: {}", rank, in_quotes(stage.name), stage.message));
   log_line(fmt::format("{}stage {} cannot be restored, which ends a strict start: {}", rank,
                        in_quotes(stage.name), stage.message));
+  span_.reset();
   finish_report();
   _exit(settings::fatal_status);
 }
@@ -220,42 +229,9 @@ void restorer::end_stage(bool succeeded, const digest& values) {
       deactivate();
     }
   }
-  if (journal_) check_stage();
+  span_.reset();
+  if (trial_) trial_->after_stage(report_, capture_id_, restored_.get(), library_);
   if (report_.stages.size() >= recorded_stages_) deactivate();
-}
-
-// The second start of a capture builds every graph, so that one which cannot be built shows offline.
-void restorer::check_stage() {
-  const stage_report& stage = report_.stages.back();
-  stage_checked checked{stage.name, code_of(stage.result), stage.why ? code_of(*stage.why) : "",
-                        stage.message, stage.microseconds};
-  const graph_entry* current = nullptr;
-  try {
-    for (std::size_t i = 0; restored_ && i < restored_->record.graphs.size(); ++i) {
-      current = &restored_->record.graphs[i];
-      static_cast<void>(owned_library_->graph(current->key));
-    }
-  } catch (const std::exception&) {
-    const miss failure = miss::from_current_exception();
-    checked = {stage.name, code_of(outcome::miss), code_of(failure.why()),
-               fmt::format("graph {} cannot be built: {}", in_quotes(current->key), failure.what())};
-  }
-  if (!std::exchange(journal_has_begun_, true)) {
-    journal_->append(process_began{report_.rank, report_.world_size, capture_id_, report_.machine,
-                                   process_.memory.addresses()});
-  }
-  journal_->append(checked);
-  if (!restored_) return;
-  try {
-    for (const kernel_record& kernel : restored_->record.kernels)
-      audit_->watch_globals(modules_.at(kernel.module), kernel.device);
-    for (const global_record& global : restored_->record.globals)
-      audit_->watch_globals(modules_.at(global.module), global.device);
-    audit_->after_stage(stage.name, report_.stages.size() - 1, *memory_at_begin_);
-  } catch (const error& failure) {
-    journal_->append(warning_given{fmt::format("in stage {}, earlier buffers could not be checked: {}",
-                                               in_quotes(stage.name), failure.what())});
-  }
 }
 
 void restorer::finish_report() {
@@ -271,15 +247,9 @@ void restorer::finish_report() {
 
 void restorer::ready() {
   if (std::exchange(is_ready_, true)) return;
+  mark_timeline("ready");
   finish_report();
-  if (!journal_) return;
-  try {
-    audit_->at_ready();
-  } catch (const error& failure) {
-    journal_->append(
-        warning_given{fmt::format("earlier buffers could not be checked at ready: {}", failure.what())});
-  }
-  journal_->append(became_ready{});
+  if (trial_) trial_->ready();
 }
 
 void restorer::at_exit() { finish_report(); }

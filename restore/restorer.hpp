@@ -8,7 +8,8 @@
 #include "restore/installation.hpp"
 #include "restore/report.hpp"
 #include "restore/source.hpp"
-#include "runtime/audit.hpp"
+#include "restore/timeline.hpp"
+#include "restore/trial.hpp"
 #include "support/thread.hpp"
 
 namespace medusa {
@@ -17,6 +18,7 @@ struct restore_options {
   std::string archive;  // with none, it only votes
   bool strict = false;
   std::string report;
+  std::string timeline;
   std::string journal;  // set in the second start of `medusa capture`
 };
 
@@ -51,7 +53,7 @@ class restorer {
   [[nodiscard]] std::vector<collective_exec> build_collective_graphs(const std::string& name, attempt& tried);
   void announce(const miss& failure);
   void deactivate();
-  void check_stage();
+
   void finish_report();
 
   process_state& process_;
@@ -73,14 +75,11 @@ class restorer {
   // Of the open stage.
   std::optional<stage_entry> entry_;
   std::shared_ptr<const restored_stage> restored_;
-  std::shared_ptr<const memory_snapshot> memory_at_begin_;
-  std::vector<module_pointer> modules_;
+  std::optional<timeline_span> span_;
   std::uint64_t capture_id_ = 0;
   stopwatch clock_;
 
-  std::optional<journal_writer> journal_;
-  std::optional<contents_audit> audit_;
-  bool journal_has_begun_ = false;
+  std::optional<trial_start> trial_;
 };
 
 }  // namespace medusa

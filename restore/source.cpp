@@ -1,6 +1,7 @@
 #include "restore/source.hpp"
 
 #include "restore/archive_choice.hpp"
+#include "restore/timeline.hpp"
 #include "support/settings.hpp"
 #include "support/thread.hpp"
 
@@ -12,10 +13,12 @@ void archive_source::set_ranks(std::uint32_t rank, std::uint32_t world_size) {
 }
 
 void archive_source::open() {
+  const timeline_span span("open the archive");
   if (path_.empty()) missed(reason::archive_missing, "{} is not set", settings::archive);
   archive_ = choose_archive(path_, process_.machine());
   checker_ = start_thread("medusa-check", [this] {
     try {
+      const timeline_span checking("read and check the archive");
       archive_->check_whole();
     } catch (const std::exception&) {
       damage_ = std::current_exception();
@@ -24,6 +27,7 @@ void archive_source::open() {
 }
 
 void archive_source::start_memory() {
+  const timeline_span span("reserve the address range");
   const index_record& index = archive_->index();
   const auto [rank, world_size] = ranks_.value_or(std::pair(0, 1));
   const rank_record& chosen = choose_rank(index, rank, world_size);
@@ -54,7 +58,10 @@ const rank_record& archive_source::require() {
   }
   prepare();
   const std::lock_guard lock(mutex_);
-  if (checker_.joinable()) checker_.join();
+  if (checker_.joinable()) {
+    const timeline_span span("wait for the archive");
+    checker_.join();
+  }
   if (damage_) std::rethrow_exception(damage_);
   if (failure_) throw miss(*failure_);
   // The program may have set its ranks only after the first allocation chose an archive for one.

@@ -12,6 +12,7 @@ inline constexpr const char* archive = "MEDUSA_ARCHIVE";
 inline constexpr const char* disable = "MEDUSA_DISABLE";
 inline constexpr const char* strict = "MEDUSA_STRICT";
 inline constexpr const char* report = "MEDUSA_REPORT";
+inline constexpr const char* timeline = "MEDUSA_TIMELINE";
 inline constexpr const char* range_base = "MEDUSA_RANGE_BASE";
 inline constexpr const char* range_size = "MEDUSA_RANGE_SIZE";
 inline constexpr const char* peer_timeout = "MEDUSA_PEER_TIMEOUT";
