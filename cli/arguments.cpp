@@ -124,8 +124,9 @@ bool read_number(const std::string& text, Number& value) {
 
 void check_start_options(options& chosen, const unchecked_options& text) {
   constexpr double longest = 1e9;
-  if (!text.timeout.empty() &&
-      !(read_number(text.timeout, chosen.timeout) && chosen.timeout > 0 && chosen.timeout <= longest)) {
+  const bool is_time =
+      read_number(text.timeout, chosen.timeout) && chosen.timeout > 0 && chosen.timeout <= longest;
+  if (!text.timeout.empty() && !is_time) {
     fail("--timeout (MEDUSA_TIMEOUT) is {}, and must be a number of seconds above 0",
          in_quotes(text.timeout));
   }

@@ -71,12 +71,11 @@ class archive_comparer {
     for (std::size_t r = 0; r < archived_.index().ranks.size(); ++r) {
       const rank_record& ours = archived_.index().ranks[r];
       const rank_record& theirs = live_.index().ranks[r];
-      const std::string rank = fmt::format("rank {}", ours.rank);
-      within([&] { return rank; },
-             [&] { compare_names("stage", ours.stages, theirs.stages, &stage_entry::name); });
+      const auto rank = [&] { return fmt::format("rank {}", ours.rank); };
+      within(rank, [&] { compare_names("stage", ours.stages, theirs.stages, &stage_entry::name); });
       for (std::size_t s = 0; s < ours.stages.size(); ++s) {
         const stage_entry& stage = ours.stages[s];
-        within([&] { return rank + ", stage " + in_quotes(stage.name); },
+        within([&] { return rank() + ", stage " + in_quotes(stage.name); },
                [&] {
                  if (!are_both_saved(stage, theirs.stages[s])) return;
                  (this->*compare_records)(get_stage(archived_, stage.record),

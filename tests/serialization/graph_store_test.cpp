@@ -101,7 +101,7 @@ TEST_F(graph_store, random_graphs_come_back_equal_in_any_order) {
       EXPECT_EQ(all.back().first.base, all[shape * 4].first.base) << shape;
     }
   }
-  std::ranges::shuffle(all, std::mt19937(1));
+  std::ranges::shuffle(all, std::mt19937(1));  // NOLINT(bugprone-random-generator-seed)
   for (const auto& [entry, made] : all) ASSERT_TRUE(reader.get(entry, stage) == made);
 }
 
@@ -251,7 +251,7 @@ graph transformer_graph(std::uint32_t batch, std::mt19937_64& random) {
 }
 
 TEST(graph_size, thirty_five_graphs_with_garbage_take_at_most_16_bytes_a_node) {
-  std::mt19937_64 random(1);
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<graph> graphs;
   for (const std::uint32_t batch : {1, 2, 4}) graphs.push_back(transformer_graph(batch, random));
   for (std::uint32_t batch = 8; batch <= 256; batch += 8) graphs.push_back(transformer_graph(batch, random));

@@ -100,7 +100,7 @@ TEST(records, contents_must_fill_their_regions) {
 }
 
 TEST(records, blobs_round_trip_around_the_size_of_a_piece) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const std::uint64_t size : {0UL, 1UL, limits::piece_bytes, limits::piece_bytes + 1}) {
     std::string bytes(size, 'x');
     for (std::size_t i = 0; i < size; i += 4096) bytes[i] = static_cast<char>(random());

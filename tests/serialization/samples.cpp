@@ -176,7 +176,7 @@ void write_archive(const std::string& path, const std::function<index_record(chu
 void repair_checksums(std::string& archive_bytes) {
   const std::string_view all = archive_bytes;
   if (all.size() < sizeof(archive_header)) return;
-  auto header = from_bytes<archive_header>(all.data());
+  auto header = from_bytes<archive_header>(archive_bytes.data());
   if (const std::size_t size = header.chunks * sizeof(chunk_row); size <= all.size() - sizeof header) {
     const std::size_t table = all.size() - size;
     std::size_t frame = sizeof header;
