@@ -4,6 +4,7 @@ target_compile_options(medusa_archive_samples PRIVATE -O0)
 
 find_program(MEDUSA_PROTOC protoc REQUIRED)
 configure_file("${PROJECT_SOURCE_DIR}/serialization/schema.proto" "${PROJECT_BINARY_DIR}/share/medusa/schema.proto" COPYONLY)
+configure_file(../fixtures/version-1.medusa "${MEDUSA_TEST_DIRECTORY}/version-1.medusa" COPYONLY)
 
 medusa_add_test(
   serialization_test

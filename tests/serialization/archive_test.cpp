@@ -74,6 +74,11 @@ class archive_file : public ::testing::Test {
 
 TEST_F(archive_file, gives_back_what_was_written) { expect_the_sample(path); }
 
+// The file is never written again: it stands for the archives that users have.
+TEST(archive_fixture, format_version_1_is_read_whole) {
+  expect_the_sample(built("libexec/tests/version-1.medusa"));
+}
+
 TEST_F(archive_file, every_truncation_is_refused) {
   for (std::size_t size = 0; size < good.size(); ++size) {
     ASSERT_TRUE(is_refused(size == 0 ? "is empty" : "is truncated", [&] {

@@ -1,4 +1,5 @@
-// A made-up capture with every kind of record and node. tests/fixtures/version-1.medusa holds it.
+// A made-up capture with every kind of record and node. tests/fixtures/version-1.medusa holds it,
+// so its values stay as they are, and a later field stays zero in it.
 #pragma once
 
 #include <functional>
