@@ -1,0 +1,32 @@
+// The experiments, and the targets of their figures. docs/performance.md explains them.
+#pragma once
+
+#include <functional>
+
+#include "benchmarks/runner.hpp"
+
+namespace medusa::bench {
+
+enum class unit { seconds, bytes, count };
+enum class judged { anywhere, on_a_gpu, never };
+
+// Its figure is measured / baseline.
+struct row {
+  std::string what;
+  double measured = 0;
+  double baseline = 0;
+  double limit = 0;
+  unit of = unit::seconds;
+  judged where = judged::anywhere;
+};
+
+struct experiment {
+  std::string name;
+  std::function<std::vector<row>(runner&)> run;  // one repetition
+  bool is_timed = true;                          // or else every repetition would give the same
+};
+
+// `quick` shrinks the workloads until they only show that everything runs.
+[[nodiscard]] std::vector<experiment> all_experiments(bool quick);
+
+}  // namespace medusa::bench
