@@ -121,7 +121,7 @@ rows preload(runner& starts, const sizes& size) {
 rows replay(runner& starts, const sizes& size) {
   const readings found = starts.restored("replay", size.many, size.samples);
   return {{"replay of a restored graph / of a captured one", found.at("restored"), found.at("captured"),
-           1.005, unit::seconds, judged::on_a_gpu}};
+           1.005, unit::seconds, judged::on_a_gpu, true}};
 }
 
 // The background thread is busy for at least as long as the floor takes.
@@ -129,7 +129,7 @@ rows latency(runner& starts, const sizes& size) {
   const readings found =
       starts.restored("latency", size.many, starts.without_medusa("floor", size.many).at("built"));
   return {{"p99 of a graph's latency while others build / afterwards", found.at("building"), found.at("idle"),
-           1.1, unit::seconds, judged::on_a_gpu}};
+           1.1, unit::seconds, judged::on_a_gpu, true}};
 }
 
 }  // namespace

@@ -73,6 +73,10 @@ class table final : public benchmark::BenchmarkReporter {
       best.baseline = std::min(best.baseline, found[index].baseline);
       ratios.push_back(found[index].measured / found[index].baseline);
     }
+    for (const std::vector<row>& found : repetitions) {
+      const row& one = found[index];
+      if (one.from_one_process && one.measured / one.baseline == median(ratios)) best = one;
+    }
     const double figure = best.measured / best.baseline;
     const char* verdict = figure <= best.limit ? "met" : "MISSED";
     if (best.where == judged::on_a_gpu && is_emulated()) verdict = "needs a GPU";

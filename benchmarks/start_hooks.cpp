@@ -36,7 +36,9 @@ const void* library_of(const void* function) {
 // It reserves its addresses once, and does not wait for the GPU before it frees, as cuMemFree has to.
 void time_bare_allocations(const start& self) {
   const CUmemLocation device{CU_MEM_LOCATION_TYPE_DEVICE, 0};
-  const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED, .location = device};
+  // Like cuMemAlloc's, this memory can be shared with another process.
+  const CUmemAllocationProp properties{CU_MEM_ALLOCATION_TYPE_PINNED,
+                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, device};
   const CUmemAccessDesc access{device, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUdeviceptr address = 0;
   BENCH_CUDA(cuMemAddressReserve, &address, granule, 0, 0, 0);
