@@ -77,7 +77,9 @@ TEST_F(one_rank, restored_stages_capture_and_launch_nothing) {
 }
 
 TEST_F(one_rank, weights_may_load_on_another_thread_in_either_start) {
-  const command model = short_work + command{"--layers", "6"};
+  const command model = {"--layers",         "4", "--width",  "64", "--batch-sizes", "1,2",
+                         "--profile-tokens", "2", "--prompt", "a",  "--prompt",      "bcd",
+                         "--max-tokens",     "4", "--json"};
   const command async = model + command{"--async-load"};
   const auto expected = normal_tokens(model);
   for (const command& captured : {model, async}) {
