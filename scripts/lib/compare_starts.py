@@ -15,21 +15,15 @@ Report = dict[str, Any]
 def figures(report: Report) -> dict[str, str]:
     rows = {"load weights": f"{report['weights_seconds']:.3f} s"}
     for stage in report["stages"]:
-        rows[stage["name"]] = (
-            f"{'restored' if stage['restored'] else 'ran'}, {stage['seconds']:.3f} s"
-        )
+        rows[stage["name"]] = f"{'restored' if stage['restored'] else 'ran'}, {stage['seconds']:.3f} s"
     rows["ready after"] = f"{report['startup_seconds']:.3f} s"
-    rows["first token after"] = (
-        f"{report['startup_seconds'] + report['first_token_seconds']:.3f} s"
-    )
+    rows["first token after"] = f"{report['startup_seconds'] + report['first_token_seconds']:.3f} s"
     rows["tokens a second"] = f"{report['tokens_per_second']:.1f}"
     return rows
 
 
 def main() -> None:
-    normal, restored = (
-        json.loads(Path(path).read_text(encoding="utf-8")) for path in sys.argv[1:3]
-    )
+    normal, restored = (json.loads(Path(path).read_text(encoding="utf-8")) for path in sys.argv[1:3])
     if "--emulate" in sys.argv[3:]:
         print("\nEmulated on the CPU: these times say nothing about a GPU.\n")
     else:
@@ -43,10 +37,7 @@ def main() -> None:
             print(name, completion["text"])
     print(flush=True)
 
-    if (
-        not all(stage["restored"] for stage in restored["stages"])
-        or restored["captured_late"]
-    ):
+    if not all(stage["restored"] for stage in restored["stages"]) or restored["captured_late"]:
         sys.exit("error: the second start did not restore everything")
     if normal["completions"] != restored["completions"]:
         sys.exit("error: the two starts gave different tokens")

@@ -7,13 +7,12 @@ it, and then makes the same greedy choices.
 import json
 import sys
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 
 
-def encode(tokenizer: Any, prompt: str) -> list[int]:
+def encode(tokenizer: transformers.PreTrainedTokenizerBase, prompt: str) -> list[int]:
     """Makes a conversation of the prompt whenever scripts/demo does."""
     if "<|im_start|>" not in tokenizer.get_vocab():
         return list(tokenizer.encode(prompt))
@@ -21,7 +20,7 @@ def encode(tokenizer: Any, prompt: str) -> list[int]:
     return list(tokenizer.encode(conversation, add_special_tokens=False))
 
 
-def greedy_choices(model: Any, prompt: list[int], tokens: list[int]) -> list[int]:
+def greedy_choices(model: torch.nn.Module, prompt: list[int], tokens: list[int]) -> list[int]:
     """The best token after each prefix. They all equal `tokens` only if greedy decoding gives those."""
     with torch.no_grad():
         logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0]
@@ -36,17 +35,11 @@ def main() -> None:
     for prompt, ours in zip(prompts, completions, strict=True):
         theirs = encode(tokenizer, prompt)
         if theirs != ours["prompt_tokens"]:
-            sys.exit(
-                f"error: transformers encodes {prompt!r} as {theirs}, not {ours['prompt_tokens']}"
-            )
+            sys.exit(f"error: transformers encodes {prompt!r} as {theirs}, not {ours['prompt_tokens']}")
         theirs = greedy_choices(model, theirs, ours["tokens"])
         if theirs != ours["tokens"]:
-            sys.exit(
-                f"error: after {prompt!r} transformers chooses {theirs}, not {ours['tokens']}"
-            )
-        print(
-            f"{prompt!r}: {len(ours['prompt_tokens'])} prompt tokens and {len(theirs)} greedy tokens agree"
-        )
+            sys.exit(f"error: after {prompt!r} transformers chooses {theirs}, not {ours['tokens']}")
+        print(f"{prompt!r}: {len(ours['prompt_tokens'])} prompt tokens and {len(theirs)} greedy tokens agree")
     print(f"The engine agrees with transformers {transformers.__version__}.")
 
 
