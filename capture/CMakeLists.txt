@@ -1,6 +1,7 @@
 add_library(
   medusa_capture STATIC
   collective_log.cpp
+  contents.cpp
   kernel_nodes.cpp
   live_graph.cpp
   observations.cpp

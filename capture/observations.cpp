@@ -25,6 +25,15 @@ void observations::note_event(CUevent event, const created_event& created) {
   events_[event] = created;
 }
 
+void observations::forget_globals(void* module_or_library) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(globals_, [&](const auto& listed) {
+    const known_global& global = listed.second;
+    if (global.module->handle == module_or_library) process_.memory.unmark_scratch(global.variable.addresses);
+    return global.module->handle == module_or_library;
+  });
+}
+
 void observations::search_for_globals(const module_pointer& module, std::uint32_t device) {
   const std::lock_guard lock(mutex_);
   if (!searched_.emplace(module, device).second) return;
@@ -47,7 +56,7 @@ module_pointer observations::module_of(void* module_or_library) const {
 
 std::optional<known_global> observations::global_at(std::uint64_t address) const {
   const std::lock_guard lock(mutex_);
-  // The globals of unloaded modules are still listed, and may lie in between.
+  // The globals of modules that went with their context are still listed, and may lie in between.
   for (auto next = globals_.upper_bound(address); next != globals_.begin();) {
     const known_global& candidate = (--next)->second;
     if (process_.modules.by_handle(candidate.module->handle) != candidate.module) continue;

@@ -40,6 +40,8 @@ class observations {
   void note_library_part(void* handle, const library_part& part);
   void note_global(void* module_or_library, const global_variable& variable);
   void note_event(CUevent event, const created_event& created);
+  // The module is about to be unloaded, and another's globals may take the place of its own.
+  void forget_globals(void* module_or_library);
   // Learns all of a module's globals from its image, since a kernel can pass their addresses on.
   void search_for_globals(const module_pointer& module, std::uint32_t device);
 

@@ -1,5 +1,6 @@
 #include "capture/pointers.hpp"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -79,8 +80,16 @@ bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vect
 
 std::vector<patch> pointer_finder::scan_aligned(std::string& bytes, range part) {
   std::vector<patch> patches;
-  for (std::uint64_t offset = part.address; offset + 8 <= part.end(); offset += 8)
-    examine(bytes, offset, patches, {});
+  // Two small integers look like an address, and asking the driver about each of millions takes too long.
+  const std::vector<range> mapped = part.size > 64 << 10 ? mapped_ranges().all() : std::vector{mappable};
+  for (std::uint64_t offset = part.address; offset + 8 <= part.end(); offset += 8) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &bytes[offset], sizeof word);
+    if (!mappable.holds(word)) continue;
+    const auto next = std::ranges::upper_bound(mapped, word, {}, &range::address);
+    if (fixed_.holds(word) || (next != mapped.begin() && word <= std::prev(next)->end()))
+      examine(bytes, offset, patches, {});
+  }
   return patches;
 }
 

@@ -24,9 +24,19 @@ void recorder::note_freed(const allocation& freed) {
     freed_.push_back(used.mapped() + ", which was freed afterwards");
 }
 
+void recorder::note_loaded(void* module_or_library) {
+  const module_pointer module = process_.modules.by_handle(module_or_library);
+  if (!module || !process_.modules.would_be_adopted(module)) return;
+  const std::lock_guard lock(mutex_);
+  warnings_.push_back(
+      fmt::format("the program loads an image from {} that a stage has loaded too. After a restore the two "
+                  "are one module, with one copy of each global. Load it once, or both times outside stages",
+                  in_quotes(module->origin)));
+}
+
 void recorder::note_progress() {
   const std::lock_guard lock(mutex_);
-  for (std::string& warning : std::exchange(freed_, {})) freed_for_sure_.push_back(std::move(warning));
+  for (std::string& warning : std::exchange(freed_, {})) warnings_.push_back(std::move(warning));
 }
 
 void recorder::refuse_all(const std::string& reason) {
@@ -51,7 +61,7 @@ void recorder::append(journal_entry entry) {
   }
   if (!has_begun_) return;
   std::unique_lock lock(mutex_);
-  for (std::string& warning : std::exchange(freed_for_sure_, {}))
+  for (std::string& warning : std::exchange(warnings_, {}))
     waiting_.insert(waiting_.begin(), warning_given{std::move(warning)});
   lock.unlock();
   for (const journal_entry& one : std::exchange(waiting_, {})) journal_->append(one);
@@ -130,7 +140,8 @@ void recorder::end_stage(bool succeeded, const digest& values) {
 }
 
 void recorder::ready() {
-  if (!journal_ || std::exchange(is_ready_, true)) return;
+  if (!journal_) return log_line("this process is ready without a stage, which does not end the capture");
+if (std::exchange(is_ready_, true)) return;
   guarded([&] {
     if (!process_.memory.is_serving()) fail("the program became ready without using a GPU");
     note_progress();

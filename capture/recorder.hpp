@@ -14,6 +14,7 @@ class recorder {
   // Starts the fixed range, once a GPU is known. Safe on several threads, as are the notes.
   void prepare_memory();
   [[nodiscard]] observations& seen() { return seen_; }
+  void note_loaded(void* module_or_library);
   void note_freed(const allocation& freed);
   // The program goes on, so what it has freed was not part of its shutdown.
   void note_progress();
@@ -55,7 +56,7 @@ class recorder {
   std::string refusal_;
   std::map<std::uint64_t, std::string> graph_buffers_;
   std::vector<std::string> freed_;
-  std::vector<std::string> freed_for_sure_;
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace medusa

@@ -5,13 +5,6 @@
 #include "support/text.hpp"
 
 namespace medusa {
-namespace {
-
-constexpr std::uint64_t most_saved_bytes = 4ULL << 30;
-// A restore keeps a copy of what it overwrites, in case of a miss.
-constexpr std::uint64_t most_earlier_bytes = 256ULL << 20;
-
-}  // namespace
 
 stage_memory_saver::stage_memory_saver(process_state& process, observations& seen, stage_tables& tables,
                                        pointer_finder& pointers, chunk_sink& chunks,
@@ -20,17 +13,19 @@ stage_memory_saver::stage_memory_saver(process_state& process, observations& see
       seen_(seen),
       tables_(tables),
       pointers_(pointers),
-      chunks_(chunks),
       history_(history),
       record_(record),
+      contents_(process.devices, pointers, chunks, record),
       at_end_(process.memory.snapshot()),
       mapped_at_end_(process.mappings.all()) {}
 
 std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
   pointers_.refresh();
+  save_copies(writes.copies());
+  for (const logged_copy& clone : writes.clones()) save_clone(clone);
   save_allocations();
   save_mappings();
-  save_copies(writes.copies());
+  save_fresh_globals();
   for (const range& written : writes.written()) {
     for (range rest : process_.memory.not_scratch(written)) {
       while (rest.size != 0) {
@@ -39,7 +34,8 @@ std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
       }
     }
   }
-  flush_contents();
+  contents_.flush();
+  list_allocations();
   save_dependencies();
   warn_of_races();
   return std::move(warnings_);
@@ -54,24 +50,50 @@ allocation_record stage_memory_saver::named(allocation_record record) const {
 }
 
 void stage_memory_saver::save_allocations() {
-  std::vector<const allocation*> made;
   for (const allocation& one : at_end_->all) {
-    if (one.scope() == history_.scope) made.push_back(&one);
+    const bool has_contents =
+        one.kind() == memory_kind::pinned || (one.kind() == memory_kind::device && !one.is_graph_owned());
+    if (one.scope() != history_.scope || !has_contents) continue;
+    for (const range& part : process_.memory.not_scratch(one.addresses()))
+      contents_.save(part, {0, part.address}, tables_.device(one.device), false);
+  }
+}
+
+void stage_memory_saver::list_allocations() {
+  std::vector<const allocation*> made;
+  std::uint64_t graphs_own = 0;
+  for (const allocation& one : at_end_->all) {
+    if (one.scope() != history_.scope || (one.is_graph_owned() && !pointers_.uses().contains(one.serial)))
+      continue;
+    made.push_back(&one);
+    if (one.is_graph_owned()) graphs_own += one.addresses().size;
   }
   std::ranges::sort(made, {}, &allocation::serial);
   for (const allocation* one : made) {
-    const std::uint32_t device = tables_.device(one->device);
+    static_cast<void>(tables_.device(one->device));
     allocation_record& saved = record_.allocations.emplace_back(one->record);
-    if (one->kind() == memory_kind::imported) {
-      if (process_.declared.ranks.world_size == 1)
-        fail<unsaveable>("it opens another process's memory, and medusa_set_ranks has told of no other");
-      saved.flags = process_.peers.times_open(*one);
+    if (one->kind() != memory_kind::imported) continue;
+    if (process_.declared.ranks.world_size == 1)
+      fail<unsaveable>("it opens another process's memory, and medusa_set_ranks has told of no other");
+    saved.flags = process_.peers.times_open(*one);
+  }
+  if (graphs_own > 256 << 20) {
+    warnings_.push_back(fmt::format(
+        "its graphs allocate {} with cuMemAllocAsync. A restore holds all that at once, where the driver "
+        "would let graphs share it. Give the library a workspace, as cublasSetWorkspace does",
+        size_text(graphs_own)));
+  }
+}
+
+// What kernels wrote into the globals of a module that the stage itself loaded.
+void stage_memory_saver::save_fresh_globals() {
+  for (const auto& [module, device] : tables_.modules_in_use()) {
+    if (module->scope != history_.scope) continue;
+    seen_.search_for_globals(module, device);
+    for (const range& changed : process_.modules.changes_to_globals(module, device)) {
+      for (const range& part : process_.memory.not_scratch(changed))
+        contents_.save(part, pointers_.resolve(part.address), device, true);
     }
-    if (one->kind() == memory_kind::imported || one->kind() == memory_kind::reservation ||
-        one->is_graph_owned())
-      continue;
-    for (const range& part : process_.memory.not_scratch(one->addresses()))
-      save_contents(part, {0, part.address}, device, false);
   }
 }
 
@@ -104,15 +126,14 @@ void stage_memory_saver::save_mappings() {
     record_.mappings.push_back(std::move(saved));
     static_cast<void>(pointers_.resolve(one.addresses.address));
     for (const range& part : process_.memory.not_scratch(one.addresses)) {
-      save_contents(part, {0, part.address}, process_.device_of(part.address), false);
+      contents_.save(part, {0, part.address}, process_.device_of(part.address), false);
     }
   }
 }
 
 void stage_memory_saver::save_copies(const std::vector<logged_copy>& copies) {
   for (const logged_copy& copy : copies) {
-    if (process_.memory.not_scratch({copy.to, copy.from.size}).empty()) continue;
-    count_earlier(copy.from.size);
+    contents_.count_earlier(copy.from.size);
     try {
       record_.copies.push_back(
           {pointers_.resolve(copy.from.address), pointers_.resolve(copy.to), copy.from.size});
@@ -120,6 +141,28 @@ void stage_memory_saver::save_copies(const std::vector<logged_copy>& copies) {
       fail<unsaveable>("one of its copies cannot be saved: {}", failure.what());
     }
   }
+}
+
+// A kernel may have changed it since, which the bytes show.
+void stage_memory_saver::save_clone(const logged_copy& clone) {
+  const range target{clone.to, clone.from.size};
+  const std::optional<known_global> global = seen_.global_at(clone.to);
+  const allocation* buffer = at_end_->at(clone.to);
+  const bool is_global = global && global->variable.addresses.holds(target);
+  if ((!is_global && (buffer == nullptr || buffer->kind() == memory_kind::imported ||
+                      (buffer->kind() == memory_kind::pinned && buffer->scope() != history_.scope))) ||
+      process_.memory.not_scratch(target).empty()) {
+    return;
+  }
+  const std::uint32_t device = is_global ? global->device : process_.device_of(clone.to);
+  for (std::uint64_t done = 0; done < target.size; done += limits::piece_bytes) {
+    const std::uint64_t size = std::min(limits::piece_bytes, target.size - done);
+    if (process_.devices.read(device, {clone.to + done, size}) !=
+        process_.devices.read(process_.device_of(clone.from.address), {clone.from.address + done, size}))
+      return;
+  }
+  record_.copies.push_back({pointers_.resolve(clone.from.address), pointers_.resolve(clone.to), target.size});
+  contents_.leave_out(target);
 }
 
 std::uint64_t stage_memory_saver::save_written(range written) {
@@ -139,7 +182,7 @@ std::uint64_t stage_memory_saver::save_written(range written) {
       return part.size;
     }
     pointers_.use(*buffer, part.address);
-    save_contents(part, {0, part.address}, tables_.device(process_.device_of(part.address)), true);
+    contents_.save(part, {0, part.address}, tables_.device(process_.device_of(part.address)), true);
     return part.size;
   }
   if (process_.memory.addresses().holds(written.address)) {  // another thread has freed it
@@ -150,58 +193,13 @@ std::uint64_t stage_memory_saver::save_written(range written) {
   if (const auto global = seen_.global_at(written.address);
       global && global->variable.addresses.holds(written.address)) {
     const range part = up_to(global->variable.addresses.end());
-    save_contents(part, pointers_.resolve(part.address), global->device, true);
+    contents_.save(part, pointers_.resolve(part.address), global->device, true);
     return part.size;
   }
   if (const auto kind = pointers_.driver_memory_at(written.address)) {
     fail<unsaveable>("it writes to {:#x}, in {}", written.address, *kind);
   }
   return written.size;  // pageable memory, which is the program's to save, or memory that is gone
-}
-
-void stage_memory_saver::count_earlier(std::uint64_t bytes) {
-  earlier_bytes_ += bytes;
-  if (earlier_bytes_ > most_earlier_bytes) {
-    fail<unsaveable>(
-        "it writes more than {} of earlier buffers; do that before the stage, or use medusa_mark_scratch",
-        size_text(most_earlier_bytes));
-  }
-}
-
-void stage_memory_saver::save_contents(range addresses, place start, std::uint32_t device, bool earlier) {
-  if (earlier) count_earlier(addresses.size);
-  saved_bytes_ += addresses.size;
-  if (saved_bytes_ > most_saved_bytes) {
-    fail<unsaveable>("it leaves more than {} of contents; use medusa_mark_scratch on what needs no saving",
-                     size_text(most_saved_bytes));
-  }
-  constexpr std::uint64_t step = limits::piece_bytes / 2;
-  constexpr std::size_t most_regions = 100'000;
-  for (std::uint64_t address = addresses.address; address < addresses.end();) {
-    const range part{address, std::min(addresses.end(), round_up(address + 1, step)) - address};
-    if (piece_.earlier != earlier || piece_bytes_.size() > step || piece_.regions.size() == most_regions)
-      flush_contents();
-    piece_.earlier = earlier;
-    piece_.regions.push_back({{start.global, start.address + (address - addresses.address)}, part.size});
-    const std::uint64_t offset = piece_bytes_.size();
-    piece_bytes_ += process_.devices.read(device, part);
-    const std::uint64_t skipped = std::min(round_up(address, 8) - address, part.size);
-    try {
-      for (const patch& one : pointers_.scan_aligned(piece_bytes_, {offset + skipped, part.size - skipped}))
-        piece_.patches.push_back(one);
-    } catch (const unsaveable& failure) {
-      fail<unsaveable>("what it leaves in the {} at {:#x} cannot be saved: {}",
-                       count_text(addresses.size, "byte"), addresses.address, failure.what());
-    }
-    address = part.end();
-  }
-}
-
-void stage_memory_saver::flush_contents() {
-  if (piece_.regions.empty()) return;
-  piece_.bytes = chunks_.put(piece_bytes_);
-  record_.contents.push_back(std::exchange(piece_, {}));
-  piece_bytes_.clear();
 }
 
 // A buffer may run on through several mappings, so all that touch the one pointed at count.

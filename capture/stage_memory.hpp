@@ -1,7 +1,7 @@
 // Saves the memory side of a stage at its end: what it made, what it wrote, and what it depends on.
 #pragma once
 
-#include "capture/pointers.hpp"
+#include "capture/contents.hpp"
 #include "capture/write_log.hpp"
 
 namespace medusa {
@@ -38,9 +38,9 @@ class stage_memory_saver {
   void save_copies(const std::vector<logged_copy>& copies);
   // Saves the start of `written` that lies in one buffer or global, and returns how long that is.
   [[nodiscard]] std::uint64_t save_written(range written);
-  void save_contents(range addresses, place start, std::uint32_t device, bool earlier);
-  void flush_contents();
-  void count_earlier(std::uint64_t bytes);
+  void save_clone(const logged_copy& clone);
+  void save_fresh_globals();
+  void list_allocations();
   void save_dependencies();
   [[nodiscard]] std::vector<range> mappings_used(const buffer_use& use) const;
   void warn_of_races();
@@ -50,15 +50,13 @@ class stage_memory_saver {
   observations& seen_;
   stage_tables& tables_;
   pointer_finder& pointers_;
-  chunk_sink& chunks_;
+
   const memory_history& history_;
   stage_record& record_;
+  contents_saver contents_;
   std::shared_ptr<const memory_snapshot> at_end_;
   std::vector<mapping> mapped_at_end_;
-  contents_record piece_;
-  std::string piece_bytes_;
-  std::uint64_t saved_bytes_ = 0;
-  std::uint64_t earlier_bytes_ = 0;
+
   std::vector<std::string> warnings_;
 };
 

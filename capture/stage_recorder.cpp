@@ -95,6 +95,10 @@ void stage_recorder::note_write(const written_box& box) {
   attempt([&] { writes_.add(box); });
 }
 
+void stage_recorder::note_attribute(CUfunction function, CUkernel kernel, CUcontext context) {
+  attempt([&] { tables_->keep_attributes({.func = function, .kern = kernel, .ctx = context}); });
+}
+
 void stage_recorder::note_created(CUmemGenericAllocationHandle handle, std::uint64_t size,
                                   const CUmemAllocationProp& properties) {
   created_numbers_[handle] = history_.created.size();
@@ -137,6 +141,14 @@ void stage_recorder::save() {
   }
   result_.entry.record = put_record(context_.chunks, record_);
   result_.modules = tables_->modules_in_use();
+  const auto is_unchecked = [&](const auto& used) {
+    return used.first->scope == history_.scope && used.first->is_from_heap;
+  };
+  if (process_.declared.config.empty() && std::ranges::any_of(result_.modules, is_unchecked)) {
+    result_.warnings.emplace_back(
+        "it loads code that the program generated or read itself, so a restore cannot tell if that has been "
+        "rebuilt. Cover it with medusa_set_config, or load it before the stage");
+  }
   for (const auto& [serial, use] : pointers_->uses()) {
     if (!use.graph_user.empty())
       result_.graph_buffers[serial] = fmt::format("{} uses {}", use.graph_user, describe(use.buffer.record));

@@ -74,19 +74,30 @@ std::uint32_t stage_tables::module(const module_pointer& used) {
   return modules_.size() - 1;
 }
 
-void stage_tables::add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
-  live_kernel live{launch.func, launch.kern};
-  void* owner = nullptr;
-  CUcontext context = launch.ctx;
+void* stage_tables::owner_of(const CUDA_KERNEL_NODE_PARAMS& launch) const {
   if (launch.kern != nullptr) {
     CUlibrary library = nullptr;
     MEDUSA_CUDA(cuKernelGetLibrary, &library, launch.kern);
-    owner = library;
-  } else {
-    CUmodule holder = nullptr;
-    MEDUSA_CUDA(cuFuncGetModule, &holder, launch.func);
-    owner = seen_.module_of(holder) ? static_cast<void*>(holder) : launch.func;
+    return library;
   }
+  CUmodule holder = nullptr;
+  MEDUSA_CUDA(cuFuncGetModule, &holder, launch.func);
+  return seen_.module_of(holder) ? static_cast<void*>(holder) : launch.func;
+}
+
+// If a stage loaded the module, whoever loads it again in a restored start also sets its attributes again.
+void stage_tables::keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  const module_pointer loaded = seen_.module_of(owner_of(launch));
+  if (!loaded)
+    fail<unsaveable>("it sets an attribute of kernel {}, whose module Medusa did not see load",
+                     in_quotes(kernel_name(launch)));
+  if (loaded->scope == 0) static_cast<void>(kernel(launch));
+}
+
+void stage_tables::add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  live_kernel live{launch.func, launch.kern};
+  CUcontext context = launch.ctx;
+  void* const owner = owner_of(launch);
   const module_pointer loaded = seen_.module_of(owner);
   if (!loaded)
     fail<unsaveable>(
@@ -172,14 +183,15 @@ std::vector<function_attribute> stage_tables::attributes_of(const live_kernel& l
     if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED)
       continue;  // not on this GPU
     check_status("cuFuncGetAttribute", status);
-    // A kernel's function does not show what was set on the kernel. No default is above a set value.
-    int of_kernel = value;
+    int of_kernel = -1;
     if (live.kernel != nullptr)
       MEDUSA_CUDA(cuKernelGetAttribute, &of_kernel, which, live.kernel, process_.devices.at(device).ordinal);
-    value = std::max(value, of_kernel);
-    if (which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
-      value = std::max(value, static_cast<int>(live.most_shared_bytes));
-    attributes.push_back({static_cast<std::uint32_t>(which), value});
+    // The program may have lowered the limit since it made the node.
+    const auto needed = static_cast<int>(live.most_shared_bytes);
+    if (which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && std::max(value, of_kernel) < needed)
+      value = of_kernel = needed;
+    if (live.kernel != nullptr) attributes.push_back({static_cast<std::uint32_t>(which), of_kernel, true});
+    attributes.push_back({static_cast<std::uint32_t>(which), value, false});
   }
   return attributes;
 }

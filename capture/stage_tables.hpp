@@ -16,6 +16,8 @@ class stage_tables {
   [[nodiscard]] std::uint32_t device(CUcontext context) const;
   [[nodiscard]] std::uint32_t device(std::uint32_t number) const;
   [[nodiscard]] std::uint32_t kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
+  // For a kernel whose attributes the stage sets, which no graph may use.
+  void keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch);
   [[nodiscard]] std::uint32_t global(const known_global& used);
   [[nodiscard]] std::uint32_t event(CUevent handle);
   [[nodiscard]] std::uint32_t communicator(ncclComm_t handle);
@@ -38,6 +40,7 @@ class stage_tables {
   };
 
   [[nodiscard]] std::uint32_t module(const module_pointer& used);
+  [[nodiscard]] void* owner_of(const CUDA_KERNEL_NODE_PARAMS& launch) const;
   void add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
   [[nodiscard]] std::vector<function_attribute> attributes_of(const live_kernel& live,
                                                               std::uint32_t device) const;

@@ -131,9 +131,11 @@ class graph_comparer {
     if (our_image != their_image) differ("the kernel's image", our_image.hex(), their_image.hex());
     expect_same_list("the layout of the parameters", archived.parameters, live.parameters,
                      [](const parameter& each) { return fmt::format("{} at {}", each.size, each.offset); });
-    expect_same_list(
-        "the list of function attributes", archived.attributes, live.attributes,
-        [](const function_attribute& each) { return fmt::format("{} = {}", each.attribute, each.value); });
+    expect_same_list("the list of function attributes", archived.attributes, live.attributes,
+                     [](const function_attribute& each) {
+                       return fmt::format("{}{} = {}", each.of_kernel ? "kernel's " : "", each.attribute,
+                                          each.value);
+                     });
   }
 
   void compare(const kernel_node& archived, const kernel_node& live) {

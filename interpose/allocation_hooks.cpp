@@ -75,6 +75,7 @@ void note_release(const allocation& released) {
   session& medusa = session::get();
   if (recorder* recording = medusa.recording()) recording->note_freed(released);
   stage_recorder* stage = medusa.recording_stage();
+  if (stage != nullptr) stage->note_gone(released.addresses());
   if (stage != nullptr && released.scope() != session::scope()) {
     stage->refuse(fmt::format("it frees {}, which it did not allocate", describe(released.record)));
   }

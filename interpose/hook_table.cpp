@@ -148,7 +148,7 @@ hook* hook_named(const char* symbol) noexcept {
 
 void* substitute(void* function) noexcept {
   for (hook& one : hooks) {
-    if (function == nullptr || owner_of(one.real.name()) != library::driver || !one.is_active()) continue;
+    if (function == nullptr || one.real.owner() != library::driver || !one.is_active()) continue;
     if (one.real.address() == function) return reinterpret_cast<void*>(one.exported);
   }
   return function;

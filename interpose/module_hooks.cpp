@@ -53,8 +53,10 @@ CUresult load(const call_site& site, Handle* handle, load_request request, const
   }
   const CUresult status = call();
   try {
-    if (status == CUDA_SUCCESS && medusa.is_tracking() && !is_called_by_nccl(site.caller))
+    if (status == CUDA_SUCCESS && medusa.is_tracking() && !is_called_by_nccl(site.caller)) {
       medusa.process.modules.add(*handle, request);
+      if (recorder* recording = medusa.recording()) recording->note_loaded(*handle);
+    }
   } catch (const error&) {  // NOLINT(bugprone-empty-catch)
   }
   return status;
@@ -129,7 +131,34 @@ CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real
   return status;
 }
 
+CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& real, CUfunction function,
+                               CUfunction_attribute attribute, int value) {
+  const CUresult status = real.call(function, attribute, value);
+  stage_recorder* stage = session::using_cuda().recording_stage();
+  if (status != CUDA_SUCCESS || stage == nullptr || is_called_by_nccl(real.caller)) return status;
+  // Newer drivers take a CUkernel in place of a function.
+  CUmodule module = nullptr;
+  const bool is_function = MEDUSA_TRY(cuFuncGetModule, &module, function) == CUDA_SUCCESS;
+  stage->note_attribute(is_function ? function : nullptr,
+                        is_function ? nullptr : reinterpret_cast<CUkernel>(function), current_context());
+  return status;
+}
+
+CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& real,
+                             CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal) {
+  const CUresult status = real.call(attribute, value, kernel, ordinal);
+  session& medusa = session::using_cuda();
+  stage_recorder* stage = medusa.recording_stage();
+  if (status != CUDA_SUCCESS || stage == nullptr || is_called_by_nccl(real.caller)) return status;
+  // Libraries set them for every GPU, and those that the process has not used do not matter.
+  const std::optional<std::uint32_t> device = medusa.process.devices.known_ordinal(ordinal);
+  if (device && medusa.process.devices.has_context(*device))
+    stage->note_attribute(nullptr, kernel, medusa.process.devices.context(*device));
+  return status;
+}
+
 bool may_unload(void* module_or_library) {
+  if (session::using_cuda().recording() != nullptr) seen().forget_globals(module_or_library);
   return session::using_cuda().process.modules.release(module_or_library);
 }
 

@@ -24,6 +24,11 @@ CUresult on_library_module(const original<PFN_cuLibraryGetModule_v12000>& real, 
 CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real, CUfunction* function,
                             CUkernel kernel);
 
+CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& real, CUfunction function,
+                               CUfunction_attribute attribute, int value);
+CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& real,
+                             CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal);
+
 [[nodiscard]] bool may_unload(void* module_or_library);
 void note_global(void* module_or_library, const char* name, CUdeviceptr address, std::size_t size);
 

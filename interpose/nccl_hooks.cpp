@@ -29,6 +29,7 @@ ncclResult_t leave_group(const call_site& site, stage_recorder& stage, ncclResul
 
 ncclResult_t create_communicators(const call_site& site, std::span<ncclComm_t> created,
                                   const nccl_call& call) {
+  resolve_functions(library::nccl);
   const bool is_programs = session::scope() == 0 && !is_called_by_nccl(site.caller);
   const ncclResult_t status = inside_nccl(call);
   if (!is_programs || (status != ncclSuccess && status != ncclInProgress)) return status;

@@ -10,6 +10,7 @@
 using PFN_cuCtxDestroy_v2000 = CUresult (*)(CUcontext);
 using PFN_cuDevicePrimaryCtxRelease_v7000 = CUresult (*)(CUdevice);
 using PFN_cuDevicePrimaryCtxReset_v7000 = CUresult (*)(CUdevice);
+using PFN_cuEventDestroy_v2000 = CUresult (*)(CUevent);
 using PFN_cuStreamDestroy_v2000 = CUresult (*)(CUstream);
 using PFN_cuStreamBeginCapture_v10000 = CUresult (*)(CUstream);
 using PFN_cuStreamBeginCapture_v10000_ptsz = CUresult (*)(CUstream);

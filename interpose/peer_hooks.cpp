@@ -1,5 +1,7 @@
 #include "interpose/peer_hooks.hpp"
 
+#include <array>
+
 #include "interpose/allocation_hooks.hpp"
 #include "interpose/session.hpp"
 #include "interpose/write_hooks.hpp"
@@ -20,7 +22,39 @@ CUresult follow_peer_access(const call_site& site, CUresult status, CUcontext pe
   return status;
 }
 
+bool has_several_gpus() {
+  static constinit std::atomic<int> count = 0;
+  if (int found = 0; count == 0 && MEDUSA_TRY(cuDeviceGetCount, &found) == CUDA_SUCCESS) count = found;
+  return count > 1;
+}
+
+// Null unless it is device memory from cuMemAlloc, by Medusa or by the driver.
+CUcontext owner_of(CUdeviceptr address) {
+  if (const std::optional<allocation> holder = process().memory.find(address)) {
+    return holder->kind() == memory_kind::device ? process().devices.context(holder->device) : nullptr;
+  }
+  CUcontext context = nullptr;
+  unsigned type = 0;
+  std::array attributes{CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
+  std::array<void*, 2> values{&context, &type};
+  MEDUSA_TRY(cuPointerGetAttributes, attributes.size(), attributes.data(), values.data(), address);
+  return type == CU_MEMORYTYPE_DEVICE ? context : nullptr;
+}
+
 }  // namespace
+
+std::optional<CUresult> copy_between_gpus(CUdeviceptr to, CUdeviceptr from, std::size_t size,
+                                          CUstream stream) {
+  const range fixed = process().memory.addresses();
+  if ((!fixed.holds(to) && !fixed.holds(from)) || !has_several_gpus()) return std::nullopt;
+  CUcontext target = owner_of(to);
+  CUcontext source = owner_of(from);
+  if (target == nullptr || source == nullptr || target == source) return std::nullopt;
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;  // a peer copy cannot be captured
+  if (stream != CU_STREAM_LEGACY) MEDUSA_CUDA(cuStreamIsCapturing, stream, &capture);
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
+  return MEDUSA_TRY(cuMemcpyPeerAsync, to, target, from, source, size, stream);
+}
 
 CUresult on_get_ipc_handle(const original<PFN_cuIpcGetMemHandle_v4010>& real, CUipcMemHandle* handle,
                            CUdeviceptr address) {

@@ -17,6 +17,20 @@ template <typename... Arguments>
   throw api_failure(MEDUSA_INVALID_STATE, fmt::format(format, std::forward<Arguments>(arguments)...));
 }
 
+// A value may point at a global or at other memory that is placed anew in each start. Only words that
+// point at something count as such: text and numbers can look like addresses too.
+std::string without_moving_pointers(std::string_view value, range fixed) {
+  std::string bytes(value);
+  for (std::size_t offset = 0; offset + 8 <= bytes.size(); offset += 8) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, &bytes[offset], sizeof word);
+
+    if (word >> 32 != 0 && word >> 47 == 0 && !fixed.holds(word) && is_mapped(word))
+      std::memset(&bytes[offset], 0, sizeof word);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 session::session() {
@@ -39,6 +53,7 @@ session& session::get() {
 
 session& session::using_cuda() {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, turn_off);
+  resolve_functions(medusa::library::driver);
   return get();
 }
 
@@ -96,13 +111,13 @@ void session::set_ranks(const rank_group& ranks) {
 }
 
 bool session::begin_stage(const std::string& name, const void* caller) {
+  static_cast<void>(using_cuda());
   const std::lock_guard lock(mutex_);
   if (open_stage_)
     out_of_order("stage {} cannot begin while stage {} is open: stages do not nest", in_quotes(name),
                  in_quotes(*open_stage_));
   // Exit handlers run last to first, so this one stops the builder before the driver shuts down.
   if (stages_begun_ == 0) {
-    static_cast<void>(using_cuda());
     std::atexit([] {
       if (current_mode() != mode::off) get().at_exit();
     });
@@ -155,9 +170,7 @@ void session::put_value(const std::string& key, std::string_view bytes) {
   require_own_stage();
   if (is_restored_) return;
   claim_key(key);
-  std::string comparable(bytes);
-  blank_moving_pointers(comparable, 0);
-  values_ = chain(chain(values_, key), comparable);
+  values_ = chain(chain(values_, key), without_moving_pointers(bytes, process.memory.addresses()));
   if (stage_recorder* stage = recording_stage()) stage->put_value(key, bytes);
 }
 

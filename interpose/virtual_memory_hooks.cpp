@@ -74,6 +74,7 @@ CUresult on_unmap(const original<PFN_cuMemUnmap_v10020>& real, CUdeviceptr addre
   if (!is_reserved({address, size})) return CUDA_ERROR_INVALID_VALUE;
   const CUresult status = real.call(address, size);
   if (status == CUDA_SUCCESS) refuse_changes_to(process().mappings.remove({address, size}), "unmaps");
+  if (stage_recorder* stage = session::get().recording_stage()) stage->note_gone({address, size});
   return status;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "capture/write_log.hpp"
-#include "interpose/original.hpp"
+#include "interpose/peer_hooks.hpp"
 
 namespace medusa {
 
@@ -18,6 +18,14 @@ template <typename Function, typename To, typename From, typename... Stream>
 CUresult on_copy(const original<Function>& real, To to, From from, std::size_t size, Stream... stream) {
   return note_write(real, real.call(to, from, size, stream...),
                     {.address = address_of(to), .width = size, .source = address_of(from)}, stream...);
+}
+
+template <typename Function, typename... Stream>
+CUresult on_device_copy(const original<Function>& real, CUdeviceptr to, CUdeviceptr from, std::size_t size,
+                        Stream... stream) {
+  const std::optional<CUresult> crossed = copy_between_gpus(to, from, size, real.stream(CUstream{stream...}));
+  return note_write(real, crossed ? *crossed : real.call(to, from, size, stream...),
+                    {.address = to, .width = size, .source = from}, stream...);
 }
 
 template <typename Function, typename... Stream>

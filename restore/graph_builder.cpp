@@ -14,15 +14,17 @@ bool has_children(const graph& model) {
                              [](const node& one) { return std::holds_alternative<child_node>(one); });
 }
 
-// The program, which is serving by now, may have lowered a limit for launches of its own.
+// The program, which is serving by now, may have lowered a limit for launches of its own. Or the driver may
+// judge a kernel's node by its function's limit.
 bool raise_shared_memory_limits(const restored_stage& stage, device_table& devices) {
   constexpr CUfunction_attribute limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
   bool raised = false;
   for (std::size_t i = 0; i < stage.kernels.size(); ++i) {
     const kernel_record& record = stage.record.kernels[i];
-    const auto recorded = std::ranges::find(record.attributes, limit, &function_attribute::attribute);
-    if (recorded == record.attributes.end()) continue;
-    const auto needed = static_cast<int>(recorded->value);
+    int needed = 0;
+    for (const function_attribute& one : record.attributes) {
+      if (one.attribute == limit) needed = std::max(needed, static_cast<int>(one.value));
+    }
     const auto [function, kernel] = stage.kernels[i];
     const CUdevice ordinal = devices.at(record.device).ordinal;
     int of_function = 0;

@@ -47,6 +47,7 @@ void graph_library::add(const std::shared_ptr<const restored_stage>& stage,
                         const std::vector<collective_exec>& built) {
   const std::lock_guard lock(mutex_);
   stages_.push_back(stage);
+  events_.insert(stage->events.begin(), stage->events.end());
   for (std::size_t i = 0; i < stage->values.size(); ++i)
     values_[stage->record.values[i].key] = {stage.get(), stage->values[i]};
   for (std::size_t i = 0; i < built.size(); ++i) {
@@ -83,6 +84,13 @@ void graph_library::withdraw(const restored_stage& stage) {
   withdraw_if([&](const restored_stage& one) { return &one == &stage; });
   const std::lock_guard lock(mutex_);
   std::erase_if(values_, [&](const auto& keyed) { return keyed.second.first == &stage; });
+}
+
+void graph_library::withdraw_users_of(CUevent event) {
+  if (const std::lock_guard lock(mutex_); events_.erase(event) == 0) return;
+  const builder_turn turn(*this);
+  builder_.drop_builder_graphs();
+  withdraw_if([&](const restored_stage& stage) { return std::ranges::count(stage.events, event) != 0; });
 }
 
 void graph_library::destroy_graphs_of(ncclComm_t communicator) {

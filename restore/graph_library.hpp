@@ -34,6 +34,8 @@ class graph_library {
   // Its keys are no longer found. What has been handed out stays valid.
   void withdraw(const restored_stage& stage);
 
+  // The program destroys an event, which the builder must not hand to the driver afterwards.
+  void withdraw_users_of(CUevent event);
   // NCCL does not let go of a communicator while a graph that uses it exists, so this destroys them.
   void destroy_graphs_of(ncclComm_t communicator);
 
@@ -76,6 +78,7 @@ class graph_library {
   std::deque<std::shared_ptr<job>> queue_;
   std::vector<std::pair<std::shared_ptr<job>, std::set<ncclComm_t>>> with_collectives_;
   std::map<CUcontext, std::uint64_t> unbuilt_nodes_;
+  std::set<CUevent> events_;
   std::thread thread_;
 };
 

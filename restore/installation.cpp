@@ -59,6 +59,11 @@ void stage_installation::install() {
   find_kernels();
   find_globals();
   allocate();
+  {
+    // A stage that runs nearly always waits for the GPU, and programs rely on that without knowing it.
+    const timeline_span span("wait for the GPU");
+    process_.settle();
+  }
   write_contents();
   for (const value_record& value : record_.values) {
     stage_->apply(value.patches, stage_->values.emplace_back(get_blob(chunks_, value.bytes)));
@@ -134,25 +139,24 @@ void stage_installation::find_kernels() {
   }
 }
 
-// A kernel's function does not inherit its attributes, so both are set.
+// What is set on a function overrides its kernel's value for good, so each gets only what it had.
 void stage_installation::set_attributes(const kernel_record& record, const restored_stage::kernel& kernel) {
   const CUdevice ordinal = process_.devices.at(record.device).ordinal;
   for (const function_attribute& attribute : record.attributes) {
     const auto which = static_cast<CUfunction_attribute>(attribute.attribute);
-    const auto recorded = static_cast<int>(attribute.value);
-    int current = 0;
-    if (kernel.in_library != nullptr) {
-      MEDUSA_CUDA(cuKernelGetAttribute, &current, which, kernel.in_library, ordinal);
-      if (const int value = merged(which, current, recorded); value != current) {
-        MEDUSA_CUDA(cuKernelSetAttribute, which, value, kernel.in_library, ordinal);
-        undo_.emplace_back(
-            [=] { MEDUSA_CLEAN(cuKernelSetAttribute, which, current, kernel.in_library, ordinal); });
-      }
-    }
-    MEDUSA_CUDA(cuFuncGetAttribute, &current, which, kernel.function);
-    if (const int value = merged(which, current, recorded); value != current) {
+    const auto set = [kernel, which, ordinal, of_kernel = attribute.of_kernel](int value) {
+      if (of_kernel) return MEDUSA_CUDA(cuKernelSetAttribute, which, value, kernel.in_library, ordinal);
       MEDUSA_CUDA(cuFuncSetAttribute, kernel.function, which, value);
-      undo_.emplace_back([=] { MEDUSA_CLEAN(cuFuncSetAttribute, kernel.function, which, current); });
+    };
+    int current = 0;
+    if (attribute.of_kernel) {
+      MEDUSA_CUDA(cuKernelGetAttribute, &current, which, kernel.in_library, ordinal);
+    } else {
+      MEDUSA_CUDA(cuFuncGetAttribute, &current, which, kernel.function);
+    }
+    if (const int value = merged(which, current, static_cast<int>(attribute.value)); value != current) {
+      set(value);
+      undo_.emplace_back([set, current] { set(current); });
     }
   }
 }
@@ -215,6 +219,12 @@ std::uint32_t stage_installation::device_of(const place& where) const {
   return where.global != 0 ? record_.globals.at(where.global - 1).device : process_.device_of(where.address);
 }
 
+bool stage_installation::is_own(const place& where) const {
+  const std::optional<allocation> holder =
+      where.global == 0 ? process_.memory.find(where.address) : std::nullopt;
+  return holder && holder->scope() == scope_;
+}
+
 void stage_installation::keep_for_undo(std::uint32_t device, range addresses) {
   undo_.emplace_back(
       [this, device, address = addresses.address, before = process_.devices.read(device, addresses)] {
@@ -224,13 +234,11 @@ void stage_installation::keep_for_undo(std::uint32_t device, range addresses) {
 
 void stage_installation::write_contents() {
   const timeline_span span("write contents");
-  // What the program has queued for these buffers must come first, as it would before the stage's work.
-  if (!record_.copies.empty() || std::ranges::any_of(record_.contents, &contents_record::earlier))
-    process_.settle();
   for (const replayed_copy& copy : record_.copies) {
     const std::uint32_t device = device_of(copy.to);
-    keep_for_undo(device, {stage_->address(copy.to), copy.size});
-    process_.devices.copy(device, stage_->address(copy.to), {stage_->address(copy.from), copy.size});
+    if (!is_own(copy.to)) keep_for_undo(device, {stage_->address(copy.to), copy.size});
+    process_.devices.copy(device, stage_->address(copy.to), device_of(copy.from),
+                          {stage_->address(copy.from), copy.size});
   }
   for (const contents_record& piece : record_.contents) {
     std::string bytes = get_contents(chunks_, piece);

@@ -39,6 +39,7 @@ class stage_installation {
   void map(const mapping_record& mapping);
   void write_contents();
   [[nodiscard]] std::uint32_t device_of(const place& where) const;
+  [[nodiscard]] bool is_own(const place& where) const;
   void keep_for_undo(std::uint32_t device, range addresses);
 
   process_state& process_;

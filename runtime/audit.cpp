@@ -11,8 +11,7 @@ namespace {
 constexpr std::uint64_t stage_budget = 256 << 20;
 constexpr std::uint32_t stages_audited = 16;  // and then those whose number is a power of two
 
-}  // namespace
-
+// Pointers to the host's or the driver's memory differ in every start, and say nothing.
 void blank_moving_pointers(std::string& bytes, std::uint64_t address) {
   constexpr range placed_at_random{0x550000000000, 0x800000000000 - 0x550000000000};
   for (std::size_t offset = round_up(address, 8) - address; offset + 8 <= bytes.size(); offset += 8) {
@@ -21,6 +20,8 @@ void blank_moving_pointers(std::string& bytes, std::uint64_t address) {
     if (placed_at_random.holds(word)) std::memset(&bytes[offset], 0, sizeof word);
   }
 }
+
+}  // namespace
 
 void contents_audit::watch_globals(const module_pointer& module, std::uint32_t device) {
   if (modules_.contains({module, device})) return;
@@ -89,9 +90,12 @@ void contents_audit::examine(const std::string& moment, std::uint64_t budget) {
       if (addresses.address == one.record.address) one.record.name = name;
     }
     try {
+      // A skipped stage may have marked some as scratch, and then the starts have nothing to compare.
+      const digest which =
+          digest_of({reinterpret_cast<const char*>(parts.data()), parts.size() * sizeof(range)});
       digest contents;
       for (const range& part : parts) contents = digest_at(process_.device_of(part.address), part, contents);
-      journal_.append(contents_seen{fmt::format("{:#x} {}", one.record.address, one.addresses().size),
+      journal_.append(contents_seen{fmt::format("{:#x} {}", one.record.address, which.hex()),
                                     describe(one.record), moment, contents});
     } catch (const error&) {
       // Another thread may free it meanwhile, and the program's own mappings may be closed to the GPU.

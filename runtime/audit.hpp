@@ -11,9 +11,6 @@
 
 namespace medusa {
 
-// Pointers to the host's or the driver's memory differ in every start, so comparisons leave them out.
-void blank_moving_pointers(std::string& bytes, std::uint64_t address);
-
 class contents_audit {
  public:
   contents_audit(process_state& process, journal_writer& journal) : process_(process), journal_(journal) {}

@@ -14,10 +14,10 @@ void call_nccl(const char* name, ncclResult_t (*function)(Parameters...),
                std::type_identity_t<Parameters>... arguments) {
   if (function == nullptr) fail("this NCCL has no {}", name);
   const ncclResult_t status = function(arguments...);
-  if (status != ncclSuccess) fail("{} failed: {}", name, MEDUSA_FUNCTION(nccl, ncclGetErrorString)(status));
+  if (status != ncclSuccess) fail("{} failed: {}", name, MEDUSA_FUNCTION(ncclGetErrorString)(status));
 }
 
-#define MEDUSA_NCCL(name, ...) call_nccl(#name, MEDUSA_FUNCTION(nccl, name) __VA_OPT__(, ) __VA_ARGS__)
+#define MEDUSA_NCCL(name, ...) call_nccl(#name, MEDUSA_FUNCTION(name) __VA_OPT__(, ) __VA_ARGS__)
 
 void issue(const live_collective& live, CUstream stream) {
   const void* send = pointer_to(live.send);
@@ -61,7 +61,7 @@ void wait_for(ncclComm_t communicator) {
     MEDUSA_NCCL(ncclCommGetAsyncError, communicator, &state);
     if (state == ncclInProgress) sched_yield();
   }
-  if (state != ncclSuccess) fail("NCCL failed: {}", MEDUSA_FUNCTION(nccl, ncclGetErrorString)(state));
+  if (state != ncclSuccess) fail("NCCL failed: {}", MEDUSA_FUNCTION(ncclGetErrorString)(state));
 }
 
 }  // namespace
@@ -70,9 +70,9 @@ void issue_collectives(const std::vector<live_collective>& calls, CUstream strea
   const nccl_scope inside;
   MEDUSA_NCCL(ncclGroupStart);
   for (const live_collective& call : calls) issue(call, stream);
-  const ncclResult_t status = MEDUSA_FUNCTION(nccl, ncclGroupEnd)();
+  const ncclResult_t status = MEDUSA_FUNCTION(ncclGroupEnd)();
   if (status != ncclSuccess && status != ncclInProgress) {
-    fail("ncclGroupEnd failed: {}", MEDUSA_FUNCTION(nccl, ncclGetErrorString)(status));
+    fail("ncclGroupEnd failed: {}", MEDUSA_FUNCTION(ncclGetErrorString)(status));
   }
   for (const live_collective& call : calls) wait_for(call.communicator);
 }

@@ -50,7 +50,7 @@ std::string driver_description() {
   int version = 0;
   MEDUSA_CUDA(cuDriverGetVersion, &version);
   const std::string cuda = fmt::format("CUDA {}.{}", version / 1000, version % 1000 / 10);
-  const std::optional<loaded_object> object = object_at(find_symbol(library::driver, "cuInit"));
+  const std::optional<loaded_object> object = object_at(function_address(called_function::cuInit));
   if (!object) return cuda;
   std::error_code ignored;
   const std::string name = std::filesystem::canonical(object->path, ignored).filename();
@@ -146,19 +146,23 @@ void finish(CUstream stream) {
 
 std::string device_table::read(std::uint32_t device, range addresses) {
   std::string bytes(addresses.size, '\0');
-  copy(device, address_of(bytes.data()), addresses);
+  copy(device, address_of(bytes.data()), device, addresses);
   return bytes;
 }
 
 void device_table::write(std::uint32_t device, std::uint64_t address, std::string_view bytes) {
-  copy(device, address, {address_of(bytes.data()), bytes.size()});
+  copy(device, address, device, {address_of(bytes.data()), bytes.size()});
 }
 
-void device_table::copy(std::uint32_t device, std::uint64_t to, range from) {
+void device_table::copy(std::uint32_t device, std::uint64_t to, std::uint32_t from_device, range from) {
   if (from.size == 0) return;
   const context_scope scope(context(device));
   CUstream own = stream(device);
-  MEDUSA_CUDA(cuMemcpyAsync, to, from.address, from.size, own);
+  if (from_device == device) {
+    MEDUSA_CUDA(cuMemcpyAsync, to, from.address, from.size, own);
+  } else {
+    MEDUSA_CUDA(cuMemcpyPeerAsync, to, context(device), from.address, context(from_device), from.size, own);
+  }
   finish(own);
 }
 

@@ -45,7 +45,7 @@ class device_table {
   // These block until they are done. They do not wait for the program's streams.
   [[nodiscard]] std::string read(std::uint32_t device, range addresses);
   void write(std::uint32_t device, std::uint64_t address, std::string_view bytes);
-  void copy(std::uint32_t device, std::uint64_t to, range from);
+  void copy(std::uint32_t device, std::uint64_t to, std::uint32_t from_device, range from);
 
   void forget_context(std::uint32_t device);
 

@@ -16,7 +16,7 @@ driver_error::driver_error(const char* call, CUresult status)
 
 CUcontext current_context() {
   CUcontext context = nullptr;
-  if (MEDUSA_FUNCTION(driver, cuCtxGetCurrent) == nullptr) return nullptr;
+  if (MEDUSA_FUNCTION(cuCtxGetCurrent) == nullptr) return nullptr;
   const CUresult status = MEDUSA_TRY(cuCtxGetCurrent, &context);
   if (status != CUDA_ERROR_NOT_INITIALIZED) check_status("cuCtxGetCurrent", status);
   return context;

@@ -34,7 +34,7 @@ CUresult call_driver(CUresult (*function)(Parameters...), std::type_identity_t<P
   return function == nullptr ? CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER : function(arguments...);
 }
 
-#define MEDUSA_TRY(name, ...) ::medusa::call_driver(MEDUSA_FUNCTION(driver, name) __VA_OPT__(, ) __VA_ARGS__)
+#define MEDUSA_TRY(name, ...) ::medusa::call_driver(MEDUSA_FUNCTION(name) __VA_OPT__(, ) __VA_ARGS__)
 #define MEDUSA_CUDA(name, ...) ::medusa::check_status(#name, MEDUSA_TRY(name, __VA_ARGS__))
 // A call can return an error that earlier work left behind, so a second try can succeed.
 #define MEDUSA_CLEAN(name, ...) \

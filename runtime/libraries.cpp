@@ -19,7 +19,34 @@ void* handle_of(library owner) {
   return handle;
 }
 
+#define MEDUSA_SYMBOL(name) #name
+constinit std::array<lazy_symbol, static_cast<std::size_t>(called_function::count)> functions{{
+#define MEDUSA_CALLS(owner, name) {library::owner, MEDUSA_SYMBOL(name)},
+#include "runtime/functions.def"
+#undef MEDUSA_CALLS
+}};
+
 }  // namespace
+
+bool is_loaded(library owner) noexcept {
+  if (handle_of(owner) != nullptr) return true;
+  dlerror();
+  return false;
+}
+
+void resolve_functions(library owner) noexcept {
+  static constinit std::array<std::atomic<bool>, 2> resolved{};
+  std::atomic<bool>& is_done = resolved[static_cast<std::size_t>(owner)];
+  if (is_done || !is_loaded(owner)) return;
+  for (lazy_symbol& function : functions) {
+    if (function.owner() == owner) static_cast<void>(function.address());
+  }
+  is_done = true;
+}
+
+void* function_address(called_function function) noexcept {
+  return functions[static_cast<std::size_t>(function)].address();
+}
 
 // Sanitizers call dlsym while they start, before instrumented code can run.
 __attribute__((no_sanitize("address", "thread", "undefined"))) dlsym_function real_dlsym() noexcept {

@@ -18,6 +18,7 @@ void mapping_table::add(range addresses, std::uint32_t scope) {
 
 std::vector<mapping> mapping_table::remove(range addresses) {
   std::vector<mapping> removed = inside(addresses);
+  memory_.unmark_scratch(addresses);
   const std::lock_guard lock(mutex_);
   for (const mapping& one : removed) {
     if (by_end_.erase(one.addresses.end()) != 0)

@@ -287,6 +287,12 @@ void memory_manager::mark_scratch(range addresses) {
   snapshot_.reset();
 }
 
+void memory_manager::unmark_scratch(range addresses) {
+  const std::lock_guard lock(mutex_);
+  scratch_.remove(addresses);
+  snapshot_.reset();
+}
+
 std::vector<range> memory_manager::not_scratch(range addresses) const {
   const std::lock_guard lock(mutex_);
   return scratch_.outside(addresses);

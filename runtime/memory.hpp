@@ -99,6 +99,7 @@ class memory_manager {
   void disown_live();
 
   void mark_scratch(range addresses);
+  void unmark_scratch(range addresses);
   [[nodiscard]] std::vector<range> not_scratch(range addresses) const;
   void mark_exported(std::uint64_t address);
   void set_sync_memops(std::uint64_t address, bool on);

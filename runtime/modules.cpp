@@ -1,8 +1,10 @@
 #include "runtime/modules.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 #include "support/file.hpp"
+#include "support/scope_exit.hpp"
 
 namespace medusa {
 namespace {
@@ -58,6 +60,27 @@ void* load_image(const module_record& record, const void* image) {
   return module;
 }
 
+void unload_image(const loaded_module& module) {
+  if (module.is_library()) {
+    MEDUSA_CLEAN(cuLibraryUnload, static_cast<CUlibrary>(module.handle));
+  } else {
+    MEDUSA_CLEAN(cuModuleUnload, static_cast<CUmodule>(module.handle));
+  }
+}
+
+// A word that starts as an address, of a function or a global, differs between copies by itself.
+void add_changes(range_set& changes, std::uint64_t address, const std::string& fresh,
+                 const std::string& now) {
+  for (std::size_t offset = 0; offset < fresh.size(); offset += 8) {
+    const std::size_t size = std::min<std::size_t>(8, fresh.size() - offset);
+    std::uint64_t word = 0;
+    std::memcpy(&word, &fresh[offset], size);
+    const bool is_address = word >> 32 != 0 && word >> 47 == 0 && is_mapped(word);
+    if (!is_address && fresh.compare(offset, size, now, offset, size) != 0)
+      changes.add({address + offset, size});
+  }
+}
+
 }  // namespace
 
 void module_table::add(void* handle, const load_request& request) {
@@ -82,6 +105,7 @@ void module_table::add(void* handle, const load_request& request) {
     module->files.push_back(module->holder->path);
   } else {
     module->image = digest_of(image);
+    module->is_from_heap = request.file.empty();
     if (keeps_images_) {
       module->copy = std::make_shared<owned_image>(
           image.wrapper_version, std::vector<std::string>(image.parts.begin(), image.parts.end()));
@@ -219,11 +243,7 @@ void module_table::unload(const module_pointer& module) {
     std::erase(modules_, module);
   }
   const context_scope scope(devices_.context(module->device));
-  if (module->is_library()) {
-    MEDUSA_CLEAN(cuLibraryUnload, static_cast<CUlibrary>(module->handle));
-  } else {
-    MEDUSA_CLEAN(cuModuleUnload, static_cast<CUmodule>(module->handle));
-  }
+  unload_image(*module);
 }
 
 void module_table::keep_for_graphs(const module_pointer& module) {
@@ -255,6 +275,42 @@ std::vector<global_variable> module_table::globals(const loaded_module& module, 
     }
   }
   return found;
+}
+
+std::vector<range> module_table::changes_to_globals(const module_pointer& module, std::uint32_t device) {
+  const std::vector<global_variable> variables = globals(*module, device);
+  if (variables.empty()) return {};
+  const image_view view = image_of(*module);
+  const owned_image image(view.wrapper_version, {view.parts.begin(), view.parts.end()});
+  const context_scope scope(devices_.context(device));
+  loaded_module fresh;
+  fresh.call = module->call;
+  fresh.handle = load_image(describe(module), image.for_driver());
+  const scope_exit unload([&] { unload_image(fresh); });
+
+  std::vector<range> all;
+  for (const auto& [name, addresses] : variables) {
+    range_set changes;
+    add_changes(changes, addresses.address, devices_.read(device, find_global(fresh, name, device).value()),
+                devices_.read(device, addresses));
+    for (const range& changed : changes.all()) all.push_back(changed);
+  }
+  return all;
+}
+
+bool module_table::would_be_adopted(const module_pointer& module) {
+  const auto is_like = [&](const module_pointer& older) {
+    return older->scope != 0 && older->image_size == module->image_size;
+  };
+  if (const std::lock_guard lock(mutex_); module->scope != 0 || std::ranges::none_of(modules_, is_like))
+    return false;
+  const module_record record = describe(module);
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(
+             modules_,
+             [&](const module_pointer& older) { return is_like(older) && has_image(*older, record); }) &&
+         std::ranges::any_of(image_of(*module).parts,
+                             [](std::string_view part) { return !global_names(part).empty(); });
 }
 
 }  // namespace medusa

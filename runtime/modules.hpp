@@ -39,6 +39,9 @@ struct loaded_module {
   std::string origin;              // for messages
   std::vector<std::string> files;  // that held the image or loaded it
 
+  // No file or library holds its image, so a restore cannot tell whether that has been rebuilt.
+  bool is_from_heap = false;
+
   [[nodiscard]] bool is_library() const { return call == load_call::library_data; }
 
  private:
@@ -83,6 +86,11 @@ class module_table {
   [[nodiscard]] std::optional<range> find_global(const loaded_module& module, const std::string& name,
                                                  std::uint32_t device) const;
   [[nodiscard]] std::vector<global_variable> globals(const loaded_module& module, std::uint32_t device) const;
+
+  // Where its globals differ from those of a fresh copy, which this loads for a moment.
+  [[nodiscard]] std::vector<range> changes_to_globals(const module_pointer& module, std::uint32_t device);
+  // Whether it has globals, and a stage has loaded its image before. A restore makes the two one module.
+  [[nodiscard]] bool would_be_adopted(const module_pointer& module);
 
  private:
   [[nodiscard]] bool has_image(loaded_module& module, const module_record& record) const;

@@ -1,6 +1,7 @@
 #include "runtime/objects.hpp"
 
 #include <link.h>
+#include <sys/mman.h>
 
 #include <cstring>
 #include <filesystem>
@@ -97,6 +98,22 @@ std::vector<std::string> loaded_object_paths() {
     return false;
   });
   return paths;
+}
+
+bool is_mapped(std::uint64_t address) {
+  unsigned char resident = 0;
+  return mincore(pointer_to(address / 4096 * 4096), 1, &resident) == 0;
+}
+
+range_set mapped_ranges() {
+  const std::string maps = read_whole_file("/proc/self/maps");
+  range_set mapped;
+  for (const char* line = maps.c_str(); *line != 0; line = std::strchr(line, '\n') + 1) {
+    char* dash = nullptr;
+    const std::uint64_t start = std::strtoull(line, &dash, 16);
+    mapped.add({start, std::strtoull(dash + 1, nullptr, 16) - start});
+  }
+  return mapped;
 }
 
 std::string program_path() {

@@ -17,6 +17,9 @@ struct loaded_object {
 
 [[nodiscard]] std::optional<loaded_object> object_at(const void* address);
 [[nodiscard]] std::vector<std::string> loaded_object_paths();
+// Whether anything is mapped there. With unified addressing the driver's device memory is, without access.
+[[nodiscard]] bool is_mapped(std::uint64_t address);
+[[nodiscard]] range_set mapped_ranges();
 [[nodiscard]] std::string program_path();
 [[nodiscard]] std::string file_name(const std::string& path);
 

@@ -92,7 +92,7 @@ struct contents_record {
   bool earlier = false;  // the regions were there before the stage, so a miss must put them back
 };
 
-// A copy between earlier buffers, which restore makes again before it writes any contents.
+// A copy from an earlier buffer, which restore makes again before it writes any contents.
 struct replayed_copy {
   place from;
   place to;
@@ -132,6 +132,7 @@ struct module_record {
 struct function_attribute {
   std::uint32_t attribute = 0;  // a CUfunction_attribute
   std::int64_t value = 0;
+  bool of_kernel = false;  // of the CUkernel, which keeps its own, and not of its CUfunction
   bool operator==(const function_attribute&) const = default;
 };
 

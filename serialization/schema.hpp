@@ -40,7 +40,7 @@ MEDUSA_FIELDS(file_record, r.id, r.path, r.path_from_program)
 MEDUSA_FIELDS(jit_option, r.option, r.value)
 MEDUSA_FIELDS(module_record, r.image, r.image_size, r.call, r.options, r.device, r.copy, r.origin, r.parts,
               r.wrapper_version)
-MEDUSA_FIELDS(function_attribute, r.attribute, r.value)
+MEDUSA_FIELDS(function_attribute, r.attribute, r.value, r.of_kernel)
 MEDUSA_FIELDS(parameter, r.offset, r.size)
 MEDUSA_FIELDS(kernel_record, r.module, r.name, r.device, r.is_library_kernel, r.parameters, r.attributes)
 MEDUSA_FIELDS(global_record, r.module, r.name, r.device, r.size)

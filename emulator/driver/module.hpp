@@ -37,8 +37,12 @@ struct kernel : object_of<object_kind::kernel, CUkernel> {
 
 struct function : object_of<object_kind::function, CUfunction> {
   [[nodiscard]] const ptx::kernel_info& info() const { return placed->code->kernels()[index]; }
-  [[nodiscard]] const function_settings& settings_for(bool through_kernel) const {
-    return through_kernel ? origin->settings[owner->device] : settings;
+  [[nodiscard]] function_settings settings_for(bool through_kernel) const {
+    function_settings chosen = through_kernel ? origin->settings[owner->device] : settings;
+    // A limit that was set on the function overrides its kernel's, whichever came first.
+    if (settings.max_dynamic_shared_bytes)
+      chosen.max_dynamic_shared_bytes = settings.max_dynamic_shared_bytes;
+    return chosen;
   }
 
   CUmodule home = nullptr;

@@ -320,12 +320,25 @@ void fill_work::run(context& /*runner*/) const {
   }
 }
 
+// PyTorch's allocator reports this: without access, only a peer copy takes VMM memory to another device.
+static void check_crossing(CUdeviceptr to, CUdeviceptr from) {
+  const mapping* target = addresses().containing(to);
+  const mapping* source = addresses().containing(from);
+  if (target == nullptr || source == nullptr || target->has_host_address() || source->has_host_address() ||
+      target->device == source->device)
+    return;
+  const bool is_pushed = target->kind != memory_kind::mapped || target->writers[source->device];
+  const bool is_pulled = source->kind != memory_kind::mapped || source->readers[target->device];
+  require(is_pushed || is_pulled, "only a peer copy takes VMM memory to a device that has no access to it");
+}
+
 namespace api {
 
 using std::size_t;
 using enum timing;
 
 void memcpy(CUdeviceptr to, CUdeviceptr from, size_t size) {
+  check_crossing(to, from);
   copy(unified(to, from, size), nullptr, synchronous);
 }
 void memcpy_htod(CUdeviceptr to, const void* from, size_t size) {
@@ -335,6 +348,7 @@ void memcpy_dtoh(void* to, CUdeviceptr from, size_t size) {
   copy(download(to, from, size), nullptr, synchronous);
 }
 void memcpy_dtod(CUdeviceptr to, CUdeviceptr from, size_t size) {
+  check_crossing(to, from);
   copy(on_device(to, from, size), nullptr, synchronous);
 }
 void memcpy_2d(const CUDA_MEMCPY2D* shape) { copy(plane(given(shape)), nullptr, synchronous); }
@@ -351,6 +365,7 @@ void memcpy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUconte
 }
 
 void memcpy_async(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream in) {
+  check_crossing(to, from);
   copy(unified(to, from, size), in, asynchronous);
 }
 void memcpy_htod_async(CUdeviceptr to, const void* from, size_t size, CUstream in) {
@@ -360,6 +375,7 @@ void memcpy_dtoh_async(void* to, CUdeviceptr from, size_t size, CUstream in) {
   copy(download(to, from, size), in, asynchronous);
 }
 void memcpy_dtod_async(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream in) {
+  check_crossing(to, from);
   copy(on_device(to, from, size), in, asynchronous);
 }
 void memcpy_2d_async(const CUDA_MEMCPY2D* shape, CUstream in) { copy(plane(given(shape)), in, asynchronous); }

@@ -71,9 +71,16 @@ void communicator::check() const {
   require(!peers->is_closed() && !finalized_, cause::usage, "the communicator has been finalized or aborted");
 }
 
+static void require_no_graphs(device_resources& resources) {
+  require(graphs_end_soon(resources), cause::usage,
+          "a graph that captured the communicator's calls still exists, and NVIDIA's NCCL would wait for "
+          "ever. Destroy the graphs, and their executable graphs, first.");
+}
+
 void communicator::finalize() {
   check();
   const std::lock_guard lock(mutex);
+  if (resources) require_no_graphs(*resources);
   const driver_scope scope(context);
   if (resources) driver().synchronize_event(resources->order.handle);
   finalized_ = true;
@@ -82,9 +89,7 @@ void communicator::finalize() {
 void communicator::destroy() {
   const std::lock_guard lock(mutex);
   if (!resources) return;
-  require(graphs_end_soon(*resources), cause::usage,
-          "a graph that captured the communicator's calls still exists, and NVIDIA's NCCL would wait for "
-          "ever. Destroy the graphs, and their executable graphs, first.");
+  require_no_graphs(*resources);
   release();
 }
 

@@ -60,7 +60,8 @@ MEDUSA_API medusa_status medusa_put_value(const char* key, const void* data, siz
 /* Closes this thread's stage, restored or not. `succeeded` = 0 discards what it put. */
 MEDUSA_API medusa_status medusa_stage_end(int succeeded);
 
-/* Medusa owns what these return. It stays valid until its context is destroyed. */
+/* Medusa owns what these return. A graph stays valid until its context is destroyed, or an NCCL
+ * communicator that it uses. */
 MEDUSA_API medusa_status medusa_get_graph(const char* key, CUgraphExec* exec);
 MEDUSA_API medusa_status medusa_get_value(const char* key, const void** data, size_t* bytes);
 

@@ -263,6 +263,17 @@ TEST_F(Modules, SettingAnAttributeOnBothServesKernelAndFunction) {
   }
 }
 
+TEST_F(Modules, AFunctionsLimitOverridesItsKernelsLaterOne) {
+  CUkernel kernel = nullptr;
+  CUfunction its_function = nullptr;
+  OK(cuLibraryGetKernel(&kernel, load_library(), "store"));
+  OK(cuKernelGetFunction(&its_function, kernel));
+  OK(cuFuncSetAttribute(its_function, shared_limit, large_shared - 1024));
+  OK(cuKernelSetAttribute(shared_limit, large_shared, kernel, 0));
+  EXPECT_EQ(launch(reinterpret_cast<CUfunction>(kernel), word, 1, stream, large_shared),
+            CUDA_ERROR_INVALID_VALUE);
+}
+
 TEST_F(Modules, ClustersDivideTheGridAndLargeOnesNeedTheOptIn) {
   if (attribute(CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH) == 0) GTEST_SKIP() << "no clusters";
   const auto launch_clusters = [&](unsigned size, unsigned blocks) {

@@ -214,6 +214,34 @@ TEST(attributes, of_functions) {
   starts.expect_restored();
 }
 
+TEST(attributes, of_kernels_that_no_graph_uses_and_that_the_program_raises_later) {
+  scenario([](program& engine) {
+    constexpr auto limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    engine.start();
+    CUdeviceptr out = engine.buffer(1);
+    CUlibrary library = nullptr;
+    CUkernel kernel = nullptr;
+    MUST(cuLibraryLoadData(&library, starts_fatbin, nullptr, nullptr, 0, nullptr, nullptr, 0));
+    MUST(cuLibraryGetKernel(&kernel, library, "mix_shared"));
+    const auto launch = [&](void* function, unsigned shared_bytes) {
+      unsigned offset = 0;
+      std::array<void*, 2> arguments{&out, &offset};
+      MUST(cuLaunchKernel(static_cast<CUfunction>(function), 1, 1, 1, words, 1, 1, shared_bytes,
+                          engine.stream, arguments.data(), nullptr));
+    };
+    engine.stage("graphs", [&] {
+      MUST(cuFuncSetAttribute(engine.function("mix_shared"), limit, 70'000));
+      MUST(cuKernelSetAttribute(limit, 60'000, kernel, 0));
+      engine.put("graph", [&] { launch(kernel, 60'000); });
+    });
+    engine.run("graph");
+    launch(engine.function("mix_shared"), 70'000);
+    MUST(cuKernelSetAttribute(limit, 90'000, kernel, 0));
+    launch(kernel, 90'000);
+    engine.show(out);
+  }).expect_restored();
+}
+
 TEST(attributes, of_edges_despite_the_drivers_fault) {
   scenario(graph_of([](program& engine, CUdeviceptr out, CUdeviceptr in) {
     const CUlaunchAttribute programmatic{

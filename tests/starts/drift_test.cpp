@@ -247,7 +247,8 @@ TEST(drift, an_earlier_stage_that_goes_another_way_stops_the_later_ones) {
     int restored = 0;
     MUST(medusa_stage_begin("probe", &restored));
     MUST(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 2048));
-    engine.put_address("answer", engine.is("other value") ? 2 : 1);
+    engine.put_address("answer",
+                       engine.is("other value") ? 0x6E6F74697274 : 0x73616C627563);  // "triton", "cublas"
     MUST(medusa_stage_end(engine.is("fails") ? 0 : 1));
     add_plain_stage(engine);
   });
@@ -283,7 +284,12 @@ void careless_engine(program& engine) {
   if (engine.is("race with names") || engine.is("leftover"))
     MUST(medusa_name_buffer("out", out, buffer_bytes));
   if (engine.is("leftover in scratch")) MUST(medusa_mark_scratch(out, buffer_bytes));
+  const CUdeviceptr unused = engine.buffer(3, 3000);
   engine.stage("graphs", [&] {
+    if (engine.is("scratch marked inside")) {
+      MUST(medusa_mark_scratch(unused, 3000));
+      engine.mix(unused, in);
+    }
     if (engine.variant().starts_with("freed in")) in = engine.buffer(3, 2000);
     if (engine.variant().starts_with("leftover")) engine.mix(out, in);
     if (engine.is("global leftover")) engine.launch("count_in_global");
@@ -307,7 +313,8 @@ TEST(warnings, name_what_a_restore_could_get_wrong) {
                                                     HasSubstr("freed afterwards")))
         << variant;
   }
-  for (const char* variant : {"", "race with names", "leftover in scratch", "freed at exit"}) {
+  for (const char* variant :
+       {"", "race with names", "leftover in scratch", "scratch marked inside", "freed at exit"}) {
     EXPECT_THAT(warnings(variant), Not(HasSubstr("warning"))) << variant;
   }
 }

@@ -79,12 +79,11 @@ void engine_with_a_failing_call(program& engine) {
   int restored = 0;
   fail_call(std::stoull(engine.variant()));
   MUST(medusa_stage_begin("graphs", &restored));
-  std::vector<std::string> unbuilt;
+
   for (const char* key : {"second", "first"}) {
     CUgraphExec exec = nullptr;
     if (restored == 0 || medusa_get_graph(key, &exec) == MEDUSA_OK) continue;
     MUST_HOLD(exec == nullptr && std::strstr(medusa_last_error(), "CUDA_ERROR_UNKNOWN") != nullptr);
-    unbuilt.emplace_back(key);
   }
   if (!fail_call(0)) std::fputs("no call failed\n", stderr);
 
@@ -103,6 +102,10 @@ void engine_with_a_failing_call(program& engine) {
   engine.run("first");
   engine.run("second");
   MUST_HOLD(live_count("execs") == 2 && live_count("graphs") <= 2);
+  for (const char* kind : {"libraries", "events"}) engine.print(kind + std::to_string(live_count(kind)));
+  if (restored != 0)
+    MUST_HOLD(live_count("mappings") == 3 && live_count("handles") == 2 &&
+              live_count("host_registrations") == 1);
   engine.show(out);
 }
 
@@ -148,6 +151,9 @@ TEST(faults, any_driver_call_before_the_first_stage_may_fail) {
   for (;; ++call) {
     const start actual = starts.restore(std::to_string(call));
     ASSERT_EQ(actual.results, expected.results) << "call " << call << '\n' << actual;
+    ASSERT_EQ(actual.status, 0) << actual;
+    ASSERT_THAT(actual.err, HasSubstr(actual.stages == "restored" ? "restored 1" : "runs normally: "))
+        << call;
     if (actual.err.find("no call failed") != std::string::npos) break;
   }
   EXPECT_GT(call, 4);

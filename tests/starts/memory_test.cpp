@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <thread>
 
 #include "tests/starts/scenario.hpp"
@@ -87,12 +88,82 @@ TEST(memory, copies_and_fills_into_earlier_buffers_are_made_again) {
   starts.expect_stages("restored", "other contents");
 }
 
+TEST(memory, copies_of_earlier_buffers_follow_their_contents) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr source = engine.buffer(engine.is("other contents") ? 7000 : 0);
+    const CUdeviceptr middle = engine.buffer(100, 1000);
+    const CUdeviceptr last = engine.buffer(200, 2000);
+    const CUdeviceptr global = engine.global("device_words");
+    engine.stage("copies", [&] {
+      const CUdeviceptr own = engine.buffer(300);
+      for (const CUdeviceptr target : {own, global, middle})
+        MUST(cuMemcpyDtoDAsync(target, source, buffer_bytes, engine.stream));
+      MUST(cuMemsetD32Async(own, 0, 1, engine.stream));  // what the source holds at capture
+      MUST(cuMemsetD32Async(own + 64, 5, 2, engine.stream));
+      MUST(cuMemcpyDtoDAsync(last, middle, buffer_bytes, engine.stream));
+      MUST(medusa_mark_scratch(middle, 1000));
+      const CUdeviceptr changed = engine.buffer(0);
+      MUST(cuMemcpyDtoDAsync(changed, source, buffer_bytes, engine.stream));
+      engine.launch("store", changed, 55);
+      engine.put_address("own", own);
+      engine.put_address("changed", changed);
+    });
+    for (const CUdeviceptr one : {engine.address("own"), engine.address("changed"), global, last})
+      engine.show(one);
+  });
+  starts.expect_restored();
+  starts.expect_stages("restored", "other contents");
+}
+
+TEST(memory, work_from_before_a_stage_has_ended_after_it) {
+  scenario([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const CUdeviceptr weights = engine.buffer(0, 1000);
+    CUstream loading = nullptr;
+    MUST(cuStreamCreate(&loading, CU_STREAM_NON_BLOCKING));
+    MUST(cuLaunchHostFunc(loading, [](void*) { usleep(200'000); }, nullptr));
+    MUST(cuMemsetD32Async(weights, 700, words, loading));
+    engine.stage("graphs", [&] {
+      MUST(cuCtxSynchronize());
+      engine.put("graph", [&] { engine.mix(out, weights); });
+    });
+    engine.run("graph");
+    engine.show(out);
+  }).expect_restored();
+}
+
+TEST(memory, a_large_table_of_small_numbers_costs_few_driver_calls_and_keeps_its_pointers) {
+  ONLY_ON_EMULATOR();
+  scenario([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    engine.fill(engine.global("device_words"), 40);
+    engine.stage("graphs", [&] {
+      std::vector<CUdeviceptr> table{engine.global("device_words")};
+      for (CUdeviceptr i = 1; i < 20'000; ++i) table.push_back((i % 100) << 32 | i);
+      const CUdeviceptr own = engine.buffer(0, table.size() * 8);
+      MUST(cuMemcpyHtoD(own, table.data(), table.size() * 8));
+      MUST(cuCtxSynchronize());
+      engine.put("graph", [&] { engine.launch("mix_table", out, own, 1); });
+    });
+    MUST_HOLD(call_count("cuPointerGetAttributes") < 1000);
+    engine.run("graph");
+    engine.show(out);
+  }).expect_restored();
+}
+
 TEST(memory, from_the_programs_own_mappings) {
   scenario starts([](program& engine) {
     engine.start();
     const CUdeviceptr out = engine.buffer(1);
     const CUdeviceptr segment = reserve(64 * two_mebibytes);
     if (!engine.is("mapped later")) map_at(segment);
+    // A scratch mark goes with its mapping.
+    map_at(segment + 4 * two_mebibytes);
+    MUST(medusa_mark_scratch(segment + 4 * two_mebibytes, two_mebibytes));
+    MUST(cuMemUnmap(segment + 4 * two_mebibytes, two_mebibytes));
     engine.stage("graphs", [&] {
       if (engine.is("mapped later")) map_at(segment);
       const CUdeviceptr own = reserve(2 * two_mebibytes);
@@ -149,6 +220,51 @@ TEST(memory, on_several_gpus) {
   starts.changes["MEDUSA_EMULATOR_DEVICES"] = "2";
   starts.expect_restored();
   starts.expect_miss("gpu_changed", "another order", "swapped");
+}
+
+TEST(allocator, copies_between_gpus_need_no_peer_access) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    program second("");
+    second.start(nullptr, 1);
+    const CUdeviceptr far = second.buffer(70);
+    engine.start();
+    const CUdeviceptr near = engine.buffer(1);
+    const CUdeviceptr other = engine.buffer(2, 1000);
+    engine.stage("copies", [&] { MUST(cuMemcpyDtoDAsync(near, far, buffer_bytes, engine.stream)); });
+    MUST(cuMemcpy(other, far, buffer_bytes));
+    MUST(cuCtxSynchronize());
+    engine.show(near);
+    engine.show(other);
+  });
+  starts.changes["MEDUSA_EMULATOR_DEVICES"] = "2";
+  starts.expect_restored();
+}
+
+TEST(allocator, serves_a_librarys_constructor_while_another_thread_allocates) {
+  scenario([](program& engine) {
+    engine.start();
+    engine.buffer(0, 777);
+    static CUcontext context = engine.context;
+    static std::atomic<bool> is_inside = false;
+    const auto constructor = +[] {
+      is_inside = true;
+      usleep(100'000);
+      CUdeviceptr address = 0;
+      MUST(cuCtxSetCurrent(context));
+      MUST(cuMemAlloc(&address, 999));
+    };
+    setenv("MEDUSA_TEST_CONSTRUCTOR", std::to_string(reinterpret_cast<std::uintptr_t>(constructor)).c_str(),
+           1);
+    std::thread loader(
+        [] { MUST_HOLD(dlopen(built("libexec/tests/libstarts_plugin.so").c_str(), RTLD_NOW) != nullptr); });
+    while (!is_inside) usleep(1000);
+    void* pinned = nullptr;
+    MUST(cuMemAllocHost(&pinned, 4096));
+    loader.join();
+    MUST(cuMemFreeHost(pinned));
+    add_plain_stage(engine);
+  }).expect_captured();
 }
 
 void print_answers(program& engine, CUdeviceptr base, std::size_t size, CUdeviceptr address) {

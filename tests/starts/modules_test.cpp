@@ -76,6 +76,7 @@ void load_and_run(program& engine) {
   engine.start(nullptr);
   const CUdeviceptr out = engine.buffer(1);
   const std::string way = engine.variant().substr(7);
+  if (std::getenv("MEDUSA_TEST_NO_CONFIG") == nullptr) MUST(medusa_set_config("kernels", "1"));
   CUfunction mix = engine.variant().starts_with("before") ? load(engine, way) : nullptr;
   engine.stage("graphs", [&] {
     if (mix == nullptr) mix = load(engine, way);
@@ -95,6 +96,13 @@ TEST(modules, loaded_in_every_way_before_or_inside_the_stage) {
       starts.expect_restored(when + way);
     }
   }
+}
+
+TEST(modules, capture_warns_of_code_that_nothing_checks) {
+  scenario starts(load_and_run);
+  starts.changes["MEDUSA_TEST_NO_CONFIG"] = "1";
+  EXPECT_THAT(starts.expect_captured("inside heap").err, HasSubstr("Cover it with medusa_set_config"));
+  starts.expect_restored("before heap");
 }
 
 TEST(modules, a_rebuilt_kernel_is_a_miss) {
@@ -171,6 +179,24 @@ TEST(globals, that_the_host_wrote_before_or_in_the_stage) {
   });
   for (const char* variant : {"inside", "module inside", "before"}) starts.expect_restored(variant);
   starts.expect_stages("restored", "other contents");
+}
+
+TEST(globals, that_a_kernel_set_up_in_the_stages_own_module) {
+  scenario starts([](program& engine) {
+    engine.start(nullptr);
+    const CUdeviceptr out = engine.buffer(1);
+    engine.stage("graphs", [&] {
+      MUST(cuModuleLoadData(&engine.module, starts_fatbin));
+      engine.launch("count_in_global");
+      engine.put("graph", [&] { engine.launch("mix_globals", out); });
+    });
+    if (engine.is("loads again")) MUST(cuModuleLoadData(&engine.module, starts_fatbin));
+    MUST(medusa_ready());
+    engine.run("graph");
+    engine.show(out);
+  });
+  starts.expect_restored();
+  EXPECT_THAT(starts.expect_captured("loads again").err, HasSubstr("the two are one module"));
 }
 
 TEST(globals, whose_address_came_from_a_kernel) {

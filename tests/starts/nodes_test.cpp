@@ -175,6 +175,9 @@ TEST(nodes, events) {
     float milliseconds = 0;
     MUST(cuEventElapsedTime(&milliseconds, begun, done));  // fails unless the graph recorded this very event
     engine.show(out);
+    MUST(cuEventDestroy(done));
+    CUgraphExec exec = nullptr;
+    MUST_HOLD(medusa_get_graph("second", &exec) == MEDUSA_NOT_FOUND);
   });
   starts.expect_restored();
   starts.expect_miss("event_unbound", "\"done\"", "unbound");
@@ -208,6 +211,23 @@ TEST(nodes, stream_ordered_allocations) {
       MUST(cuMemFree(engine.address("result")));
     }
   }).expect_restored();
+}
+
+TEST(nodes, capture_warns_when_graphs_own_much_memory) {
+  scenario starts([](program& engine) {
+    engine.start();
+    engine.stage("graphs", [&] {
+      CUgraph graph = engine.capture([&] {
+        CUdeviceptr workspace = 0;
+        MUST(cuMemAllocAsync(&workspace, 150 * two_mebibytes, engine.stream));
+        engine.launch("store", workspace, 1);
+        MUST(cuMemFreeAsync(workspace, engine.stream));
+      });
+      if (engine.is("saved")) engine.put("graph", graph);
+    });
+  });
+  EXPECT_THAT(starts.expect_captured("saved").err, HasSubstr("allocate 300.0 MiB with cuMemAllocAsync"));
+  EXPECT_THAT(starts.expect_captured("thrown away").err, Not(HasSubstr("warning")));
 }
 
 CUgraph graph_that_cannot_be_saved(program& engine, CUdeviceptr out) {

@@ -223,6 +223,7 @@ void ranks_with_nccl(program& engine) {
   }
   // NCCL waits here for graphs that use the communicator, Medusa's included.
   engine.destroy_graphs();
+  if (engine.rank == 0) MUST(ncclCommFinalize(group));
   MUST(ncclCommDestroy(group));
   if (spare != nullptr) MUST(ncclCommDestroy(spare));
 }

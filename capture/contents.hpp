@@ -1,0 +1,34 @@
+// Saves what memory holds at the end of a stage, each byte once, in pieces of bounded size.
+#pragma once
+
+#include "capture/pointers.hpp"
+
+namespace medusa {
+
+class contents_saver {
+ public:
+  contents_saver(device_table& devices, pointer_finder& pointers, chunk_sink& chunks, stage_record& record)
+      : devices_(devices), pointers_(pointers), chunks_(chunks), record_(record) {}
+
+  // `earlier` is for memory that a miss must put back. These two throw `unsaveable` past a limit.
+  void save(range addresses, place start, std::uint32_t device, bool earlier);
+  void count_earlier(std::uint64_t bytes);
+  // For what a restore writes in another way.
+  void leave_out(range addresses) { done_.add(addresses); }
+  void flush();
+
+ private:
+  void save_all(range addresses, place start, std::uint32_t device, bool earlier);
+
+  device_table& devices_;
+  pointer_finder& pointers_;
+  chunk_sink& chunks_;
+  stage_record& record_;
+  range_set done_;
+  contents_record piece_;
+  std::string piece_bytes_;
+  std::uint64_t saved_bytes_ = 0;
+  std::uint64_t earlier_bytes_ = 0;
+};
+
+}  // namespace medusa
