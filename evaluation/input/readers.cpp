@@ -282,7 +282,8 @@ std::vector<std::string> files_at(const std::string& path) {
     const std::string ending = entry.path().extension();
     const bool is_result = ending == ".csv" || ending == ".tsv" || ending == ".jsonl" ||
                            plain_name(name).starts_with("figure") || name.starts_with("Table");
-    if (is_result && entry.is_regular_file() && !name.starts_with('.')) files.push_back(entry.path());
+    if (is_result && entry.is_regular_file() && !name.starts_with('.') && !name.starts_with("trace-"))
+      files.push_back(entry.path());
   }
   std::ranges::sort(files);
   return files;

@@ -24,6 +24,7 @@ namespace {
 
 constexpr double seconds_between_progress = 5;
 constexpr double seconds_to_obey = 10;
+constexpr double seconds_to_obey_in_haste = 3;
 
 pid_t spawn_shell(std::string command, const descriptor& input, const file& log) {
   posix_spawn_file_actions_t files;
@@ -129,7 +130,10 @@ child::child(session& owner, const std::string& command) : owner_(owner), log_(o
   id_ = spawn_shell(command, descriptor(ends[1]), file(log_, O_WRONLY | O_CREAT | O_APPEND));
 }
 
+// SIGTERM comes first, since a command such as `docker run` must pass it on to the real server.
 child::~child() {
+  const double began = owner_.now();
+  while (!stop() && owner_.now() - began < seconds_to_obey_in_haste) usleep(2000);
   if (!is_gone()) {
     kill(-id_, SIGKILL);
     while (waitpid(-id_, nullptr, 0) > 0) {

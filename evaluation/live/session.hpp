@@ -54,7 +54,7 @@ class session {
 
 [[nodiscard]] std::string shell_word(const std::string& text);
 
-// A shell command in a process group of its own, which is killed when this object goes.
+// A shell command in a process group of its own, which is stopped when this object goes.
 class child {
  public:
   child(session& owner, const std::string& command);

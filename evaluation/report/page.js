@@ -179,9 +179,11 @@ function drawComparison({rows, p50, p99}) {
 
 function drawAllReduce(part, rows) {
   const known = rows.filter((row) => row.latency > 0 && row.message_size > 0);
-  const nameOf = (row) => `${row.backend}, ${row.device}`;
-  const names = distinct(known.map(nameOf));
+  const names = distinct([...known.map((row) => row.backend), ...known.map((row) => `${row.backend}, ${row.device}`)]);
   for (const [ranks, members] of groups(known, (row) => row.num_gpus).sort(([first], [second]) => first - second)) {
+    // The caption names the devices, which is enough unless a backend ran on several.
+    const isShared = (row) => members.some((other) => other.backend === row.backend && other.device !== row.device);
+    const nameOf = (row) => (isShared(row) ? `${row.backend}, ${row.device}` : row.backend);
     const datasets = groups(members, (row) => JSON.stringify([nameOf(row), row.allreduce_dtype, row.origin])).map(([, own]) => line(
         nameOf(own[0]), colourOf(nameOf(own[0]), names), own[0],
         own.map((row) => ({x: row.message_size, y: row.latency})).sort((first, second) => first.x - second.x), 2));

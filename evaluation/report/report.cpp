@@ -156,8 +156,13 @@ std::string write_report(const results& found, const results& beside, const std:
 
 results published_beside(const results& found) {
   results beside = published_results();
-  const auto is_quoted_series = [](const ttft_series& each) { return is_quoted(each.origin); };
-  if (found.series.empty() || std::ranges::any_of(found.series, is_quoted_series)) beside.series.clear();
+  const bool has_ours =
+      std::ranges::any_of(found.series, [](const auto& each) { return !is_quoted(each.origin); });
+  std::erase_if(beside.series, [&](const ttft_series& shipped) {
+    return !has_ours || std::ranges::any_of(found.series, [&](const ttft_series& each) {
+      return each.name == shipped.name && is_quoted(each.origin) && each.p99;
+    });
+  });
   const auto stages = found.rows.find(&stages_sheet);
   if (stages == found.rows.end() ||
       std::ranges::any_of(stages->second, [](const cells& row) { return is_quoted(row.back()); })) {

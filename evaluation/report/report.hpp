@@ -12,7 +12,7 @@ namespace medusa::eval {
 // `beside` is shown in the page and compared with, and is no part of the results.
 std::string write_report(const results& found, const results& beside, const std::string& folder);
 
-// The shipped figures of the kinds that `found` has ours of and quotes none of.
+// The shipped figures that go with ours in `found`, and that it does not quote itself.
 [[nodiscard]] results published_beside(const results& found);
 
 // Tables for a terminal.
