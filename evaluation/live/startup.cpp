@@ -23,6 +23,7 @@ struct start {
   std::optional<double> loading;  // known if the server was pre-spawned
   double total = 0;
   double first_token = 0;
+  double put_off = 0;  // what the first request took beyond the same request later
   stage_times stages;
   std::vector<std::string> answers;
 };
@@ -88,6 +89,9 @@ start start_once(const engine& kind, std::string_view mode, bool prespawned, fin
     if (result.answers.empty()) result.first_token = *one[0].first_token - one[0].sent;
     result.answers.push_back(one[0].text);
   }
+  const std::vector<completion> warm =
+      complete(kind, target, {{kind.settings.model, json_string(prompts[0]), 1, false}});
+  result.put_off = std::max(0.0, result.first_token - (*warm[0].first_token - warm[0].sent));
   result.stages = stages_of(target);
   if (const std::string miss = target.miss(); mode == restored_mode && !miss.empty()) {
     into.failures.push_back(fmt::format("{} did not restore: {}", mode, miss));
@@ -151,7 +155,10 @@ class summary {
       into_.found.rows[&stages_sheet].push_back(
           {model, std::string(mode), stage, number_text(seconds), kind_.origin()});
     }
-    into_.times.loading[std::string(mode)] = middle.loading.value_or(middle.total);
+    // A start that skips its warm-up leaves work to its first request, which a simulation must not lose.
+    std::vector<double> put_off(all.size());
+    std::ranges::transform(all, put_off.begin(), &start::put_off);
+    into_.times.loading[std::string(mode)] = middle.loading.value_or(middle.total) + median_of(put_off);
   }
 
   std::string check_answers(std::string_view mode, const std::vector<start>& all) {

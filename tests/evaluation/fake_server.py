@@ -1,7 +1,9 @@
-"""An OpenAI-compatible server with known behaviour. Usage: fake_server.py PORT GPU LOG ANSWER LOADING_SECONDS.
+"""An OpenAI-compatible server with known behaviour.
 
-It appends "PID GPU" to LOG. A request's max_tokens chooses its fate: 13 gets status 500, 14 is cut off after
-a token, 15 gets an error event, and 99 never ends.
+Usage: fake_server.py PORT GPU LOG ANSWER LOADING_SECONDS
+
+It appends "PID GPU" to LOG. A request's max_tokens chooses its fate: 13 gets status 500, 14 is cut
+off after a token, 15 gets an error event, and 99 never ends.
 """
 
 import json
