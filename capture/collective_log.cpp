@@ -36,7 +36,8 @@ void collective_log::add_call(const live_collective& call, CUstream stream) {
 }
 
 bool collective_log::leave_group() {
-  if (depth_ == 0 || --depth_ != 0) return false;
+  if (depth_ == 0) return false;
+  if (--depth_ != 0) return false;
   collective_group closed = std::exchange(open_, {});
   CUgraph graph = std::exchange(target_, std::nullopt).value_or(nullptr);
   if (graph == nullptr) return false;

@@ -141,7 +141,7 @@ void recorder::end_stage(bool succeeded, const digest& values) {
 
 void recorder::ready() {
   if (!journal_) return log_line("this process is ready without a stage, which does not end the capture");
-if (std::exchange(is_ready_, true)) return;
+  if (std::exchange(is_ready_, true)) return;
   guarded([&] {
     if (!process_.memory.is_serving()) fail("the program became ready without using a GPU");
     note_progress();

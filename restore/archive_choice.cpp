@@ -50,7 +50,8 @@ std::unique_ptr<archive> choose_archive(const std::string& path, const machine_r
   // Files may have been renamed, so the expected name only comes first.
   std::vector<std::string> paths = candidates_at(path);
   const std::string expected = '/' + archive_name_for(machine);
-  std::ranges::stable_partition(paths, [&](const std::string& one) { return one.ends_with(expected); });
+  std::ranges::sort(paths, {},
+                    [&](const std::string& one) { return std::pair(!one.ends_with(expected), one); });
 
   std::optional<miss> closest;
   for (const std::string& one : paths) {

@@ -79,7 +79,8 @@ void contents_audit::examine(const std::string& moment, std::uint64_t budget) {
     return one.serial > newest_serial_ || !one.repeats || one.is_graph_owned() ||
            one.kind() == memory_kind::imported;
   });
-  std::ranges::stable_sort(earlier, {}, [](const allocation& one) { return one.addresses().size; });
+  std::ranges::sort(
+      earlier, {}, [](const allocation& one) { return std::pair(one.addresses().size, one.record.address); });
   for (allocation& one : earlier) {
     const std::vector<range> parts = parts_of(one);
     std::uint64_t size = 0;

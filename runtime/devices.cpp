@@ -49,7 +49,7 @@ gpu examine_gpu(CUdevice ordinal) {
 std::string driver_description() {
   int version = 0;
   MEDUSA_CUDA(cuDriverGetVersion, &version);
-  const std::string cuda = fmt::format("CUDA {}.{}", version / 1000, version % 1000 / 10);
+  std::string cuda = fmt::format("CUDA {}.{}", version / 1000, version % 1000 / 10);
   const std::optional<loaded_object> object = object_at(function_address(called_function::cuInit));
   if (!object) return cuda;
   std::error_code ignored;

@@ -105,6 +105,7 @@ std::string describe_graph(CUgraph graph) {
   std::vector<CUgraphEdgeData> data(count);
   if (count != 0) MUST(cuGraphGetEdges(graph, from.data(), to.data(), data.data(), &count));
   std::vector<std::string> edges;
+  edges.reserve(count);
   const auto number = [&](CUgraphNode node) {
     return std::to_string(std::ranges::find(nodes, node) - nodes.begin());
   };

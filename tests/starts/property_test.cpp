@@ -11,6 +11,7 @@ namespace {
 // The variant is "<seed> <drift>". A drift other than 0 seeds extra allocations of the same sizes.
 class random_engine {
  public:
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): each stage seeds it
   explicit random_engine(program& engine) : engine_(engine) {
     std::size_t end = 0;
     seed_ = std::stoul(engine.variant(), &end);
@@ -138,7 +139,7 @@ class random_engine {
   program& engine_;
   unsigned seed_ = 0;
   unsigned drift_ = 0;
-  std::mt19937 random_;  // NOLINT(bugprone-random-generator-seed): seeded for each stage
+  std::mt19937 random_;
   std::vector<CUdeviceptr> kept_;
   std::vector<CUdeviceptr> temporaries_;
   std::vector<CUdeviceptr> strays_;

@@ -19,10 +19,11 @@ std::vector<std::string> lines_with(const std::string& text, const std::string& 
 }
 
 std::string results_in(const std::string& out) {
-  std::vector<std::string> lines = lines_with(out, "result ");
-  std::ranges::stable_sort(lines, {}, [](const std::string& line) { return line.substr(0, line.find(':')); });
+  std::map<std::string, std::string> by_rank;
+  for (const std::string& line : lines_with(out, "result "))
+    by_rank[line.substr(0, line.find(':'))] += line + '\n';
   std::string results;
-  for (const std::string& line : lines) results += line + '\n';
+  for (const auto& [rank, lines] : by_rank) results += lines;
   return results;
 }
 
