@@ -22,5 +22,7 @@ target_link_options(medusa PRIVATE -Wl,-z,nodynamic-undefined-weak)
 set_target_properties(medusa PROPERTIES LINK_DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 # Engines bring their own libstdc++, which may be older. Sanitizers need to see the shared one.
 if(NOT MEDUSA_SANITIZE)
-  target_link_options(medusa PRIVATE -static-libstdc++ -static-libgcc)
+  # They are named here because the compiler would add libm, which every process would then load for nothing.
+  target_link_options(medusa PRIVATE -nodefaultlibs)
+  set(CMAKE_CXX_STANDARD_LIBRARIES "-Wl,--start-group,-l:libstdc++.a,-lgcc_eh,-lgcc,-lc,--end-group")
 endif()
