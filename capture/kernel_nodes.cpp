@@ -31,17 +31,15 @@ constexpr std::array<attribute_layout, 12> node_attributes{{
 
 bool is_zero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
 
-// All that this driver and GPU have.
-std::vector<node_attribute> attributes_of(CUgraphNode handle) {
-  std::vector<node_attribute> attributes;
+// Visits all that this driver and GPU have, with their ids and bytes.
+void visit_attributes(CUgraphNode handle, auto visit) {
   for (const auto& [id, bytes] : node_attributes) {
     CUlaunchAttributeValue value{};
     const CUresult status = MEDUSA_TRY(cuGraphKernelNodeGetAttribute, handle, id, &value);
     if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED) continue;
     check_status("cuGraphKernelNodeGetAttribute", status);
-    attributes.push_back({static_cast<std::uint32_t>(id), std::string(value.pad, bytes)});
+    visit(static_cast<std::uint32_t>(id), std::string_view(value.pad, bytes));
   }
-  return attributes;
 }
 
 // Defaults are not all zeros, and depend on the GPU. So they are read from a fresh node, which is what
@@ -55,7 +53,10 @@ std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch, C
   if (launch.kernelParams != nullptr) launch.extra = nullptr;
   CUgraphNode fresh = nullptr;
   if (MEDUSA_TRY(cuGraphAddKernelNode, &fresh, handle, nullptr, 0, &launch) != CUDA_SUCCESS) return {};
-  return attributes_of(fresh);
+  std::vector<node_attribute> defaults;
+  visit_attributes(
+      fresh, [&](std::uint32_t id, std::string_view value) { defaults.push_back({id, std::string(value)}); });
+  return defaults;
 }
 
 std::string packed_arguments(void** extra) {
@@ -74,13 +75,12 @@ std::string packed_arguments(void** extra) {
 }
 
 std::string listed_arguments(void** values, const std::vector<parameter>& parameters) {
-  std::string arguments;
   if (values == nullptr && !parameters.empty()) fail<unsaveable>("the driver does not tell its arguments");
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const auto [offset, size] = parameters[i];
-    arguments.resize(std::max<std::size_t>(arguments.size(), offset + size));
-    std::memcpy(&arguments[offset], values[i], size);
-  }
+  std::size_t end = 0;
+  for (const auto [offset, size] : parameters) end = std::max<std::size_t>(end, offset + size);
+  std::string arguments(end, '\0');
+  for (std::size_t i = 0; i < parameters.size(); ++i)
+    std::memcpy(&arguments[parameters[i].offset], values[i], parameters[i].size);
   return arguments;
 }
 
@@ -93,11 +93,15 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
   if (!defaults_.contains(kernel))
     defaults_[kernel] = default_attributes(launch, tables_.context_of_kernel(kernel));
   const std::vector<node_attribute>& defaults = defaults_[kernel];
-  std::vector<node_attribute> attributes = attributes_of(handle);
-  std::erase_if(attributes, [&](const node_attribute& one) {
+  const auto is_default = [&](std::uint32_t id, std::string_view value) {
     // A cluster's size may come from the kernel. It is kept, so that only like graphs share a builder.
-    if (one.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION || defaults.empty()) return is_zero(one.value);
-    return std::ranges::find(defaults, one) != defaults.end();
+    if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION || defaults.empty()) return is_zero(value);
+    const auto found = std::ranges::find(defaults, id, &node_attribute::id);
+    return found != defaults.end() && found->value == value;
+  };
+  std::vector<node_attribute> attributes;
+  visit_attributes(handle, [&](std::uint32_t id, std::string_view value) {
+    if (!is_default(id, value)) attributes.push_back({id, std::string(value)});
   });
   for (const node_attribute& one : attributes) {
     if (one.id == CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE)

@@ -46,6 +46,7 @@ std::vector<edge> read_edges(CUgraph handle, const std::unordered_map<CUgraphNod
   if (count != 0) MEDUSA_CUDA(cuGraphGetEdges, handle, from.data(), to.data(), data.data(), &count);
 
   std::vector<edge> edges;
+  edges.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     if (std::ranges::any_of(data[i].reserved, [](unsigned char byte) { return byte != 0; })) {
       fail<unsaveable>("a graph has an edge of an unknown kind");
@@ -55,7 +56,7 @@ std::vector<edge> read_edges(CUgraph handle, const std::unordered_map<CUgraphNod
       one = {one.from, one.to, data[i].from_port, data[i].to_port, data[i].type};
     if (one.from != one.to) edges.push_back(one);
   }
-  std::ranges::sort(edges);
+  if (!std::ranges::is_sorted(edges)) std::ranges::sort(edges);
   edges.erase(std::unique(edges.begin(), edges.end()), edges.end());
   return edges;
 }
@@ -92,10 +93,13 @@ graph live_graph_reader::read_graph(CUgraph handle, const std::string& name, std
 
   graph result;
   std::unordered_map<CUgraphNode, std::uint32_t> numbers;
+  result.nodes.reserve(handles.size());
+  numbers.reserve(handles.size());
   for (CUgraphNode one : handles) {
     if (added_by_nccl.erase(one) != 0) continue;
     const std::size_t number = numbers[one] = result.nodes.size();
-    const describer user = [&] { return node_name(one, number, name); };
+    const auto name_it = [&] { return node_name(one, number, name); };
+    const describer user = std::cref(name_it);  // a reference needs no allocation
     result.nodes.push_back(read_as(user, [&] { return read_node(one, user, depth); }));
   }
   if (!added_by_nccl.empty()) fail<unsaveable>("the program removed some of NCCL's nodes from {}", name);

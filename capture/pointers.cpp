@@ -10,12 +10,19 @@ namespace {
 // With unified addressing, the driver places nothing in the first 4 GiB.
 constexpr range mappable{1ULL << 32, (1ULL << 47) - (1ULL << 32)};
 
+std::uint64_t word_at(const std::string& bytes, std::uint64_t offset) {
+  std::uint64_t word = 0;
+  std::memcpy(&word, &bytes[offset], sizeof word);
+  return word;
+}
+
 }  // namespace
 
 void pointer_finder::refresh() {
   fixed_ = process_.memory.addresses();
   memory_ = process_.memory.snapshot();
   harmless_.clear();
+  used_by_graphs_.clear();
 }
 
 const allocation* pointer_finder::holder(std::uint64_t address) const {
@@ -63,13 +70,15 @@ std::optional<place> pointer_finder::outside_range(std::uint64_t address) {
 
 bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vector<patch>& patches,
                              const describer& graph_user) {
-  std::uint64_t word = 0;
-  std::memcpy(&word, &bytes[offset], sizeof word);
+  const std::uint64_t word = word_at(bytes, offset);
   if (!mappable.holds(word)) return false;
   if (fixed_.holds(word)) {
+    if (used_by_graphs_.contains(word)) return true;
     const allocation* buffer = holder(word);
-    if (buffer != nullptr) use(*buffer, word, graph_user);
-    return buffer != nullptr;
+    if (buffer == nullptr) return false;
+    use(*buffer, word, graph_user);
+    if (graph_user) used_by_graphs_.insert(word);
+    return true;
   }
   const std::optional<place> target = outside_range(word);
   if (!target) return false;
@@ -97,14 +106,19 @@ std::vector<patch> pointer_finder::scan_aligned(std::string& bytes, range part) 
 // first, and other offsets are tried only between the pointers found.
 std::vector<patch> pointer_finder::scan(std::string& bytes, const describer& graph_user) {
   std::vector<patch> patches;
+  // Few words need a closer look, and there is one at every byte.
+  const auto is_pointer = [&](std::uint64_t offset) {
+    const std::uint64_t word = word_at(bytes, offset);
+    return mappable.holds(word) && !harmless_.contains(word) && examine(bytes, offset, patches, graph_user);
+  };
   std::uint64_t gap = 0;
   const auto scan_gap = [&](std::uint64_t end) {
     for (; gap + 8 <= end; ++gap) {
-      if (gap % 8 != 0 && examine(bytes, gap, patches, graph_user)) gap += 7;
+      if (gap % 8 != 0 && is_pointer(gap)) gap += 7;
     }
   };
   for (std::uint64_t offset = 0; offset + 8 <= bytes.size(); offset += 8) {
-    if (!examine(bytes, offset, patches, graph_user)) continue;
+    if (!is_pointer(offset)) continue;
     scan_gap(offset);
     gap = offset + 8;
   }

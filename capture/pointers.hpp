@@ -6,8 +6,8 @@
 // real arguments are full of padding that looks like host pointers.
 #pragma once
 
+#include <array>
 #include <functional>
-#include <unordered_set>
 
 #include "capture/stage_tables.hpp"
 
@@ -46,6 +46,21 @@ class pointer_finder {
   [[nodiscard]] const std::map<std::uint64_t, buffer_use>& uses() const { return uses_; }  // by serial
 
  private:
+  // Remembers addresses other than 0, and forgets one when another needs its place.
+  class recent_addresses {
+   public:
+    [[nodiscard]] bool contains(std::uint64_t address) const {
+      return address != 0 && places_[place_of(address)] == address;
+    }
+    void insert(std::uint64_t address) { places_[place_of(address)] = address; }
+    void clear() { places_.fill(0); }
+
+   private:
+    static constexpr int bits = 12;
+    static std::size_t place_of(std::uint64_t address) { return address * 0x9E3779B97F4A7C15 >> (64 - bits); }
+    std::array<std::uint64_t, 1 << bits> places_{};
+  };
+
   // Whether the word at `offset` is a pointer.
   bool examine(std::string& bytes, std::uint64_t offset, std::vector<patch>& patches,
                const describer& graph_user);
@@ -57,7 +72,8 @@ class pointer_finder {
   stage_tables& tables_;
   range fixed_;
   std::shared_ptr<const memory_snapshot> memory_;
-  std::unordered_set<std::uint64_t> harmless_;
+  recent_addresses harmless_;
+  recent_addresses used_by_graphs_;  // `uses_` has all there is to say of these
   std::map<std::uint64_t, buffer_use> uses_;
 };
 

@@ -266,6 +266,7 @@ std::shared_ptr<const memory_snapshot> memory_manager::snapshot() {
 std::vector<placement> memory_manager::place_live() {
   const std::lock_guard lock(mutex_);
   std::vector<placement> added;
+  if (std::exchange(serials_placed_, serials_) == serials_) return added;
   for (const auto& [address, one] : live_) {
     if (one.repeats && plan_->place({one.record.key, one.base})) added.push_back({one.record.key, one.base});
   }

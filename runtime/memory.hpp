@@ -142,6 +142,7 @@ class memory_manager {
   range_set scratch_;
   std::shared_ptr<const memory_snapshot> snapshot_;  // null once it is out of date
   std::uint64_t serials_ = 0;
+  std::uint64_t serials_placed_ = 0;
   std::uint64_t mapped_ = 0;
   std::uint64_t peak_ = 0;
 };

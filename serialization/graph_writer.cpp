@@ -21,6 +21,15 @@ struct splitter {
   body_record body;
   std::uint32_t depth = 0;
 
+  // Growing a long string would copy it, and take fresh pages each time.
+  void reserve_arguments(const graph& saved) {
+    std::size_t bytes = 0;
+    for (const node& each : saved.nodes) {
+      if (const auto* kernel = std::get_if<kernel_node>(&each)) bytes += kernel->arguments.size();
+    }
+    body.arguments.reserve(bytes);
+  }
+
   void add(const graph& saved) {
     shape.node_counts.push_back(saved.nodes.size());
     check_graph_size(saved.nodes.size(), saved.edges.size());
@@ -97,6 +106,7 @@ graph_writer::~graph_writer() = default;
 
 graph_entry graph_writer::put(const graph& saved) {
   splitter parts;
+  parts.reserve_arguments(saved);
   parts.add(saved);
   graph_entry entry{.nodes = parts.shape.types.size(),
                     .has_collectives = !parts.body.call_counts.empty(),
