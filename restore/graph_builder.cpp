@@ -55,8 +55,7 @@ CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, device_table& d
   return exec;
 }
 
-CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& entry) {
-  graph model = reader_.get(entry, stage.record);
+CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& entry, graph& model) {
   const std::pair shape{entry.shape, stage.record.device};
   if (const auto found = by_shape_.find(shape); found != by_shape_.end() && !has_children(model)) {
     try {
@@ -71,20 +70,23 @@ CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& e
   return (by_shape_[shape] = build_graph(model, stage)).graph.get();
 }
 
-CUgraphExec graph_builder::build(const restored_stage& stage, const graph_entry& entry) {
+CUgraphExec graph_builder::build(const restored_stage& stage, const graph_entry& entry,
+                                 std::optional<graph>& model) {
+  if (!model) model = reader_.get(entry, stage.record);
   const context_scope scope(stage.contexts.at(stage.record.device));
   try {
-    return instantiate(prepare(stage, entry), entry, devices_, stage.record.device);
+    return instantiate(prepare(stage, entry, *model), entry, devices_, stage.record.device);
   } catch (const driver_error&) {
     if (!raise_shared_memory_limits(stage, devices_)) throw;
   }
-  return instantiate(prepare(stage, entry), entry, devices_, stage.record.device);
+  return instantiate(prepare(stage, entry, *model), entry, devices_, stage.record.device);
 }
 
 CUgraph graph_builder::copy(const restored_stage& stage, const graph_entry& entry) {
   const context_scope scope(stage.contexts.at(stage.record.device));
   CUgraph clone = nullptr;
-  MEDUSA_CUDA(cuGraphClone, &clone, prepare(stage, entry));
+  graph model = reader_.get(entry, stage.record);
+  MEDUSA_CUDA(cuGraphClone, &clone, prepare(stage, entry, model));
   return clone;
 }
 

@@ -20,7 +20,9 @@ class graph_builder {
  public:
   graph_builder(const chunk_source& chunks, device_table& devices) : reader_(chunks), devices_(devices) {}
 
-  [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry);
+  // `model` is the entry's graph. If it is empty, the graph is decoded into it.
+  [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry,
+                                  std::optional<graph>& model);
   [[nodiscard]] CUgraph copy(const restored_stage& stage, const graph_entry& entry);
 
   [[nodiscard]] bool has_builder_graphs() const { return !by_shape_.empty(); }
@@ -28,7 +30,7 @@ class graph_builder {
 
  private:
   // Valid until the next call.
-  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry);
+  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry, graph& model);
 
   graph_reader reader_;
   device_table& devices_;

@@ -1,12 +1,16 @@
 #include "restore/graph_library.hpp"
 
 #include <algorithm>
+#include <array>
 
 #include "restore/timeline.hpp"
 #include "support/thread.hpp"
 
 namespace medusa {
 namespace {
+
+// The decoder stays this far ahead of the builder, and wakes when half of that is left.
+constexpr std::uint64_t nodes_decoded_ahead = 4096;
 
 CUcontext context_of(const restored_stage& stage) { return stage.contexts.at(stage.record.device); }
 
@@ -57,15 +61,19 @@ void graph_library::add(const std::shared_ptr<const restored_stage>& stage,
       with_collectives_.emplace_back(added, built[i].communicators);
       continue;
     }
+    added->is_queued = true;
     queue_.push_back(added);
     unbuilt_nodes_[context_of(*stage)] += entry.nodes;
   }
   changed_.notify_all();
+  if (decoded_jobs_ < 2 || decoded_nodes_ <= nodes_decoded_ahead / 2) decoder_has_work_.notify_one();
   if (queue_.empty() || stopping_ || thread_.joinable()) return;
   try {
     thread_ = start_thread("medusa-build", [this] { run_in_background(); });
+    decoder_ = start_thread("medusa-decode", [this] { decode_in_background(); });
   } catch (const std::system_error&) {
-    queue_.clear();  // each graph is then built when it is asked for
+    // Without a decoder, the builder decodes. Without a builder, each graph is built when it is asked for.
+    while (!thread_.joinable() && !queue_.empty()) finish_first();
   }
 }
 
@@ -117,10 +125,21 @@ std::shared_ptr<graph_library::job> graph_library::find(const std::string& key) 
 CUgraphExec graph_library::build(job& wanted) {
   if (wanted.exec != nullptr || wanted.withdrawn) return wanted.exec;
   const timeline_span span("build graph", wanted.entry->key);
-  CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry);
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
+  std::optional<medusa::graph> model = std::exchange(wanted.model, std::nullopt);
+  lock.unlock();
+  CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry, model);
+  lock.lock();
+  if (decoded_jobs_ > 1) spent_.push_back(std::move(*model));
   unbuilt_nodes_[context_of(*wanted.stage)] -= wanted.entry->nodes;
   return wanted.exec = exec;
+}
+
+// Taking the turn for the very graph that the background thread is at would only hold that thread up.
+void graph_library::wait_if_imminent(std::unique_lock<std::mutex>& lock, const job& wanted) {
+  const std::size_t place = !queue_.empty() && queue_.front()->exec != nullptr ? 1 : 0;
+  if (place >= queue_.size() || queue_[place].get() != &wanted) return;
+  changed_.wait(lock, [&] { return !wanted.is_queued || wanted.exec != nullptr || stopping_; });
 }
 
 CUgraphExec graph_library::graph(const std::string& key) {
@@ -128,6 +147,11 @@ CUgraphExec graph_library::graph(const std::string& key) {
   if (!wanted) return nullptr;
   if (const std::lock_guard lock(mutex_); wanted->exec != nullptr) return wanted->exec;
   const timeline_span span("wait for graph", key);
+  {
+    std::unique_lock lock(mutex_);
+    wait_if_imminent(lock, *wanted);
+    if (wanted->exec != nullptr) return wanted->exec;
+  }
   const builder_turn turn(*this);
   return build(*wanted);
 }
@@ -177,10 +201,7 @@ void graph_library::run_in_background() {
         changed_.wait(lock, has_news);
       }
       if (stopping_) return;
-      if (!queue_.empty()) {
-        next = std::move(queue_.front());
-        queue_.pop_front();
-      }
+      if (!queue_.empty()) next = queue_.front();
     }
     const builder_turn turn(*this, true);
     try {
@@ -189,6 +210,51 @@ void graph_library::run_in_background() {
     }
     if (!next) builder_.drop_builder_graphs();
     holds_builder_graphs = builder_.has_builder_graphs();
+    const std::lock_guard lock(mutex_);
+    if (next) finish_first();
+  }
+}
+
+// The caller holds the mutex.
+void graph_library::finish_first() {
+  job& first = *queue_.front();
+  first.is_queued = false;
+  first.model.reset();
+  if (decoded_jobs_ != 0) {
+    --decoded_jobs_;
+    decoded_nodes_ -= first.entry->nodes;
+  }
+  queue_.pop_front();
+  if (decoded_jobs_ < 2 || decoded_nodes_ <= nodes_decoded_ahead / 2) decoder_has_work_.notify_one();
+}
+
+void graph_library::decode_in_background() {
+  std::optional<graph_reader> reader;
+  std::unique_lock lock(mutex_);
+  while (true) {
+    // However large the graphs are, it decodes the one after the builder's.
+    const auto has_next = [&] {
+      return decoded_jobs_ < queue_.size() && (decoded_jobs_ < 2 || decoded_nodes_ < nodes_decoded_ahead);
+    };
+    decoder_has_work_.wait(lock, [&] { return stopping_ || has_next() || !spent_.empty(); });
+    if (stopping_) return;
+    std::vector<medusa::graph> spent = std::exchange(spent_, {});
+    std::shared_ptr<job> next;
+    if (has_next()) {
+      next = queue_[decoded_jobs_++];
+      decoded_nodes_ += next->entry->nodes;
+      if (decoded_jobs_ == 1 || next->exec != nullptr) next.reset();  // the builder is at it, or past it
+    }
+    lock.unlock();
+    spent.clear();
+    std::optional<medusa::graph> model;
+    try {
+      if (!reader) reader.emplace(chunks_);
+      if (next) model = reader->get(*next->entry, next->stage->record);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the builder meets the same failure
+    }
+    lock.lock();
+    if (next && next->is_queued) next->model = std::move(model);
   }
 }
 
@@ -196,9 +262,12 @@ void graph_library::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   changed_.notify_all();
-  std::thread background = std::move(thread_);
+  decoder_has_work_.notify_one();
+  std::array threads{std::move(thread_), std::move(decoder_)};
   lock.unlock();
-  if (background.joinable()) background.join();
+  for (std::thread& one : threads) {
+    if (one.joinable()) one.join();
+  }
 }
 
 }  // namespace medusa

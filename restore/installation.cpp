@@ -123,7 +123,8 @@ void stage_installation::load_modules() {
 void stage_installation::find_kernels() {
   const timeline_span span("load kernels");
   for (const kernel_record& wanted : record_.kernels) {
-    const context_scope scope(process_.devices.context(wanted.device));
+    std::optional<context_scope> scope;
+    if (wanted.device != record_.device) scope.emplace(process_.devices.context(wanted.device));
     const loaded_module& module = *modules_.at(wanted.module);
     restored_stage::kernel found;
     if (module.is_library()) {
