@@ -8,6 +8,7 @@ add_library(
   installation.cpp
   miss.cpp
   nodes.cpp
+  read_ahead.cpp
   report.cpp
   restorer.cpp
   source.cpp

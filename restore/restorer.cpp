@@ -70,13 +70,13 @@ void restorer::prepare(const std::string& name, std::uint32_t number, attempt& t
 
 void restorer::install(attempt& tried, std::uint32_t number) {
   const archive& file = source_.file();
-  stage_record record = get_stage(file, entry_->record);
-  checker_.check(file, record);
+  stage_record record = source_.decoded().take_stage(number);
+  checker_.check(source_.decoded(), record);
   if (!owned_library_) library_ = &owned_library_.emplace(file, process_.devices);
 
   const std::uint64_t held_before = process_.memory.held();
   stage_installation& installation =
-      tried.installation.emplace(process_, file, std::move(record), number + 1);
+      tried.installation.emplace(process_, source_.decoded(), std::move(record), number + 1);
   installation.install();
   const restored_stage& stage = installation.stage();
   const std::uint64_t unbuilt = owned_library_->unbuilt_bytes(stage.contexts.at(stage.record.device));
@@ -210,6 +210,7 @@ void restorer::announce(const miss& failure) {
 void restorer::deactivate() {
   is_active_ = false;
   process_.memory.stop();
+  source_.stop_reading();
 }
 
 void restorer::end_stage(bool succeeded, const digest& values) {

@@ -34,6 +34,27 @@ void archive_source::start_memory() {
   if (!settings::is_usable_range(index.addresses))
     throw damaged_archive("its address range is not a usable one");
   process_.memory.start(index.addresses, get_layout(*archive_, chosen.layout).placements);
+  start_reading(chosen);
+}
+
+// Every chunk is checked as it is read, so this need not wait for the check of the whole file. Images are not
+// given to the driver yet: docs/performance.md says why. The archive is never destroyed, nor is this object.
+void archive_source::start_reading(const rank_record& rank) {
+  if (ahead_) ahead_->stop();
+  ahead_ = std::make_shared<read_ahead>(*archive_, rank.stages);
+  reading_ = &rank;
+  try {
+    start_thread("medusa-read", [ahead = ahead_] {
+      const timeline_span span("decode stages and images");
+      ahead->run();
+    }).detach();
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): each stage then reads its own
+  }
+}
+
+void archive_source::stop_reading() {
+  const std::lock_guard lock(mutex_);
+  if (ahead_) ahead_->stop();
 }
 
 void archive_source::prepare() {
@@ -65,7 +86,9 @@ const rank_record& archive_source::require() {
   if (damage_) std::rethrow_exception(damage_);
   if (failure_) throw miss(*failure_);
   // The program may have set its ranks only after the first allocation chose an archive for one.
-  return choose_rank(archive_->index(), ranks_->first, ranks_->second);
+  const rank_record& rank = choose_rank(archive_->index(), ranks_->first, ranks_->second);
+  if (&rank != reading_) start_reading(rank);
+  return rank;
 }
 
 std::optional<stage_entry> archive_source::peek(std::uint32_t number) const {

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "restore/miss.hpp"
+#include "restore/read_ahead.hpp"
 #include "runtime/process.hpp"
 #include "serialization/archive.hpp"
 
@@ -22,6 +23,10 @@ class archive_source {
   // This rank's part of an archive that is whole, and matches the machine. Throws a `miss` otherwise.
   [[nodiscard]] const rank_record& require();
   [[nodiscard]] const archive& file() const { return *archive_; }
+  // The file, with what has been decoded of it so far. Call `require` first.
+  [[nodiscard]] read_ahead& decoded() { return *ahead_; }
+  // No more stages will restore.
+  void stop_reading();
   // For a stage that begins before there is a GPU to choose an archive by.
   [[nodiscard]] std::optional<stage_entry> peek(std::uint32_t number) const;
   [[nodiscard]] std::string path() const;
@@ -29,6 +34,7 @@ class archive_source {
  private:
   void open();
   void start_memory();
+  void start_reading(const rank_record& rank);
 
   process_state& process_;
   std::string path_;
@@ -40,6 +46,8 @@ class archive_source {
   std::unique_ptr<archive> archive_;
   std::thread checker_;  // reads the whole file while the program loads its weights
   std::exception_ptr damage_;
+  std::shared_ptr<read_ahead> ahead_;
+  const rank_record* reading_ = nullptr;
 };
 
 }  // namespace medusa
