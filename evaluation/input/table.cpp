@@ -149,6 +149,13 @@ double read_number(const table& source, const table_row& row, std::size_t column
   return *value;
 }
 
+// pandas puts the heading of the rows' names on a line of its own, and a spreadsheet keeps it there.
+bool names_the_rows(const table& open, std::string_view line) {
+  if (!open.rows.empty() || (open.separator != ' ' && !open.header.front().empty())) return false;
+  const cells values = take_record(line, open.separator).value_or(cells());
+  return std::ranges::count_if(values, [](const std::string& each) { return !each.empty(); }) == 1;
+}
+
 class table_splitter {
  public:
   table_splitter(const std::string& path, const std::function<bool(const table&)>& is_header)
@@ -249,9 +256,7 @@ class table_splitter {
   void note_text(std::string_view line) {
     title_ = trimmed(line);
     if (tables_.empty() || stray_line_ != 0) return;
-    const bool names_the_rows =
-        tables_.back().rows.empty() && tables_.back().separator == ' ' && title_.find(' ') == none;
-    if (names_the_rows || line.find_first_not_of("-=|:+ ") == none) return;
+    if (names_the_rows(tables_.back(), line) || line.find_first_not_of("-=|:+ ") == none) return;
     stray_line_ = line_;
     stray_text_ = title_;
   }

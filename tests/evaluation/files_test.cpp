@@ -107,6 +107,18 @@ TEST_F(Files, AStatedPercentileIsCheckedAndFigure11NeedsNoCdf) {
   EXPECT_EQ(found.series.at(1).throughput, std::nullopt);
 }
 
+TEST_F(Files, APandasTableSurvivesASpreadsheet) {
+  for (const char separator : {'\t', ';', ','}) {
+    std::string text = "|TTFT_99|throughput\nmode||\na|5|7\n";
+    std::ranges::replace(text, '|', separator);
+    const results found = results_from(text);
+    ASSERT_EQ(found.series.size(), 1U);
+    EXPECT_EQ(found.series[0].name, "a");
+    EXPECT_EQ(found.series[0].p99, 5);
+  }
+  EXPECT_THAT(trace_from("arrival_s,prompt_tokens,output_tokens\noops,,\n0,1,1\n"), HasSubstr("line 2"));
+}
+
 TEST_F(Files, EachPublishedLayoutGivesItsRows) {
   const auto row = [&](const sheet& kind, std::size_t index, std::string_view text) {
     cells values = results_from(text).rows.at(&kind).at(index);
