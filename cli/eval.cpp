@@ -180,7 +180,11 @@ void run_experiment(const eval_options& chosen, engine& kind, findings& into) {
   const bool emulated = kind.host.emulated;
   if (chosen.experiment == "ttft") {
     const std::vector<trace> loads = loads_of(chosen, {2}, emulated);
-    for (const trace& load : loads) into.files[fmt::format("trace-qps{:g}.csv", load.rate)] = trace_csv(load);
+    for (const trace& load : loads) {
+      std::string stem = fmt::format("trace-qps{:g}", load.rate);
+      while (into.files.contains(stem + ".csv")) stem += '+';  // as for the series of two loads at one rate
+      into.files[stem + ".csv"] = trace_csv(load);
+    }
     run_ttft(kind,
              {loads, live_policy(chosen, kind, into), given_or(chosen.repeats, 1),
               chosen.prespawn ? chosen.spares : 0, chosen.seed},
@@ -208,11 +212,9 @@ profile earlier_profile(const std::string& path, const engine& kind) {
 
 // Files that an earlier run left would pass for this one's.
 void remove_earlier_results(const std::string& folder) {
-  for (const std::filesystem::directory_entry& entry : std::filesystem::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    if (name.ends_with("-table.csv") || name == "comparison.csv" || name == "ttft-cdf.csv")
-      std::filesystem::remove(entry);
-  }
+  std::vector<std::string> names{"comparison.csv", "ttft-cdf.csv"};
+  for (const sheet* kind : all_sheets()) names.push_back(fmt::format("{}-table.csv", kind->name));
+  for (const std::string& name : names) std::filesystem::remove(std::filesystem::path(folder) / name);
 }
 
 void keep(const eval_options& chosen, findings& made, const std::string& profile_path) {

@@ -61,6 +61,21 @@ TEST_F(Live, TtftScalesOutAndCountsFromThePlannedArrival) {
   EXPECT_EQ(read_results({folder_ / "ttft"}).series.size(), 1U);
 }
 
+TEST_F(Live, ARunKeepsEveryLoadAndRemovesOnlyItsOwnKindOfFile) {
+  std::filesystem::create_directory(folder_ / "ttft");
+  testing::write_file(folder_ / "ttft/comparison.csv", "stale");
+  testing::write_file(folder_ / "ttft/my-table.csv", "mine");
+  const std::string other = "arrival_s,prompt_tokens,output_tokens\n0,7,2\n";
+  testing::write_file(folder_ / "other-qps3.csv", other);
+  const testing::outcome result = testing::run(ttft("0,4,2\n") + serving("sync") +
+                                               testing::command{"--trace", folder_ / "other-qps3.csv"});
+  ASSERT_EQ(result.status, 0) << result;
+  EXPECT_FALSE(std::filesystem::exists(folder_ / "ttft/comparison.csv"));
+  EXPECT_EQ(testing::read_file(folder_ / "ttft/my-table.csv"), "mine");
+  EXPECT_THAT(column_of(folder_ / "ttft/trace-qps3.csv", "prompt_tokens"), ElementsAre("4"));
+  EXPECT_EQ(testing::read_file(folder_ / "ttft/trace-qps3+.csv"), other);
+}
+
 TEST_F(Live, FailedRequestsAreCountedWithTheirCause) {
   const testing::outcome result =
       testing::run(ttft("0,4,13\n0,4,14\n0,4,15\n0,4,2\n0,4,2\n0,4,2\n0,4,2\n") + serving("sync"));
