@@ -132,6 +132,30 @@ TEST(Trace, IsPoissonWithShareGptLengthsAndRepeats) {
   EXPECT_NE(trace_csv(generate_trace({})), trace_csv(generate_trace({.seed = 2})));
 }
 
+// Figure 3 times whole requests, so a step that is its time over 338 would count the prefills twice.
+TEST(Profile, ShippedOnesGiveFigure3WhenItsRunsAreSimulated) {
+  struct quoted {
+    const char* profile;
+    std::string_view mode;
+    int batch;
+    double seconds;
+  };
+  for (const quoted& each : {quoted{"qwen-4b", sync_mode, 1, 3.016137},
+                             {"qwen-4b", sync_mode, 8, 3.789646},
+                             {"qwen-4b", eager_mode, 1, 4.151223},
+                             {"qwen-4b", eager_mode, 8, 4.557209},
+                             {"llama-7b", sync_mode, 1, 4.406464},
+                             {"llama-7b", sync_mode, 8, 5.047818},
+                             {"llama-7b", eager_mode, 1, 4.489629},
+                             {"llama-7b", eager_mode, 8, 5.091065}}) {
+    profile times = load_profile(each.profile);
+    times.loading[std::string(each.mode)] = 0;
+    const trace together{std::vector<request>(each.batch, {0, 161, 338})};
+    EXPECT_NEAR(simulate(times, each.mode, together, {.poll_seconds = 0.001}).seconds, each.seconds, 0.001)
+        << each.profile << ' ' << each.mode << ' ' << each.batch;
+  }
+}
+
 TEST(Simulate, PrintsJsonForALargeFleet) {
   const testing::outcome result =
       testing::run(medusa_eval({"simulate", "--profile", "qwen-4b", "--mode", "sync", "--qps", "3000",
@@ -181,8 +205,7 @@ TEST(Simulate, ComesNearFigure10OnItsTraces) {
   const std::vector<comparison> rows = compare(ours, published);
   ASSERT_EQ(rows.size(), 16U);
   EXPECT_LE(median_error(rows, &comparison::p50_error), 0.05);
-  // The figure that the manual states. The aim is 10%, which the figures' loading times do not allow.
-  EXPECT_NEAR(*median_error(rows, &comparison::p99_error), 0.107, 0.001);
+  EXPECT_LE(median_error(rows, &comparison::p99_error), 0.10);
 }
 
 }  // namespace
