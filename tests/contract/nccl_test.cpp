@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "tests/contract/nccl_fixture.hpp"
+#include "tests/support/nccl.hpp"
 
 namespace medusa::testing {
 namespace {
@@ -62,9 +63,11 @@ TEST_F(Nccl, EachCallPutsItsDataInRankOrder) {
          [&](void* to) { OK(ncclReduceScatter(input, to, 1, type, ncclProd, comm, stream)); });
   expect({10, 20}, {10, 20}, [&](void* to) { OK(ncclBroadcast(input, to, 2, type, 1, comm, stream)); });
   expect({1, 10}, {1, 10}, [&](void* to) { OK(ncclAllGather(input, to, 1, type, comm, stream)); });
-  expect({1, 10}, {2, 20}, [&](void* to) { OK(ncclAlltoAll(input, to, 1, type, comm, stream)); });
-  expect({1, 10}, {0, 0}, [&](void* to) { OK(ncclGather(input, to, 1, type, 0, comm, stream)); });
-  expect({10, 0}, {20, 0}, [&](void* to) { OK(ncclScatter(input, to, 1, type, 1, comm, stream)); });
+  if (nccl_has_gather_and_scatter()) {
+    expect({1, 10}, {2, 20}, [&](void* to) { OK(ncclAlltoAll(input, to, 1, type, comm, stream)); });
+    expect({1, 10}, {0, 0}, [&](void* to) { OK(ncclGather(input, to, 1, type, 0, comm, stream)); });
+    expect({10, 0}, {20, 0}, [&](void* to) { OK(ncclScatter(input, to, 1, type, 1, comm, stream)); });
+  }
   expect({10, 0}, {1, 0}, [&](void* to) { pass_on(input, to); });
   OK(ncclBcast(input, 2, type, 0, comm, stream));
   EXPECT_EQ(download(input, 2), (words{1, 2}));

@@ -22,4 +22,6 @@ medusa_add_test(
           property_test.cpp timeline_test.cpp
   LIBRARIES medusa_scenario medusa::json
   DEPENDS starts_plugin starts_rebuilt_plugin)
-medusa_add_test(rank_starts_test ON_DRIVER SOURCES ranks_test.cpp LIBRARIES medusa_scenario medusa::nccl)
+medusa_add_test(rank_starts_test ON_DRIVER SOURCES ipc_test.cpp LIBRARIES medusa_scenario)
+# Apart, so that the tests above load on a machine without NCCL.
+medusa_add_test(nccl_starts_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_scenario medusa::nccl)

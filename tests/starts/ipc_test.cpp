@@ -1,20 +1,13 @@
-// Memory that ranks share, and NCCL calls.
+// Memory that ranks share.
 
-#include <nccl.h>
 #include <unistd.h>
 
 #include <array>
-#include <csignal>
 
-#include "tests/starts/scenario.hpp"
+#include "tests/starts/ranks.hpp"
 
 namespace medusa::testing {
 namespace {
-
-void meet(program& engine) {
-  MUST(cuStreamSynchronize(engine.stream));
-  engine.gather("", 1);
-}
 
 CUipcMemHandle handle_of_next_rank(program& engine, CUdeviceptr own) {
   CUipcMemHandle handle{};
@@ -160,121 +153,6 @@ TEST(ipc, another_user_gets_no_descriptor) {
   EXPECT_THAT(captured.out + captured.err, HasSubstr("result 0: refused"));
   EXPECT_THAT(captured.out + captured.err, HasSubstr("result 1: refused"));
   EXPECT_THAT(captured.err, HasSubstr("another user"));
-}
-
-ncclComm_t join(program& engine) {
-  ncclUniqueId id{};
-  if (engine.rank == 0) MUST(ncclGetUniqueId(&id));
-  engine.gather(&id, sizeof id).copy(id.internal, sizeof id);
-  ncclComm_t communicator = nullptr;
-  MUST(ncclCommInitRank(&communicator, engine.world_size, id, engine.rank));
-  return communicator;
-}
-
-void every_call(program& engine, ncclComm_t group, CUdeviceptr out, CUdeviceptr work) {
-  const auto [from, to] = std::pair(as_pointer(out), as_pointer(work));
-  const int next = (engine.rank + 1) % engine.world_size;
-  const int previous = (engine.rank + engine.world_size - 1) % engine.world_size;
-  const auto then_mix = [&](ncclResult_t result) {
-    MUST(result);
-    engine.mix(out, work);
-  };
-  then_mix(ncclAllReduce(from, to, words, ncclUint32, ncclSum, group, engine.stream));
-  then_mix(ncclBroadcast(from, to, words, ncclUint32, 1, group, engine.stream));
-  then_mix(ncclBcast(to, words, ncclUint32, 0, group, engine.stream));
-  then_mix(ncclReduce(from, to, words, ncclUint32, ncclMax, 1, group, engine.stream));
-  then_mix(ncclAllGather(from, to, 8, ncclUint32, group, engine.stream));
-  then_mix(ncclReduceScatter(from, to, 8, ncclUint32, ncclMin, group, engine.stream));
-  then_mix(ncclAlltoAll(from, to, 8, ncclUint32, group, engine.stream));
-  then_mix(ncclGather(from, to, 8, ncclUint32, 0, group, engine.stream));
-  then_mix(ncclScatter(from, to, 8, ncclUint32, 1, group, engine.stream));
-  MUST(ncclGroupStart());
-  MUST(ncclSend(from, 16, ncclUint32, next, group, engine.stream));
-  MUST(ncclRecv(to, 16, ncclUint32, previous, group, engine.stream));
-  MUST(ncclGroupEnd());
-  then_mix(ncclAllReduce(to, to, 16, ncclUint32, ncclSum, group, engine.stream));
-}
-
-void ranks_with_nccl(program& engine) {
-  engine.become_ranks(3);
-  engine.start();
-  const CUdeviceptr out = engine.buffer(1);
-  const CUdeviceptr work = engine.buffer(0, 1024);
-  for (const CUdeviceptr one : {out, work}) MUST(medusa_mark_scratch(one, buffer_bytes));
-  ncclComm_t spare = engine.is("no spare") ? nullptr : join(engine);
-  ncclComm_t group = engine.is("made inside") ? nullptr : join(engine);
-  const bool restored = engine.stage("graphs", [&] {
-    if (group == nullptr) group = join(engine);
-    every_call(engine, group, out, work);
-    for (const char* key : {"first", "second"})
-      engine.put(key, [&] { every_call(engine, group, out, work); });
-    engine.put("without", [&] { engine.mix(out, out); });
-  });
-  CUgraph copy = nullptr;
-  if (restored) MUST_HOLD(medusa_copy_graph("first", &copy) == MEDUSA_FAILED);
-  add_plain_stage(engine);
-
-  engine.fill(out, 50 * engine.rank);
-  engine.fill(work, 0);
-  for (const char* key : {"first", "without", "second", "first"}) {
-    engine.run_undescribed(key);
-    MUST(ncclAllReduce(as_pointer(out), as_pointer(work), words, ncclUint32, ncclSum, group, engine.stream));
-    engine.show(work);
-  }
-  // NCCL waits here for graphs that use the communicator, Medusa's included.
-  engine.destroy_graphs();
-  if (engine.rank == 0) MUST(ncclCommFinalize(group));
-  MUST(ncclCommDestroy(group));
-  if (spare != nullptr) MUST(ncclCommDestroy(spare));
-}
-
-TEST(nccl, every_call_is_issued_again_at_its_place) {
-  scenario starts(ranks_with_nccl);
-  const auto on_all = [](const std::string& stages) { return stages + " | " + stages + " | " + stages; };
-  EXPECT_THAT(starts.expect_captured().err, Not(HasSubstr("warning")));
-  starts.expect_stages(on_all("restored,restored"));
-  starts.expect_stages(on_all("communicator_changed,earlier_miss"), "no spare");
-  const start captured = starts.expect_captured("made inside");
-  EXPECT_THAT(captured.out + captured.err, HasSubstr("communicator was created in a stage"));
-  starts.expect_stages(on_all("always_runs,restored"), "made inside");
-}
-
-TEST(nccl, a_rank_that_dies_or_stops_after_the_vote_ends_the_others_with_a_message) {
-  ONLY_ON_EMULATOR();
-  scenario starts([](program& engine) {
-    engine.become_ranks(2);
-    const auto gather_then_go = [](void* context, const void* send, void* receive, std::size_t size) {
-      program& self = *static_cast<program*>(context);
-      self.gather(send, size).copy(static_cast<char*>(receive), 2 * size);
-      if (self.rank == 1 && self.is("dies")) raise(SIGKILL);
-      if (self.rank == 1 && self.is("stops")) pause();
-      return self.is("cannot vote") ? 3 : 0;
-    };
-    MUST(medusa_set_ranks(engine.rank, 2, gather_then_go, &engine));
-    engine.start();
-    const CUdeviceptr out = engine.buffer(0);
-    MUST(medusa_mark_scratch(out, buffer_bytes));
-    ncclComm_t group = join(engine);
-    const auto sum = [&] {
-      MUST(ncclAllReduce(as_pointer(out), as_pointer(out), words, ncclUint32, ncclSum, group, engine.stream));
-    };
-    engine.stage("graphs", [&] {
-      sum();
-      engine.put("graph", sum);
-    });
-    meet(engine);
-  });
-  starts.expect_captured();
-  starts.changes["MEDUSA_PEER_TIMEOUT"] = "1";
-  for (const char* variant : {"dies", "stops", "cannot vote"}) {
-    const start ended = starts.restore(variant);
-    EXPECT_EQ(ended.status, 70) << ended;
-    EXPECT_THAT(
-        ended.err,
-        HasSubstr(variant[0] == 'c'
-                      ? "rank 0 ends while voting in stage \"graphs\""
-                      : "rank 0 ends while issuing the NCCL calls of graph \"graph\" in stage \"graphs\""));
-  }
 }
 
 }  // namespace
