@@ -116,10 +116,14 @@ range_set mapped_ranges() {
   return mapped;
 }
 
+// Every allocation asks who called, so the link is read once. Other threads may ask during exit.
 std::string program_path() {
-  std::error_code failure;
-  const std::filesystem::path path = std::filesystem::read_symlink(own_file, failure);
-  return failure ? own_file : path.string();
+  static const std::string& known = *[] {
+    std::error_code failure;
+    const std::filesystem::path path = std::filesystem::read_symlink(own_file, failure);
+    return new std::string(failure ? own_file : path.string());
+  }();
+  return known;
 }
 
 std::string file_name(const std::string& path) { return path.substr(path.rfind('/') + 1); }
