@@ -20,19 +20,21 @@ class graph_builder {
  public:
   graph_builder(const chunk_source& chunks, device_table& devices) : reader_(chunks), devices_(devices) {}
 
-  // `model` is the entry's graph. If it is empty, the graph is decoded into it.
-  [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry,
-                                  std::optional<graph>& model);
+  [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry);
   [[nodiscard]] CUgraph copy(const restored_stage& stage, const graph_entry& entry);
 
   [[nodiscard]] bool has_builder_graphs() const { return !by_shape_.empty(); }
-  void drop_builder_graphs() { by_shape_.clear(); }
+  void drop_builder_graphs() {
+    by_shape_.clear();
+    model_ = {};
+  }
 
  private:
   // Valid until the next call.
-  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry, graph& model);
+  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry);
 
   graph_reader reader_;
+  graph model_;  // kept for its memory
   device_table& devices_;
   std::map<std::pair<chunk_id, std::uint32_t>, built_graph> by_shape_;
 };

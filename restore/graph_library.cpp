@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 
 #include "restore/timeline.hpp"
 #include "support/thread.hpp"
@@ -9,8 +10,17 @@
 namespace medusa {
 namespace {
 
-// The decoder stays this far ahead of the builder, and wakes when half of that is left.
-constexpr std::uint64_t nodes_decoded_ahead = 4096;
+// The driver allocates for every node. glibc extends the heap of any thread but the first by a page at a
+// time, with a system call each, and keeps what it has once opened. So this opens 4 MiB in larger steps, and
+// uses none of it.
+void extend_thread_heap() {
+  constexpr std::size_t step = 120 << 10;  // larger blocks would not come from the heap
+  std::array<void* volatile, 35> blocks{};
+  for (void* volatile& block : blocks) block = std::malloc(step);
+  for (void* block : blocks) std::free(block);
+}
+
+constexpr std::uint64_t nodes_per_heap_extension = 4096;
 
 CUcontext context_of(const restored_stage& stage) { return stage.contexts.at(stage.record.device); }
 
@@ -66,14 +76,11 @@ void graph_library::add(const std::shared_ptr<const restored_stage>& stage,
     unbuilt_nodes_[context_of(*stage)] += entry.nodes;
   }
   changed_.notify_all();
-  if (decoded_jobs_ < 2 || decoded_nodes_ <= nodes_decoded_ahead / 2) decoder_has_work_.notify_one();
   if (queue_.empty() || stopping_ || thread_.joinable()) return;
   try {
     thread_ = start_thread("medusa-build", [this] { run_in_background(); });
-    decoder_ = start_thread("medusa-decode", [this] { decode_in_background(); });
   } catch (const std::system_error&) {
-    // Without a decoder, the builder decodes. Without a builder, each graph is built when it is asked for.
-    while (!thread_.joinable() && !queue_.empty()) finish_first();
+    while (!queue_.empty()) finish_first();  // each graph is then built when it is asked for
   }
 }
 
@@ -125,18 +132,15 @@ std::shared_ptr<graph_library::job> graph_library::find(const std::string& key) 
 CUgraphExec graph_library::build(job& wanted) {
   if (wanted.exec != nullptr || wanted.withdrawn) return wanted.exec;
   const timeline_span span("build graph", wanted.entry->key);
-  std::unique_lock lock(mutex_);
-  std::optional<medusa::graph> model = std::exchange(wanted.model, std::nullopt);
-  lock.unlock();
-  CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry, model);
-  lock.lock();
-  if (decoded_jobs_ > 1) spent_.push_back(std::move(*model));
+  CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry);
+  const std::lock_guard lock(mutex_);
   unbuilt_nodes_[context_of(*wanted.stage)] -= wanted.entry->nodes;
   return wanted.exec = exec;
 }
 
 // Taking the turn for the very graph that the background thread is at would only hold that thread up.
-void graph_library::wait_if_imminent(std::unique_lock<std::mutex>& lock, const job& wanted) {
+void graph_library::wait_if_imminent(const job& wanted) {
+  std::unique_lock lock(mutex_);
   const std::size_t place = !queue_.empty() && queue_.front()->exec != nullptr ? 1 : 0;
   if (place >= queue_.size() || queue_[place].get() != &wanted) return;
   changed_.wait(lock, [&] { return !wanted.is_queued || wanted.exec != nullptr || stopping_; });
@@ -147,11 +151,8 @@ CUgraphExec graph_library::graph(const std::string& key) {
   if (!wanted) return nullptr;
   if (const std::lock_guard lock(mutex_); wanted->exec != nullptr) return wanted->exec;
   const timeline_span span("wait for graph", key);
-  {
-    std::unique_lock lock(mutex_);
-    wait_if_imminent(lock, *wanted);
-    if (wanted->exec != nullptr) return wanted->exec;
-  }
+  wait_if_imminent(*wanted);
+  if (const std::lock_guard lock(mutex_); wanted->exec != nullptr) return wanted->exec;
   const builder_turn turn(*this);
   return build(*wanted);
 }
@@ -189,6 +190,7 @@ void graph_library::while_idle(const std::function<std::optional<std::uint32_t>(
 
 void graph_library::run_in_background() {
   bool holds_builder_graphs = false;
+  std::uint64_t nodes_since_extension = nodes_per_heap_extension;
   while (true) {
     std::shared_ptr<job> next;
     {
@@ -202,6 +204,10 @@ void graph_library::run_in_background() {
       }
       if (stopping_) return;
       if (!queue_.empty()) next = queue_.front();
+    }
+    if (next && (nodes_since_extension += next->entry->nodes) >= nodes_per_heap_extension) {
+      extend_thread_heap();
+      nodes_since_extension = 0;
     }
     const builder_turn turn(*this, true);
     try {
@@ -217,57 +223,17 @@ void graph_library::run_in_background() {
 
 // The caller holds the mutex.
 void graph_library::finish_first() {
-  job& first = *queue_.front();
-  first.is_queued = false;
-  first.model.reset();
-  if (decoded_jobs_ != 0) {
-    --decoded_jobs_;
-    decoded_nodes_ -= first.entry->nodes;
-  }
+  queue_.front()->is_queued = false;
   queue_.pop_front();
-  if (decoded_jobs_ < 2 || decoded_nodes_ <= nodes_decoded_ahead / 2) decoder_has_work_.notify_one();
-}
-
-void graph_library::decode_in_background() {
-  std::optional<graph_reader> reader;
-  std::unique_lock lock(mutex_);
-  while (true) {
-    // However large the graphs are, it decodes the one after the builder's.
-    const auto has_next = [&] {
-      return decoded_jobs_ < queue_.size() && (decoded_jobs_ < 2 || decoded_nodes_ < nodes_decoded_ahead);
-    };
-    decoder_has_work_.wait(lock, [&] { return stopping_ || has_next() || !spent_.empty(); });
-    if (stopping_) return;
-    std::vector<medusa::graph> spent = std::exchange(spent_, {});
-    std::shared_ptr<job> next;
-    if (has_next()) {
-      next = queue_[decoded_jobs_++];
-      decoded_nodes_ += next->entry->nodes;
-      if (decoded_jobs_ == 1 || next->exec != nullptr) next.reset();  // the builder is at it, or past it
-    }
-    lock.unlock();
-    spent.clear();
-    std::optional<medusa::graph> model;
-    try {
-      if (!reader) reader.emplace(chunks_);
-      if (next) model = reader->get(*next->entry, next->stage->record);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the builder meets the same failure
-    }
-    lock.lock();
-    if (next && next->is_queued) next->model = std::move(model);
-  }
 }
 
 void graph_library::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   changed_.notify_all();
-  decoder_has_work_.notify_one();
-  std::array threads{std::move(thread_), std::move(decoder_)};
+  std::thread background = std::move(thread_);
   lock.unlock();
-  for (std::thread& one : threads) {
-    if (one.joinable()) one.join();
-  }
+  if (background.joinable()) background.join();
 }
 
 }  // namespace medusa

@@ -2,7 +2,6 @@
 //
 // A background thread builds the graphs in their recorded order. Instantiation does not scale across
 // threads, so one graph is built at a time, and a thread that asks for an unbuilt one goes next.
-// A second thread decodes the graphs that are next, so that the first spends its time in the driver.
 #pragma once
 
 #include <atomic>
@@ -28,8 +27,7 @@ struct collective_exec {
 
 class graph_library {
  public:
-  graph_library(const chunk_source& chunks, device_table& devices)
-      : chunks_(chunks), builder_(chunks, devices) {}
+  graph_library(const chunk_source& chunks, device_table& devices) : builder_(chunks, devices) {}
 
   // `built` has an entry for each of the stage's graphs, which is null unless it is built already.
   void add(const std::shared_ptr<const restored_stage>& stage, const std::vector<collective_exec>& built);
@@ -50,7 +48,7 @@ class graph_library {
   // Runs a call that may destroy a context, while nothing is being built. It returns that context's
   // device if it did.
   void while_idle(const std::function<std::optional<std::uint32_t>()>& call);
-  // Ends the background threads, with no CUDA call.
+  // Ends the background thread, with no CUDA call.
   void stop();
 
  private:
@@ -60,19 +58,16 @@ class graph_library {
     CUgraphExec exec = nullptr;
     bool withdrawn = false;
     bool is_queued = false;  // until the background thread has tried it
-    std::optional<medusa::graph> model;
   };
 
   class builder_turn;
   [[nodiscard]] std::shared_ptr<job> find(const std::string& key) const;
   CUgraphExec build(job& wanted);
   void withdraw_if(const std::function<bool(const restored_stage&)>& is_gone);
-  void wait_if_imminent(std::unique_lock<std::mutex>& lock, const job& wanted);
+  void wait_if_imminent(const job& wanted);
   void run_in_background();
   void finish_first();
-  void decode_in_background();
 
-  const chunk_source& chunks_;
   graph_builder builder_;  // for whoever has the turn
 
   mutable std::mutex mutex_;
@@ -84,15 +79,10 @@ class graph_library {
   std::unordered_map<std::string, std::pair<const restored_stage*, std::string_view>> values_;
   std::vector<std::shared_ptr<const restored_stage>> stages_;
   std::deque<std::shared_ptr<job>> queue_;  // the first stays while it is being built
-  std::condition_variable decoder_has_work_;
-  std::size_t decoded_jobs_ = 0;  // how many at the queue's front the decoder has begun
-  std::uint64_t decoded_nodes_ = 0;
-  std::vector<medusa::graph> spent_;  // freeing them is the decoder's work too
   std::vector<std::pair<std::shared_ptr<job>, std::set<ncclComm_t>>> with_collectives_;
   std::map<CUcontext, std::uint64_t> unbuilt_nodes_;
   std::set<CUevent> events_;
   std::thread thread_;
-  std::thread decoder_;
 };
 
 }  // namespace medusa

@@ -38,9 +38,13 @@ class cursor {
     return taken;
   }
   void take_into(auto& list, std::uint64_t count) {
-    if (count == 0) return;
+    if (count == 0) return list.clear();
     const std::span<const Element> taken = take(count);
-    list.assign(taken.data(), taken.data() + taken.size());
+    if constexpr (std::is_same_v<Element, char>) {
+      list.assign(taken.data(), taken.size());
+    } else {
+      list.assign(taken.begin(), taken.end());
+    }
   }
 
  private:
@@ -74,38 +78,36 @@ class joiner {
  public:
   joiner(const shape_record& shape, const body_record& body) : shape_(shape), body_(body) {}
 
-  graph join() {
+  // Every field of every node is overwritten.
+  void join(graph& result) {
     check_graph_size(shape_.types.size(), shape_.edge_steps.size());
     require_fit(!body_.is_difference);
-    graph result = take_graph();
+    take_graph(result);
     require_fit(all_used(node_counts_, edge_counts_, types_, traits_, attributes_, edge_steps_, edge_spans_,
                          edge_data_, kernels_, copies_, fills_, events_, argument_sizes_, arguments_,
                          patch_counts_, patches_, call_counts_, calls_));
-    return result;
   }
 
  private:
   static bool all_used(const auto&... cursors) { return (cursors.left() + ...) == 0; }
 
-  graph take_graph() {
+  void take_graph(graph& result) {
     const std::uint64_t count = node_counts_.take();
     require_fit(count <= unclaimed_nodes_);
     unclaimed_nodes_ -= count;
-    graph result;
-    result.nodes.reserve(count);
-    for (std::uint64_t i = 0; i < count; ++i) take_node(types_.take(), result.nodes);
+    result.nodes.resize(count);
+    for (node& each : result.nodes) take_node(types_.take(), each);
     take_edges(result.edges);
-    return result;
   }
 
   template <std::size_t Type = 0>
-  void take_node(std::uint64_t type, std::vector<node>& nodes) {
+  void take_node(std::uint64_t type, node& result) {
     if constexpr (Type == std::variant_size_v<node>) {
       fail<damaged_archive>("node type {} is unknown", type);
     } else if (type != Type) {
-      take_node<Type + 1>(type, nodes);
+      take_node<Type + 1>(type, result);
     } else {
-      auto& typed = std::get<Type>(nodes.emplace_back(std::in_place_index<Type>));
+      auto& typed = result.index() == Type ? std::get<Type>(result) : result.emplace<Type>();
       shape_numbers(typed, [&](auto&... values) { (narrow(traits_.take(), values), ...); });
       take(typed);
     }
@@ -113,6 +115,7 @@ class joiner {
 
   void take_edges(std::vector<edge>& edges) {
     const std::span<const std::uint64_t> steps = edge_steps_.take(edge_counts_.take());
+    edges.clear();
     edges.reserve(steps.size());
     std::uint32_t from = 0;
     for (const std::uint64_t step : steps) {
@@ -144,7 +147,8 @@ class joiner {
 
   void take(child_node& parent) {
     check_nesting(++depth_);
-    parent.child.push_back(take_graph());
+    parent.child.resize(1);
+    take_graph(parent.child.front());
     --depth_;
   }
 
@@ -209,26 +213,37 @@ struct graph_reader::state {
   const chunk_source& source;
   recent_records<shape_record> shapes;
   recent_records<body_record> bases;
+  // Freed at once, these two would lie at the heap's end, go back to the system, and fault in for every graph.
+  std::string last_bytes;
+  body_record last_body;
 };
 
 graph_reader::graph_reader(const chunk_source& source) : state_(new state{source}) {}
 graph_reader::~graph_reader() = default;
 
 graph graph_reader::get(const graph_entry& entry, const stage_record& stage) {
+  graph result;
+  get_into(result, entry, stage);
+  return result;
+}
+
+void graph_reader::get_into(graph& result, const graph_entry& entry, const stage_record& stage) {
   const shape_record& shape = state_->shapes.get(state_->source, entry.shape, "a graph's shape");
   const body_record& base = state_->bases.get(state_->source, entry.base, "a graph's base");
   const bool is_base = entry.body == entry.base;
-  body_record body;
-  if (!is_base) body = wire::decode<body_record>(state_->source.get(entry.body), "a graph's body");
+  body_record& body = state_->last_body;
+  if (!is_base) {
+    state_->last_bytes = state_->source.get(entry.body);
+    body = wire::decode<body_record>(state_->last_bytes, "a graph's body");
+  }
   try {
     if (!is_base) add_base(body, base);
     const body_record& whole = is_base ? base : body;
-    graph result = joiner(shape, whole).join();
+    joiner(shape, whole).join(result);
     if (entry.nodes != shape.types.size() || entry.has_collectives == whole.call_counts.empty()) {
       throw damaged_archive("it is not the graph that its stage lists");
     }
     check_consistency(result, stage);
-    return result;
   } catch (...) {
     wire::rethrow_about("graph " + in_quotes(entry.key));
   }

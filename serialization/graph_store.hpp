@@ -33,6 +33,9 @@ class graph_reader {
   // The graph is consistent with the entry and the stage: indices are in range, edges form no cycle,
   // arguments hold their kernel's parameters and their patches, and no child graph has a collective.
   [[nodiscard]] graph get(const graph_entry& entry, const stage_record& stage);
+  // The same, in the memory of whatever graph `result` holds. After a failure it holds no graph in
+  // particular.
+  void get_into(graph& result, const graph_entry& entry, const stage_record& stage);
 
  private:
   struct state;

@@ -103,6 +103,11 @@ TEST_F(graph_store, random_graphs_come_back_equal_in_any_order) {
   }
   std::ranges::shuffle(all, std::mt19937(1));  // NOLINT(bugprone-random-generator-seed)
   for (const auto& [entry, made] : all) ASSERT_TRUE(reader.get(entry, stage) == made);
+  graph reused;
+  for (const auto& [entry, made] : all) {
+    reader.get_into(reused, entry, stage);
+    ASSERT_TRUE(reused == made);
+  }
 }
 
 // XOR with zeros changes nothing, so only its flag tells this difference from the base.
