@@ -15,12 +15,22 @@ namespace {
 constexpr const char* loopback = "127.0.0.1";
 constexpr int default_max_tokens = 16;  // as in OpenAI's API
 constexpr int spare_threads = 8;        // so that /health answers while a full batch streams
+constexpr int max_body_mebibytes = 16;
 
 void set_error(httplib::Response& response, int status, const std::string& message) {
   const json error = {{"message", message},
                       {"type", status < 500 ? "invalid_request_error" : "server_error"}};
   response.status = status;
   response.set_content(to_text({{"error", error}}), "application/json");
+}
+
+// httplib refuses a long body before any handler sees it, and gives no reason.
+void explain_long_body(const httplib::Request&, httplib::Response& response) {
+  if (response.status != 413) return;
+  set_error(response, response.status,
+            fmt::format("the body is too long: the limit is {} MiB with \"Content-Type: application/json\", "
+                        "and {} bytes for a form, which is what curl -d sends without that header",
+                        max_body_mebibytes, CPPHTTPLIB_FORM_URL_ENCODED_PAYLOAD_MAX_LENGTH));
 }
 
 // A setting that would change the answer is refused, since ignoring it would mislead.
@@ -149,7 +159,8 @@ server::server(int port, int max_sequences, const std::string& model_name, const
     : engine_(engine), http_(std::make_unique<httplib::Server>()) {
   http_->new_task_queue = [=] { return new httplib::ThreadPool(max_sequences + spare_threads); };
   http_->set_tcp_nodelay(true);
-  http_->set_payload_max_length(16 << 20);
+  http_->set_payload_max_length(max_body_mebibytes << 20);
+  http_->set_error_handler(explain_long_body);
   http_->Get("/health", [](const httplib::Request&, httplib::Response& response) {
     response.set_content(R"({"status":"ok"})", "application/json");
   });

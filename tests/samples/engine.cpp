@@ -1,5 +1,6 @@
 #include "tests/samples/engine.hpp"
 
+#include <dlfcn.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -8,6 +9,27 @@
 #include <sstream>
 
 namespace medusa::testing {
+namespace {
+
+int count_gpus() {
+  void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  if (driver == nullptr) throw std::runtime_error(dlerror());
+  const auto start = reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
+  const auto get_count = reinterpret_cast<int (*)(int*)>(dlsym(driver, "cuDeviceGetCount"));
+  int count = 0;
+  if (start(0) != 0 || get_count(&count) != 0) throw std::runtime_error("the driver cannot count its GPUs");
+  return count;
+}
+
+}  // namespace
+
+std::string obstacle_to(int ranks, const std::string& all_reduce) {
+  if (all_reduce == "nccl" && dlopen("libnccl.so.2", RTLD_LAZY) == nullptr)
+    return std::string("this machine has no NCCL: ") + dlerror();
+  if (ranks >= 4 && !on_emulator() && count_gpus() < ranks)
+    return "this machine has fewer than " + std::to_string(ranks) + " GPUs";
+  return "";
+}
 
 command engine(const command& options) {
   command line = command{built("bin/medusa-sample-llm")} + options;

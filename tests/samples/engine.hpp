@@ -7,6 +7,11 @@
 #include "samples/llm/model/json.hpp"
 #include "tests/support/process.hpp"
 
+// Skips a test whose ranks this machine cannot run.
+#define NEEDS_RANKS(ranks, all_reduce)                                                         \
+  if (const std::string why = ::medusa::testing::obstacle_to(ranks, all_reduce); !why.empty()) \
+  GTEST_SKIP() << why
+
 namespace medusa::testing {
 
 using llm::json;
@@ -16,6 +21,10 @@ using llm::json;
 
 // Options for a tensor-parallel engine that uses both custom kernels in its graphs.
 [[nodiscard]] command on_ranks(int ranks, const std::string& all_reduce);
+
+// What this machine lacks for these ranks, or "". Ranks that share a real GPU take turns on it at every
+// all-reduce, so four or more need a GPU each.
+[[nodiscard]] std::string obstacle_to(int ranks, const std::string& all_reduce);
 
 // Options for one of two ranks that are started separately.
 [[nodiscard]] command as_rank(int rank, const std::string& all_reduce, const std::string& rendezvous);

@@ -66,6 +66,7 @@ TEST(engine, qwen2_with_tied_embeddings_on_two_ranks_computes_what_the_host_does
 }
 
 TEST(engine, eight_ranks_compute_what_the_host_does) {
+  NEEDS_RANKS(8, "custom");
   expect_as_reference(report_of(run(engine(three_prompts() + on_ranks(8, "custom")))), "");
 }
 

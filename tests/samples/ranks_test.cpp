@@ -16,8 +16,10 @@ using ::testing::HasSubstr;
 const command endless = {"--workload", "1000000000"};
 
 void expect_right_sums(const char* kind) {
-  for (const char* ranks : {"2", "3", "8"}) {
-    const outcome result = run({built("libexec/tests/all_reduce_check"), ranks, kind});
+  NEEDS_RANKS(2, kind);
+  for (const int ranks : {2, 3, 8}) {
+    if (!obstacle_to(ranks, kind).empty()) continue;
+    const outcome result = run({built("libexec/tests/all_reduce_check"), std::to_string(ranks), kind});
     EXPECT_EQ(result.status, 0) << result;
     EXPECT_EQ(result.out, "18 sums are right\n");
   }
@@ -32,6 +34,7 @@ INSTANTIATE_TEST_SUITE_P(ranks, with_each_all_reduce, ::testing::Values("custom"
                          [](const auto& test) { return test.param; });
 
 TEST_P(with_each_all_reduce, ranks_started_separately_give_the_same_tokens) {
+  NEEDS_RANKS(2, GetParam());
   const command work = {"--workload", "40", "--json"};
   const std::string address = free_loopback_address();
   process follower(engine(work + as_rank(1, GetParam(), address)));
@@ -41,6 +44,7 @@ TEST_P(with_each_all_reduce, ranks_started_separately_give_the_same_tokens) {
 }
 
 TEST_P(with_each_all_reduce, the_others_end_when_a_rank_is_killed) {
+  NEEDS_RANKS(4, GetParam());
   process leader(engine(endless + on_ranks(4, GetParam())));
   leader.wait_for_output("ready in");
   kill(number_after("rank 2 is process ", leader.err()), SIGKILL);
@@ -56,6 +60,7 @@ TEST_P(with_each_all_reduce, the_others_end_when_a_rank_is_killed) {
 }
 
 TEST_P(with_each_all_reduce, the_others_end_when_rank_0_is_killed) {
+  NEEDS_RANKS(4, GetParam());
   ASSERT_EQ(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
   process leader(engine(endless + on_ranks(4, GetParam())));
   leader.wait_for_output("ready in");
@@ -67,6 +72,15 @@ TEST_P(with_each_all_reduce, the_others_end_when_rank_0_is_killed) {
     EXPECT_EQ(WEXITSTATUS(status), 1);
     EXPECT_THAT(leader.err(), ContainsRegex("rank " + rank + ": [^\n]*during [^\n]*(step [0-9]+|start-up)"));
   }
+}
+
+TEST(ranks, nccl_starts_when_only_some_ranks_share_a_gpu) {
+  if (!on_emulator()) GTEST_SKIP() << "only the emulator's number of GPUs can be chosen";
+  // With one host id, only NCCL_MULTI_RANK_GPU_ENABLE lets ranks 0 and 3 share, as from NCCL 2.30.
+  const outcome result =
+      run(engine(command{"--prompt", "a", "--max-tokens", "1", "--eager"} + on_ranks(4, "nccl")),
+          {{"MEDUSA_EMULATOR_DEVICES", "3"}, {"NCCL_HOSTID", "one"}});
+  EXPECT_EQ(result.status, 0) << result;
 }
 
 TEST(ranks, an_idle_server_notices_a_lost_rank) {

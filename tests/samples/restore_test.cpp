@@ -130,6 +130,7 @@ INSTANTIATE_TEST_SUITE_P(all, several_ranks,
 
 TEST_P(several_ranks, restore_and_give_the_same_tokens_without_warming_up) {
   const auto [ranks, all_reduce] = GetParam();
+  NEEDS_RANKS(ranks, all_reduce);
   const command options = long_work + on_ranks(ranks, all_reduce);
   const std::string archive = capture(options);
   const json restored = report_of(run(restoring(archive) + engine(options)));
@@ -155,6 +156,11 @@ TEST_P(several_ranks, restore_and_give_the_same_tokens_without_warming_up) {
 
 class two_ranks : public archived, public ::testing::WithParamInterface<const char*> {
  protected:
+  void SetUp() override {
+    NEEDS_RANKS(2, GetParam());
+    archive_ = capture(work_ + together_);
+  }
+
   // Starts rank 0 from the archive, and rank 1 in its own way. Returns rank 0's report.
   json start(const command& before_rank_1, const environment& of_rank_1 = {}) {
     const std::string address = free_loopback_address();
@@ -167,7 +173,7 @@ class two_ranks : public archived, public ::testing::WithParamInterface<const ch
 
   command together_ = on_ranks(2, GetParam());
   command work_ = short_work;
-  std::string archive_ = capture(work_ + together_);
+  std::string archive_;
   outcome rank_1_;
 };
 INSTANTIATE_TEST_SUITE_P(all, two_ranks, ::testing::Values("custom", "nccl"),
@@ -253,6 +259,7 @@ outcome run_in_two_namespaces(const command& at_10_0_0_1, const command& at_10_0
 using two_hosts = archived;
 
 TEST_F(two_hosts, restore_nccl_graphs_together_from_an_archive_each) {
+  NEEDS_RANKS(2, "nccl");
   const outcome probe =
       run({"sh", "-c", "PATH=$PATH:/sbin unshare --map-root-user --net ip link add type veth"});
   if (probe.status != 0) GTEST_SKIP() << "this user cannot make network namespaces: " << probe.err;

@@ -57,6 +57,18 @@ TEST_F(server, completes_text_or_token_ids) {
   EXPECT_EQ(complete(json::array({104, 105}), 20)["choices"], answer["choices"]);
 }
 
+TEST_F(server, says_why_a_body_is_too_long) {
+  const std::string padded = R"({"prompt": "hi", "max_tokens": 1})" + std::string(9000, ' ');
+  EXPECT_EQ(post(padded).status, 200);
+  const httplib::Result form = client().Post("/v1/completions", padded, "application/x-www-form-urlencoded");
+  ASSERT_TRUE(form);
+  for (const httplib::Response& response : {*form, post(padded + std::string(16 << 20, ' '))}) {
+    EXPECT_EQ(response.status, 413);
+    EXPECT_THAT(llm::parse_object(response.body).at("error").at("message").get<std::string>(),
+                HasSubstr("16 MiB with \"Content-Type: application/json\""));
+  }
+}
+
 TEST_F(server, streams_an_event_for_each_token) {
   const httplib::Response response = post(R"({"prompt": "hi", "max_tokens": 20, "stream": true})");
   EXPECT_EQ(response.get_header_value("Content-Type"), "text/event-stream");

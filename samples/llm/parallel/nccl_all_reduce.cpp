@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <nccl.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "samples/llm/log.hpp"
@@ -30,7 +31,9 @@ ncclDataType_t type_of(number_format format) {
 class nccl_all_reduce final : public all_reduce {
  public:
   nccl_all_reduce(rank_group& group, bool ranks_share_a_gpu) {
-    if (ranks_share_a_gpu) allow_sharing(group.rank());
+    // Every rank checks every pair, so one with a GPU to itself must allow the others to share.
+    const int shares = ranks_share_a_gpu ? 1 : 0;
+    if (std::ranges::max(group.all_gather(&shares)) != 0) allow_sharing(group.rank());
     ncclUniqueId id{};
     if (group.rank() == 0) check(LLM_NCCL_FUNCTION(ncclGetUniqueId)(&id), "ncclGetUniqueId");
     id = group.all_gather(&id).front();
