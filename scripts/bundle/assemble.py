@@ -65,6 +65,19 @@ def point_at_carried_libraries(binary: Path, folder: Path) -> None:
     output_of("patchelf", "--force-rpath", "--set-rpath", ":".join([*kept, carried]), binary)
 
 
+def unused_programs(build: Path, tests: list[Test]) -> set[Path]:
+    """The test folder's programs that neither the script nor anything that it starts names."""
+    unused = {path for path in (build / "libexec/tests").iterdir() if path.is_file() and path.suffix != ".so"}
+    users = [SCRIPTS / "run", *(test.program for test in tests if test.on_driver)]
+    helpers = unused - {test.program for test in tests}
+    for user in users:
+        content = user.read_bytes()
+        named = {helper for helper in helpers if helper.name.encode() in content}
+        helpers -= named
+        users += named
+    return unused - set(users)
+
+
 def copy_programs(build: Path, folder: Path, left_out: set[Path]) -> None:
     libraries: dict[str, Path] = {}
     for source in sorted(path for part in PARTS for path in (build / part).rglob("*")):
@@ -104,7 +117,7 @@ def main(build: Path, folder: Path) -> None:
     tests = list_tests(build)
     bundled = [test for test in tests if test.on_driver]
     copy_scripts(folder, bundled)
-    copy_programs(build, folder, {test.program for test in tests} - {test.program for test in bundled})
+    copy_programs(build, folder, unused_programs(build, tests))
 
     size = sum(path.lstat().st_size for path in folder.rglob("*"))
     if size >= SIZE_LIMIT:

@@ -11,32 +11,66 @@ start_report() {
   REPORT=$1
   HEADING=$2
   WORK=$(mktemp -d) || exit
-  STEPS=()
+  STEP=
   SUPERVISED=
-  FAULTS=0
-  touch "$WORK/summary" "$WORK/figures"
+  BACKGROUND=()
+  INTERRUPTED=false
+  touch "$WORK/steps" "$WORK/summary" "$WORK/figures"
   printf '%s\n\n' "$HEADING"
   trap finish_report EXIT
-  trap 'conclude FAILED "interrupted"; record_step; exit' INT TERM HUP
+  trap interrupt INT TERM HUP
+}
+
+interrupt() {
+  trap '' INT TERM HUP
+  INTERRUPTED=true
+  stop_supervised
+  if ((${#BACKGROUND[@]})); then kill "${BACKGROUND[@]}" 2>/dev/null; fi
+  wait_for_background
+  if [[ -n $STEP ]]; then conclude FAILED "interrupted" && record_step; fi
+  exit
+}
+
+# in_background FUNCTION ARGUMENTS... It runs in a shell of its own, so it reports only through files.
+in_background() {
+  as_own_shell "$@" &
+  BACKGROUND+=($!)
+}
+
+as_own_shell() {
+  BACKGROUND=()
+  STEP=
+  trap interrupt TERM HUP
+  "$@"
+}
+
+wait_for_background() {
+  if ((${#BACKGROUND[@]})); then wait "${BACKGROUND[@]}"; fi
+  BACKGROUND=()
 }
 
 finish_report() {
-  local name verdict="No step failed"
+  local name steps faults not_run verdict="No step failed"
   stop_supervised
-  ((FAULTS == 0)) || verdict="$FAULTS of ${#STEPS[@]} steps FAILED"
-  if ((${#STEPS[@]} == 0)); then verdict="No step's name matches $ONLY" && FAULTS=1; fi
+  mapfile -t steps <"$WORK/steps"
+  faults=$(grep -c ^FAILED "$WORK/summary")
+  not_run=$(grep -o '[0-9]* not run$' "$WORK/summary" | awk '{ sum += $1 } END { print sum + 0 }')
+  ((faults == 0)) || verdict="$faults of ${#steps[@]} steps FAILED"
+  ((not_run == 0)) || verdict+=", and $not_run of their tests did not run"
+  if ((${#steps[@]} == 0)); then verdict="No step's name matches $ONLY" && faults=1; fi
+  if $INTERRUPTED; then verdict+=". The run was interrupted" && faults=1; fi
   {
     printf '%s\n\n%s. The run took %d s.\n\n' "$HEADING" "$verdict" $SECONDS
     cat "$WORK/summary" "$WORK/figures"
-    for name in "${STEPS[@]}"; do
+    for name in "${steps[@]}"; do
       printf '\n======== %s\n' "$name"
-      head -c 500000 "$WORK/$name.log"
+      cat "$WORK/$name.log"* | head -c 500000
     done
   } >"$REPORT"
   cat "$WORK/figures"
   printf '\n%s. The report is %s\n' "$verdict" "$REPORT"
   rm -rf "$WORK"
-  exit $((FAULTS != 0))
+  exit $((faults != 0))
 }
 
 # step NAME SECONDS FUNCTION ARGUMENTS...
@@ -46,10 +80,11 @@ step() {
   STEP_START=$SECONDS
   DEADLINE=$((SECONDS + $2))
   LOG=$WORK/$STEP.log
-  STEPS+=("$STEP")
+  echo "$STEP" >>"$WORK/steps"
   : >"$LOG"
   conclude FAILED "no time was left for it"
-  if (($2 > 0)); then "${@:3}"; fi
+  # A test program still counts the tests that it has no time for.
+  if (($2 > 0)) || [[ $3 == run_google_test ]]; then "${@:3}"; fi
   record_step
 }
 
@@ -60,8 +95,8 @@ conclude() {
 }
 
 record_step() {
-  if [[ $OUTCOME == FAILED ]]; then FAULTS=$((FAULTS + 1)); fi
   printf '%-7s %-26s %4d s  %s\n' "$OUTCOME" "$STEP" $((SECONDS - STEP_START)) "$DETAIL" | tee -a "$WORK/summary"
+  STEP=
 }
 
 # Tests give their children process groups of their own, so what is stopped is the program's session.
@@ -101,32 +136,62 @@ run_program() {
   if supervise "$LOG" "$@"; then conclude passed; else conclude FAILED "$PROBLEM"; fi
 }
 
-# Prints the names of the tests that have this mark in the log, each once.
+# Prints the names of the tests that have this mark in the log or its shards' logs, each once.
 tests_marked() {
-  sed -n "s/^\[ *$1 *\] \([^ ,]*\.[^ ,]*\).*/\1/p" "$LOG" | sort -u
+  sed -n "s/^\[ *$1 *\] \([^ ,]*\.[^ ,]*\).*/\1/p" "$LOG"* | sort -u
 }
 
-# run_google_test PROGRAM VARIABLE=VALUE... After a crash or a hang, the tests that remain get a new start.
-run_google_test() {
-  local started='' before last faults=() passed skipped
-  until supervise "$LOG" env "${@:2}" "$BUNDLE/libexec/tests/$1" --gtest_color=no "--gtest_filter=-$started"; do
+# run_shard LOG FAULTS TESTS COMMAND... runs the tests, which colons separate, and adds each crash or hang
+# to the file FAULTS. The tests that remain after one get a new start.
+run_shard() {
+  local LOG=$1 started='' before last
+  until supervise "$LOG" "${@:4}" --gtest_color=no "--gtest_filter=$3-$started"; do
     before=$started
     started=$(tests_marked RUN | paste -sd :)
     if [[ $PROBLEM == "ended with status 1" ]] && tail -n 1 "$LOG" | grep -q 'FAILED TEST'; then break; fi
     last=$(sed -n 's/^\[ RUN *\] //p' "$LOG" | tail -n 1)
     [[ $started != "$before" ]] || last="the program"
-    faults+=("$last $PROBLEM")
-    printf '\n%s\n' "${faults[-1]}" >>"$LOG"
+    echo >>"$LOG"
+    echo "$last $PROBLEM" | tee -a "$LOG" >>"$2"
     if [[ $started == "$before" ]] || ((SECONDS >= DEADLINE)); then break; fi
   done
-  mapfile -t -O ${#faults[@]} faults < <(tests_marked FAILED)
+}
+
+# conclude_tests LISTED-TESTS-FILE FAULTS-FILE
+conclude_tests() {
+  local faults passed skipped not_run counts
+  mapfile -t faults < <(cat "$2" && tests_marked FAILED)
   passed=$(tests_marked OK | wc -l)
   skipped=$(tests_marked SKIPPED | wc -l)
-  if ((${#faults[@]})) || [[ -n $PROBLEM ]]; then
-    conclude FAILED "$passed passed, $skipped skipped$(printf '\n          %s' "${faults[@]}")"
+  not_run=$(sort "$1" | comm -23 - <(tests_marked RUN) | tee "$WORK/$STEP.not-run" | wc -l)
+  sed 's/^/not run: /' "$WORK/$STEP.not-run" >>"$LOG"
+  counts="$passed passed, $skipped skipped, $not_run not run"
+  if ((${#faults[@]})); then
+    conclude FAILED "$counts$(printf '\n          %s' "${faults[@]}")"
+  elif ((not_run > 0)); then
+    conclude FAILED "$counts"
   elif ((passed == 0)); then
-    conclude skipped "$skipped skipped: $(sed -n '/: Skipped$/{n;p;q}' "$LOG")"
+    conclude skipped "$skipped skipped: $(sed -n '/: Skipped$/{n;p;q}' "$LOG"*)"
   else
-    conclude passed "$passed passed, $skipped skipped"
+    conclude passed "$counts"
   fi
+}
+
+# run_google_test SHARDS PROGRAM VARIABLE=VALUE... Shards are lists of names. GTEST_TOTAL_SHARDS would reach
+# the tests that start their own program again, which would then run nothing.
+run_google_test() {
+  local program=(env "${@:3}" "$BUNDLE/libexec/tests/$2") files=$WORK/$STEP shard tests
+  if ! DEADLINE=$((SECONDS + 20)) supervise "$files.listing" "${program[@]}" --gtest_list_tests; then
+    conclude FAILED "the program $PROBLEM"
+    if grep -q 'libnccl.so.2: cannot open' "$LOG"; then conclude skipped "this machine has no libnccl.so.2"; fi
+    return
+  fi
+  awk '/^[^ ]/ { suite = $1 } /^  / { print suite $1 }' "$files.listing" >"$files.tests"
+  : >"$files.faults"
+  for ((shard = 0; shard < $1 && SECONDS < DEADLINE; shard++)); do
+    tests=$(sed -n "$((shard + 1))~$1p" "$files.tests" | paste -sd :)
+    [[ -z $tests ]] || in_background run_shard "$LOG.$shard.txt" "$files.faults" "$tests" "${program[@]}"
+  done
+  wait_for_background
+  conclude_tests "$files.tests" "$files.faults"
 }

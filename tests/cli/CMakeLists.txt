@@ -13,7 +13,7 @@ foreach(target scripted_engine tiny_engine disk_faults)
                                              LIBRARY_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")
 endforeach()
 
-add_library(medusa_cli_fixture STATIC fixture.cpp)
+add_library(medusa_cli_fixture STATIC fixture.cpp scripted.cpp)
 target_link_libraries(medusa_cli_fixture PUBLIC medusa_archive_samples medusa_test_support GTest::gtest)
 target_compile_options(medusa_cli_fixture PRIVATE -O0)
 

@@ -51,10 +51,6 @@ void check_archive(const std::string& path) {
   check_all_records(opened, opened.index());
 }
 
-command scripted(const command& steps) {
-  return command{"--", built("libexec/tests/scripted_engine")} + steps;
-}
-
 command_test::command_test() {
   std::filesystem::create_directory(output);
   std::filesystem::create_directory(temporary);

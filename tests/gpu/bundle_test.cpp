@@ -40,17 +40,33 @@ TEST_F(bundle, carries_on_past_a_missing_program_a_failure_and_a_death) {
   EXPECT_THAT(report(), HasSubstr("EMULATED"));
   EXPECT_THAT(report(), HasSubstr("3 of 3 steps FAILED"));
   EXPECT_THAT(report(), HasSubstr("the program ended with status 127"));
-  EXPECT_THAT(report(), ContainsRegex("FAILED +faulty +[0-9]+ s  2 passed, 1 skipped\n"
+  EXPECT_THAT(report(), ContainsRegex("FAILED +faulty +[0-9]+ s  2 passed, 1 skipped, 0 not run\n"
                                       " +faulty.dies ended with status 137\n +faulty.fails\n"));
   EXPECT_THAT(report(), HasSubstr("on purpose"));
 }
 
 TEST_F(bundle, stops_a_program_when_its_time_is_up) {
   const outcome result =
-      run(script({"--only", "faulty|two_ranks_nccl", "--seconds", "6"}), {{"HANG", folder_ / "child"}});
+      run(script({"--only", "faulty|two_ranks_nccl", "--seconds", "9"}), {{"HANG", folder_ / "child"}});
   EXPECT_EQ(result.status, 1) << result;
   EXPECT_THAT(report(), HasSubstr("ran out of time"));
   EXPECT_THAT(report(), HasSubstr("======== two_ranks_nccl"));
+}
+
+TEST_F(bundle, counts_the_tests_that_had_no_time) {
+  EXPECT_EQ(run(script({"--only", "faulty", "--seconds", "1"})).status, 1);
+  EXPECT_THAT(report(), HasSubstr("0 passed, 0 skipped, 5 not run"));
+  EXPECT_THAT(report(), HasSubstr("5 of their tests did not run"));
+  EXPECT_THAT(report(), HasSubstr("not run: faulty.dies"));
+}
+
+TEST_F(bundle, shards_run_each_test_once) {
+  fs::create_symlink(built("libexec/faulty_program"), folder_ / "libexec/tests/starts_test");
+  write_file(folder_ / "share/tests.txt", "starts_test\tFROM_THE_LIST=a b\n");
+  // nproc answers with this variable.
+  EXPECT_EQ(run(script({"--only", "starts_test"}), {{"OMP_NUM_THREADS", "6"}}).status, 1);
+  EXPECT_THAT(report(), HasSubstr("2 passed, 1 skipped, 0 not run"));
+  EXPECT_THAT(report(), HasSubstr("Google Test filter = faulty.fails:faulty.hangs-"));
 }
 
 TEST_F(bundle, writes_the_report_and_leaves_no_process_when_interrupted) {
