@@ -87,7 +87,7 @@ void recorder::begin_stage(const std::string& name, std::uint32_t number, const 
   // The journal exists before the vote, so that the command knows of all ranks before one is ready.
   guarded([&] { open_journal(); });
   if (number == 0) capture_id_ = random_number();
-  const ballot own{stage_identity(name, number), capture_id_, stance::recording};
+  const ballot own{stage_identity(name, number), capture_id_, stance::recording, 0, process_.peers.token()};
   const std::vector<ballot> ballots = process_.declared.ranks.vote(own, name);
   capture_id_ = ballots.front().capture_id;
   number_ = number;
@@ -107,7 +107,7 @@ void recorder::begin_stage(const std::string& name, std::uint32_t number, const 
     }
     append(memory_held{process_.memory.take_peak()});
     placements_ = process_.memory.place_live();
-    stage_.emplace(*context_, name, number + 1, caller);
+    stage_.emplace(*context_, name, number + 1, ballots, caller);
   });
 }
 

@@ -73,9 +73,11 @@ void stage_memory_saver::list_allocations() {
     static_cast<void>(tables_.device(one->device));
     allocation_record& saved = record_.allocations.emplace_back(one->record);
     if (one->kind() != memory_kind::imported) continue;
-    if (process_.declared.ranks.world_size == 1)
-      fail<unsaveable>("it opens another process's memory, and medusa_set_ranks has told of no other");
-    saved.flags = process_.peers.times_open(*one);
+    const auto [token, times_open] = process_.peers.origin_of(*one);
+    if (saved.peer_rank >= history_.ballots.size() || history_.ballots[saved.peer_rank].peer_token != token) {
+      fail<unsaveable>("it opens the memory of a process that is none of the ranks of medusa_set_ranks");
+    }
+    saved.flags = times_open;
   }
   if (graphs_own > 256 << 20) {
     warnings_.push_back(fmt::format(

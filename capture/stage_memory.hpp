@@ -19,6 +19,7 @@ struct memory_history {
   std::uint32_t scope = 0;
   std::shared_ptr<const memory_snapshot> at_begin;
   std::vector<mapping> mapped_at_begin;
+  std::vector<ballot> ballots;
   std::vector<named_buffer> names;
   std::vector<created_memory> created;
 };

@@ -9,10 +9,10 @@
 namespace medusa {
 
 stage_recorder::stage_recorder(recording_context& context, std::string name, std::uint32_t scope,
-                               const void* caller)
+                               std::vector<ballot> ballots, const void* caller)
     : context_(context),
       process_(context.process),
-      history_{scope, process_.memory.snapshot(), process_.mappings.all()},
+      history_{scope, process_.memory.snapshot(), process_.mappings.all(), std::move(ballots)},
       writes_(process_, scope) {
   result_.entry.name = std::move(name);
   result_.entry.memory.held_at_begin = process_.memory.held();

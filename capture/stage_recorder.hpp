@@ -30,7 +30,8 @@ struct recorded_stage {
 class stage_recorder {
  public:
   // `caller` is the code that began the stage.
-  stage_recorder(recording_context& context, std::string name, std::uint32_t scope, const void* caller);
+  stage_recorder(recording_context& context, std::string name, std::uint32_t scope,
+                 std::vector<ballot> ballots, const void* caller);
 
   // The stage will always run. The first reason is kept.
   void refuse(const std::string& reason);

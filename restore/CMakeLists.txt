@@ -3,6 +3,7 @@ add_library(
   archive_choice.cpp
   checks.cpp
   collective_graph.cpp
+  connections.cpp
   graph_builder.cpp
   graph_library.cpp
   installation.cpp

@@ -1,33 +1,12 @@
 #include "restore/collective_graph.hpp"
 
 #include <algorithm>
-#include <array>
 
+#include "restore/connections.hpp"
 #include "support/scope_exit.hpp"
 
 namespace medusa {
 namespace {
-
-std::vector<live_collective> live_calls(const collective_node& node, const restored_stage& stage) {
-  std::vector<live_collective> calls;
-  calls.reserve(node.calls.size());
-  for (const collective_call& call : node.calls) {
-    calls.push_back({call, stage.communicators[call.communicator], stage.address(call.send),
-                     stage.address(call.receive)});
-  }
-  return calls;
-}
-
-// Enough for either side of the call.
-std::uint64_t buffer_size(const collective_call& call, const restored_stage& stage) {
-  constexpr std::array<std::uint64_t, 12> element_sizes{1, 1, 4, 4, 8, 8,
-                                                        2, 4, 8, 2, 1, 1};  // by ncclDataType_t
-  const std::uint64_t element = call.data_type < element_sizes.size() ? element_sizes[call.data_type] : 8;
-  const bool is_per_rank = call.operation >= collective::all_gather && call.operation <= collective::scatter;
-  return round_up(std::max<std::uint64_t>(call.count, 1) * element *
-                      (is_per_rank ? stage.record.communicators[call.communicator].size : 1),
-                  512);
-}
 
 std::vector<CUgraphNode> capture_frontier(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
@@ -79,59 +58,21 @@ std::set<ncclComm_t> communicators_of(const graph& model, const restored_stage& 
   return used;
 }
 
-void collective_builder::connect(const graph& model, const restored_stage& stage) {
-  for (const node& any : model.nodes) {
-    const auto* node = std::get_if<collective_node>(&any);
-    if (node == nullptr || node->calls.empty()) continue;
-    // Ranks must agree on what is skipped, and only a lone collective looks the same to them all.
-    const collective_call& call = node->calls.front();
-    const bool is_symmetric = node->calls.size() == 1 && call.operation != collective::send &&
-                              call.operation != collective::receive;
-    if (is_symmetric && !connected_
-                             .emplace(stage.communicators[call.communicator], call.operation, call.count,
-                                      call.data_type, call.reduction, call.peer)
-                             .second) {
-      continue;
-    }
-    run_once(*node, stage);
-  }
-}
-
-void collective_builder::run_once(const collective_node& node, const restored_stage& stage) {
-  const context_scope scope(process_.devices.context(node.device));
-  std::uint64_t total = 0;
-  for (const collective_call& call : node.calls) total += 2 * buffer_size(call, stage);
-  CUdeviceptr buffers = 0;
-  MEDUSA_CUDA(cuMemAlloc, &buffers, total);
-  const scope_exit release([&] { MEDUSA_CLEAN(cuMemFree, buffers); });
-
-  CUstream stream = process_.devices.stream(node.device);
-  MEDUSA_CUDA(cuMemsetD8Async, buffers, 0, total, stream);
-  std::vector<live_collective> calls = live_calls(node, stage);
-  std::uint64_t next = buffers;
-  for (live_collective& live : calls) {
-    live.send = std::exchange(next, next + buffer_size(live.call, stage));
-    live.receive = std::exchange(next, next + buffer_size(live.call, stage));
-  }
-  issue_collectives(calls, stream);
-  MEDUSA_CUDA(cuStreamSynchronize, stream);
-}
-
-owned_graph collective_builder::build(graph& model, const restored_stage& stage) {
+owned_graph build_collective_graph(graph& model, const restored_stage& stage, process_state& process) {
   built_graph built = add_nodes(model, stage);
   node_ends ends;
   for (CUgraphNode handle : built.nodes)
     ends.push_back(handle != nullptr ? std::vector{handle} : std::vector<CUgraphNode>());
 
   // NCCL keys its state by capture, so the whole graph takes one.
-  CUstream stream = process_.devices.stream(stage.record.device);
-  check_status("cuStreamBeginCaptureToGraph", process_.captures.open(stream, [&] {
+  CUstream stream = process.devices.stream(stage.record.device);
+  check_status("cuStreamBeginCaptureToGraph", process.captures.open(stream, [&] {
     return MEDUSA_TRY(cuStreamBeginCaptureToGraph, stream, built.graph.get(), nullptr, nullptr, 0,
                       CU_STREAM_CAPTURE_MODE_RELAXED);
   }));
   {
     CUgraph captured = nullptr;
-    const scope_exit closed([&] { process_.captures.close(stream); });
+    const scope_exit closed([&] { process.captures.close(stream); });
     scope_exit abandon([&] { MEDUSA_TRY(cuStreamEndCapture, stream, &captured); });
     issue_in_place(model, stage, stream, ends);
     MEDUSA_CUDA(cuStreamEndCapture, stream, &captured);

@@ -37,7 +37,7 @@ restorer::restorer(process_state& process, restore_options options)
       options_(std::move(options)),
       source_(process, options_.archive),
       checker_(process),
-      collectives_(process),
+
       is_active_(!options_.archive.empty()) {
   if (!options_.timeline.empty()) open_timeline(options_.timeline);
 }
@@ -84,10 +84,13 @@ void restorer::install(attempt& tried, std::uint32_t number) {
 
   graph_reader reader(file);
   for (const graph_entry& entry : stage.record.graphs) {
-    if (entry.has_collectives) tried.collective_graphs.push_back(reader.get(entry, stage.record));
+    if (entry.has_collectives)
+      tried.connections.add(tried.collective_graphs.emplace_back(reader.get(entry, stage.record)),
+                            stage.record);
   }
+  tried.own.nccl_balance = tried.connections.balance();
   if (!tried.collective_graphs.empty()) static_cast<void>(settings::number(settings::peer_timeout, 0));
-  if (installation.has_exports()) tried.own.peer_token = process_.peers.token();
+  if (installation.has_exports()) tried.own.peer_token = process_.peers.serve();
   tried.own.has_imports = installation.has_imports();
 }
 
@@ -100,6 +103,14 @@ outcome restorer::agree(const std::string& name, attempt& tried) {
   if (!tried.failure) tried.failure = objection(tried.own, ballots);
   if (tried.failure) return outcome::miss;
   if (std::ranges::count(ballots, stance::always_runs, &ballot::position) != 0) return outcome::always_runs;
+  std::uint64_t balance = 0;
+  for (const ballot& one : ballots) balance += one.nccl_balance;
+  if (balance != 0) {
+    tried.why_it_runs = "the NCCL calls that the ranks captured in it do not pair up among themselves";
+    if (ranks.rank == 0)
+      log_line(fmt::format("stage {} always runs: {}.", in_quotes(name), tried.why_it_runs));
+    return outcome::always_runs;
+  }
   if (std::ranges::none_of(ballots, &ballot::has_imports)) return outcome::restored;
 
   try {
@@ -131,14 +142,15 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
       abandon(fmt::format("nothing happened for {} s ({})", seconds, settings::peer_timeout));
     });
     const context_scope scope(restored_->contexts.at(restored_->record.device));
-    auto model = tried.collective_graphs.begin();
+    std::size_t number = 0;
     for (std::size_t i = 0; i < entries.size(); ++i) {
       if (!entries[i].has_collectives) continue;
       current = &entries[i];
       const timeline_span span("issue the NCCL calls of", entries[i].key);
-      collectives_.connect(*model, *restored_);
-      built[i].communicators = communicators_of(*model, *restored_);
-      built[i].exec = instantiate(collectives_.build(*model++, *restored_).get(), entries[i],
+      tried.connections.run(number, *restored_, process_.devices);
+      graph& model = tried.collective_graphs[number++];
+      built[i].communicators = communicators_of(model, *restored_);
+      built[i].exec = instantiate(build_collective_graph(model, *restored_, process_).get(), entries[i],
                                   process_.devices, restored_->record.device);
       timer.feed();
     }
@@ -179,7 +191,7 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
   tried.installation.reset();
   capture_id_ = tried.own.capture_id;
   if (stage.result == outcome::always_runs)
-    stage.message = entry_->always_runs.empty() ? "it always runs on another rank" : entry_->always_runs;
+    stage.message = entry_->always_runs.empty() ? tried.why_it_runs : entry_->always_runs;
   stage.total_microseconds = stage.microseconds = clock_.microseconds();
   span_->set_result(tried.failure ? tried.failure->message() : code_of(stage.result));
   if (number == 0) name_timeline_process(fmt::format("rank {} on {}", report_.rank, report_.machine.gpu));
@@ -202,6 +214,7 @@ void restorer::announce(const miss& failure) {
   log_line(fmt::format("{}stage {} cannot be restored, which ends a strict start: {}", rank,
                        in_quotes(stage.name), stage.message));
   span_.reset();
+  has_summarised_ = true;
   finish_report();
   _exit(settings::fatal_status);
 }
@@ -237,7 +250,8 @@ void restorer::end_stage(bool succeeded, const digest& values) {
 
 void restorer::finish_report() {
   if (options_.archive.empty() || reported_stages_ == report_.stages.size()) return;
-  if (std::exchange(reported_stages_, report_.stages.size()) == 0) log_line(summary_of(report_));
+  reported_stages_ = report_.stages.size();
+  if (!std::exchange(has_summarised_, true)) log_line(summary_of(report_));
   report_.archive = source_.path();
   try {
     if (!options_.report.empty()) write_report(options_.report, report_);

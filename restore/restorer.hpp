@@ -4,6 +4,7 @@
 
 #include "restore/checks.hpp"
 #include "restore/collective_graph.hpp"
+#include "restore/connections.hpp"
 #include "restore/graph_library.hpp"
 #include "restore/installation.hpp"
 #include "restore/report.hpp"
@@ -44,6 +45,8 @@ class restorer {
     std::optional<miss> failure;
     std::optional<stage_installation> installation;
     std::vector<graph> collective_graphs;  // read before the vote, since reading can fail
+    connection_plan connections;
+    const char* why_it_runs = "it always runs on another rank";
   };
 
   void prepare(const std::string& name, std::uint32_t number, attempt& tried);
@@ -60,13 +63,14 @@ class restorer {
   restore_options options_;
   archive_source source_;
   stage_checker checker_;
-  collective_builder collectives_;
+
   std::atomic<graph_library*> library_ = nullptr;
   std::optional<graph_library> owned_library_;
   std::atomic<bool> is_active_;
 
   start_report report_;
   std::size_t reported_stages_ = 0;
+  bool has_summarised_ = false;
   std::optional<miss> earlier_;  // why no further stage can restore
   bool earlier_is_announced_ = false;
   bool is_ready_ = false;

@@ -5,7 +5,8 @@
 namespace medusa {
 
 watchdog::watchdog(std::uint64_t seconds, std::function<void()> expire) {
-  const std::chrono::seconds patience(std::min<std::uint64_t>(seconds, 1'000'000));
+  constexpr std::uint64_t for_ever = 1'000'000'000;
+  const std::chrono::seconds patience(seconds == 0 ? for_ever : std::min(seconds, for_ever));
   thread_ = start_thread("medusa-watchdog", [this, patience, expire = std::move(expire)] {
     std::unique_lock lock(mutex_);
     while (changed_.wait_for(lock, patience, [&] { return fed_ || dismissed_; })) {

@@ -7,7 +7,7 @@
 
 namespace medusa {
 
-// Calls `expire`, on a thread of its own, if it goes unfed for too long.
+// Calls `expire`, on a thread of its own, if it goes unfed for `seconds`. With 0 it never does.
 class watchdog {
  public:
   watchdog(std::uint64_t seconds, std::function<void()> expire);

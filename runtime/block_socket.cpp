@@ -106,8 +106,7 @@ void answer(const descriptor& connection, const block_provider& provider) {
 
 }  // namespace
 
-std::uint64_t serve_blocks(block_provider provider) {
-  const std::uint64_t token = random_number() | 1;
+void serve_blocks(std::uint64_t token, block_provider provider) {
   const socket_name name(token);
   auto listener = std::make_shared<descriptor>(new_socket());
   if (bind(listener->get(), name.get(), name.length) != 0 || listen(listener->get(), SOMAXCONN) != 0) {
@@ -126,7 +125,6 @@ std::uint64_t serve_blocks(block_provider provider) {
       }
     }
   }).detach();
-  return token;
 }
 
 shared_block fetch_block(std::uint64_t token, std::uint64_t address, std::uint64_t serial) {

@@ -22,18 +22,26 @@ struct handle_fields {
 
 }  // namespace
 
+// It is chosen at first use, since ranks may be forked from one process.
 std::uint64_t peer_memory::token() {
   const std::lock_guard lock(mutex_);
-  if (token_ == 0) {
-    token_ = serve_blocks(
-        [this](std::uint64_t address, std::uint64_t serial) { return memory_.share(address, serial); });
-  }
+  if (token_ == 0) token_ = random_number() | 1;
   return token_;
+}
+
+std::uint64_t peer_memory::serve() {
+  const std::uint64_t own = token();
+  const std::lock_guard lock(mutex_);
+  if (!is_serving_)
+    serve_blocks(
+        own, [this](std::uint64_t address, std::uint64_t serial) { return memory_.share(address, serial); });
+  is_serving_ = true;
+  return own;
 }
 
 CUipcMemHandle peer_memory::handle_for(const allocation& exported, std::uint32_t rank) {
   const handle_fields fields{
-      .token = token(), .address = exported.record.address, .serial = exported.serial, .rank = rank};
+      .token = serve(), .address = exported.record.address, .serial = exported.serial, .rank = rank};
   memory_.mark_exported(exported.record.address);
   return std::bit_cast<CUipcMemHandle>(fields);
 }
@@ -91,11 +99,11 @@ void peer_memory::close(const allocation& imported) {
   memory_.free(imported.record.address);
 }
 
-std::uint32_t peer_memory::times_open(const allocation& imported) {
+peer_memory::origin peer_memory::origin_of(const allocation& imported) {
   const std::lock_guard lock(mutex_);
   const auto found =
       std::ranges::find(open_, imported.serial, [](const opening& one) { return one.local.serial; });
-  return found == open_.end() ? 0 : found->count;
+  return found == open_.end() ? origin{} : origin{found->token, found->count};
 }
 
 }  // namespace medusa

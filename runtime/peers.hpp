@@ -14,8 +14,10 @@ class peer_memory {
 
   // The same 64 bytes for as long as the allocation lives.
   [[nodiscard]] CUipcMemHandle handle_for(const allocation& exported, std::uint32_t rank);
-  // Starts serving this process's exported allocations, and returns the token that peers reach them by.
-  std::uint64_t token();
+  // What other processes know this one by.
+  [[nodiscard]] std::uint64_t token();
+  // Starts serving this process's exported allocations, and returns the token.
+  std::uint64_t serve();
 
   [[nodiscard]] static bool is_medusa_handle(const CUipcMemHandle& handle);
   // Opening a handle again returns the same address, and needs one more close.
@@ -24,7 +26,12 @@ class peer_memory {
   // Opens what a skipped stage would have opened.
   void reopen(const allocation_record& record, std::uint64_t peer_token);
   void close(const allocation& imported);
-  [[nodiscard]] std::uint32_t times_open(const allocation& imported);
+
+  struct origin {
+    std::uint64_t token = 0;
+    std::uint32_t times_open = 0;
+  };
+  [[nodiscard]] origin origin_of(const allocation& imported);
 
  private:
   struct opening {
@@ -37,6 +44,7 @@ class peer_memory {
   memory_manager& memory_;
   std::mutex mutex_;
   std::uint64_t token_ = 0;
+  bool is_serving_ = false;
   std::vector<opening> open_;
 };
 

@@ -17,7 +17,8 @@ struct ballot {
   stance position = stance::cannot_restore;
   std::uint32_t has_imports = 0;  // a second vote follows, once they are open
   std::uint64_t peer_token = 0;
-  std::array<std::uint64_t, 3> unused{};
+  std::uint64_t nccl_balance = 0;
+  std::array<std::uint64_t, 2> unused{};
 };
 static_assert(sizeof(ballot) == 64);
 

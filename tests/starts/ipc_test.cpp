@@ -1,5 +1,6 @@
 // Memory that ranks share.
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <array>
@@ -153,6 +154,78 @@ TEST(ipc, another_user_gets_no_descriptor) {
   EXPECT_THAT(captured.out + captured.err, HasSubstr("result 0: refused"));
   EXPECT_THAT(captured.out + captured.err, HasSubstr("result 1: refused"));
   EXPECT_THAT(captured.err, HasSubstr("another user"));
+}
+
+TEST(ipc, a_stage_that_opens_an_outsiders_memory_always_runs) {
+  scenario starts([](program& engine) {
+    std::array<int, 2> ends{};
+    MUST(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()));
+    const bool is_outsider = fork() == 0;
+    close(ends[is_outsider ? 1 : 0]);
+    engine.start();
+    const CUdeviceptr own = engine.buffer(is_outsider ? 500 : 1);
+    CUipcMemHandle handle{};
+    if (is_outsider) {
+      MUST(cuIpcGetMemHandle(&handle, own));
+      MUST_HOLD(write(ends[0], &handle, sizeof handle) == sizeof handle);
+      _exit(static_cast<int>(read(ends[0], &handle, 1)));
+    }
+    MUST_HOLD(read(ends[1], &handle, sizeof handle) == sizeof handle);
+    engine.stage("graphs", [&] {
+      CUdeviceptr opened = 0;
+      MUST(cuIpcOpenMemHandle(&opened, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+      engine.put("graph", [&] { engine.mix(own, opened); });
+    });
+    engine.run("graph");
+    engine.show(own);
+    add_plain_stage(engine);
+  });
+  starts.expect_always_runs("none of the ranks");
+}
+
+TEST(ipc, imports_of_the_programs_own_handles_repeat) {
+  scenario starts([](program& engine) {
+    std::array<int, 2> ends{};
+    MUST(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()));
+    engine.become_ranks(2);
+    engine.start();
+    const CUmemAllocationProp properties{CU_MEM_ALLOCATION_TYPE_PINNED,
+                                         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                         {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+    const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    std::array<CUmemGenericAllocationHandle, 2> handles{};
+    MUST(cuMemCreate(handles.data(), two_mebibytes, &properties, 0));
+
+    char byte = 0;
+    iovec data{&byte, 1};
+    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+    msghdr message{
+        .msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
+    auto* rights = reinterpret_cast<cmsghdr*>(control.data());
+    *rights = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    MUST(cuMemExportToShareableHandle(CMSG_DATA(rights), handles[0], properties.requestedHandleTypes, 0));
+    MUST_HOLD(sendmsg(ends[engine.rank], &message, 0) == 1 && recvmsg(ends[engine.rank], &message, 0) == 1);
+    int descriptor = -1;
+    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
+    MUST(
+        cuMemImportFromShareableHandle(&handles[1], as_pointer(descriptor), properties.requestedHandleTypes));
+
+    std::array<CUdeviceptr, 2> addresses{};  // this rank's memory, and the other's
+    for (int i = 0; i < 2; ++i) {
+      MUST(cuMemAddressReserve(&addresses[i], two_mebibytes, 0, 0, 0));
+      MUST(cuMemMap(addresses[i], two_mebibytes, 0, handles[i], 0));
+      MUST(cuMemSetAccess(addresses[i], two_mebibytes, &access, 1));
+    }
+    const CUdeviceptr out = engine.buffer(1);
+    engine.stage("graphs", [&] { engine.put("graph", [&] { engine.mix(out, addresses[1]); }); });
+    engine.fill(addresses[0], 100 * (engine.rank + 1));
+    engine.gather("", 1);
+    engine.run("graph");
+    engine.show(out);
+    engine.gather("", 1);
+  });
+  starts.expect_captured();
+  starts.expect_stages("restored | restored");
 }
 
 }  // namespace

@@ -127,5 +127,60 @@ TEST(nccl, a_rank_that_dies_or_stops_after_the_vote_ends_the_others_with_a_messa
   }
 }
 
+// Only ranks 1 and 2 group their all-reduces with a transfer. Rank 2 may receive outside its graph.
+void unlike_ranks(program& engine) {
+  engine.become_ranks(3);
+  engine.start();
+  const CUdeviceptr data = engine.buffer(0, 1024);
+  MUST(medusa_mark_scratch(data, 1024));
+  unsigned* const values = as_pointer(data);
+  for (const char* name : {"first", "second"}) {
+    ncclComm_t group = join(engine);
+    const auto receive = [&] {
+      if (engine.rank == 2) MUST(ncclRecv(values + 16, 4, ncclUint32, 1, group, engine.stream));
+    };
+    const auto in_graph = [&] {
+      for (int i = 0; i < 2; ++i) {
+        MUST(ncclGroupStart());
+        MUST(ncclAllReduce(values, values + 8, 4, ncclUint32, ncclSum, group, engine.stream));
+        if (engine.rank == 1 && !engine.is("eager receive"))
+          MUST(ncclSend(values, 4, ncclUint32, 2, group, engine.stream));
+        if (!engine.is("eager receive")) receive();
+        MUST(ncclGroupEnd());
+      }
+      if (engine.rank == 1 && engine.is("eager receive"))
+        MUST(ncclSend(values, 4, ncclUint32, 2, group, engine.stream));
+    };
+    const auto after_graph = [&] {
+      if (engine.is("eager receive")) receive();
+    };
+    engine.stage(name, [&] {
+      in_graph();
+      after_graph();
+      engine.put(name, in_graph);
+    });
+    for (unsigned step = 1; step <= 3; ++step) {
+      engine.fill(data, 100 * step + engine.rank);
+      MUST(cuGraphLaunch(engine.exec(name), engine.stream));
+      after_graph();
+      engine.show(data);
+    }
+    engine.destroy_graphs();
+    MUST(ncclCommDestroy(group));
+  }
+  add_plain_stage(engine);
+}
+
+TEST(nccl, connects_only_with_calls_that_every_partner_runs) {
+  scenario starts(unlike_ranks);
+  const auto on_all = [](const std::string& stages) { return stages + " | " + stages + " | " + stages; };
+  starts.changes["MEDUSA_PEER_TIMEOUT"] = "0";
+  starts.expect_captured();
+  starts.expect_stages(on_all("restored,restored,restored"));
+  starts.expect_captured("eager receive");
+  EXPECT_THAT(starts.expect_stages(on_all("always_runs,always_runs,restored"), "eager receive").err,
+              HasSubstr("do not pair up"));
+}
+
 }  // namespace
 }  // namespace medusa::testing
