@@ -128,7 +128,7 @@ supervise() {
   done
   stop_supervised
   # A process that is stuck in the driver outlives its kill, so a stopped one is not waited for.
-  if [[ -z $PROBLEM ]]; then wait $program || PROBLEM="ended with status $?"; fi
+  if [[ -z $PROBLEM ]]; then wait $program || PROBLEM="ended with status $?"; else disown $program; fi
   [[ -z $PROBLEM ]]
 } 2>/dev/null
 

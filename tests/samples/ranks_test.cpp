@@ -76,6 +76,7 @@ TEST_P(with_each_all_reduce, the_others_end_when_rank_0_is_killed) {
 
 TEST(ranks, nccl_starts_when_only_some_ranks_share_a_gpu) {
   if (!on_emulator()) GTEST_SKIP() << "only the emulator's number of GPUs can be chosen";
+  NEEDS_RANKS(4, "nccl");
   // With one host id, only NCCL_MULTI_RANK_GPU_ENABLE lets ranks 0 and 3 share, as from NCCL 2.30.
   const outcome result =
       run(engine(command{"--prompt", "a", "--max-tokens", "1", "--eager"} + on_ranks(4, "nccl")),

@@ -156,7 +156,11 @@ TEST(drift, a_rebuilt_program_is_a_miss) {
   scenario starts(engine_with_two_stages);
   starts.expect_captured();
   std::string bytes = read_file(starts.engine[0]);
-  const std::size_t note = bytes.find(std::string("\x14\0\0\0\x03\0\0\0GNU\0", 12));
+  // The build id's note. Its header is put together here, so that the program holds no second copy.
+  std::string header(12, '\0');
+  header[0] = 20;
+  header[4] = 3;
+  const std::size_t note = bytes.find(header.replace(8, 3, "GNU"));
   ASSERT_NE(note, std::string::npos);
   bytes[note + 12] ^= 1;
   starts.engine[0] = starts.folder / "engine";
