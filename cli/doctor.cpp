@@ -30,6 +30,8 @@ void load_emulator() {
 int doctor(const options& chosen) {
   if (chosen.emulate) load_emulator();
   std::vector<finding> findings = diagnose();
+  if (!chosen.emulate && !findings.front().good)
+    findings.front().detail += ". With --emulate, Medusa can be tried without a GPU";
   findings.insert(findings.begin(), find_library());
   for (const finding& each : findings) {
     print_line(fmt::format("{:<6} {:<15} {}", each.good ? "ok" : "FAILED", each.subject, each.detail));

@@ -17,7 +17,7 @@ constexpr int oldest_driver = 12050;  // has cuKernelGetLibrary
 
 std::string try_driver() {
   if (dlopen("libcuda.so.1", RTLD_LAZY) == nullptr) {
-    fail("{}. Install NVIDIA's driver, or pass --emulate to try Medusa without a GPU", dlerror());
+    fail("{}. Install NVIDIA's driver", dlerror());
   }
   std::string description = driver_description();
   int version = 0;
@@ -25,8 +25,7 @@ std::string try_driver() {
   if (version < oldest_driver)
     fail("{} is too old. Medusa needs a driver for CUDA 12.5 or later", description);
   const CUresult status = MEDUSA_TRY(cuInit, 0);
-  if (status == CUDA_ERROR_NO_DEVICE)
-    fail("{} finds no GPU. Pass --emulate to try Medusa without one", description);
+  if (status == CUDA_ERROR_NO_DEVICE) fail("{} finds no GPU", description);
   check_status("cuInit", status);
   return description;
 }
