@@ -114,8 +114,8 @@ rows preload(runner& starts, const sizes& size) {
     with_medusa.push_back(starts.time_true("lib/libmedusa.so", archive));
     with_nothing.push_back(starts.time_true("libexec/tests/libbench_empty.so", archive));
   }
-  return {
-      {"/bin/true under the preload / under an empty one", median(with_medusa), median(with_nothing), 1.2}};
+  return {{"/bin/true under the preload / under an empty one", median(with_medusa), median(with_nothing), 1.2,
+           unit::seconds, judged::anywhere, true}};
 }
 
 rows replay(runner& starts, const sizes& size) {

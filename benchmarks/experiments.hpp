@@ -18,7 +18,7 @@ struct row {
   double limit = 0;
   unit of = unit::seconds;
   judged where = judged::anywhere;
-  bool from_one_process = false;  // so a side is comparable only with the other of its own repetition
+  bool is_paired = false;  // so a side is comparable only with the other of its own repetition
 };
 
 struct experiment {

@@ -75,7 +75,7 @@ class table final : public benchmark::BenchmarkReporter {
     }
     for (const std::vector<row>& found : repetitions) {
       const row& one = found[index];
-      if (one.from_one_process && one.measured / one.baseline == median(ratios)) best = one;
+      if (one.is_paired && one.measured / one.baseline == median(ratios)) best = one;
     }
     const double figure = best.measured / best.baseline;
     const char* verdict = figure <= best.limit ? "met" : "MISSED";

@@ -205,7 +205,8 @@ void graph_library::run_in_background() {
       if (stopping_) return;
       if (!queue_.empty()) next = queue_.front();
     }
-    if (next && (nodes_since_extension += next->entry->nodes) >= nodes_per_heap_extension) {
+    if (next) nodes_since_extension += next->entry->nodes;
+    if (nodes_since_extension >= nodes_per_heap_extension) {
       extend_thread_heap();
       nodes_since_extension = 0;
     }
