@@ -213,7 +213,7 @@ struct graph_reader::state {
   const chunk_source& source;
   recent_records<shape_record> shapes;
   recent_records<body_record> bases;
-  // Freed at once, these two would lie at the heap's end, go back to the system, and fault in for every graph.
+  // Freed at once, these two would lie at the heap's end, go back to the system, and fault in again.
   std::string last_bytes;
   body_record last_body;
 };
