@@ -4,11 +4,38 @@
 #include <zstd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <memory>
 
 #include "support/text.hpp"
 
 namespace medusa {
+namespace {
+
+// Making a context runs CPUID, which takes tens of microseconds in a virtual machine. So one of each is kept.
+// A thread that finds it taken makes its own.
+template <typename Context, Context* (*Create)(), std::size_t (*Free)(Context*)>
+class borrowed_context {
+ public:
+  borrowed_context() : context_(spare_.exchange(nullptr)) {
+    if (context_ == nullptr) context_ = Create();
+    if (context_ == nullptr) throw std::bad_alloc();
+  }
+  ~borrowed_context() { Free(spare_.exchange(context_)); }
+  borrowed_context(const borrowed_context&) = delete;
+  borrowed_context& operator=(const borrowed_context&) = delete;
+
+  [[nodiscard]] Context* get() const { return context_; }
+
+ private:
+  static inline constinit std::atomic<Context*> spare_ = nullptr;
+  Context* context_;
+};
+
+using compressor = borrowed_context<ZSTD_CCtx, ZSTD_createCCtx, ZSTD_freeCCtx>;
+using decompressor = borrowed_context<ZSTD_DCtx, ZSTD_createDCtx, ZSTD_freeDCtx>;
+
+}  // namespace
 
 packed_chunk pack(std::string_view bytes, const chunk_id& id) {
   if (bytes.size() > limits::chunk_bytes) {
@@ -16,8 +43,8 @@ packed_chunk pack(std::string_view bytes, const chunk_id& id) {
                           size_text(limits::chunk_bytes));
   }
   std::string frame(ZSTD_compressBound(bytes.size()), '\0');
-  const std::size_t size =
-      ZSTD_compress(frame.data(), frame.size(), bytes.data(), bytes.size(), ZSTD_CLEVEL_DEFAULT);
+  const std::size_t size = ZSTD_compressCCtx(compressor().get(), frame.data(), frame.size(), bytes.data(),
+                                             bytes.size(), ZSTD_CLEVEL_DEFAULT);
   if (ZSTD_isError(size) != 0) fail("ZSTD_compress: {}", ZSTD_getErrorName(size));
   frame.resize(size);
   const chunk_row row{id, static_cast<std::uint32_t>(bytes.size()), static_cast<std::uint32_t>(size),
@@ -71,7 +98,8 @@ std::string read_chunk(const file& in, const chunk_location& chunk) {
               ZSTD_findFrameCompressedSize(frame.data(), frame.size()) == frame.size(),
           "is not one zstd frame of its size");
   std::string bytes(chunk.row.size, '\0');
-  require(ZSTD_decompress(bytes.data(), bytes.size(), frame.data(), frame.size()) == bytes.size(),
+  require(ZSTD_decompressDCtx(decompressor().get(), bytes.data(), bytes.size(), frame.data(), frame.size()) ==
+              bytes.size(),
           "cannot be decompressed");
   require(digest_of(bytes) == chunk.row.id, "does not match its id");
   return bytes;
