@@ -1,6 +1,8 @@
 #include "interpose/session.hpp"
 
 #include <pthread.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 #include "interpose/mode.hpp"
 #include "support/scope_exit.hpp"
@@ -17,6 +19,15 @@ template <typename... Arguments>
   throw api_failure(MEDUSA_INVALID_STATE, fmt::format(format, std::forward<Arguments>(arguments)...));
 }
 
+bool points_at_something(std::uint64_t address) {
+  char byte = 0;
+  const iovec copy{&byte, 1};
+  const iovec source{pointer_to(address), 1};
+  unsigned type = 0;
+  return process_vm_readv(getpid(), &copy, 1, &source, 1, 0) == 1 ||
+         MEDUSA_TRY(cuPointerGetAttribute, &type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address) == CUDA_SUCCESS;
+}
+
 // A value may point at a global or at other memory that is placed anew in each start. Only words that
 // point at something count as such: text and numbers can look like addresses too.
 std::string without_moving_pointers(std::string_view value, range fixed) {
@@ -25,7 +36,7 @@ std::string without_moving_pointers(std::string_view value, range fixed) {
     std::uint64_t word = 0;
     std::memcpy(&word, &bytes[offset], sizeof word);
 
-    if (word >> 32 != 0 && word >> 47 == 0 && !fixed.holds(word) && is_mapped(word))
+    if (word >> 32 != 0 && word >> 47 == 0 && !fixed.holds(word) && points_at_something(word))
       std::memset(&bytes[offset], 0, sizeof word);
   }
   return bytes;

@@ -16,14 +16,13 @@ void archive_source::open() {
   const timeline_span span("open the archive");
   if (path_.empty()) missed(reason::archive_missing, "{} is not set", settings::archive);
   archive_ = choose_archive(path_, process_.machine());
-  checker_ = start_thread("medusa-check", [this] {
-    try {
-      const timeline_span checking("read and check the archive");
-      archive_->check_whole();
-    } catch (const std::exception&) {
-      damage_ = std::current_exception();
-    }
+  auto check = std::make_shared<std::packaged_task<void()>>([this] {
+    const timeline_span checking("read and check the archive");
+    archive_->check_whole();
   });
+  std::future<void> result = check->get_future();
+  start_thread("medusa-check", [check] { (*check)(); }).detach();
+  checked_ = std::move(result);
 }
 
 void archive_source::start_memory() {
@@ -79,11 +78,14 @@ const rank_record& archive_source::require() {
   }
   prepare();
   const std::lock_guard lock(mutex_);
-  if (checker_.joinable()) {
+  if (checked_.valid()) {
     const timeline_span span("wait for the archive");
-    checker_.join();
+    try {
+      checked_.get();
+    } catch (const std::exception&) {
+      failure_ = miss::from_current_exception();
+    }
   }
-  if (damage_) std::rethrow_exception(damage_);
   if (failure_) throw miss(*failure_);
   // The program may have set its ranks only after the first allocation chose an archive for one.
   const rank_record& rank = choose_rank(archive_->index(), ranks_->first, ranks_->second);

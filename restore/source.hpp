@@ -1,8 +1,7 @@
 // The archive of a start, from choosing it to following its addresses. Safe on several threads.
 #pragma once
 
-#include <exception>
-#include <thread>
+#include <future>
 
 #include "restore/miss.hpp"
 #include "restore/read_ahead.hpp"
@@ -44,8 +43,8 @@ class archive_source {
   std::optional<std::pair<std::uint32_t, std::uint32_t>> ranks_;
   std::optional<miss> failure_;
   std::unique_ptr<archive> archive_;
-  std::thread checker_;  // reads the whole file while the program loads its weights
-  std::exception_ptr damage_;
+  std::future<void> checked_;  // a thread reads the whole file while the program loads its weights
+
   std::shared_ptr<read_ahead> ahead_;
   const rank_record* reading_ = nullptr;
 };
