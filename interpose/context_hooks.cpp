@@ -1,11 +1,9 @@
 #include "interpose/context_hooks.hpp"
 
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 
 namespace medusa {
 namespace {
-
-process_state& process() { return session::using_cuda().process; }
 
 // A context does not take mapped memory with it, so Medusa frees that once the context is gone.
 CUresult end_context(CUcontext context, const driver_call& call, const std::function<bool()>& is_gone) {

@@ -1,6 +1,6 @@
 #include "interpose/module_hooks.hpp"
 
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 
 namespace medusa {
 namespace {
@@ -134,8 +134,8 @@ CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real
 CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& real, CUfunction function,
                                CUfunction_attribute attribute, int value) {
   const CUresult status = real.call(function, attribute, value);
-  stage_recorder* stage = session::using_cuda().recording_stage();
-  if (status != CUDA_SUCCESS || stage == nullptr || is_called_by_nccl(real.caller)) return status;
+  stage_recorder* stage = stage_of(real);
+  if (status != CUDA_SUCCESS || stage == nullptr) return status;
   // Newer drivers take a CUkernel in place of a function.
   CUmodule module = nullptr;
   const bool is_function = MEDUSA_TRY(cuFuncGetModule, &module, function) == CUDA_SUCCESS;
@@ -148,8 +148,8 @@ CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& re
                              CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal) {
   const CUresult status = real.call(attribute, value, kernel, ordinal);
   session& medusa = session::using_cuda();
-  stage_recorder* stage = medusa.recording_stage();
-  if (status != CUDA_SUCCESS || stage == nullptr || is_called_by_nccl(real.caller)) return status;
+  stage_recorder* stage = stage_of(real);
+  if (status != CUDA_SUCCESS || stage == nullptr) return status;
   // Libraries set them for every GPU, and those that the process has not used do not matter.
   const std::optional<std::uint32_t> device = medusa.process.devices.known_ordinal(ordinal);
   if (device && medusa.process.devices.has_context(*device))

@@ -1,6 +1,6 @@
 #include "interpose/nccl_hooks.hpp"
 
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 
 namespace medusa {
 namespace {
@@ -8,12 +8,6 @@ namespace {
 ncclResult_t inside_nccl(const nccl_call& call) {
   const nccl_scope inside;
   return call();
-}
-
-// Null also when NCCL calls its own API.
-stage_recorder* stage_of(const call_site& site) {
-  stage_recorder* stage = session::using_cuda().recording_stage();
-  return stage != nullptr && !is_called_by_nccl(site.caller) ? stage : nullptr;
 }
 
 ncclResult_t leave_group(const call_site& site, stage_recorder& stage, ncclResult_t status) {

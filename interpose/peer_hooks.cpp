@@ -3,13 +3,11 @@
 #include <array>
 
 #include "interpose/allocation_hooks.hpp"
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 #include "interpose/write_hooks.hpp"
 
 namespace medusa {
 namespace {
-
-process_state& process() { return session::using_cuda().process; }
 
 // The driver's peer access does not reach mapped memory.
 CUresult follow_peer_access(const call_site& site, CUresult status, CUcontext peer, bool allowed) {

@@ -2,12 +2,10 @@
 
 #include <cstring>
 
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 
 namespace medusa {
 namespace {
-
-process_state& process() { return session::using_cuda().process; }
 
 // Such an address may still be mapped, as part of a granule that other allocations share.
 bool is_vacant(std::uint64_t address, const std::optional<allocation>& holder) {

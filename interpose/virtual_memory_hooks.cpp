@@ -3,12 +3,10 @@
 #include <bit>
 
 #include "interpose/allocation_hooks.hpp"
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 
 namespace medusa {
 namespace {
-
-process_state& process() { return session::using_cuda().process; }
 
 // To the driver the whole range is one reservation, so it cannot check this itself.
 bool is_reserved(range addresses) {

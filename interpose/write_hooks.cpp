@@ -1,16 +1,8 @@
 #include "interpose/write_hooks.hpp"
 
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 
 namespace medusa {
-namespace {
-
-stage_recorder* stage_of(const call_site& site) {
-  stage_recorder* stage = session::using_cuda().recording_stage();
-  return stage != nullptr && !is_called_by_nccl(site.caller) ? stage : nullptr;
-}
-
-}  // namespace
 
 CUresult note_write(const call_site& site, CUresult status, const written_box& box) {
   if (stage_recorder* stage = stage_of(site); stage != nullptr && status == CUDA_SUCCESS)

@@ -66,18 +66,6 @@ std::uint16_t half_of(unsigned number) {
   return static_cast<std::uint16_t>((exponent + 15) << 10 | ((number << 10 >> exponent) & 0x3ff));
 }
 
-int all_gather_for_medusa(void* group, const void* send, void* receive, std::size_t bytes) noexcept {
-  try {
-    const auto all =
-        static_cast<rank_group*>(group)->all_gather_bytes({static_cast<const char*>(send), bytes});
-    all.copy(static_cast<char*>(receive), all.size());
-    return 0;
-  } catch (const std::exception& error) {
-    log_line(error.what());
-    return 1;
-  }
-}
-
 class benchmark {
  public:
   benchmark(const settings& given, rank_group& group) : given_(given), group_(group), gpu_(group.rank()) {

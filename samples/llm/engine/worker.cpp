@@ -9,18 +9,6 @@
 namespace medusa::llm {
 namespace {
 
-int all_gather_for_medusa(void* group, const void* send, void* receive, std::size_t bytes) noexcept {
-  try {
-    const auto all =
-        static_cast<rank_group*>(group)->all_gather_bytes({static_cast<const char*>(send), bytes});
-    all.copy(static_cast<char*>(receive), all.size());
-    return 0;
-  } catch (const std::exception& error) {
-    log_line(error.what());
-    return 1;
-  }
-}
-
 std::string graph_key(int batch_size) { return fmt::format("decode-{}", batch_size); }
 
 template <typename T>

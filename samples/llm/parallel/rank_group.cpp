@@ -132,4 +132,16 @@ void rank_group::end_process() {
   _exit(1);
 }
 
+int all_gather_for_medusa(void* group, const void* send, void* receive, std::size_t bytes) noexcept {
+  try {
+    const auto all =
+        static_cast<rank_group*>(group)->all_gather_bytes({static_cast<const char*>(send), bytes});
+    all.copy(static_cast<char*>(receive), all.size());
+    return 0;
+  } catch (const std::exception& error) {
+    log_line(error.what());
+    return 1;
+  }
+}
+
 }  // namespace medusa::llm

@@ -83,4 +83,7 @@ class rank_group {
   bool closing_ = false;
 };
 
+// The all-gather for medusa_set_ranks. `group` is a rank_group.
+int all_gather_for_medusa(void* group, const void* send, void* receive, std::size_t bytes) noexcept;
+
 }  // namespace medusa::llm
