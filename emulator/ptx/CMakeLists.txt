@@ -6,6 +6,7 @@ add_library(
   decode_conversion.cpp
   decode_float.cpp
   decode_integer.cpp
+  decode_matrix.cpp
   decode_memory.cpp
   decode_warp.cpp
   decoder.cpp

@@ -40,13 +40,6 @@ void take_cache_policy(decoder& d, std::size_t index) {
   if (d.take("L2::cache_hint")) d.input(index, type::b64);
 }
 
-std::vector<operand> elements_of(decoder& d, const operand& written, unsigned count) {
-  std::vector<operand> elements =
-      written.shape == operand::form::vector ? written.items : std::vector{written};
-  if (elements.size() != count) d.invalid("the vector has the wrong number of elements");
-  return elements;
-}
-
 // Takes what ld and st have in common, and returns the number of elements.
 unsigned take_access(decoder& d) {
   d.mode.where = take_space(d);
@@ -54,7 +47,7 @@ unsigned take_access(decoder& d) {
   take_cache_hints(d);
   take_cache_policy(d, 2);
   d.take("mmio");
-  const auto width = d.take_any("v2 v4");
+  const auto width = d.take_any(bits_of(d.mode.as) == 32 ? "v2 v4 v8" : "v2 v4");
   return width ? 2U << *width : 1;
 }
 
@@ -73,7 +66,7 @@ void decode_load(decoder& d) {
   // A load fills registers of its own width with zeros above. Anything else takes a second step.
   std::vector<value> results;
   std::vector<value> loaded;
-  for (const operand& element : elements_of(d, d.at(0), count)) {
+  for (const operand& element : d.elements_at(0, count)) {
     const value result = results.emplace_back(d.output(element, t, fit::or_wider));
     const bool direct = result.held == storage_of(t) && (!is_signed(t) || bits_of(t) >= 32);
     loaded.push_back(direct ? result : d.temporary(t));
@@ -100,7 +93,7 @@ void decode_store(decoder& d) {
   d.take_any("wb cg cs wt");
   const decoder::address to = d.address_at(0, d.mode.where);
   std::vector<value> inputs;
-  for (const operand& element : elements_of(d, d.at(1), count)) {
+  for (const operand& element : d.elements_at(1, count)) {
     const value given = d.input(element, t, fit::or_wider);
     inputs.push_back(given.held == storage_of(t) ? given : d.temporary(t));
     if (given.held != storage_of(t)) d.copy(inputs.back(), given);

@@ -93,6 +93,11 @@ void reduce(const instruction& step, warp& w, u32 lanes) {
   });
 }
 
+void elect(const instruction& step, warp& w, u32 lanes) {
+  answer_each(step, w, lanes, 1, [](unsigned lane, u32 partners) { return lane == first_lane(partners); });
+  answer_each(step, w, lanes, 0, [](unsigned, u32 partners) { return first_lane(partners); });
+}
+
 void active_mask(const instruction& step, warp& w, u32 lanes) {
   for_each_lane(lanes, [&](unsigned lane) { w.write(step.operands[0], lane, lanes); });
 }
@@ -162,6 +167,8 @@ bool decode_warp(decoder& d) {
     mode.variant = d.take_one("add min max and or xor");
     const type t = d.take_type(mode.variant < 3 ? "u32 s32" : "b32");
     emit_synchronized(d, reduce, {d.output(0, t)}, {d.input(1, t)});
+  } else if (name == "elect") {
+    emit_synchronized(d, elect, outputs_with_predicate(d), {});
   } else if (name == "activemask") {
     d.emit(active_mask, {d.output(0, d.take_type("b32"))}, {});
   } else if (name == "nanosleep") {

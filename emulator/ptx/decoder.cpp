@@ -14,13 +14,13 @@ namespace {
 constexpr std::size_t most_labels = 1 << 21;  // one for each statement of each expansion
 constexpr std::size_t deepest_call = 64;
 
+}  // namespace
+
 std::string_view next_word(std::string_view& list, char separator) {
   const std::string_view word = list.substr(0, list.find(separator));
   list.remove_prefix(std::min(list.size(), word.size() + 1));
   return word;
 }
-
-}  // namespace
 
 bool listed(std::string_view list, std::string_view word) {
   while (!list.empty()) {
@@ -184,7 +184,7 @@ void decoder::decode(const statement& step) {
   if (name_ == "call") return decode_call();
   const bool known = decode_flow() || decode_memory(*this) || decode_conversion(*this) ||
                      decode_comparison(*this) || decode_warp(*this) || decode_float(*this) ||
-                     decode_integer(*this);
+                     decode_integer(*this) || decode_matrix(*this);
   if (!known) unsupported();
   if (!modifiers_.empty()) unsupported(fmt::format("(the modifier .{})", modifiers_[0]));
   if (operands_read_ < step.operands.size()) invalid("too many operands");

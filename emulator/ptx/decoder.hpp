@@ -11,6 +11,9 @@
 
 namespace medusa::emulator::ptx {
 
+// Removes the first word from a list, and returns it.
+std::string_view next_word(std::string_view& list, char separator);
+
 // Whether `word` is in a list such as "u16 u32 u64".
 [[nodiscard]] bool listed(std::string_view list, std::string_view word);
 
@@ -40,6 +43,7 @@ class decoder {
   // The statement's operands.
   [[nodiscard]] std::size_t operand_count() const { return step_->operands.size(); }
   const operand& at(std::size_t index);
+  std::span<const operand> elements_at(std::size_t index, unsigned count);  // of `{a, b}`, or of a bare `a`
   [[nodiscard]] bool is_predicate(const operand& written) const;
   value input(const operand& written, type t, fit width = fit::exact);
   value output(const operand& written, type t, fit width = fit::exact);
@@ -116,6 +120,7 @@ bool decode_comparison(decoder& d);
 bool decode_conversion(decoder& d);
 bool decode_float(decoder& d);
 bool decode_integer(decoder& d);
+bool decode_matrix(decoder& d);
 bool decode_memory(decoder& d);
 bool decode_warp(decoder& d);
 

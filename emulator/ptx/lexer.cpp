@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "emulator/ptx/syntax.hpp"
 
@@ -15,6 +16,19 @@ bool starts_name(char c) {
 }
 bool is_word(char c) { return starts_name(c) || is_digit(c) || c == '.'; }
 
+// Counts in bytes, a piece at a time, which vectorises well.
+unsigned count_lines(std::string_view text) {
+  constexpr std::size_t piece = 240;
+  unsigned lines = 0;
+  for (; text.size() >= piece; text.remove_prefix(piece)) {
+    u8 found = 0;
+#pragma omp simd reduction(+ : found)
+    for (std::size_t i = 0; i < piece; ++i) found += text[i] == '\n' ? 1 : 0;
+    lines += found;
+  }
+  return lines + static_cast<unsigned>(std::ranges::count(text, '\n'));
+}
+
 }  // namespace
 
 void throw_invalid(unsigned line, std::string_view what) {
@@ -24,19 +38,24 @@ void throw_invalid(unsigned line, std::string_view what) {
 bool lexer::at_name() const { return !token_.empty() && starts_name(token_[0]); }
 bool lexer::at_number() const { return !token_.empty() && is_digit(token_[0]); }
 
+std::size_t lexer::comment_length(std::string_view text) const {
+  if (text.starts_with("//")) return std::min(text.find('\n'), text.size());
+  if (!text.starts_with("/*")) return 0;
+  const std::size_t end = text.find("*/", 2);
+  if (end == std::string_view::npos) throw_invalid(line_, "a comment does not end");
+  return end + 2;
+}
+
 void lexer::skip_blanks() {
   while (!rest_.empty()) {
-    std::size_t length = 1;
-    if (rest_.starts_with("//")) {
-      length = std::min(rest_.find('\n'), rest_.size());
-    } else if (rest_.starts_with("/*")) {
-      length = rest_.find("*/", 2);
-      if (length == std::string_view::npos) throw_invalid(line_, "a comment does not end");
-      length += 2;
-    } else if (static_cast<unsigned char>(rest_[0]) > ' ') {
-      return;
+    if (static_cast<unsigned char>(rest_[0]) <= ' ') {
+      line_ += rest_[0] == '\n' ? 1 : 0;
+      rest_.remove_prefix(1);
+      continue;
     }
-    line_ += static_cast<unsigned>(std::count(rest_.begin(), rest_.begin() + length, '\n'));
+    const std::size_t length = rest_[0] == '/' ? comment_length(rest_) : 0;
+    if (length == 0) return;
+    line_ += count_lines(rest_.substr(0, length));
     rest_.remove_prefix(length);
   }
 }
@@ -56,7 +75,7 @@ std::size_t lexer::token_length() const {
     const bool exponent_sign = (c == '-' || c == '+') && is_digit(rest_[0]) &&
                                (rest_[length - 1] | 0x20) == 'e' &&
                                !starts_name(rest_[1] == 'e' ? '0' : rest_[1]);
-    if (rest_.substr(length).starts_with("::")) {
+    if (c == ':' && rest_.substr(length).starts_with("::")) {
       length += 2;
     } else if (is_word(c) || exponent_sign) {
       ++length;
@@ -98,6 +117,27 @@ void lexer::skip_line() {
 void lexer::skip_past(std::string_view token) {
   while (!token_.empty() && token_ != token) next();
   expect(token);
+}
+
+std::string_view lexer::skip_block() {
+  if (token_ != "{") unexpected("'{'");
+  std::size_t at = 0;
+  for (std::size_t depth = 1; depth > 0; ++at) {
+    if (at < rest_.size()) at += std::strcspn(&rest_[at], "{}/\"");
+    if (at >= rest_.size()) throw_invalid(line_, "expected '}', but the text ends");
+    switch (rest_[at]) {
+      case '{': ++depth; break;
+      case '}': --depth; break;
+      case '/': at += std::max<std::size_t>(comment_length(rest_.substr(at)), 1) - 1; break;
+      case '"': at = std::min(rest_.find_first_of("\"\n", at + 1), rest_.size()); break;
+      default: break;
+    }
+  }
+  const std::string_view block(token_.data(), at + 1);
+  line_ += count_lines(block);
+  rest_.remove_prefix(at);
+  next();
+  return block;
 }
 
 void lexer::unexpected(std::string_view wanted) const {

@@ -7,7 +7,8 @@ namespace medusa::emulator::ptx {
 
 class lexer {
  public:
-  explicit lexer(std::string_view text) : rest_(text) { next(); }
+  // The text is a part of a std::string, so a null character follows it somewhere.
+  explicit lexer(std::string_view text, unsigned line = 1) : rest_(text), line_(line) { next(); }
 
   [[nodiscard]] std::string_view peek() const { return token_; }  // empty at the end
   [[nodiscard]] unsigned line() const { return line_; }
@@ -20,15 +21,17 @@ class lexer {
   void expect(std::string_view token);
   void skip_line();
   void skip_past(std::string_view token);
+  std::string_view skip_block();  // from `{` past its `}`, without making tokens; returns that text
   [[noreturn]] void unexpected(std::string_view wanted) const;
 
  private:
   void skip_blanks();
+  [[nodiscard]] std::size_t comment_length(std::string_view text) const;  // 0 if it starts with none
   [[nodiscard]] std::size_t token_length() const;
 
   std::string_view rest_;
   std::string_view token_;
-  unsigned line_ = 1;
+  unsigned line_;
 };
 
 }  // namespace medusa::emulator::ptx

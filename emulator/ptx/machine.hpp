@@ -92,6 +92,9 @@ struct warp {
     }
   }
 
+  // For an instruction that is undefined unless the whole warp runs it. Throws fault.
+  void require_all(const instruction& step, u32 lanes) const;
+
   // Notes a digest of the addresses and values that a poll saw. A warp that sees nothing new spins.
   void note_poll(u64 digest);
 };

@@ -30,12 +30,22 @@ struct access {
   pattern shape = pattern::scattered;
   std::byte* first = nullptr;
   alignas(64) std::uintptr_t hosts[warp_size];  // if scattered; an idle lane repeats an active one
+
+  [[nodiscard]] void* host(unsigned lane, std::size_t size) const {
+    if (shape == pattern::scattered) return reinterpret_cast<void*>(hosts[lane]);
+    return shape == pattern::contiguous ? first + lane * size : first;
+  }
 };
+
+// The address comes last, or before a member mask.
+value address_operand(const instruction& step) {
+  return step.operands[step.count - (step.control == flow::warp_sync ? 2 : 1)];
+}
 
 [[gnu::noinline]] void locate_each(const instruction& step, warp& w, u32 lanes, unsigned size, bool writes,
                                    access& out) {
   for_each_lane(lanes, [&](unsigned lane) {
-    const u64 address = address_in(w, step.operands[step.count - 1], step.offset, lane);
+    const u64 address = address_in(w, address_operand(step), step.offset, lane);
     out.hosts[lane] = reinterpret_cast<std::uintptr_t>(
         w.owner->locate(step, w, lane, step.mode.where, address, size, writes));
   });
@@ -45,7 +55,7 @@ struct access {
 // Checks all lanes at once if they lie in one window, as they nearly always do.
 template <class Address, unsigned Size>
 bool locate_together(const instruction& step, warp& w, u32 lanes, bool writes, access& out) {
-  const Address* const bases = w.lanes_of<Address>(step.operands[step.count - 1]);
+  const Address* const bases = w.lanes_of<Address>(address_operand(step));
   const auto offset = static_cast<Address>(step.offset);
   const Address lead = bases[first_lane(lanes)];
   const u64 address = static_cast<Address>(lead + offset);
@@ -87,7 +97,7 @@ bool locate_together(const instruction& step, warp& w, u32 lanes, bool writes, a
 
 template <unsigned Size>
 void locate(const instruction& step, warp& w, u32 lanes, bool writes, access& out) {
-  const bool together = step.operands[step.count - 1].held == storage::wide
+  const bool together = address_operand(step).held == storage::wide
                             ? locate_together<u64, Size>(step, w, lanes, writes, out)
                             : locate_together<u32, Size>(step, w, lanes, writes, out);
   if (!together) locate_each(step, w, lanes, Size, writes, out);
@@ -140,6 +150,7 @@ struct load {
         if constexpr (Count > 1) results[1][lane] = elements[lane * Count + 1];
         if constexpr (Count > 2) results[2][lane] = elements[lane * Count + 2];
         if constexpr (Count > 2) results[3][lane] = elements[lane * Count + 3];
+        for (unsigned i = 4; i < Count; ++i) results[i][lane] = elements[lane * Count + i];
       }
     }
     if (lanes != all_lanes) {
@@ -165,14 +176,28 @@ struct store {
         elements[lane] = static_cast<Element>(inputs[0][lane]);
       return;
     }
-    const std::size_t stride = to.shape == access::pattern::contiguous ? sizeof(Element) * Count : 0;
     for_each_lane(lanes, [&](unsigned lane) {
       Element elements[Count];
       for (unsigned i = 0; i < Count; ++i) elements[i] = static_cast<Element>(inputs[i][lane]);
-      void* const host = to.shape == access::pattern::scattered ? reinterpret_cast<void*>(to.hosts[lane])
-                                                                : to.first + lane * stride;
-      std::memcpy(host, elements, sizeof elements);
+      std::memcpy(to.host(lane, sizeof elements), elements, sizeof elements);
     });
+  }
+};
+
+// Lanes 8i to 8i + 7 point at the rows of matrix i, and its register holds those rows in order.
+template <bool Writes>
+struct move_matrices {
+  static void run(const instruction& step, warp& w, u32 lanes) {
+    constexpr unsigned row_bytes = 16;
+    w.require_all(step, lanes);
+    const unsigned rows = 8 * (step.count - 2U);
+    access at;
+    locate<row_bytes>(step, w, static_cast<u32>(low_bits(rows)), Writes, at);
+    for (unsigned row = 0; row < rows; ++row) {
+      std::byte* const held = w.lanes_of<std::byte>(step.operands[row / 8]) + std::size_t{row % 8} * row_bytes;
+      void* const host = at.host(row, row_bytes);
+      std::memcpy(Writes ? host : held, Writes ? held : host, row_bytes);
+    }
   }
 };
 
@@ -187,7 +212,7 @@ handler find_by_size(unsigned element_bytes, unsigned count, vector_level level)
   switch (element_bytes) {
     case 1: return find_by_count<Operation, u8>(count, level);
     case 2: return find_by_count<Operation, u16>(count, level);
-    case 4: return find_by_count<Operation, u32>(count, level);
+    case 4: return count == 8 ? compiled_for<Operation<u32, 8>>(level) : find_by_count<Operation, u32>(count, level);
     default: return find_by_count<Operation, u64>(count, level);
   }
 }
@@ -213,6 +238,9 @@ handler find_load(unsigned element_bytes, unsigned count, vector_level level) {
 handler find_store(unsigned element_bytes, unsigned count, vector_level level) {
   return find_by_size<store>(element_bytes, count, level);
 }
+
+handler find_matrix_load(vector_level level) { return compiled_for<move_matrices<false>>(level); }
+handler find_matrix_store(vector_level level) { return compiled_for<move_matrices<true>>(level); }
 
 void run_atomic(const instruction& step, warp& w, u32 lanes) {
   const unsigned size = bytes_of(step.mode.as);

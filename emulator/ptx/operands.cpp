@@ -51,8 +51,19 @@ const operand& decoder::at(std::size_t index) {
   return step_->operands[index];
 }
 
+std::span<const operand> decoder::elements_at(std::size_t index, unsigned count) {
+  const operand& written = at(index);
+  const auto elements = written.shape == operand::form::vector ? std::span(written.items) : std::span(&written, 1);
+  if (elements.size() != count) invalid("the vector has the wrong number of elements");
+  return elements;
+}
+
 const declaration* decoder::find(std::string_view name) const {
-  return source_.find(*frame_->body, step_->scope, name);
+  const declaration* found = source_.find(*frame_->body, step_->scope, name);
+  if (found != nullptr && !found->unsupported.empty()) {
+    unsupported(fmt::format("of {}, which is declared with {}", name, found->unsupported));
+  }
+  return found;
 }
 
 bool decoder::is_predicate(const operand& written) const {

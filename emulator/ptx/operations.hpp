@@ -15,6 +15,10 @@ void run_scalar(const instruction& step, warp& w, u32 lanes);
 [[nodiscard]] handler find_load(unsigned element_bytes, unsigned count, vector_level level);
 [[nodiscard]] handler find_store(unsigned element_bytes, unsigned count, vector_level level);
 
+// The operands are a register for each 8 by 8 matrix, the rows' addresses and the member mask.
+[[nodiscard]] handler find_matrix_load(vector_level level);
+[[nodiscard]] handler find_matrix_store(vector_level level);
+
 // The operands are the old value if it is wanted, the address, and the inputs of `step.scalar`
 // after the old value.
 void run_atomic(const instruction& step, warp& w, u32 lanes);

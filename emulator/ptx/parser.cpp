@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <bit>
 #include <charconv>
+#include <cstring>
+#include <utility>
 
 #include "emulator/ptx/lexer.hpp"
 #include "emulator/ptx/syntax.hpp"
@@ -33,11 +35,12 @@ std::optional<space> space_named(std::string_view word) {
 
 class parser {
  public:
-  explicit parser(std::string_view text) : in_(text) {}
+  parser(lexer& in, syntax& out, std::size_t first_variable = 0)
+      : in_(in), out_(out), first_variable_(first_variable) {}
 
-  syntax read_module() {
+  void read_module() {
     read_header();
-    while (!in_.peek().empty()) {
+    while (!in_.peek().empty() && in_.peek() != ".version") {
       if (skip_annotation()) continue;
       const bool external = in_.accept(".extern");
       if (!external && !in_.accept(".visible") && !in_.accept(".weak")) in_.accept(".common");
@@ -49,7 +52,26 @@ class parser {
         in_.unexpected("a function or a variable");
       }
     }
-    return std::move(out_);
+  }
+
+  void read_body(function& owner) {
+    in_.expect("{");
+    in_body_ = true;
+    std::size_t current = 0;
+    while (true) {
+      if (skip_annotation()) continue;
+      if (in_.accept("{")) {
+        owner.scopes.push_back({.parent = current});
+        current = owner.scopes.size() - 1;
+      } else if (in_.accept("}")) {
+        if (current == 0) return;
+        current = owner.scopes[current].parent;
+      } else if (space_named(in_.peek())) {
+        read_declarations(owner.scopes[current].names, false);
+      } else {
+        read_statement(owner, current);
+      }
+    }
   }
 
  private:
@@ -155,46 +177,49 @@ class parser {
     return {.shape = form::pair, .items = {std::move(first), read_simple_operand()}};
   }
 
-  initial_element read_initial_element() {
-    initial_element element;
+  void read_initial_element(declaration& variable) {
+    const std::size_t position = variable.initial_bytes.size();
+    variable.initial_bytes.resize(position + bytes_of(variable.element));
+    initial_address address{position};
     if (!in_.at_name()) {
-      element.value = read_number();
-      if (!in_.accept("(")) return element;
-      element.byte_mask = element.value.bits;
+      const operand number = read_number();
+      if (!in_.accept("(")) {
+        const std::optional<u64> bits = literal_bits(number, variable.element);
+        if (!bits) throw_invalid(in_.line(), fmt::format("the initialiser of {} has the wrong type", variable.name));
+        std::memcpy(&variable.initial_bytes[position], &*bits, bytes_of(variable.element));
+        return;
+      }
+      address.byte_mask = number.bits;
     }
     const bool generic = in_.accept("generic");
     if (generic) in_.expect("(");
-    element.value = {.name = in_.name()};
+    address.name = in_.name();
     if (generic) in_.expect(")");
-    element.value.bits = read_offset();
-    if (element.byte_mask != 0) in_.expect(")");
-    return element;
+    address.addend = read_offset();
+    if (address.byte_mask != 0) in_.expect(")");
+    variable.initial_addresses.push_back(address);
   }
 
   void read_initializer(declaration& variable) {
+    if (!variable.unsupported.empty() && in_.peek() == "{") {
+      in_.skip_block();
+      return;
+    }
     std::size_t depth = 0;
     bool nested = false;
     do {
       while (in_.accept("{")) ++depth;
       nested |= depth > 1;
-      const initial_element& element = variable.initializer.emplace_back(read_initial_element());
-      if (element.value.shape != form::name && !literal_bits(element.value, variable.element)) {
-        throw_invalid(in_.line(), fmt::format("the initialiser of {} has the wrong type", variable.name));
-      }
+      read_initial_element(variable);
       while (depth > 0 && in_.accept("}")) --depth;
     } while (depth > 0 && in_.accept(","));
     if (depth > 0) in_.unexpected("'}'");
-    const u64 size = variable.initializer.size() * bytes_of(variable.element);
+    const u64 size = variable.initial_bytes.size();
     if (variable.size == 0) variable.size = size;
     if (size > variable.size) {
       throw_invalid(variable.line, fmt::format("the initialiser of {} is too long", variable.name));
     }
-    if (nested && size < variable.size) {
-      throw fault(
-          fault_kind::unsupported_instruction,
-          fmt::format("the emulator does not implement the short rows that initialise {} (PTX line {})",
-                      variable.name, variable.line));
-    }
+    if (nested && size < variable.size) variable.unsupported = "short rows";
   }
 
   // Everything before the name: `.global .align 4 .b8`.
@@ -225,9 +250,9 @@ class parser {
       } else if (common.where != space::reg && (in_.peek() == ".v2" || in_.peek() == ".v4")) {
         width = in_.next() == ".v2" ? 2 : 4;
       } else if (in_.peek() == ".b128" || in_.peek().ends_with("ref") || in_.peek().starts_with(".v")) {
-        throw fault(fault_kind::unsupported_instruction,
-                    fmt::format("the emulator does not implement {} declarations (PTX line {})", in_.peek(),
-                                in_.line()));
+        if (in_.peek() == ".b128") width = 16;
+        common.unsupported = in_.next();
+        typed = true;
       } else {
         break;
       }
@@ -260,8 +285,9 @@ class parser {
     if (known != nullptr && !known->external) {
       throw_invalid(declared.line, fmt::format("{} is declared twice", declared.name));
     }
-    if (placed_by_driver && !declared.external) {
-      declared.variable = out_.variables.size();
+    if (placed_by_driver && in_body_) declared.unsupported = "a global lifetime, inside a function";
+    if (placed_by_driver && !declared.external && declared.unsupported.empty()) {
+      declared.variable = first_variable_ + out_.variables.size();
       out_.variables.push_back(&declared);
     }
     return known = &declared;
@@ -336,24 +362,6 @@ class parser {
     owner.body.push_back(std::move(read));
   }
 
-  void read_body(function& owner) {
-    std::size_t current = 0;
-    while (true) {
-      if (skip_annotation()) continue;
-      if (in_.accept("{")) {
-        owner.scopes.push_back({.parent = current});
-        current = owner.scopes.size() - 1;
-      } else if (in_.accept("}")) {
-        if (current == 0) return;
-        current = owner.scopes[current].parent;
-      } else if (space_named(in_.peek())) {
-        read_declarations(owner.scopes[current].names, false);
-      } else {
-        read_statement(owner, current);
-      }
-    }
-  }
-
   void read_function() {
     const unsigned line = in_.line();
     function& read = out_.functions.emplace_back();
@@ -363,19 +371,21 @@ class parser {
     read.parameters = read_parameters(read);
     read_tuning(read.limits);
     read.defined = !in_.accept(";");
-    const function*& known = out_.functions_by_name[read.name];
+    function*& known = out_.functions_by_name[read.name];
     if (known == nullptr || !known->defined) {
       known = &read;
     } else if (read.defined) {
       throw_invalid(line, fmt::format("{} is defined twice", read.name));
     }
     if (!read.defined) return;
-    in_.expect("{");
-    read_body(read);
+    read.body_line = in_.line();
+    read.unread = in_.skip_block();
   }
 
-  lexer in_;
-  syntax out_;
+  lexer& in_;
+  syntax& out_;
+  std::size_t first_variable_;
+  bool in_body_ = false;
 };
 
 // Finds `%r7` as itself, or as one of `%r<12>`.
@@ -421,6 +431,27 @@ std::optional<u64> literal_bits(const operand& literal, type t) {
   return std::nullopt;
 }
 
-syntax parse_syntax(std::string_view text) { return parser(text).read_module(); }
+std::deque<syntax> parse_syntax(const std::string& text) {
+  lexer in(text);
+  std::deque<syntax> units;
+  std::size_t variables = 0;
+  do {
+    parser(in, units.emplace_back(), variables).read_module();
+    variables += units.back().variables.size();
+  } while (!in.peek().empty());
+  return units;
+}
+
+void read_body(syntax& source, function& owner) {
+  if (!owner.unread.empty()) {
+    try {
+      lexer in(std::exchange(owner.unread, {}), owner.body_line);
+      parser(in, source).read_body(owner);
+    } catch (const fault& raised) {
+      owner.problem = raised;
+    }
+  }
+  if (owner.problem) throw fault(*owner.problem);
+}
 
 }  // namespace medusa::emulator::ptx

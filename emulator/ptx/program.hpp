@@ -68,13 +68,13 @@ struct instruction {
   flow control = flow::next;
   u8 outputs = 0;  // the operands start with these
   u8 count = 0;
-  std::array<value, 6> operands{};
   u64 offset = 0;  // added to an address
   u32 target = 0;  // an instruction, or one of program::branch_tables
   u32 rank = 0;    // of diverged lanes, those at the lowest rank run first
   scalar_function scalar = nullptr;
   modifiers mode;
   unsigned line = 0;
+  std::array<value, 15> operands{};  // last, because most instructions never touch most of them
 };
 
 // A register that is filled before a warp starts, and never written.
@@ -108,7 +108,9 @@ struct preset {
 struct kernel_layout {
   const function* entry = nullptr;
   std::map<const declaration*, u64> offsets;
+  u64 static_shared_bytes = 0;
   u64 dynamic_shared_offset = 0;
+  u64 local_bytes = 0;
 };
 
 struct program {

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -54,12 +55,24 @@ struct parameter {
   std::size_t size = 0;
 };
 
+// A size that depends on a kernel's body, which is read when the size is first used. It is 0 for a
+// body that cannot be read: that kernel's launch fails and says why.
+class deferred_size {
+ public:
+  deferred_size() = default;
+  explicit deferred_size(std::function<std::size_t()> measure) : measure_(std::move(measure)) {}
+  operator std::size_t() const { return measure_(); }  // NOLINT(google-explicit-constructor)
+
+ private:
+  std::function<std::size_t()> measure_;
+};
+
 struct kernel_info {
   std::string name;
   std::vector<parameter> parameters;
   std::size_t parameter_bytes = 0;
-  std::size_t static_shared_bytes = 0;
-  std::size_t local_bytes = 0;
+  deferred_size static_shared_bytes;
+  deferred_size local_bytes;
   unsigned max_threads = 1024;
   std::array<unsigned, 3> required_block{};    // .reqntid, or zeros
   std::array<unsigned, 3> required_cluster{};  // .reqnctapercluster, or zeros
@@ -86,11 +99,12 @@ struct launch {
   const std::atomic<bool>* cancel = nullptr;  // ends a kernel that spins, when its context goes
 };
 
-// Immutable once parsed, so one module can serve several contexts and launches at once.
+// One module can serve several contexts and launches at once.
 class module {
  public:
   // Reads the declarations. A kernel's body is compiled at its first launch, so an instruction
-  // that is not implemented fails only the kernels that hold it. Throws fault.
+  // that is not implemented fails only the kernels that hold it. Several texts may follow each
+  // other, each with its header and its own names. Throws fault.
   [[nodiscard]] static std::shared_ptr<const module> parse(std::string text);
 
   virtual ~module() = default;

@@ -75,6 +75,11 @@ u32 satisfied_lanes(const warp& w, const instruction& step, u32 lanes, u32 prese
 
 }  // namespace
 
+void warp::require_all(const instruction& step, u32 lanes) const {
+  if (lanes == all_lanes) return;
+  owner->fail(fault_kind::trap, step, *this, first_lane(lanes), "a matrix instruction needs all 32 threads of its warp");
+}
+
 void warp::note_poll(u64 digest) {
   u64& recent = recent_polls[(digest * 0x9e3779b97f4a7c15) >> 60];
   if (recent == digest) {

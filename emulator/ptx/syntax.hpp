@@ -21,9 +21,11 @@ struct operand {
   std::vector<operand> items;
 };
 
-// One element of an initialiser: a number, or a variable's address or one byte of it.
-struct initial_element {
-  operand value;
+// An element of an initialiser that is an address, or one byte of it.
+struct initial_address {
+  u64 position = 0;
+  std::string_view name;
+  u64 addend = 0;
   u64 byte_mask = 0;
 };
 
@@ -38,7 +40,9 @@ struct declaration {
   bool external = false;
   bool managed = false;
   std::size_t variable = 0;  // index into module::variables(), for global and constant ones
-  std::vector<initial_element> initializer;
+  std::string_view unsupported;  // what is not implemented about it, which fails the kernels that name it
+  std::vector<std::byte> initial_bytes;
+  std::vector<initial_address> initial_addresses;
 };
 
 struct statement {
@@ -64,22 +68,30 @@ struct function {
   std::vector<scope> scopes{1};
   std::vector<statement> body;
   kernel_info limits;
+  std::string_view unread;  // the body's text, until read_body
+  unsigned body_line = 0;
+  std::optional<fault> problem;  // why the body could not be read
 };
 
+// One `.version` directive and what follows it.
 struct syntax {
   unsigned target = 0;
   std::deque<declaration> declarations;
   std::deque<function> functions;
   std::vector<const declaration*> variables;
   std::map<std::string_view, const declaration*> names;
-  std::map<std::string_view, const function*> functions_by_name;
+  std::map<std::string_view, function*> functions_by_name;
 
   // What `name` means in a scope of a function, or null.
   [[nodiscard]] const declaration* find(const function& owner, std::size_t scope,
                                         std::string_view name) const;
 };
 
-[[nodiscard]] syntax parse_syntax(std::string_view text);
+// Reads everything but the functions' bodies.
+[[nodiscard]] std::deque<syntax> parse_syntax(const std::string& text);
+
+// Fills `owner.body` and its scopes, unless that is done. Throws fault, the same one each time.
+void read_body(syntax& source, function& owner);
 
 // A literal's bits as a value of type `t`, or nothing if it cannot be one.
 [[nodiscard]] std::optional<u64> literal_bits(const operand& literal, type t);

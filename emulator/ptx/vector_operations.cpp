@@ -9,6 +9,7 @@
 
 #include "emulator/ptx/decoder.hpp"
 #include "emulator/ptx/machine.hpp"
+#include "emulator/ptx/numbers.hpp"
 #include "emulator/ptx/operations.hpp"
 
 namespace medusa::emulator::ptx {
@@ -125,12 +126,15 @@ float extreme(float a, float b, bool larger) {
 
 u32 to_bfloat(float a) { return std::isnan(a) ? 0x7fff : (raw(a) + 0x7fff + (raw(a) >> 16 & 1)) >> 16; }
 
-float from_half(u32 a) {
-  const u32 shifted = (a & 0x7fff) << 13;
-  const u32 subnormal = raw(static_cast<float>(static_cast<s32>(a & 0x3ff)) * 0x1p-24F);
-  const u32 magnitude =
-      (a & 0x7c00) == 0 ? subnormal : shifted + ((a & 0x7c00) == 0x7c00 ? 224U << 23 : 112U << 23);
-  return as_float(magnitude | (a & 0x8000) << 16);
+// The exact sum is `sum + error`. Its two negations give a zero the sign that rounding down does.
+float fma_rounded_down(float a, float b, float c) {
+  const double product = double{a} * b;
+  const double sum = -(-product - c);
+  const double c_part = sum - product;
+  const double error = (product - (sum - c_part)) + (c - c_part);
+  const auto nearest = static_cast<float>(sum);
+  const u32 too_high = (nearest - sum) - error > 0 || (std::isinf(nearest) && nearest > sum) ? 1 : 0;
+  return as_float(raw(nearest) + (raw(nearest) >> 31 != 0 ? too_high : -too_high));
 }
 
 // Adding 0.5 leaves a subnormal half's digits, rounded, at the bottom of the fraction.
@@ -148,6 +152,11 @@ u32 permute(u32 a, u32 b, u32 selector) {
     return ((choice & 8) != 0 ? (chosen >> 7) * 0xff : chosen) << (8 * i);
   };
   return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
+constexpr u32 field(u32 start, u32 length) {
+  const u32 ones = ((1U << (length & 31)) - 1) | -u32{(length & 0xff) >= 32};
+  return ones << (start & 31) & -u32{(start & 0xff) < 32};
 }
 
 // A double holds a 32-bit quotient exactly enough, and divides in vectors.
@@ -170,6 +179,7 @@ constexpr vector_operation vector_operations[] = {
     op("unpack.b32.1", [](u64 a) { return static_cast<u32>(a >> 32); }),
     op("cvt.u16.u32 cvt.u32.u16", [](u32 a) { return a & 0xffff; }),
     op("cvt.s32.s16 extend.s16", [](u32 a) { return low_half(a); }),
+    op("cvt.u16.u8 cvt.u32.u8", [](u32 a) { return a & 0xff; }),
     op("cvt.u64.u32 extend.u32", [](u32 a) { return u64{a}; }),
     op("cvt.s64.s32 extend.s32", [](s32 a) { return s64{a}; }),
     op("cvt.s64.s32", [](u64 a) { return s64{static_cast<s32>(a)}; }),
@@ -198,6 +208,9 @@ constexpr vector_operation vector_operations[] = {
     op("shl.b32 shl.b16", [](u32 a, u32 b) { return a << (b & 31) & -u32{b < 32}; }),
     op("shr.u32 shr.b32", [](u32 a, u32 b) { return a >> (b & 31) & -u32{b < 32}; }),
     op("shr.s32", [](s32 a, u32 b) { return a >> (b < 31 ? b : 31); }),
+    op("shr.u16 shr.b16", [](u32 a, u32 b) { return (a & 0xffff) >> (b & 31) & -u32{b < 32}; }),
+    op("bfe.u32", [](u32 a, u32 start, u32 length) { return a >> (start & 31) & field(0, length) & -u32{(start & 0xff) < 32}; }),
+    op("bfi.b32", [](u32 a, u32 b, u32 start, u32 length) { return b ^ ((b ^ a << (start & 31)) & field(start, length)); }),
     op("prmt.b32", [](u32 a, u32 b, u32 c) { return permute(a, b, c); }),
 
     op("add.s64 add.u64", [](u64 a, u64 b) { return a + b; }),
@@ -213,8 +226,8 @@ constexpr vector_operation vector_operations[] = {
 
     op("setp.eq.s32 setp.eq.u32 setp.eq.b32", [](u32 a, u32 b) { return a == b; }),
     op("setp.ne.s32 setp.ne.u32 setp.ne.b32", [](u32 a, u32 b) { return a != b; }),
-    op("setp.eq.s16", [](u32 a, u32 b) { return low_half(a ^ b) == 0; }),
-    op("setp.ne.s16", [](u32 a, u32 b) { return low_half(a ^ b) != 0; }),
+    op("setp.eq.s16 setp.eq.b16", [](u32 a, u32 b) { return low_half(a ^ b) == 0; }),
+    op("setp.ne.s16 setp.ne.b16", [](u32 a, u32 b) { return low_half(a ^ b) != 0; }),
     op("setp.lt.s32", [](s32 a, s32 b) { return a < b; }),
     op("setp.le.s32", [](s32 a, s32 b) { return a <= b; }),
     op("setp.gt.s32", [](s32 a, s32 b) { return a > b; }),
@@ -226,6 +239,8 @@ constexpr vector_operation vector_operations[] = {
     op("setp.eq.s64 setp.eq.u64 setp.eq.b64", [](u64 a, u64 b) { return a == b; }),
     op("setp.ne.s64 setp.ne.u64 setp.ne.b64", [](u64 a, u64 b) { return a != b; }),
     op("setp.lt.s64", [](s64 a, s64 b) { return a < b; }),
+    op("setp.le.s64", [](s64 a, s64 b) { return a <= b; }),
+    op("setp.gt.s64", [](s64 a, s64 b) { return a > b; }),
     op("setp.ge.s64", [](s64 a, s64 b) { return a >= b; }),
     op("setp.lt.u64", [](u64 a, u64 b) { return a < b; }),
     op("setp.ge.u64", [](u64 a, u64 b) { return a >= b; }),
@@ -235,6 +250,8 @@ constexpr vector_operation vector_operations[] = {
     op("setp.le.f32", [](float a, float b) { return a <= b; }),
     op("setp.gt.f32", [](float a, float b) { return a > b; }),
     op("setp.ge.f32", [](float a, float b) { return a >= b; }),
+    op("setp.nan.f32", [](float a, float b) { return std::isunordered(a, b); }),
+    op("setp.eq.ftz.f32", [](float a, float b) { return flushed(a) == flushed(b); }),
     op("setp.leu.f32", [](float a, float b) { return !(a > b); }),
     op("setp.geu.f32", [](float a, float b) { return !(a < b); }),
 
@@ -242,6 +259,7 @@ constexpr vector_operation vector_operations[] = {
     op("sub.f32 sub.rn.f32", [](float a, float b) { return a - b; }),
     op("mul.f32 mul.rn.f32", [](float a, float b) { return a * b; }),
     op("fma.rn.f32", [](float a, float b, float c) { return std::fma(a, b, c); }),
+    op("fma.rm.f32", [](float a, float b, float c) { return fma_rounded_down(a, b, c); }),
     op("div.rn.f32 div.full.f32", [](float a, float b) { return a / b; }),
     op("rcp.rn.f32", [](float a) { return 1 / a; }),
     op("sqrt.rn.f32", [](float a) { return std::sqrt(a); }),
@@ -249,6 +267,7 @@ constexpr vector_operation vector_operations[] = {
     op("abs.f32", [](u32 a) { return a & 0x7fffffff; }),
     op("min.f32", [](float a, float b) { return extreme(a, b, false); }),
     op("max.f32", [](float a, float b) { return extreme(a, b, true); }),
+    op("max.ftz.f32", [](float a, float b) { return extreme(flushed(a), flushed(b), true); }),
     op("add.ftz.f32", [](float a, float b) { return flushed(flushed(a) + flushed(b)); }),
     op("sub.ftz.f32", [](float a, float b) { return flushed(flushed(a) - flushed(b)); }),
     op("mul.ftz.f32", [](float a, float b) { return flushed(flushed(a) * flushed(b)); }),
@@ -269,7 +288,16 @@ constexpr vector_operation vector_operations[] = {
     op("cvt.rn.bf16x2.f32", [](float a, float b) { return to_bfloat(a) << 16 | to_bfloat(b); }),
     op("cvt.f32.f16", [](u32 a) { return from_half(a); }),
     op("cvt.rn.f16.f32", [](float a) { return to_half(a); }),
+    op("cvt.rn.f16x2.f32", [](float a, float b) { return to_half(a) << 16 | to_half(b); }),
 };
+
+std::multimap<std::string_view, const vector_operation*> index_by_name() {
+  std::multimap<std::string_view, const vector_operation*> index;
+  for (const vector_operation& row : vector_operations) {
+    for (std::string_view names = row.names; !names.empty();) index.emplace(next_word(names, ' '), &row);
+  }
+  return index;
+}
 
 vector_level best_vector_level() {
 #if defined(__x86_64__)
@@ -300,11 +328,13 @@ vector_level chosen_vector_level() {
 
 handler find_vector_operation(std::string_view name, const instruction& step, vector_level level) {
   if (level == vector_level::scalar) return nullptr;
-  for (const vector_operation& candidate : vector_operations) {
+  static const auto& by_name = *new auto(index_by_name());  // kernels may be decoded while the process exits
+  for (auto [next, end] = by_name.equal_range(name); next != end; ++next) {
+    const vector_operation& candidate = *next->second;
     bool fits = candidate.count == step.count;
     for (std::size_t i = 0; fits && i < step.count; ++i)
       fits = candidate.operands[i] == step.operands[i].held;
-    if (fits && listed(candidate.names, name)) return candidate.by_level[static_cast<std::size_t>(level) - 1];
+    if (fits) return candidate.by_level[static_cast<std::size_t>(level) - 1];
   }
   return nullptr;
 }

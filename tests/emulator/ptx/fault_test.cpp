@@ -56,6 +56,7 @@ TEST(fault, follows_a_bad_access) {
       {misaligned_address, "16-byte write", "st.global.v4.u32 [%data+8], {0, 0, 0, 0};"},
       {misaligned_address, "thread (1,0,0)", "mad.wide.u32 %d0, %r7, 2, %data; ld.u32 %r0, [%d0];"},
       {misaligned_address, "shared", "atom.shared.exch.b32 %r0, [s+1], 0;", shared},
+      {misaligned_address, "16-byte read of shared", "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [s+8];", shared},
       {misaligned_address, "global", "cp.async.ca.shared.global [s], [%data+4], 8;", shared},
   });
 }
@@ -65,6 +66,7 @@ TEST(fault, follows_a_trap_or_a_deadlock) {
       {trap, "kernel k, block (0,0,0), thread (33,0,0), PTX line 8", "setp.eq.u32 %p0, %r7, 33; @%p0 trap;"},
       {trap, "deadlock", "shr.u32 %r0, %r7, 5; bar.sync %r0;"},
       {trap, "deadlock", "setp.eq.u32 %p0, %r7, 0; @%p0 bar.sync 0; @!%p0 bar.warp.sync -1;"},
+      {trap, "all 32 threads", "setp.eq.u32 %p0, %r7, 3; @%p0 exit; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r7;"},
       {trap, "no barrier 16", "bar.sync 16;"},
       {trap, "not in its own member mask", "shfl.sync.idx.b32 %r0, %r7, 0, 31, 0xffff;"},
   });
@@ -77,8 +79,8 @@ TEST(fault, names_what_is_not_implemented) {
       {kind, "frobnicate", "ret; frobnicate;"},
       {kind, "the modifier .twice", "add.twice.s32 %r0, %r1, %r2;"},
       {kind, "add.u8", "add.u8 %h0, %h1, %h2;"},
-      {kind, "mma.sync",
-       "mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r0, %r1}, {%r2, %r3}, {%r4}, {%r0, %r1};"},
+      {kind, "mma.sync.aligned.m8n8k4",
+       "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%d0, %d1}, {%d2}, {%d3}, {%d0, %d1};"},
       {kind, "tex.1d", "tex.1d.v4.s32.s32 {%r0, %r1, %r2, %r3}, [%d0, {%r4}];"},
       {kind, "barrier.cluster.arrive", "barrier.cluster.arrive;"},
       {kind, "ld.shared::cluster", "ld.shared::cluster.u32 %r0, [%r1];"},
@@ -86,8 +88,10 @@ TEST(fault, names_what_is_not_implemented) {
       {kind, "recursive", "call f;", ".func f() { call f; }"},
       {kind, "external function f", "call f;", ".extern .func f();"},
       {kind, "through a pointer", "shape: .callprototype _ (); call %d0, (), shape;"},
-      {kind, ".texref", "", ".global .texref image;"},
-      {kind, "short rows", "", ".global .u32 g[2][2] = {{1}, {2}};"},
+      {kind, "image, which is declared with .texref", "mov.u64 %d0, image;", ".global .texref image;"},
+      {kind, ".b128", ".reg .b128 %q; mov.b64 %d0, %q;"},
+      {kind, "inside a function", ".global .u32 g; ld.u32 %r0, [g];"},
+      {kind, "short rows", "ld.u32 %r0, [g];", ".global .u32 g[2][2] = {{1}, {2}};"},
   });
 }
 
@@ -127,8 +131,20 @@ TEST(fault, says_what_is_malformed) {
 }
 
 TEST(fault, in_one_kernel_spares_the_others) {
-  machine gpu(kernel_text("st.u32 [%data], 7;", ".entry broken() { frobnicate; }"));
+  machine gpu(kernel_text("st.u32 [%data], 7;", ".global .texref image; .entry broken() { .reg .b128 %q; frobnicate; }"));
   EXPECT_EQ(fault_of([&] { gpu.run("broken", {}); }).kind(), unsupported_instruction);
+  const auto word = gpu.allocate<int>(1);
+  gpu.run("k", {}, word.data());
+  EXPECT_EQ(word[0], 7);
+}
+
+TEST(fault, in_a_long_text_waits_for_the_launch_and_keeps_its_line) {
+  const std::string padding = ".func pad() { // }\n .pragma \"}\"; /* { */" + std::string(100000, '\n') + "}";
+  machine gpu(kernel_text(".shared .u32 s[3]; st.u32 [s], 7; ld.u32 %r0, [s]; st.u32 [%data], %r0;",
+                          padding + ".entry broken() { 12; }"));
+  for (int attempt = 0; attempt < 2; ++attempt)
+    EXPECT_THAT(fault_of([&] { gpu.run("broken", {}); }).what(), HasSubstr("line 100005: expected a name"));
+  EXPECT_EQ(std::size_t{gpu.kernel("k").static_shared_bytes}, 12U);
   const auto word = gpu.allocate<int>(1);
   gpu.run("k", {}, word.data());
   EXPECT_EQ(word[0], 7);
