@@ -1,3 +1,4 @@
 add_subdirectory(ptx)
 add_subdirectory(driver)
 add_subdirectory(nccl)
+add_subdirectory(cublas)
