@@ -9,6 +9,7 @@ add_library(
   calls.cpp
   capture.cpp
   context.cpp
+  cubin.cpp
   device.cpp
   errors.cpp
   exports.cpp
@@ -27,6 +28,7 @@ add_library(
   physical_memory.cpp
   settings.cpp
   stream.cpp
+  substitutes.cpp
   transfer.cpp
   virtual_memory.cpp)
 target_link_libraries(medusa_emulator PRIVATE medusa_ptx medusa_emulator_api medusa::cuda_headers medusa::fmt

@@ -14,6 +14,7 @@
 #include "emulator/driver/errors.hpp"
 #include "emulator/driver/physical_memory.hpp"
 #include "emulator/driver/settings.hpp"
+#include "emulator/driver/substitutes.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -22,9 +23,10 @@ constexpr std::string_view wrapper_magic = "\xb1\x43\x62\x46";
 constexpr std::string_view fatbin_magic = "\x50\xed\x55\xba";
 constexpr std::string_view elf_magic = "\177ELF";
 constexpr std::uint16_t ptx_kind = 1;
+constexpr std::uint16_t cubin_kind = 2;
 constexpr std::uint64_t lz4_flag = 0x2000;
 constexpr std::uint64_t zstd_flag = 0x8000;
-constexpr std::uint64_t largest_ptx = 1 << 30;
+constexpr std::uint64_t largest_entry = 1 << 30;
 
 struct fatbin_wrapper {
   std::uint32_t magic;
@@ -74,7 +76,7 @@ std::string unpack(const entry_header& entry, const char* payload) {
   if ((entry.flags & (lz4_flag | zstd_flag)) == 0) {
     text.assign(payload, entry.payload_bytes);
   } else {
-    require_whole(entry.compressed_bytes <= entry.payload_bytes && entry.uncompressed_bytes <= largest_ptx);
+    require_whole(entry.compressed_bytes <= entry.payload_bytes && entry.uncompressed_bytes <= largest_entry);
     text.resize(entry.uncompressed_bytes);
     if ((entry.flags & zstd_flag) != 0) {
       require_whole(
@@ -84,12 +86,18 @@ std::string unpack(const entry_header& entry, const char* payload) {
                                         static_cast<int>(text.size())) >= 0);
     }
   }
-  text.resize(std::strlen(text.c_str()));
+  if (entry.kind == ptx_kind) text.resize(std::strlen(text.c_str()));
   return text;
 }
 
-// The newest PTX that is not newer than the device.
-std::optional<std::string> ptx_in_fatbin(const char* fatbin) {
+// PTX runs on any later device, and machine code on later ones of its major version.
+bool suits_device(std::uint16_t kind, unsigned architecture) {
+  const auto device = static_cast<unsigned>(settings().architecture);
+  return architecture <= device && (kind == ptx_kind || architecture / 10 == device / 10);
+}
+
+// The newest entry of that kind which suits the device.
+std::optional<std::string> newest_in_fatbin(const char* fatbin, std::uint16_t kind) {
   require_whole(fatbin != nullptr && starts_with(fatbin, fatbin_magic));
   const auto header = read<fatbin_header>(fatbin);
   require_whole(header.header_bytes >= sizeof header);
@@ -101,8 +109,8 @@ std::optional<std::string> ptx_in_fatbin(const char* fatbin) {
     require_whole(entry.header_bytes >= sizeof entry && entry.header_bytes <= rest.size());
     rest.remove_prefix(entry.header_bytes);
     require_whole(entry.payload_bytes <= rest.size());
-    if (entry.kind == ptx_kind && entry.architecture >= best.architecture &&
-        entry.architecture <= static_cast<unsigned>(settings().architecture)) {
+    if (entry.kind == kind && entry.architecture >= best.architecture &&
+        suits_device(kind, entry.architecture)) {
       best = entry;
       best_payload = rest.data();
     }
@@ -111,39 +119,54 @@ std::optional<std::string> ptx_in_fatbin(const char* fatbin) {
   return best_payload != nullptr ? std::optional(unpack(best, best_payload)) : std::nullopt;
 }
 
-std::optional<std::string> ptx_in_wrapper(const fatbin_wrapper& wrapper) {
-  if (auto text = ptx_in_fatbin(wrapper.fatbin)) return text;
-  if (wrapper.version != 2 || wrapper.relocatable == nullptr) return std::nullopt;
+[[noreturn]] void refuse(const std::string& detail) {
+  fail_aloud(CUDA_ERROR_NO_BINARY_FOR_GPU,
+             fmt::format("the image has no PTX for compute_{} or earlier, and machine code is not emulated. "
+                         "Compile with -gencode arch=compute_80,code=compute_80. {}",
+                         settings().architecture, detail));
+}
+
+std::string ptx_for_cubin(std::string_view image) {
+  cubin code = read_cubin(image);
+  const std::string contents =
+      fmt::format("It has {} kernels for sm_{}{}{}", code.kernels.size(), code.architecture,
+                  code.kernels.empty() ? "" : ", such as ", code.kernels.empty() ? "" : code.kernels[0]);
+  if (!suits_device(cubin_kind, code.architecture)) refuse(contents + ", which this device would not run.");
+  if (!code.ptx.empty()) return std::move(code.ptx);
+  if (auto text = substitute_ptx(code)) return std::move(*text);
+  refuse(contents + "; MEDUSA_EMULATOR_PTX_DIRECTORY can name a folder with their PTX.");
+}
+
+std::string ptx_for_fatbin(const char* fatbin, const char* const* relocatable = nullptr) {
+  if (auto text = newest_in_fatbin(fatbin, ptx_kind)) return std::move(*text);
   std::vector<std::string> parts;
-  for (const char* const* next = wrapper.relocatable; *next != nullptr; ++next) {
-    if (auto text = ptx_in_fatbin(*next)) parts.push_back(std::move(*text));
+  for (; relocatable != nullptr && *relocatable != nullptr; ++relocatable) {
+    if (auto text = newest_in_fatbin(*relocatable, ptx_kind)) parts.push_back(std::move(*text));
   }
-  return parts.empty() ? std::nullopt : std::optional(link_ptx(parts));
+  if (!parts.empty()) return link_ptx(parts);
+  if (const auto code = newest_in_fatbin(fatbin, cubin_kind)) return ptx_for_cubin(*code);
+  refuse("It has no machine code for this device either.");
 }
 
 }  // namespace
 
 std::string extract_ptx(const void* image) {
   const char* bytes = &given(static_cast<const char*>(image));
-  std::optional<std::string> text;
   if (starts_with(bytes, wrapper_magic)) {
-    text = ptx_in_wrapper(read<fatbin_wrapper>(bytes));
-  } else if (starts_with(bytes, fatbin_magic)) {
-    text = ptx_in_fatbin(bytes);
-  } else if (!starts_with(bytes, elf_magic)) {
-    text = bytes;
-    require(text->find(".version") != std::string::npos, "the image is not a fatbin, a cubin or PTX",
-            CUDA_ERROR_INVALID_IMAGE);
+    const auto wrapper = read<fatbin_wrapper>(bytes);
+    return ptx_for_fatbin(wrapper.fatbin, wrapper.version == 2 ? wrapper.relocatable : nullptr);
   }
-  if (text) return std::move(*text);
-  fail_aloud(CUDA_ERROR_NO_BINARY_FOR_GPU,
-             fmt::format("the image has no PTX for compute_{} or earlier, and machine code is not emulated. "
-                         "Compile with -gencode arch=compute_80,code=compute_80.",
-                         settings().architecture));
+  if (starts_with(bytes, fatbin_magic)) return ptx_for_fatbin(bytes);
+  if (starts_with(bytes, elf_magic)) return ptx_for_cubin({bytes, largest_entry});
+  std::string text = bytes;
+  require(text.find(".version") != std::string::npos, "the image is not a fatbin, a cubin or PTX",
+          CUDA_ERROR_INVALID_IMAGE);
+  return text;
 }
 
 std::string extract_ptx(const std::string& image) {
   require(!image.starts_with(wrapper_magic), "a fatbin wrapper holds pointers", CUDA_ERROR_INVALID_IMAGE);
+  if (image.starts_with(elf_magic)) return ptx_for_cubin(image);
   if (image.starts_with(fatbin_magic)) {
     require_whole(image.size() >= sizeof(fatbin_header));
     const auto header = read<fatbin_header>(image.data());

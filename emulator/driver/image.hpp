@@ -6,7 +6,8 @@
 
 namespace medusa::emulator {
 
-// The PTX that this device would compile from a fatbin wrapper, a fatbin or PTX text.
+// The PTX that this device would compile from a fatbin wrapper, a fatbin or PTX text, or else the
+// PTX that stands in for the machine code that it would run.
 [[nodiscard]] std::string extract_ptx(const void* image);
 
 // The same from bytes whose size is known.

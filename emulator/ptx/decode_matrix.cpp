@@ -122,9 +122,11 @@ std::vector<value> temporaries(decoder& d, std::size_t count) {
 std::vector<value> widened_halves(decoder& d, const std::vector<value>& pairs) {
   std::vector<value> values = temporaries(d, 2 * pairs.size());
   for (std::size_t i = 0; i < values.size(); ++i) {
-    d.compute("", [](const modifiers&, const u64* x) -> u64 {
-      return std::bit_cast<u32>(from_half(static_cast<u32>(x[0] >> x[1])));
-    }, values[i], {pairs[i / 2], d.literal(16 * (i % 2), type::u32)});
+    d.compute("",
+              [](const modifiers&, const u64* x) -> u64 {
+                return std::bit_cast<u32>(from_half(static_cast<u32>(x[0] >> x[1])));
+              },
+              values[i], {pairs[i / 2], d.literal(16 * (i % 2), type::u32)});
   }
   return values;
 }

@@ -213,6 +213,11 @@ bool decoder::decode_flow() {
     jump(flow::exit, 0, {});
   } else if (name_ == "trap" || name_ == "brkpt") {
     emit(run_trap, {}, {});
+  } else if (name_ == "machine_code") {  // the driver's body for a kernel whose PTX it lacks
+    throw fault(
+        fault_kind::unsupported_instruction,
+        fmt::format("kernel {} has only machine code, and no file in MEDUSA_EMULATOR_PTX_DIRECTORY has it",
+                    out_.name));
   } else {
     return false;
   }

@@ -194,7 +194,8 @@ struct move_matrices {
     access at;
     locate<row_bytes>(step, w, static_cast<u32>(low_bits(rows)), Writes, at);
     for (unsigned row = 0; row < rows; ++row) {
-      std::byte* const held = w.lanes_of<std::byte>(step.operands[row / 8]) + std::size_t{row % 8} * row_bytes;
+      std::byte* const held =
+          w.lanes_of<std::byte>(step.operands[row / 8]) + std::size_t{row % 8} * row_bytes;
       void* const host = at.host(row, row_bytes);
       std::memcpy(Writes ? host : held, Writes ? held : host, row_bytes);
     }
@@ -212,7 +213,9 @@ handler find_by_size(unsigned element_bytes, unsigned count, vector_level level)
   switch (element_bytes) {
     case 1: return find_by_count<Operation, u8>(count, level);
     case 2: return find_by_count<Operation, u16>(count, level);
-    case 4: return count == 8 ? compiled_for<Operation<u32, 8>>(level) : find_by_count<Operation, u32>(count, level);
+    case 4:
+      return count == 8 ? compiled_for<Operation<u32, 8>>(level)
+                        : find_by_count<Operation, u32>(count, level);
     default: return find_by_count<Operation, u64>(count, level);
   }
 }

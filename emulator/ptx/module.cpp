@@ -64,7 +64,8 @@ kernel_info describe(const function& entry) {
 kernel_layout lay_out(syntax& source, function& entry) {
   kernel_layout layout{&entry};
   u64 parameter_bytes = 0;
-  for (const declaration* declared : entry.parameters) layout.offsets[declared] = place(*declared, parameter_bytes);
+  for (const declaration* declared : entry.parameters)
+    layout.offsets[declared] = place(*declared, parameter_bytes);
   u64 dynamic_alignment = 1;
   for (const declaration* used : variables_used(source, entry)) {
     if (used->where == space::local) place(*used, layout.local_bytes);
@@ -144,7 +145,8 @@ class parsed_module final : public module {
   };
 
   void add_variable(const syntax& unit, const declaration& variable) {
-    for (const initial_address& element : variable.initial_addresses) check_initial(unit, variable, element.name);
+    for (const initial_address& element : variable.initial_addresses)
+      check_initial(unit, variable, element.name);
     variables_.push_back({std::string(variable.name), variable.size, variable.alignment,
                           variable.where == space::constant, variable.managed});
     declarations_.emplace_back(&unit, &variable);

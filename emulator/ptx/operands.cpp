@@ -53,7 +53,8 @@ const operand& decoder::at(std::size_t index) {
 
 std::span<const operand> decoder::elements_at(std::size_t index, unsigned count) {
   const operand& written = at(index);
-  const auto elements = written.shape == operand::form::vector ? std::span(written.items) : std::span(&written, 1);
+  const auto elements =
+      written.shape == operand::form::vector ? std::span(written.items) : std::span(&written, 1);
   if (elements.size() != count) invalid("the vector has the wrong number of elements");
   return elements;
 }

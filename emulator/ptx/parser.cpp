@@ -185,7 +185,8 @@ class parser {
       const operand number = read_number();
       if (!in_.accept("(")) {
         const std::optional<u64> bits = literal_bits(number, variable.element);
-        if (!bits) throw_invalid(in_.line(), fmt::format("the initialiser of {} has the wrong type", variable.name));
+        if (!bits)
+          throw_invalid(in_.line(), fmt::format("the initialiser of {} has the wrong type", variable.name));
         std::memcpy(&variable.initial_bytes[position], &*bits, bytes_of(variable.element));
         return;
       }

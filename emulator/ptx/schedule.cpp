@@ -77,7 +77,8 @@ u32 satisfied_lanes(const warp& w, const instruction& step, u32 lanes, u32 prese
 
 void warp::require_all(const instruction& step, u32 lanes) const {
   if (lanes == all_lanes) return;
-  owner->fail(fault_kind::trap, step, *this, first_lane(lanes), "a matrix instruction needs all 32 threads of its warp");
+  owner->fail(fault_kind::trap, step, *this, first_lane(lanes),
+              "a matrix instruction needs all 32 threads of its warp");
 }
 
 void warp::note_poll(u64 digest) {

@@ -39,7 +39,7 @@ struct declaration {
   u64 register_count = 0;  // the 12 of %r<12>
   bool external = false;
   bool managed = false;
-  std::size_t variable = 0;  // index into module::variables(), for global and constant ones
+  std::size_t variable = 0;      // index into module::variables(), for global and constant ones
   std::string_view unsupported;  // what is not implemented about it, which fails the kernels that name it
   std::vector<std::byte> initial_bytes;
   std::vector<initial_address> initial_addresses;

@@ -209,8 +209,12 @@ constexpr vector_operation vector_operations[] = {
     op("shr.u32 shr.b32", [](u32 a, u32 b) { return a >> (b & 31) & -u32{b < 32}; }),
     op("shr.s32", [](s32 a, u32 b) { return a >> (b < 31 ? b : 31); }),
     op("shr.u16 shr.b16", [](u32 a, u32 b) { return (a & 0xffff) >> (b & 31) & -u32{b < 32}; }),
-    op("bfe.u32", [](u32 a, u32 start, u32 length) { return a >> (start & 31) & field(0, length) & -u32{(start & 0xff) < 32}; }),
-    op("bfi.b32", [](u32 a, u32 b, u32 start, u32 length) { return b ^ ((b ^ a << (start & 31)) & field(start, length)); }),
+    op("bfe.u32",
+       [](u32 a, u32 start, u32 length) {
+         return a >> (start & 31) & field(0, length) & -u32{(start & 0xff) < 32};
+       }),
+    op("bfi.b32", [](u32 a, u32 b, u32 start,
+                     u32 length) { return b ^ ((b ^ a << (start & 31)) & field(start, length)); }),
     op("prmt.b32", [](u32 a, u32 b, u32 c) { return permute(a, b, c); }),
 
     op("add.s64 add.u64", [](u64 a, u64 b) { return a + b; }),

@@ -7,6 +7,9 @@
 
 #include "tests/contract/fixture.hpp"
 
+extern "C" const unsigned char bare_cubin[], lineinfo_cubin[];
+extern "C" const std::size_t bare_cubin_size, lineinfo_cubin_size;
+
 namespace medusa::testing {
 namespace {
 
@@ -28,8 +31,12 @@ void put(std::string& bytes, std::size_t offset, T value) {
   std::memcpy(bytes.data() + offset, &value, sizeof value);
 }
 
-// One PTX entry for compute_80, compressed as nvcc 12 does it.
+std::string bare() { return {reinterpret_cast<const char*>(bare_cubin), bare_cubin_size}; }
+std::string with_lines() { return {reinterpret_cast<const char*>(lineinfo_cubin), lineinfo_cubin_size}; }
+
+// One entry, of PTX for compute_80 or a cubin for sm_90, compressed as nvcc 12 does it.
 std::string lz4_fatbin(const std::string& text) {
+  const bool is_cubin = text.starts_with("\177ELF");
   constexpr std::size_t entry = 16;
   constexpr std::size_t payload = entry + 64;
   std::string image(payload + LZ4_compressBound(static_cast<int>(text.size())), '\0');
@@ -37,10 +44,10 @@ std::string lz4_fatbin(const std::string& text) {
                                           static_cast<int>(image.size() - payload));
   put<std::uint64_t>(image, 0, 0x0010'0001'ba55ed50);
   put<std::uint64_t>(image, 8, image.size() - entry);
-  put<std::uint64_t>(image, entry, 0x00000040'0101'0001);
+  put<std::uint64_t>(image, entry, 0x00000040'0101'0001 + (is_cubin ? 1 : 0));
   put<std::uint64_t>(image, entry + 8, image.size() - payload);
   put<std::int32_t>(image, entry + 16, packed);
-  put<std::uint32_t>(image, entry + 28, 80);
+  put<std::uint32_t>(image, entry + 28, is_cubin ? 90 : 80);
   put<std::uint64_t>(image, entry + 40, 0x2011);
   put<std::uint64_t>(image, entry + 56, text.size());
   return image;
@@ -50,10 +57,9 @@ class Images : public driver_test {
  protected:
   CUresult load(const std::string& image) {
     write_file(folder_ / "image", image);
-    CUmodule loaded = nullptr;
     const CUresult status = cuModuleLoad(&loaded, (folder_ / "image").c_str());
     if (status != CUDA_SUCCESS) return status;
-    at_end([=] { cuModuleUnload(loaded); });
+    at_end([doomed = loaded] { cuModuleUnload(doomed); });
     return cuModuleGetFunction(&store, loaded, "store");
   }
 
@@ -76,6 +82,14 @@ class Images : public driver_test {
     OK(launch(store, word, 0));
     return read(word);
   }
+
+  // Only for a test that has its own process.
+  void substitute(const std::string& name, const std::string& text) {
+    write_file(folder_ / name, text);
+    setenv("MEDUSA_EMULATOR_PTX_DIRECTORY", (folder_ / "").c_str(), 1);
+  }
+
+  CUmodule loaded = nullptr;
 
  private:
   temporary_folder folder_;
@@ -123,9 +137,72 @@ TEST_F(Images, APreservedLibraryIsReadAtFirstUse) {
 }
 
 TEST_F(Images, MachineCodeIsRefusedWithTheRemedy) {
-  ::testing::internal::CaptureStderr();
-  EXPECT_EQ(load("\177ELF" + std::string(60, '\0')), CUDA_ERROR_NO_BINARY_FOR_GPU);
-  EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("code=compute_80"));
+  for (const std::string& image : {bare(), lz4_fatbin(bare())}) {
+    ::testing::internal::CaptureStderr();
+    EXPECT_EQ(load(image), CUDA_ERROR_NO_BINARY_FOR_GPU);
+    EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+                ::testing::ContainsRegex("code=compute_80.*2 kernels for sm_90, such as .*(store|hidden)"));
+  }
+}
+
+TEST_F(Images, ACubinRunsFromThePtxInItsLineInformation) {
+  for (const std::string& image : {with_lines(), lz4_fatbin(with_lines())}) {
+    OK(load(image));
+    EXPECT_EQ(stored(), 125U);
+  }
+  OK(cuModuleLoadData(&loaded, lineinfo_cubin));
+  OK(cuModuleUnload(loaded));
+}
+
+TEST_F(Images, ACubinWhosePtxLacksAKernelIsRefused) {
+  std::string image = with_lines();
+  image.replace(image.find(".entry store"), 12, ".entry other");
+  EXPECT_EQ(load(image), CUDA_ERROR_NO_BINARY_FOR_GPU);
+}
+
+TEST_F(Images, ACubinForAnotherMajorVersionIsRefused) {
+  IN_OWN_PROCESS({"MEDUSA_EMULATOR_COMPUTE_CAPABILITY", "12.0"});
+  EXPECT_EQ(load(with_lines()), CUDA_ERROR_NO_BINARY_FOR_GPU);
+}
+
+TEST_F(Images, ATruncatedCubinIsRefused) {
+  const std::string image = with_lines();
+  for (std::size_t size = 4; size < image.size() / 2; size += 97)
+    EXPECT_EQ(load(image.substr(0, size)), CUDA_ERROR_INVALID_IMAGE) << size;
+}
+
+TEST_F(Images, AFolderOfPtxStandsInForMachineCode) {
+  IN_OWN_PROCESS();
+  const auto file = [](const std::string& kernel, const std::string& number) {
+    std::string text = storing("ld.global.u32 %r1, [number];");
+    return header + ".global .u32 number = " + number + ";\n" + text.replace(text.find("store"), 5, kernel);
+  };
+  substitute("a.ptx", file("store", "5"));
+  substitute("b.ptx", file("_ZN17_GLOBAL__N__other6hiddenEPjj", "6"));
+  substitute("unrelated.ptx", header + ".entry unrelated() { 12; }");
+  OK(load(lz4_fatbin(bare())));
+  EXPECT_EQ(stored(), 5U);
+
+  const std::string image = bare();
+  const std::string hidden = image.c_str() + image.find("_ZN");
+  OK(cuModuleGetFunction(&store, loaded, hidden.c_str()));
+  EXPECT_EQ(stored(), 6U);
+
+  setenv("MEDUSA_EMULATOR_PTX_DIRECTORY", "/no/such/folder", 1);
+  EXPECT_EQ(load(bare()), CUDA_ERROR_FILE_NOT_FOUND);
+}
+
+TEST_F(Images, AKernelThatTheFolderLacksFaultsAndIsNamed) {
+  if (!is_child()) {
+    const outcome result = run_child();
+    EXPECT_EQ(result.status, 0) << result;
+    EXPECT_THAT(result.err, HasSubstr("kernel store has only machine code"));
+    return;
+  }
+  substitute("empty.ptx", header);
+  OK(load(bare()));
+  OK(launch(store, word, 0));
+  EXPECT_EQ(cuStreamSynchronize(stream), CUDA_ERROR_ILLEGAL_INSTRUCTION);
 }
 
 TEST_F(Images, CodeForANewerDeviceIsRefused) {

@@ -56,7 +56,8 @@ TEST(fault, follows_a_bad_access) {
       {misaligned_address, "16-byte write", "st.global.v4.u32 [%data+8], {0, 0, 0, 0};"},
       {misaligned_address, "thread (1,0,0)", "mad.wide.u32 %d0, %r7, 2, %data; ld.u32 %r0, [%d0];"},
       {misaligned_address, "shared", "atom.shared.exch.b32 %r0, [s+1], 0;", shared},
-      {misaligned_address, "16-byte read of shared", "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [s+8];", shared},
+      {misaligned_address, "16-byte read of shared", "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [s+8];",
+       shared},
       {misaligned_address, "global", "cp.async.ca.shared.global [s], [%data+4], 8;", shared},
   });
 }
@@ -66,7 +67,8 @@ TEST(fault, follows_a_trap_or_a_deadlock) {
       {trap, "kernel k, block (0,0,0), thread (33,0,0), PTX line 8", "setp.eq.u32 %p0, %r7, 33; @%p0 trap;"},
       {trap, "deadlock", "shr.u32 %r0, %r7, 5; bar.sync %r0;"},
       {trap, "deadlock", "setp.eq.u32 %p0, %r7, 0; @%p0 bar.sync 0; @!%p0 bar.warp.sync -1;"},
-      {trap, "all 32 threads", "setp.eq.u32 %p0, %r7, 3; @%p0 exit; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r7;"},
+      {trap, "all 32 threads",
+       "setp.eq.u32 %p0, %r7, 3; @%p0 exit; movmatrix.sync.aligned.m8n8.trans.b16 %r0, %r7;"},
       {trap, "no barrier 16", "bar.sync 16;"},
       {trap, "not in its own member mask", "shfl.sync.idx.b32 %r0, %r7, 0, 31, 0xffff;"},
   });
@@ -131,7 +133,8 @@ TEST(fault, says_what_is_malformed) {
 }
 
 TEST(fault, in_one_kernel_spares_the_others) {
-  machine gpu(kernel_text("st.u32 [%data], 7;", ".global .texref image; .entry broken() { .reg .b128 %q; frobnicate; }"));
+  machine gpu(kernel_text("st.u32 [%data], 7;",
+                          ".global .texref image; .entry broken() { .reg .b128 %q; frobnicate; }"));
   EXPECT_EQ(fault_of([&] { gpu.run("broken", {}); }).kind(), unsupported_instruction);
   const auto word = gpu.allocate<int>(1);
   gpu.run("k", {}, word.data());

@@ -114,7 +114,9 @@ constexpr known_value known_values[] = {
     {".shared .u32 s; st.u32 [s], 0; red.shared.add.f32 [s], %r1; ld.u32 %r0, [s]", 1, {1}},
     {"elect.sync %r5|%p0, 1", 1, {}},
     {".local .align 32 .b8 l[32]; st.local.v8.u32 [l], {0, 1, 2, 3, 4, %r1, 6, 7};"
-     "ld.local.v8.b32 {_, _, _, _, _, %r5, _, %r6}, [l]; add.u32 %r0, %r5, %r6", 107, {100}},
+     "ld.local.v8.b32 {_, _, _, _, _, %r5, _, %r6}, [l]; add.u32 %r0, %r5, %r6",
+     107,
+     {100}},
     {"isspacep.shared %p0, %data", 0, {}},
     {"isspacep.global %p0, %data", 1, {}},
 };
@@ -135,7 +137,8 @@ constexpr std::pair<const char*, const char*> vector_forms[] = {
      "setp.eq.s32 setp.ne.s32 setp.lt.s32 setp.le.s32 setp.gt.s32 setp.ge.s32 setp.lt.u32 setp.le.u32 "
      "setp.gt.u32 setp.ge.u32 setp.eq.f32 setp.neu.f32 setp.lt.f32 setp.le.f32 setp.gt.f32 setp.ge.f32 "
      "setp.leu.f32 setp.geu.f32 setp.nan.f32 setp.eq.ftz.f32"},
-    {"%p0, %d1, %d2", "setp.eq.s64 setp.ne.s64 setp.lt.s64 setp.le.s64 setp.gt.s64 setp.ge.s64 setp.lt.u64 setp.ge.u64"},
+    {"%p0, %d1, %d2",
+     "setp.eq.s64 setp.ne.s64 setp.lt.s64 setp.le.s64 setp.gt.s64 setp.ge.s64 setp.lt.u64 setp.ge.u64"},
     {"%h0, %r1", "cvt.u16.u32 cvt.rn.bf16.f32 cvt.rn.f16.f32"},
     {"%h0, %h1, %h2", "add.s16 sub.s16 mul.lo.s16 and.b16 or.b16 xor.b16"},
     {"%h0, %h1, %r2", "shl.b16 shr.u16"},
@@ -149,7 +152,7 @@ constexpr std::pair<const char*, const char*> vector_forms[] = {
      "add.s32 sub.s32 mul.lo.s32 mul.hi.s32 mul.hi.u32 div.s32 div.u32 rem.s32 rem.u32 min.s32 max.s32 "
      "min.u32 max.u32 and.b32 or.b32 xor.b32 shl.b32 shr.u32 shr.s32 add.f32 sub.f32 mul.f32 div.rn.f32 "
      "div.full.f32 min.f32 max.f32 add.ftz.f32 sub.ftz.f32 mul.ftz.f32 cvt.rn.bf16x2.f32 "
-"cvt.rn.f16x2.f32 max.ftz.f32"},
+     "cvt.rn.f16x2.f32 max.ftz.f32"},
     {"%r0, %r0, %r1", "add.s32 mul.f32"},
     {"%r0, %r1, %r2, %r3", "mad.lo.s32 prmt.b32 fma.rn.f32 fma.rn.ftz.f32 fma.rm.f32 bfe.u32"},
     {"%r0, %r1, %r2, %r3, %r4", "bfi.b32"},

@@ -33,7 +33,8 @@ u32 encode(int number, std::string_view format) {
   const auto bits = std::bit_cast<u32>(static_cast<float>(number));
   if (format == "tf32") return bits | 0x1fff;  // the low bits do not count
   if (format == "bf16") return bits >> 16;
-  if (format == "f16" && number != 0) return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112U << 23)) >> 13;
+  if (format == "f16" && number != 0)
+    return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112U << 23)) >> 13;
   return bits;
 }
 
@@ -83,8 +84,12 @@ TEST(matrix, products_are_right_at_every_vector_level) {
   const std::string deep = "{%x0, %x1, %x2, %x3}, {%x4, %x5, %x6, %x7}, {%x8, %x9}, {%x0, %x1, %x2, %x3};";
   const std::string shallow = "{%x0, %x1, %x2, %x3}, {%x4, %x5}, {%x8}, {%x0, %x1, %x2, %x3};";
   const product forms[] = {
-      {16, "f16", "f32", deep},   {8, "f16", "f32", shallow}, {16, "bf16", "f32", deep},
-      {8, "bf16", "f32", shallow}, {8, "tf32", "f32", deep},   {4, "tf32", "f32", shallow},
+      {16, "f16", "f32", deep},
+      {8, "f16", "f32", shallow},
+      {16, "bf16", "f32", deep},
+      {8, "bf16", "f32", shallow},
+      {8, "tf32", "f32", deep},
+      {4, "tf32", "f32", shallow},
       {16, "f16", "f16", "{%x0, %x1}, {%x4, %x5, %x6, %x7}, {%x8, %x9}, {%x0, %x1};"},
   };
   for (const char* name : {"scalar", "baseline", "avx2", "avx512"}) {
@@ -128,9 +133,11 @@ TEST(matrix, fragments_move_between_registers_and_shared_memory) {
       {rows_in + "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%x12, %x13, %x14, %x15}, [%r1];", 4, 4},
       {rows_in + "ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%x12, %x13, %x14, %x15}, [%r1];", 8, 4},
       {rows_in + "setp.ge.u32 %p0, %r0, 16; @%p0 mov.u32 %r1, 9999;"
-                 "ldmatrix.sync.aligned.x2.m8n8.shared.b16 {%x12, %x13}, [%r1];", 4, 2},
+                 "ldmatrix.sync.aligned.x2.m8n8.shared.b16 {%x12, %x13}, [%r1];",
+       4, 2},
       {rows_in + "cvt.u64.u32 %d0, %r1; cvta.shared.u64 %d0, %d0;"
-                 "ldmatrix.sync.aligned.m8n8.x1.trans.b16 {%x12}, [%d0];", 8, 1},
+                 "ldmatrix.sync.aligned.m8n8.x1.trans.b16 {%x12}, [%d0];",
+       8, 1},
       {"stmatrix.sync.aligned.m8n8.x4.shared.b16 [%r1], {%x4, %x5, %x6, %x7};" + rows_out, 0, 4},
       {"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%r1], {%x8, %x9, %x10, %x11};" + rows_out, 0, 4},
       {"movmatrix.sync.aligned.m8n8.trans.b16 %x12, %x5;", 9, 1},
