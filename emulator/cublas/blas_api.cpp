@@ -26,10 +26,12 @@ cublasComputeType_t compute_in(cudaDataType type) {
 }
 
 // `rows` and `columns` are those after the operation.
-matrix matrix_of(const operand& given, cublasOperation_t operation, int rows, int columns, bool listed = false) {
+matrix matrix_of(const operand& given, cublasOperation_t operation, int rows, int columns,
+                 bool listed = false) {
   const bool transposed = transposes(operation);
   require(given.leading >= std::max(1, transposed ? columns : rows), "a leading dimension is too small");
-  return {given.address, transposed ? given.leading : 1, transposed ? 1 : given.leading, given.batch_step, listed};
+  return {given.address, transposed ? given.leading : 1, transposed ? 1 : given.leading, given.batch_step,
+          listed};
 }
 
 // With a negative step, the first element is the last in memory.
@@ -69,11 +71,12 @@ cublasStatus_t gemv(cublasHandle_t given, cublasOperation_t operation, int m, in
   return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t dot(cublasHandle_t given, int n, const void* x, int x_step, const void* y, int y_step, void* result,
-                   cudaDataType type) {
+cublasStatus_t dot(cublasHandle_t given, int n, const void* x, int x_step, const void* y, int y_step,
+                   void* result, cudaDataType type) {
   handle& state = handle::from(given);
   require(result != nullptr, "the result is null");
-  product of{.d = {.address = result}, .alpha = {.value = 1}, .rows = 1, .columns = 1, .depth = std::max(n, 0)};
+  product of{
+      .d = {.address = result}, .alpha = {.value = 1}, .rows = 1, .columns = 1, .depth = std::max(n, 0)};
   set_types(of, type, type, type, type == CUDA_R_64F ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F);
   of.a = column_of(x, of.input, n, x_step);
   std::swap(of.a.row_step, of.a.column_step);
@@ -92,37 +95,38 @@ cublasStatus_t dot(cublasHandle_t given, int n, const void* x, int x_step, const
 #define SHAPE cublasHandle_t given, cublasOperation_t on_a, cublasOperation_t on_b, int m, int n, int k
 #define GEMM(...) gemm(given, on_a, on_b, m, n, k, __VA_ARGS__)
 
-#define GEMMS(letter, plain, T, type)                                                                          \
-  cublasStatus_t plain(SHAPE, const T* alpha, const T* a, int lda, const T* b, int ldb, const T* beta, T* c,   \
-                       int ldc) try {                                                                          \
-    return GEMM(alpha, {a, type, lda}, {b, type, ldb}, beta, {c, type, ldc}, compute_in(type));                \
-  }                                                                                                            \
-  OR_REPORT                                                                                                    \
-  cublasStatus_t cublas##letter##gemmBatched(SHAPE, const T* alpha, const T* const a[], int lda,               \
-                                             const T* const b[], int ldb, const T* beta, T* const c[],         \
-                                             int ldc, int count) try {                                         \
-    return GEMM(alpha, {a, type, lda}, {b, type, ldb}, beta, {c, type, ldc}, compute_in(type), {count, true}); \
-  }                                                                                                            \
-  OR_REPORT                                                                                                    \
-  cublasStatus_t cublas##letter##gemmStridedBatched(                                                           \
-      SHAPE, const T* alpha, const T* a, int lda, long long a_step, const T* b, int ldb, long long b_step,     \
-      const T* beta, T* c, int ldc, long long c_step, int count) try {                                         \
-    return GEMM(alpha, {a, type, lda, a_step}, {b, type, ldb, b_step}, beta, {c, type, ldc, c_step},           \
-                compute_in(type), {count});                                                                    \
-  }                                                                                                            \
+#define GEMMS(letter, plain, T, type)                                                                        \
+  cublasStatus_t plain(SHAPE, const T* alpha, const T* a, int lda, const T* b, int ldb, const T* beta, T* c, \
+                       int ldc) try {                                                                        \
+    return GEMM(alpha, {a, type, lda}, {b, type, ldb}, beta, {c, type, ldc}, compute_in(type));              \
+  }                                                                                                          \
+  OR_REPORT                                                                                                  \
+  cublasStatus_t cublas##letter##gemmBatched(SHAPE, const T* alpha, const T* const a[], int lda,             \
+                                             const T* const b[], int ldb, const T* beta, T* const c[],       \
+                                             int ldc, int count) try {                                       \
+    return GEMM(alpha, {a, type, lda}, {b, type, ldb}, beta, {c, type, ldc}, compute_in(type),               \
+                {count, true});                                                                              \
+  }                                                                                                          \
+  OR_REPORT                                                                                                  \
+  cublasStatus_t cublas##letter##gemmStridedBatched(                                                         \
+      SHAPE, const T* alpha, const T* a, int lda, long long a_step, const T* b, int ldb, long long b_step,   \
+      const T* beta, T* c, int ldc, long long c_step, int count) try {                                       \
+    return GEMM(alpha, {a, type, lda, a_step}, {b, type, ldb, b_step}, beta, {c, type, ldc, c_step},         \
+                compute_in(type), {count});                                                                  \
+  }                                                                                                          \
   OR_REPORT
 
-#define VECTOR_PRODUCTS(letter, T, type)                                                                       \
-  cublasStatus_t cublas##letter##gemv(cublasHandle_t given, cublasOperation_t operation, int m, int n,         \
-                                      const T* alpha, const T* a, int lda, const T* x, int x_step,             \
-                                      const T* beta, T* y, int y_step) try {                                   \
-    return gemv(given, operation, m, n, alpha, {a, type, lda}, x, x_step, beta, y, y_step);                    \
-  }                                                                                                            \
-  OR_REPORT                                                                                                    \
-  cublasStatus_t cublas##letter##dot(cublasHandle_t given, int n, const T* x, int x_step, const T* y,          \
-                                     int y_step, T* result) try {                                              \
-    return dot(given, n, x, x_step, y, y_step, result, type);                                                  \
-  }                                                                                                            \
+#define VECTOR_PRODUCTS(letter, T, type)                                                               \
+  cublasStatus_t cublas##letter##gemv(cublasHandle_t given, cublasOperation_t operation, int m, int n, \
+                                      const T* alpha, const T* a, int lda, const T* x, int x_step,     \
+                                      const T* beta, T* y, int y_step) try {                           \
+    return gemv(given, operation, m, n, alpha, {a, type, lda}, x, x_step, beta, y, y_step);            \
+  }                                                                                                    \
+  OR_REPORT                                                                                            \
+  cublasStatus_t cublas##letter##dot(cublasHandle_t given, int n, const T* x, int x_step, const T* y,  \
+                                     int y_step, T* result) try {                                      \
+    return dot(given, n, x, x_step, y, y_step, result, type);                                          \
+  }                                                                                                    \
   OR_REPORT
 // NOLINTEND(bugprone-macro-parentheses)
 
@@ -139,34 +143,34 @@ cublasStatus_t cublasSgemmEx(SHAPE, const float* alpha, const void* a, cudaDataT
 }
 OR_REPORT
 
-cublasStatus_t cublasGemmEx(SHAPE, const void* alpha, const void* a, cudaDataType a_type, int lda, const void* b,
-                            cudaDataType b_type, int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
-                            cublasComputeType_t compute, cublasGemmAlgo_t) try {
+cublasStatus_t cublasGemmEx(SHAPE, const void* alpha, const void* a, cudaDataType a_type, int lda,
+                            const void* b, cudaDataType b_type, int ldb, const void* beta, void* c,
+                            cudaDataType c_type, int ldc, cublasComputeType_t compute, cublasGemmAlgo_t) try {
   return GEMM(alpha, {a, a_type, lda}, {b, b_type, ldb}, beta, {c, c_type, ldc}, compute);
 }
 OR_REPORT
 
-cublasStatus_t cublasGemmBatchedEx(SHAPE, const void* alpha, const void* const a[], cudaDataType a_type, int lda,
-                                   const void* const b[], cudaDataType b_type, int ldb, const void* beta,
-                                   void* const c[], cudaDataType c_type, int ldc, int count,
+cublasStatus_t cublasGemmBatchedEx(SHAPE, const void* alpha, const void* const a[], cudaDataType a_type,
+                                   int lda, const void* const b[], cudaDataType b_type, int ldb,
+                                   const void* beta, void* const c[], cudaDataType c_type, int ldc, int count,
                                    cublasComputeType_t compute, cublasGemmAlgo_t) try {
   return GEMM(alpha, {a, a_type, lda}, {b, b_type, ldb}, beta, {c, c_type, ldc}, compute, {count, true});
 }
 OR_REPORT
 
-cublasStatus_t cublasGemmStridedBatchedEx(SHAPE, const void* alpha, const void* a, cudaDataType a_type, int lda,
-                                          long long a_step, const void* b, cudaDataType b_type, int ldb,
-                                          long long b_step, const void* beta, void* c, cudaDataType c_type,
-                                          int ldc, long long c_step, int count, cublasComputeType_t compute,
-                                          cublasGemmAlgo_t) try {
-  return GEMM(alpha, {a, a_type, lda, a_step}, {b, b_type, ldb, b_step}, beta, {c, c_type, ldc, c_step}, compute,
-              {count});
+cublasStatus_t cublasGemmStridedBatchedEx(SHAPE, const void* alpha, const void* a, cudaDataType a_type,
+                                          int lda, long long a_step, const void* b, cudaDataType b_type,
+                                          int ldb, long long b_step, const void* beta, void* c,
+                                          cudaDataType c_type, int ldc, long long c_step, int count,
+                                          cublasComputeType_t compute, cublasGemmAlgo_t) try {
+  return GEMM(alpha, {a, a_type, lda, a_step}, {b, b_type, ldb, b_step}, beta, {c, c_type, ldc, c_step},
+              compute, {count});
 }
 OR_REPORT
 
 cublasStatus_t cublasDotEx(cublasHandle_t given, int n, const void* x, cudaDataType x_type, int x_step,
-                           const void* y, cudaDataType y_type, int y_step, void* result, cudaDataType result_type,
-                           cudaDataType execution) try {
+                           const void* y, cudaDataType y_type, int y_step, void* result,
+                           cudaDataType result_type, cudaDataType execution) try {
   if (y_type != x_type || result_type != x_type || execution != (x_type == CUDA_R_64F ? x_type : CUDA_R_32F))
     refuse("this combination of types");
   return dot(given, n, x, x_step, y, y_step, result, x_type);

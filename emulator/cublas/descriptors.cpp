@@ -45,7 +45,8 @@ std::span<std::byte> find(cublasLtMatmulDesc_t descriptor, cublasLtMatmulDescAtt
   }
 }
 
-std::span<std::byte> find(cublasLtMatmulPreference_t descriptor, cublasLtMatmulPreferenceAttributes_t attribute) {
+std::span<std::byte> find(cublasLtMatmulPreference_t descriptor,
+                          cublasLtMatmulPreferenceAttributes_t attribute) {
   auto& of = inside<preference>(descriptor);
   switch (attribute) {
     case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES: return bytes_of(of.workspace_bytes);
@@ -95,8 +96,9 @@ cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* created, cudaD
 }
 OR_REPORT
 
-cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t descriptor, size_t bytes, cudaDataType type,
-                                                 uint64_t rows, uint64_t columns, int64_t leading) try {
+cublasStatus_t cublasLtMatrixLayoutInit_internal(cublasLtMatrixLayout_t descriptor, size_t bytes,
+                                                 cudaDataType type, uint64_t rows, uint64_t columns,
+                                                 int64_t leading) try {
   return initialize(descriptor, bytes, layout{type, rows, columns, leading});
 }
 OR_REPORT
@@ -118,24 +120,26 @@ cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* create
 }
 OR_REPORT
 
-cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t descriptor, size_t bytes) try {
+cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t descriptor,
+                                                     size_t bytes) try {
   return initialize(descriptor, bytes, preference{});
 }
 OR_REPORT
 
-#define DESCRIPTOR_CALLS(kind, Attribute)                                                                        \
-  cublasStatus_t kind##SetAttribute(kind##_t descriptor, Attribute which, const void* value, size_t bytes) try { \
-    return set(find(descriptor, which), value, bytes);                                                           \
-  }                                                                                                              \
-  OR_REPORT                                                                                                      \
-  cublasStatus_t kind##GetAttribute(kind##_t descriptor, Attribute which, void* value, size_t bytes,             \
-                                    size_t* written) try {                                                       \
-    return get(find(descriptor, which), value, bytes, written);                                                  \
-  }                                                                                                              \
-  OR_REPORT                                                                                                      \
-  cublasStatus_t kind##Destroy(kind##_t descriptor) {                                                            \
-    delete descriptor;                                                                                           \
-    return CUBLAS_STATUS_SUCCESS;                                                                                \
+#define DESCRIPTOR_CALLS(kind, Attribute)                                                            \
+  cublasStatus_t kind##SetAttribute(kind##_t descriptor, Attribute which, const void* value,         \
+                                    size_t bytes) try {                                              \
+    return set(find(descriptor, which), value, bytes);                                               \
+  }                                                                                                  \
+  OR_REPORT                                                                                          \
+  cublasStatus_t kind##GetAttribute(kind##_t descriptor, Attribute which, void* value, size_t bytes, \
+                                    size_t* written) try {                                           \
+    return get(find(descriptor, which), value, bytes, written);                                      \
+  }                                                                                                  \
+  OR_REPORT                                                                                          \
+  cublasStatus_t kind##Destroy(kind##_t descriptor) {                                                \
+    delete descriptor;                                                                               \
+    return CUBLAS_STATUS_SUCCESS;                                                                    \
   }
 
 DESCRIPTOR_CALLS(cublasLtMatrixLayout, cublasLtMatrixLayoutAttribute_t)

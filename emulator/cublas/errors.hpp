@@ -38,6 +38,8 @@ cublasStatus_t report_exception(const char* function, cublasStatus_t driver_fail
 }  // namespace medusa::emulator::cublas
 
 // Ends an entry point whose body is a function-try-block.
-#define OR_REPORT_AS(driver_failure) \
-  catch (...) { return ::medusa::emulator::cublas::report_exception(__func__, driver_failure); }
+#define OR_REPORT_AS(driver_failure)                                               \
+  catch (...) {                                                                    \
+    return ::medusa::emulator::cublas::report_exception(__func__, driver_failure); \
+  }
 #define OR_REPORT OR_REPORT_AS(CUBLAS_STATUS_EXECUTION_FAILED)

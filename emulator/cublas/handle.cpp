@@ -37,7 +37,8 @@ light_handle::light_handle() {
 
 light_handle& light_handle::from(void* handle) {
   auto* const found = static_cast<light_handle*>(handle);
-  if (found == nullptr || found->mark_ != live) throw failure(CUBLAS_STATUS_NOT_INITIALIZED, "this is no handle");
+  if (found == nullptr || found->mark_ != live)
+    throw failure(CUBLAS_STATUS_NOT_INITIALIZED, "this is no handle");
   return *found;
 }
 

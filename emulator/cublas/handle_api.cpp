@@ -18,7 +18,9 @@ const char* cublasGetStatusName(cublasStatus_t status) { return name_of(status);
 const char* cublasGetStatusString(cublasStatus_t status) { return name_of(status); }
 size_t cublasGetCudartVersion() { return runtime_version(); }
 
-cublasStatus_t cublasGetVersion(cublasHandle_t, int* version) try { return answer(version, library_version()); }
+cublasStatus_t cublasGetVersion(cublasHandle_t, int* version) try {
+  return answer(version, library_version());
+}
 OR_REPORT
 
 cublasStatus_t cublasGetProperty(libraryPropertyType type, int* value) try {
@@ -50,7 +52,8 @@ OR_REPORT
 cublasStatus_t cublasSetWorkspace(cublasHandle_t given, void* workspace, size_t bytes) try {
   require(reinterpret_cast<std::uintptr_t>(workspace) % workspace_alignment == 0,
           "the workspace is not aligned to 256 bytes");
-  handle::from(given).user_workspace.emplace(static_cast<std::byte*>(workspace), workspace != nullptr ? bytes : 0);
+  handle::from(given).user_workspace.emplace(static_cast<std::byte*>(workspace),
+                                             workspace != nullptr ? bytes : 0);
   return CUBLAS_STATUS_SUCCESS;
 }
 OR_REPORT
@@ -80,10 +83,10 @@ cublasStatus_t cublasSetSmCountTarget(cublasHandle_t given, int count) try {
 }
 OR_REPORT
 
-#define GETTER(name, member)                                                   \
+#define GETTER(name, member)                                                       \
   cublasStatus_t name(cublasHandle_t given, decltype(handle::member)* value) try { \
-    return answer(value, handle::from(given).member);                          \
-  }                                                                            \
+    return answer(value, handle::from(given).member);                              \
+  }                                                                                \
   OR_REPORT
 
 GETTER(cublasGetStream, stream)

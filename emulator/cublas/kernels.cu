@@ -155,9 +155,11 @@ __device__ void multiply(const kernel_arguments& k) {
     const T* a[Rows];
     const T* b[Columns];
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) a[r] = element<T>(p.a, batch, min(first_row + r * lanes, p.rows - 1), done);
+    for (int r = 0; r < Rows; ++r)
+      a[r] = element<T>(p.a, batch, min(first_row + r * lanes, p.rows - 1), done);
 #pragma unroll
-    for (int c = 0; c < Columns; ++c) b[c] = element<T>(p.b, batch, done, min(first_column + c, p.columns - 1));
+    for (int c = 0; c < Columns; ++c)
+      b[c] = element<T>(p.b, batch, done, min(first_column + c, p.columns - 1));
 #pragma unroll 1
     for (unsigned slice = 0; slice < k.slices; slice += gridDim.y, done += k.slice_depth) {
       Sum sums[Rows][Columns] = {};
@@ -194,7 +196,8 @@ __device__ void add_slices(const kernel_arguments& k) {
   Sum total = 0;
 #pragma unroll 1
   for (int slice = 0; slice < k.slices; ++slice) total += *slice_sum<Sum>(k, slice, batch, row, column);
-  finish<T>(p, batch, row, column, total, value_of<Sum>(p.alpha, p.factors), value_of<Sum>(p.beta, p.factors));
+  finish<T>(p, batch, row, column, total, value_of<Sum>(p.alpha, p.factors),
+            value_of<Sum>(p.beta, p.factors));
 }
 
 }  // namespace

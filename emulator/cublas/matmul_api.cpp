@@ -59,12 +59,19 @@ product describe(const operation& how, const layout& a, const layout& b, const l
   require(left.columns == right.rows && left.rows == result.rows && right.columns == result.columns &&
               added.rows == result.rows && added.columns == result.columns,
           "the matrices' sizes do not fit together");
-  product of{.a = left.elements, .b = right.elements, .c = added.elements, .d = result.elements,
-             .rows = result.rows, .columns = result.columns, .depth = left.columns, .batches = d.batches};
+  product of{.a = left.elements,
+             .b = right.elements,
+             .c = added.elements,
+             .d = result.elements,
+             .rows = result.rows,
+             .columns = result.columns,
+             .depth = left.columns,
+             .batches = d.batches};
   if (c.type != d.type) refuse("a C of another type than D");
   set_types(of, a.type, b.type, d.type, how.compute);
   constexpr cudaDataType types[] = {CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F};
-  require(how.scale == types[static_cast<int>(of.factors)], "the scale type does not go with the compute type");
+  require(how.scale == types[static_cast<int>(of.factors)],
+          "the scale type does not go with the compute type");
   if (how.pointer_mode != CUBLASLT_POINTER_MODE_HOST && how.pointer_mode != CUBLASLT_POINTER_MODE_DEVICE)
     refuse("pointer mode " + std::to_string(how.pointer_mode));
   set_epilogue(of, how, d);
@@ -73,7 +80,8 @@ product describe(const operation& how, const layout& a, const layout& b, const l
 
 product describe(cublasLtMatmulDesc_t how, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                  cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d) {
-  return describe(inside<operation>(how), inside<layout>(a), inside<layout>(b), inside<layout>(c), inside<layout>(d));
+  return describe(inside<operation>(how), inside<layout>(a), inside<layout>(b), inside<layout>(c),
+                  inside<layout>(d));
 }
 
 bool uses_workspace(const product& of, const cublasLtMatmulAlgo_t* chosen, std::size_t available) {
@@ -123,23 +131,26 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t given, cublasLtMa
   const auto& limits = inside<preference>(preferred);
   if ((limits.reductions & CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE) != 0 &&
       uses_workspace(of, nullptr, limits.workspace_bytes))
-    results[count++] = {.algo = {{through_workspace}}, .workspaceSize = workspace_wanted(of), .wavesCount = 1};
+    results[count++] = {
+        .algo = {{through_workspace}}, .workspaceSize = workspace_wanted(of), .wavesCount = 1};
   if (count < room) results[count++] = {.algo = {{in_one_pass}}, .wavesCount = 1};
   for (int unused = count; unused < room; ++unused) results[unused] = {.state = CUBLAS_STATUS_NOT_SUPPORTED};
   return CUBLAS_STATUS_SUCCESS;
 }
 OR_REPORT
 
-cublasStatus_t cublasLtMatmul(cublasLtHandle_t given, cublasLtMatmulDesc_t how, const void* alpha, const void* a,
-                              cublasLtMatrixLayout_t a_layout, const void* b, cublasLtMatrixLayout_t b_layout,
-                              const void* beta, const void* c, cublasLtMatrixLayout_t c_layout, void* d,
-                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* chosen,
-                              void* workspace, size_t workspace_bytes, cudaStream_t stream) try {
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t given, cublasLtMatmulDesc_t how, const void* alpha,
+                              const void* a, cublasLtMatrixLayout_t a_layout, const void* b,
+                              cublasLtMatrixLayout_t b_layout, const void* beta, const void* c,
+                              cublasLtMatrixLayout_t c_layout, void* d, cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* chosen, void* workspace, size_t workspace_bytes,
+                              cudaStream_t stream) try {
   light_handle::from(given).enter();
   product of = describe(how, a_layout, b_layout, c_layout, d_layout);
   const auto& settings = inside<operation>(how);
   set_factors(of, alpha, beta, settings.pointer_mode == CUBLASLT_POINTER_MODE_DEVICE);
-  require(!has_bias(settings) || settings.bias != nullptr, "the epilogue has a bias, and its pointer is null");
+  require(!has_bias(settings) || settings.bias != nullptr,
+          "the epilogue has a bias, and its pointer is null");
   require(reinterpret_cast<std::uintptr_t>(workspace) % workspace_alignment == 0,
           "the workspace is not aligned to 256 bytes");
   require(workspace != nullptr || workspace_bytes == 0, "the workspace is null");

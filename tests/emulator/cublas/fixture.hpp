@@ -58,8 +58,9 @@ struct matrices {
 
 // All of c's memory after c = finish(alpha op(a) op(b) + beta c, row).
 inline std::vector<double> reference(
-    cublasOperation_t on_a, cublasOperation_t on_b, double alpha, const matrices& a, const matrices& b, double beta,
-    const matrices& c, const std::function<double(double, int)>& finish = [](double x, int) { return x; }) {
+    cublasOperation_t on_a, cublasOperation_t on_b, double alpha, const matrices& a, const matrices& b,
+    double beta, const matrices& c,
+    const std::function<double(double, int)>& finish = [](double x, int) { return x; }) {
   std::vector<double> result = c.values;
   for (int i = 0; i < c.batches * c.columns * c.rows; ++i) {
     const int row = i % c.rows;
