@@ -17,6 +17,7 @@ add_library(
   graph.cpp
   graph_exec.cpp
   graph_nodes.cpp
+  graph_update.cpp
   image.cpp
   ipc.cpp
   launch.cpp

@@ -64,6 +64,9 @@ struct graph : object_of<object_kind::graph, CUgraph> {
 // A child graph node's work, with a clone of the graph.
 [[nodiscard]] shared_work make_child(const graph& original);
 
+// The work of any type of node in `home`. Fills in the parameters' outputs.
+[[nodiscard]] shared_work make_node(CUgraphNodeParams& from, CUgraph home, const kernel_work* replaced);
+
 // A kernel node's work. It keeps the attributes of the work that it replaces, if any.
 [[nodiscard]] shared_work make_kernel_node(const CUDA_KERNEL_NODE_PARAMS& parameters,
                                            const kernel_work* replaced);

@@ -1,42 +1,19 @@
 // Executable graphs. A launch runs the nodes one at a time, in an order that obeys the edges and
 // is otherwise as unlike the order of creation as can be, so that a missing edge changes the result.
 
+#include "emulator/driver/graph_exec.hpp"
+
 #include <algorithm>
+#include <bit>
 #include <queue>
 
 #include "emulator/driver/address_space.hpp"
 #include "emulator/driver/capture.hpp"
-#include "emulator/driver/graph.hpp"
 
 namespace medusa::emulator {
 namespace {
 
 constexpr std::uint64_t bytes_per_node = 3 << 10;
-
-struct step {
-  CUgraphNode source = nullptr;
-  shared_work content;
-};
-
-// Shared with the launches that are still queued.
-struct snapshot {
-  std::vector<step> steps;  // child graphs are flattened into it
-  std::vector<user_reference> user_objects;
-  bool needs_preparation = false;  // it has event or memory nodes
-};
-
-struct graph_exec : object_of<object_kind::exec, CUgraphExec> {
-  std::shared_ptr<snapshot> contents;
-  std::uint64_t flags = 0;
-  memory_charge charge;
-  shared_milestone last_launch;
-};
-
-std::shared_ptr<graph_exec> find_exec(CUgraphExec handle) {
-  return find<graph_exec>(handle, CUDA_ERROR_INVALID_VALUE);
-}
-
-void flatten(const graph& source, snapshot& into);
 
 // The condition cannot change, so the branch is chosen once.
 void add_branch(const nested_work& branches, snapshot& into) {
@@ -49,37 +26,30 @@ void add_branch(const nested_work& branches, snapshot& into) {
   if (chosen < branches.graphs.size()) flatten(*find_graph(branches.graphs[chosen]), into);
 }
 
+void add_child(const node& added, snapshot& into) {
+  const child_span start{added.handle(), into.steps.size(), into.shape.size()};
+  flatten(*find_graph(added.as<nested_work>(CU_GRAPH_NODE_TYPE_GRAPH).graphs[0]), into);
+  into.children.push_back(start);
+}
+
 void add_step(const node& added, snapshot& into) {
   const CUgraphNodeType type = added.content->type;
   if (type == CU_GRAPH_NODE_TYPE_CONDITIONAL) return add_branch(added.as<nested_work>(type), into);
-  if (type == CU_GRAPH_NODE_TYPE_GRAPH)
-    return flatten(*find_graph(added.as<nested_work>(type).graphs[0]), into);
+  if (type == CU_GRAPH_NODE_TYPE_GRAPH) return add_child(added, into);
   if (type == CU_GRAPH_NODE_TYPE_KERNEL) added.as<kernel_work>().validate();
   into.needs_preparation |= type >= CU_GRAPH_NODE_TYPE_WAIT_EVENT;
   into.steps.push_back({added.handle(), added.content});
 }
 
-// Of the nodes that are ready, the newest goes first.
-void flatten(const graph& source, snapshot& into) {
-  into.user_objects.insert(into.user_objects.end(), source.user_objects.begin(), source.user_objects.end());
-  std::vector<std::size_t> waiting_for(source.nodes.size());
-  std::priority_queue<std::size_t> ready;
-  std::size_t left = 0;
-  for (const node* one : source.nodes) {
-    if (one == nullptr) continue;
-    ++left;
-    waiting_for[one->position] = one->dependencies.size();
-    if (one->dependencies.empty()) ready.push(one->position);
+// The order of a node's dependencies counts, as it does for NVIDIA's driver.
+std::uint64_t fingerprint_of_edges(const node& of, const std::vector<std::size_t>& turns) {
+  constexpr std::uint64_t multiplier = 0x9e3779b97f4a7c15;
+  std::uint64_t result = 0;
+  for (const edge& incoming : of.dependencies) {
+    result = (result + turns[incoming.other->position]) * multiplier;
+    result = (result + std::bit_cast<std::uint64_t>(incoming.data)) * multiplier;
   }
-  for (; !ready.empty(); --left) {
-    const node& next = *source.nodes[ready.top()];
-    ready.pop();
-    add_step(next, into);
-    for (const edge& outgoing : next.dependents) {
-      if (--waiting_for[outgoing.other->position] == 0) ready.push(outgoing.other->position);
-    }
-  }
-  require(left == 0, "the graph has a cycle");
+  return result;
 }
 
 CUgraphExec instantiate(CUgraph handle, std::uint64_t flags) {
@@ -156,26 +126,40 @@ void run_steps(const snapshot& contents, const std::vector<shared_milestone>& ev
       case CU_GRAPH_NODE_TYPE_WAIT_EVENT: wait_for(*next_event++); break;
       case CU_GRAPH_NODE_TYPE_EVENT_RECORD: (*next_event++)->reach(); break;
       case CU_GRAPH_NODE_TYPE_EMPTY: break;
-      default: execute(*one.content, runner);
+      default:
+        if (one.enabled) execute(*one.content, runner);
     }
   }
 }
 
-// Launches that are already queued keep the old parameters.
-step& step_to_change(graph_exec& exec, CUgraphNode source, CUgraphNodeType type) {
-  if (exec.contents.use_count() > 1) exec.contents = std::make_shared<snapshot>(*exec.contents);
-  std::vector<step>& steps = exec.contents->steps;
-  // In a chain, which most graphs are, a node's step is at the node's own position.
-  const std::size_t guess = find_node(source)->position;
-  const auto matches = [&](const step& one) { return one.source == source; };
-  const auto found = guess < steps.size() && matches(steps[guess])
-                         ? steps.begin() + static_cast<std::ptrdiff_t>(guess)
-                         : std::find_if(steps.begin(), steps.end(), matches);
-  require(found != steps.end() && found->content->type == type, "the executable graph has no such node");
-  return *found;
-}
-
 }  // namespace
+
+// Of the nodes that are ready, the newest goes first.
+void flatten(const graph& source, snapshot& into) {
+  into.user_objects.insert(into.user_objects.end(), source.user_objects.begin(), source.user_objects.end());
+  std::vector<std::size_t> waiting_for(source.nodes.size());
+  std::vector<std::size_t> turns(source.nodes.size());
+  std::priority_queue<std::size_t> ready;
+  std::size_t left = 0;
+  for (const node* one : source.nodes) {
+    if (one == nullptr) continue;
+    ++left;
+    waiting_for[one->position] = one->dependencies.size();
+    if (one->dependencies.empty()) ready.push(one->position);
+  }
+  into.shape.push_back({.edges = left});
+  for (; !ready.empty(); --left) {
+    const node& next = *source.nodes[ready.top()];
+    ready.pop();
+    into.shape.push_back({next.handle(), next.content->type, fingerprint_of_edges(next, turns)});
+    turns[next.position] = left;
+    add_step(next, into);
+    for (const edge& outgoing : next.dependents) {
+      if (--waiting_for[outgoing.other->position] == 0) ready.push(outgoing.other->position);
+    }
+  }
+  require(left == 0, "the graph has a cycle");
+}
 
 namespace api {
 
@@ -224,13 +208,6 @@ void graph_launch(CUgraphExec handle, CUstream in) {
   exec->last_launch = target->enqueue([contents = exec->contents, events = std::move(events),
                                        runner = target->owner] { run_steps(*contents, events, *runner); },
                                       exec->last_launch);
-}
-
-void graph_exec_kernel_node_set_params(CUgraphExec handle, CUgraphNode source,
-                                       const CUDA_KERNEL_NODE_PARAMS* parameters) {
-  step& changed = step_to_change(*find_exec(handle), source, CU_GRAPH_NODE_TYPE_KERNEL);
-  changed.content =
-      make_kernel_node(given(parameters), static_cast<const kernel_work*>(changed.content.get()));
 }
 
 }  // namespace api

@@ -76,7 +76,16 @@ shared_work make_conditional(CUDA_CONDITIONAL_NODE_PARAMS& parameters, CUgraph h
   return result;
 }
 
-shared_work make_from(CUgraphNodeParams& from, CUgraph home, const kernel_work* replaced) {
+void replace_attributes(node& target, const kernel_attributes& attributes) {
+  const auto changed = std::make_shared<kernel_work>(target.as<kernel_work>());
+  changed->attributes = attributes;
+  changed->validate();
+  target.content = changed;
+}
+
+}  // namespace
+
+shared_work make_node(CUgraphNodeParams& from, CUgraph home, const kernel_work* replaced) {
   require(from.reserved0[0] == 0 && from.reserved0[1] == 0 && from.reserved0[2] == 0 && from.reserved2 == 0,
           "reserved fields must be 0");
   switch (from.type) {
@@ -118,15 +127,6 @@ shared_work make_from(CUgraphNodeParams& from, CUgraph home, const kernel_work* 
   }
 }
 
-void replace_attributes(node& target, const kernel_attributes& attributes) {
-  const auto changed = std::make_shared<kernel_work>(target.as<kernel_work>());
-  changed->attributes = attributes;
-  changed->validate();
-  target.content = changed;
-}
-
-}  // namespace
-
 shared_work make_kernel_node(const CUDA_KERNEL_NODE_PARAMS& parameters, const kernel_work* replaced) {
   require(parameters.func != nullptr || parameters.kern != nullptr, "the node names no function or kernel");
   // `ctx` counts only when there is no `func`.
@@ -143,7 +143,7 @@ using std::size_t;
 
 void graph_add_node(CUgraphNode* result, CUgraph target, const CUgraphNode* after,
                     const CUgraphEdgeData* edges, size_t count, CUgraphNodeParams* parameters) {
-  insertion(result, target, after, count, edges).add(make_from(given(parameters), target, nullptr));
+  insertion(result, target, after, count, edges).add(make_node(given(parameters), target, nullptr));
 }
 
 void graph_node_set_params(CUgraphNode handle, CUgraphNodeParams* parameters) {
@@ -152,7 +152,7 @@ void graph_node_set_params(CUgraphNode handle, CUgraphNodeParams* parameters) {
   require(type == target->content->type, "the node is of another type");
   require(type <= CU_GRAPH_NODE_TYPE_EVENT_RECORD, "this type of node cannot be changed",
           CUDA_ERROR_NOT_SUPPORTED);
-  shared_work changed = make_from(*parameters, nullptr,
+  shared_work changed = make_node(*parameters, nullptr,
                                   type == CU_GRAPH_NODE_TYPE_KERNEL ? &target->as<kernel_work>() : nullptr);
   target->on_retire();  // destroys the graph that a child node had
   target->content = std::move(changed);
