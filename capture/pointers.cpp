@@ -35,6 +35,7 @@ void pointer_finder::use(const allocation& buffer, std::uint64_t address, const 
   if (found == uses_.end()) found = uses_.emplace(buffer.serial, buffer_use{buffer}).first;
   if (graph_user && found->second.graph_user.empty()) found->second.graph_user = graph_user();
   if (buffer.kind() == memory_kind::reservation) found->second.addresses.insert(address);
+  pointed_at_.push_back(address);
 }
 
 std::optional<std::string> pointer_finder::driver_memory_at(std::uint64_t address) {

@@ -44,6 +44,8 @@ class pointer_finder {
 
   void use(const allocation& buffer, std::uint64_t address, const describer& graph_user = {});
   [[nodiscard]] const std::map<std::uint64_t, buffer_use>& uses() const { return uses_; }  // by serial
+  // The addresses of all those uses, in no order, and some more than once.
+  [[nodiscard]] const std::vector<std::uint64_t>& pointed_at() const { return pointed_at_; }
 
  private:
   // Remembers addresses other than 0, and forgets one when another needs its place.
@@ -75,6 +77,7 @@ class pointer_finder {
   recent_addresses harmless_;
   recent_addresses used_by_graphs_;  // `uses_` has all there is to say of these
   std::map<std::uint64_t, buffer_use> uses_;
+  std::vector<std::uint64_t> pointed_at_;
 };
 
 }  // namespace medusa

@@ -111,7 +111,8 @@ void recorder::begin_stage(const std::string& name, std::uint32_t number, const 
   });
 }
 
-void recorder::end_stage(bool succeeded, const digest& values) {
+bool recorder::end_stage(bool succeeded, const digest& values) {
+  bool was_saved = false;
   guarded([&] {
     {
       const std::lock_guard lock(mutex_);
@@ -134,9 +135,11 @@ void recorder::end_stage(bool succeeded, const digest& values) {
       }
       const std::lock_guard lock(mutex_);
       graph_buffers_.merge(recorded.graph_buffers);
+      was_saved = true;
     }
     stage_.reset();
   });
+  return was_saved;
 }
 
 void recorder::ready() {

@@ -25,7 +25,8 @@ class recorder {
   void begin_stage(const std::string& name, std::uint32_t number, const void* caller);
   // Null if recording has failed.
   [[nodiscard]] stage_recorder* open_stage() { return stage_ ? &*stage_ : nullptr; }
-  void end_stage(bool succeeded, const digest& values);
+  // Whether it was saved.
+  [[nodiscard]] bool end_stage(bool succeeded, const digest& values);
   void ready();
   void at_exit();
 

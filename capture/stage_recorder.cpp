@@ -91,6 +91,62 @@ void stage_recorder::put_value(const std::string& key, std::string_view bytes) {
   });
 }
 
+void stage_recorder::put_condition(const std::string& key, std::string_view bytes) {
+  attempt([&] { record_.values.push_back({key, put_blob(context_.chunks, bytes)}); });
+}
+
+std::vector<range> stage_recorder::memory_used() {
+  std::vector<range> used;
+  attempt([&] {
+    const context_scope scope(process_.devices.context(record_.device));
+    process_.settle();
+    pointers_->refresh();
+    std::vector<range> touched;
+    for (const logged_copy& copy : writes_.copies())
+      touched.insert(touched.end(), {copy.from, {copy.to, copy.from.size}});
+    for (const logged_copy& clone : writes_.clones()) {
+      if (!process_.memory.not_scratch({clone.to, clone.from.size}).empty()) touched.push_back(clone.from);
+    }
+    for (const range& written : writes_.written()) {
+      for (const range& part : process_.memory.not_scratch(written)) {
+        touched.push_back(part);
+        note_pointers_in(part);
+      }
+    }
+    for (const std::uint64_t address : pointers_->pointed_at()) touched.push_back({address, 1});
+    std::ranges::sort(touched, {}, [](const range& one) { return std::pair(one.address, one.size); });
+    touched.erase(std::ranges::unique(touched).begin(), touched.end());
+    used = std::move(touched);
+  });
+  return used;
+}
+
+// What the stage wrote may be a table of pointers.
+void stage_recorder::note_pointers_in(range written) {
+  const std::optional<allocation> holder = process_.memory.find(written.address);
+  if (!holder || !holder->addresses().holds(written) ||
+      (holder->kind() == memory_kind::reservation && !process_.mappings.covers(written)))
+    return;
+  for (std::uint64_t start = round_up(written.address, 8); start < written.end();
+       start += limits::piece_bytes) {
+    std::string bytes = process_.devices.read(process_.device_of(start),
+                                              {start, std::min(limits::piece_bytes, written.end() - start)});
+    static_cast<void>(pointers_->scan_aligned(bytes, {0, bytes.size()}));
+  }
+}
+
+std::vector<range> stage_recorder::memory_allocated() {
+  std::vector<range> allocated;
+  attempt([&] {
+    const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
+    for (const allocation& one : memory->all) {
+      if (one.scope() == history_.scope && one.kind() != memory_kind::imported && !one.is_graph_owned())
+        allocated.push_back(one.addresses());
+    }
+  });
+  return allocated;
+}
+
 void stage_recorder::note_write(const written_box& box) {
   attempt([&] { writes_.add(box); });
 }

@@ -40,6 +40,7 @@ class stage_recorder {
 
   void put_graph(const std::string& key, CUgraph handle, std::uint64_t instantiate_flags);
   void put_value(const std::string& key, std::string_view bytes);
+  void put_condition(const std::string& key, std::string_view bytes);
   void note_name(const named_buffer& named) { record_.new_names.push_back(named); }
   void note_write(const written_box& box);
   void note_gone(range addresses) { writes_.forget_clones_in(addresses); }
@@ -56,12 +57,16 @@ class stage_recorder {
   void keep_for_reuse(std::uint64_t capture, CUstream stream, const allocation& freed);
   [[nodiscard]] std::uint64_t reuse(std::uint64_t capture, CUstream stream, std::uint64_t size);
 
+  // For medusa_list_memory. Both are empty once the stage is refused.
+  [[nodiscard]] std::vector<range> memory_used();
+  [[nodiscard]] std::vector<range> memory_allocated();
   [[nodiscard]] const memory_snapshot& memory_at_begin() const { return *history_.at_begin; }
   [[nodiscard]] recorded_stage finish(bool succeeded);
 
  private:
   void begin(const void* caller);
   void save();
+  void note_pointers_in(range written);
   void add_file(const std::string& path);
 
   recording_context& context_;

@@ -157,7 +157,7 @@ std::uint32_t stage_tables::communicator(ncclComm_t handle) {
   if (const auto found = communicator_numbers_.find(handle); found != communicator_numbers_.end())
     return found->second;
   const std::optional<communicator_record> described = process_.communicators.describe(handle);
-  if (!described) fail<unsaveable>("its NCCL communicator was created in a stage, or has been destroyed");
+  if (!described) fail<unsaveable>("its NCCL communicator has been destroyed, or was created unseen");
   if (described->size > process_.declared.ranks.world_size) {
     fail<unsaveable>("its NCCL communicator has {} ranks, but medusa_set_ranks told of {}", described->size,
                      process_.declared.ranks.world_size);

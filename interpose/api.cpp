@@ -165,3 +165,66 @@ medusa_status medusa_ready(void) {
 }
 
 const char* medusa_last_error(void) { return last_error.data(); }
+
+medusa_status medusa_get_mode(medusa_mode* mode) {
+  if (mode != nullptr) *mode = MEDUSA_MODE_NORMAL;
+  return guarded(__func__, [&](session& medusa) {
+    require(mode != nullptr, "the pointer for the result is null");
+    *mode = medusa.start_mode();
+  });
+}
+
+medusa_status medusa_get_outcome(medusa_outcome* outcome) {
+  if (outcome != nullptr) *outcome = MEDUSA_OUTCOME_NONE;
+  return guarded(__func__, [&](session& medusa) {
+    require(outcome != nullptr, "the pointer for the result is null");
+    *outcome = medusa.last_outcome();
+  });
+}
+
+medusa_status medusa_unmark_scratch(CUdeviceptr address, size_t bytes) {
+  return guarded(__func__,
+                 [&](session& medusa) { medusa.process.memory.unmark_scratch(range_from(address, bytes)); });
+}
+
+medusa_status medusa_list_memory(medusa_memory_list which, const medusa_range** ranges, size_t* count) {
+  if (ranges != nullptr) *ranges = nullptr;
+  if (count != nullptr) *count = 0;
+  return guarded(__func__, [&](session& medusa) {
+    require(which == MEDUSA_MEMORY_USED || which == MEDUSA_MEMORY_ALLOCATED, "there is no such list");
+    require(ranges != nullptr && count != nullptr, "a pointer for the result is null");
+    const std::vector<medusa_range>& listed = medusa.list_memory(which);
+    *ranges = listed.data();
+    *count = listed.size();
+  });
+}
+
+medusa_status medusa_always_run(const char* reason) {
+  return guarded(__func__, [&](session& medusa) { medusa.always_run(name_from(reason, "reason")); });
+}
+
+medusa_status medusa_put_condition(const char* key, const void* data, size_t bytes) {
+  return guarded(__func__, [&](session& medusa) {
+    require(data != nullptr || bytes == 0, "the data is null");
+    medusa.put_condition(name_from(key, "key"), {static_cast<const char*>(data), bytes});
+  });
+}
+
+medusa_status medusa_get_condition(const char* key, const void** data, size_t* bytes) {
+  if (data != nullptr) *data = nullptr;
+  if (bytes != nullptr) *bytes = 0;
+  const auto get = [&](session& medusa) {
+    const std::string name = name_from(key, "key");
+    require(data != nullptr && bytes != nullptr, "a pointer for the result is null");
+    const std::optional<std::string>& condition = medusa.next_condition(name);
+    if (!condition)
+      throw api_failure(MEDUSA_NOT_FOUND, fmt::format("the next stage has no condition {}", in_quotes(name)));
+    *data = condition->data();
+    *bytes = condition->size();
+  };
+  return guarded(__func__, get, MEDUSA_NOT_FOUND);
+}
+
+medusa_status medusa_fail_condition(const char* reason) {
+  return guarded(__func__, [&](session& medusa) { medusa.fail_condition(name_from(reason, "reason")); });
+}

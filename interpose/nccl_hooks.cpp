@@ -24,9 +24,11 @@ ncclResult_t leave_group(const call_site& site, stage_recorder& stage, ncclResul
 ncclResult_t create_communicators(const call_site& site, std::span<ncclComm_t> created,
                                   const nccl_call& call) {
   resolve_functions(library::nccl);
-  const bool is_programs = session::scope() == 0 && !is_called_by_nccl(site.caller);
+  const bool is_programs = !is_called_by_nccl(site.caller);
   const ncclResult_t status = inside_nccl(call);
   if (!is_programs || (status != ncclSuccess && status != ncclInProgress)) return status;
+  // Communicators are known by their order, so each start has to create them all.
+  if (stage_recorder* stage = stage_of(site)) stage->refuse("it creates an NCCL communicator");
   for (ncclComm_t one : created) session::using_cuda().process.communicators.add(one);
   return status;
 }

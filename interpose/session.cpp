@@ -161,6 +161,10 @@ void session::require_own_stage() const {
   if (scope() == 0) out_of_order("stage {} belongs to another thread", in_quotes(*open_stage_));
 }
 
+void session::require_no_stage() const {
+  if (open_stage_) out_of_order("it is for the next stage, and stage {} is open", in_quotes(*open_stage_));
+}
+
 void session::claim_key(const std::string& key) {
   if (!keys_.insert(key).second)
     throw api_failure(MEDUSA_INVALID_ARGUMENT, fmt::format("key {} has been used already", in_quotes(key)));
@@ -194,10 +198,62 @@ void session::end_stage(bool succeeded) {
     for (const std::string& key : stage_keys_) keys_.erase(key);
   }
   if (recorder_) {
-    recorder_->end_stage(succeeded, values_);
-  } else {
-    restorer_->end_stage(succeeded, values_);
+    outcome_ = recorder_->end_stage(succeeded, values_) ? MEDUSA_OUTCOME_SAVED : MEDUSA_OUTCOME_ALWAYS_RUNS;
+    return;
   }
+  switch (restorer_->end_stage(succeeded, values_)) {
+    case outcome::restored: outcome_ = MEDUSA_OUTCOME_RESTORED; break;
+    case outcome::always_runs: outcome_ = MEDUSA_OUTCOME_ALWAYS_RUNS; break;
+    case outcome::miss: outcome_ = MEDUSA_OUTCOME_MISS; break;
+  }
+}
+
+medusa_mode session::start_mode() const {
+  if (recorder_) return MEDUSA_MODE_RECORD;
+  if (restorer_->is_trial()) return MEDUSA_MODE_CHECK;
+  return restorer_->is_active() ? MEDUSA_MODE_RESTORE : MEDUSA_MODE_NORMAL;
+}
+
+const std::vector<medusa_range>& session::list_memory(medusa_memory_list which) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  listed_.clear();
+  if (stage_recorder* stage = recording_stage()) {
+    for (const range& one : which == MEDUSA_MEMORY_USED ? stage->memory_used() : stage->memory_allocated())
+      listed_.push_back({one.address, one.size});
+  }
+  return listed_;
+}
+
+void session::always_run(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  if (stage_recorder* stage = recording_stage()) stage->refuse(reason);
+}
+
+void session::put_condition(const std::string& key, std::string_view bytes) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  if (is_restored_) return;
+  claim_key(key);
+  if (stage_recorder* stage = recording_stage()) stage->put_condition(key, bytes);
+}
+
+const std::optional<std::string>& session::next_condition(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  require_no_stage();
+  condition_.reset();
+  if (restorer_ && restorer_->is_active()) {
+    static_cast<void>(using_cuda());
+    condition_ = restorer_->preview_value(stages_begun_, key);
+  }
+  return condition_;
+}
+
+void session::fail_condition(const std::string& reason) {
+  const std::lock_guard lock(mutex_);
+  require_no_stage();
+  if (restorer_) restorer_->fail_condition(reason);
 }
 
 void session::ready() {

@@ -54,10 +54,18 @@ class session {
   void put_value(const std::string& key, std::string_view bytes);
   void end_stage(bool succeeded);
   void ready();
+  [[nodiscard]] medusa_mode start_mode() const;
+  [[nodiscard]] medusa_outcome last_outcome() const { return outcome_; }
+  [[nodiscard]] const std::vector<medusa_range>& list_memory(medusa_memory_list which);
+  void always_run(const std::string& reason);
+  void put_condition(const std::string& key, std::string_view bytes);
+  [[nodiscard]] const std::optional<std::string>& next_condition(const std::string& key);
+  void fail_condition(const std::string& reason);
 
  private:
   session();
   void require_own_stage() const;
+  void require_no_stage() const;
   void claim_key(const std::string& key);
   void at_exit();
 
@@ -72,6 +80,9 @@ class session {
   digest values_;
   std::unordered_set<std::string> keys_;
   std::vector<std::string> stage_keys_;
+  std::atomic<medusa_outcome> outcome_ = MEDUSA_OUTCOME_NONE;
+  std::vector<medusa_range> listed_;
+  std::optional<std::string> condition_;
 };
 
 }  // namespace medusa

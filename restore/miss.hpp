@@ -29,7 +29,8 @@ namespace medusa {
   X(out_of_memory)             \
   X(driver_error)              \
   X(peer_miss)                 \
-  X(restore_failed)
+  X(restore_failed)            \
+  X(condition_failed)
 
 enum class reason {
 #define MEDUSA_ENUMERATOR(name) name,

@@ -42,6 +42,22 @@ restorer::restorer(process_state& process, restore_options options)
   if (!options_.timeline.empty()) open_timeline(options_.timeline);
 }
 
+std::optional<std::string> restorer::preview_value(std::uint32_t number, const std::string& key) {
+  if (earlier_) return std::nullopt;
+  try {
+    if (!process_.devices.current() && !process_.devices.has_context(0)) return std::nullopt;
+    const rank_record& rank = source_.require();
+    if (number >= rank.stages.size() || !is_saved(rank.stages[number])) return std::nullopt;
+    for (const value_record& value : get_stage(source_.file(), rank.stages[number].record).values) {
+      if (value.key == key) return get_blob(source_.file(), value.bytes);
+    }
+  } catch (const std::exception& failure) {
+    // The stage may not meet the same failure, and must not restore unchecked.
+    failed_condition_ = fmt::format("condition {} cannot be read: {}", in_quotes(key), failure.what());
+  }
+  return std::nullopt;
+}
+
 void restorer::prepare(const std::string& name, std::uint32_t number, attempt& tried) {
   if (earlier_) throw miss(*earlier_);
   const bool has_gpu = process_.devices.current().has_value() || process_.devices.has_context(0);
@@ -72,6 +88,7 @@ void restorer::install(attempt& tried, std::uint32_t number) {
   const archive& file = source_.file();
   stage_record record = source_.decoded().take_stage(number);
   checker_.check(source_.decoded(), record);
+  if (!failed_condition_.empty()) throw miss(reason::condition_failed, failed_condition_);
   if (!owned_library_) library_ = &owned_library_.emplace(file, process_.devices);
 
   const std::uint64_t held_before = process_.memory.held();
@@ -175,13 +192,14 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
 
   attempt tried{{stage_identity(name, number)}};
   try {
-    if (!options_.journal.empty() && !trial_) trial_.emplace(process_, options_.journal);
+    if (is_trial() && !trial_) trial_.emplace(process_, options_.journal);
     if (trial_) trial_->before_stage();
     prepare(name, number, tried);
   } catch (const std::exception&) {
     tried.failure = miss::from_current_exception();
     tried.installation.reset();
   }
+  failed_condition_.clear();
   stage_report& stage = report_.stages.emplace_back(stage_report{name, agree(name, tried)});
   if (stage.result == outcome::restored) {
     commit(name, tried);
@@ -226,7 +244,7 @@ void restorer::deactivate() {
   source_.stop_reading();
 }
 
-void restorer::end_stage(bool succeeded, const digest& values) {
+outcome restorer::end_stage(bool succeeded, const digest& values) {
   stage_report& stage = report_.stages.back();
   stage.total_microseconds = clock_.microseconds();
   if (restored_ && !succeeded) owned_library_->withdraw(*restored_);
@@ -246,6 +264,7 @@ void restorer::end_stage(bool succeeded, const digest& values) {
   span_.reset();
   if (trial_) trial_->after_stage(report_, capture_id_, restored_.get(), library_);
   if (report_.stages.size() >= recorded_stages_) deactivate();
+  return stage.result;
 }
 
 void restorer::finish_report() {

@@ -32,10 +32,16 @@ class restorer {
   [[nodiscard]] graph_library* library() const { return library_; }
   // Whether a later stage may still restore, and so needs allocations and modules tracked.
   [[nodiscard]] bool is_active() const { return is_active_; }
+  // Whether this is the second start of `medusa capture`.
+  [[nodiscard]] bool is_trial() const { return !options_.journal.empty(); }
+
+  // Before stage `number` begins: one of its values as it was put, and the program's objection to it.
+  [[nodiscard]] std::optional<std::string> preview_value(std::uint32_t number, const std::string& key);
+  void fail_condition(const std::string& reason) { failed_condition_ = reason; }
 
   // The stage, if it is restored.
   [[nodiscard]] const restored_stage* begin_stage(const std::string& name, std::uint32_t number);
-  void end_stage(bool succeeded, const digest& values);
+  [[nodiscard]] outcome end_stage(bool succeeded, const digest& values);
   void ready();
   void at_exit();
 
@@ -75,6 +81,8 @@ class restorer {
   bool earlier_is_announced_ = false;
   bool is_ready_ = false;
   std::size_t recorded_stages_ = SIZE_MAX;
+
+  std::string failed_condition_;  // of the next stage
 
   // Of the open stage.
   std::optional<stage_entry> entry_;

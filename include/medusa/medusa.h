@@ -24,6 +24,32 @@ typedef enum medusa_status {
 /* Gathers `bytes_per_rank` bytes from every rank into `receive`, in rank order. Returns 0 on success. */
 typedef int (*medusa_allgather_fn)(void* context, const void* send, void* receive, size_t bytes_per_rank);
 
+typedef enum medusa_mode {
+  MEDUSA_MODE_NORMAL = 0,  /* no further stage will be saved or restored */
+  MEDUSA_MODE_RECORD = 1,  /* the first start of `medusa capture`, or that of `medusa verify` */
+  MEDUSA_MODE_RESTORE = 2, /* the next stage may restore */
+  MEDUSA_MODE_CHECK = 3    /* the same, in the second start of `medusa capture` */
+} medusa_mode;
+
+typedef enum medusa_outcome {
+  MEDUSA_OUTCOME_NONE = 0, /* no stage has ended, or there is no Medusa */
+  MEDUSA_OUTCOME_SAVED = 1,
+  MEDUSA_OUTCOME_RESTORED = 2,
+  MEDUSA_OUTCOME_ALWAYS_RUNS = 3,
+  MEDUSA_OUTCOME_MISS = 4
+} medusa_outcome;
+
+typedef enum medusa_memory_list {
+  MEDUSA_MEMORY_USED =
+      0, /* what its graphs point at, a byte for each pointer, and what it copied or filled */
+  MEDUSA_MEMORY_ALLOCATED = 1 /* its live allocations and address reservations */
+} medusa_memory_list;
+
+typedef struct medusa_range {
+  CUdeviceptr address;
+  size_t bytes;
+} medusa_range;
+
 #ifdef MEDUSA_BUILDING_LIBRARY
 #define MEDUSA_API __attribute__((visibility("default")))
 #else
@@ -74,6 +100,33 @@ MEDUSA_API medusa_status medusa_ready(void);
 
 /* Why the last failed call on this thread failed. Never null. */
 MEDUSA_API const char* medusa_last_error(void);
+
+/* ---- For an engine that divides the driver's allocations itself, as PyTorch does, and so has to check
+ * what Medusa cannot see. */
+
+MEDUSA_API medusa_status medusa_get_mode(medusa_mode* mode);
+/* Of the stage that ended last. While recording, it is this rank's alone. */
+MEDUSA_API medusa_status medusa_get_outcome(medusa_outcome* outcome);
+
+/* Takes back medusa_mark_scratch, for bytes that are put to another use. */
+MEDUSA_API medusa_status medusa_unmark_scratch(CUdeviceptr address, size_t bytes);
+
+/* Lists memory of the stage that this thread is recording; the list is empty in any other start, or once
+ * the stage is known to always run. It is sorted, and valid until the next such call or the stage's end. */
+MEDUSA_API medusa_status medusa_list_memory(medusa_memory_list which, const medusa_range** ranges,
+                                            size_t* count);
+
+/* In a stage: it is not to be saved. `reason` completes the sentence "it always runs: ". */
+MEDUSA_API medusa_status medusa_always_run(const char* reason);
+
+/* A value that a later start can read before the stage begins, to decide whether it may restore. Unlike
+ * other values it is not searched for pointers, and a stage that runs again need not put it again. */
+MEDUSA_API medusa_status medusa_put_condition(const char* key, const void* data, size_t bytes);
+/* Outside stages, with a context current: a condition or value of the next stage, as it was put. It is
+ * valid until the next such call. */
+MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data, size_t* bytes);
+/* Outside stages: the next stage is a miss, if it would have restored. `reason` says what differs. */
+MEDUSA_API medusa_status medusa_fail_condition(const char* reason);
 
 #ifndef MEDUSA_BUILDING_LIBRARY
 /* NOLINTBEGIN(modernize-use-nullptr,bugprone-macro-parentheses): this is C. */
@@ -176,6 +229,53 @@ MEDUSA_API medusa_status medusa_ready(void) {
 MEDUSA_API const char* medusa_last_error(void) {
   MEDUSA_FORWARD_(medusa_last_error, ())
   return "";
+}
+
+MEDUSA_API medusa_status medusa_get_mode(medusa_mode* mode) {
+  MEDUSA_FORWARD_(medusa_get_mode, (mode))
+  if (mode != NULL) *mode = MEDUSA_MODE_NORMAL;
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_get_outcome(medusa_outcome* outcome) {
+  MEDUSA_FORWARD_(medusa_get_outcome, (outcome))
+  if (outcome != NULL) *outcome = MEDUSA_OUTCOME_NONE;
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_unmark_scratch(CUdeviceptr address, size_t bytes) {
+  MEDUSA_FORWARD_(medusa_unmark_scratch, (address, bytes))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_list_memory(medusa_memory_list which, const medusa_range** ranges,
+                                            size_t* count) {
+  MEDUSA_FORWARD_(medusa_list_memory, (which, ranges, count))
+  if (ranges != NULL) *ranges = NULL;
+  if (count != NULL) *count = 0;
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_always_run(const char* reason) {
+  MEDUSA_FORWARD_(medusa_always_run, (reason))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_put_condition(const char* key, const void* data, size_t bytes) {
+  MEDUSA_FORWARD_(medusa_put_condition, (key, data, bytes))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data, size_t* bytes) {
+  MEDUSA_FORWARD_(medusa_get_condition, (key, data, bytes))
+  if (data != NULL) *data = NULL;
+  if (bytes != NULL) *bytes = 0;
+  return MEDUSA_NOT_FOUND;
+}
+
+MEDUSA_API medusa_status medusa_fail_condition(const char* reason) {
+  MEDUSA_FORWARD_(medusa_fail_condition, (reason))
+  return MEDUSA_OK;
 }
 
 #undef MEDUSA_FORWARD_

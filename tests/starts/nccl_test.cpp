@@ -85,8 +85,30 @@ TEST(nccl, every_call_is_issued_again_at_its_place) {
   starts.expect_stages(on_all("restored,restored"));
   starts.expect_stages(on_all("communicator_changed,earlier_miss"), "no spare");
   const start captured = starts.expect_captured("made inside");
-  EXPECT_THAT(captured.out + captured.err, HasSubstr("communicator was created in a stage"));
+  EXPECT_THAT(captured.out + captured.err, HasSubstr("it creates an NCCL communicator"));
   starts.expect_stages(on_all("always_runs,restored"), "made inside");
+}
+
+TEST(nccl, later_stages_restore_calls_on_a_communicator_that_a_stage_created) {
+  scenario starts([](program& engine) {
+    engine.become_ranks(2);
+    engine.start();
+    const CUdeviceptr out = engine.buffer(engine.rank);
+    MUST(medusa_mark_scratch(out, buffer_bytes));
+    ncclComm_t group = nullptr;
+    const auto sum = [&] {
+      MUST(ncclAllReduce(as_pointer(out), as_pointer(out), words, ncclUint32, ncclSum, group, engine.stream));
+    };
+    engine.stage("first use", [&] {
+      group = join(engine);
+      sum();
+    });
+    engine.stage("graphs", [&] { engine.put("sum", sum); });
+    engine.run_undescribed("sum");
+    engine.show(out);
+  });
+  starts.expect_captured();
+  starts.expect_stages("always_runs,restored | always_runs,restored");
 }
 
 TEST(nccl, a_rank_that_dies_or_stops_after_the_vote_ends_the_others_with_a_message) {

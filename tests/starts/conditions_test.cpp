@@ -1,0 +1,111 @@
+// The calls for an engine that divides allocations itself, and so has checks of its own.
+
+#include <algorithm>
+#include <span>
+
+#include "tests/starts/scenario.hpp"
+
+namespace medusa::testing {
+namespace {
+
+std::vector<std::pair<CUdeviceptr, std::size_t>> listed(medusa_memory_list which) {
+  const medusa_range* ranges = nullptr;
+  std::size_t count = 0;
+  MUST(medusa_list_memory(which, &ranges, &count));
+  std::vector<std::pair<CUdeviceptr, std::size_t>> all;
+  for (const medusa_range& one : std::span(ranges, count)) all.emplace_back(one.address, one.bytes);
+  return all;
+}
+
+medusa_mode mode() {
+  medusa_mode now{};
+  MUST(medusa_get_mode(&now));
+  return now;
+}
+
+void tell_outcome(medusa_mode mode_before) {
+  medusa_outcome outcome{};
+  MUST(medusa_get_outcome(&outcome));
+  std::fprintf(stderr, "mode %d, outcome %d, mode %d\n", mode_before, outcome, mode());
+}
+
+TEST(conditions, a_block_that_moved_inside_an_allocation_is_a_miss) {
+  scenario starts([](program& engine) {
+    engine.start();
+    MUST(medusa_set_config("model", engine.is("moved, other config") ? "large" : "small"));
+    const CUdeviceptr segment = engine.buffer(0, 4 * buffer_bytes);
+    const CUdeviceptr block = segment + (engine.variant().starts_with("moved") ? 2 : 1) * buffer_bytes;
+    engine.fill(block, 7);
+    const void* was = nullptr;
+    std::size_t size = 0;
+    if (medusa_get_condition("block", &was, &size) == MEDUSA_OK && std::memcmp(was, &block, size) != 0)
+      MUST(medusa_fail_condition("the block has moved"));
+    MUST_HOLD(medusa_get_condition("other", &was, &size) == MEDUSA_NOT_FOUND && was == nullptr);
+    const medusa_mode before = mode();
+    engine.stage("graphs", [&] {
+      engine.put("graph", [&] { engine.mix(segment, block); });
+      MUST(medusa_put_condition("block", &block, sizeof block));
+    });
+    tell_outcome(before);
+    engine.run_undescribed("graph");
+    engine.show(segment);
+  });
+  EXPECT_THAT(starts.normal().err, HasSubstr("mode 0, outcome 0, mode 0"));
+  const start captured = starts.expect_captured();
+  EXPECT_THAT(captured.err, HasSubstr("mode 1, outcome 1, mode 1"));
+  EXPECT_THAT(captured.err, HasSubstr("mode 3, outcome 2, mode 3"));
+  EXPECT_THAT(starts.expect_stages("restored").err, HasSubstr("mode 2, outcome 2, mode 0"));
+  EXPECT_THAT(starts.expect_miss("condition_failed", "the block has moved.", "moved").err,
+              HasSubstr("mode 2, outcome 4, mode 0"));
+  starts.expect_miss("config_changed", "large", "moved, other config");
+}
+
+TEST(conditions, a_stage_that_always_runs_needs_no_condition_and_fails_none) {
+  scenario starts([](program& engine) {
+    engine.start();
+    MUST(medusa_fail_condition("this is for a stage that would have restored"));
+    const medusa_mode before = mode();
+    engine.stage("lazy", [&] {
+      if (before == MEDUSA_MODE_RECORD) MUST(medusa_put_condition("layout", "a", 1));
+      MUST(medusa_always_run("it fills a cache of the program's"));
+      if (before != MEDUSA_MODE_NORMAL) MUST_HOLD(medusa_fail_condition("late") == MEDUSA_INVALID_STATE);
+    });
+    tell_outcome(before);
+    add_plain_stage(engine);
+  });
+  const start captured = starts.expect_captured();
+  EXPECT_THAT(captured.err, HasSubstr("it fills a cache of the program's"));
+  EXPECT_THAT(captured.err, HasSubstr("mode 1, outcome 3"));
+  EXPECT_THAT(starts.expect_stages("always_runs,restored").err, HasSubstr("mode 2, outcome 3, mode 2"));
+}
+
+TEST(conditions, the_lists_have_pointers_writes_and_allocations) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr segment = engine.buffer(0, 8 * buffer_bytes);
+    const auto block = [&](std::size_t number) { return segment + number * buffer_bytes; };
+    MUST(medusa_mark_scratch(block(5), 2 * buffer_bytes));
+    MUST(medusa_unmark_scratch(block(6), buffer_bytes));
+    engine.stage("graphs", [&] {
+      const CUdeviceptr own = engine.buffer(0);
+      MUST(cuMemFree(engine.buffer(0, 100'000)));
+      engine.put("graph", [&] { engine.mix(block(0), block(1)); });
+      const CUdeviceptr pointer = block(3);
+      MUST(cuMemcpyHtoD(block(2), &pointer, sizeof pointer));
+      MUST(cuMemsetD8(block(5), 1, 2 * buffer_bytes));
+      const auto used = listed(MEDUSA_MEMORY_USED);
+      const auto allocated = listed(MEDUSA_MEMORY_ALLOCATED);
+      if (mode() != MEDUSA_MODE_RECORD) return MUST_HOLD(used.empty() && allocated.empty());
+      MUST_HOLD(used ==
+                decltype(used)(
+                    {{block(0), 1}, {block(1), 1}, {block(2), 8}, {block(3), 1}, {block(6), buffer_bytes}}));
+      MUST_HOLD(allocated == decltype(allocated)({{own, buffer_bytes}}));
+    });
+    engine.show(block(6));
+  });
+  starts.expect_captured();
+  starts.expect_stages("restored");
+}
+
+}  // namespace
+}  // namespace medusa::testing
