@@ -3,6 +3,7 @@
 #include <bit>
 #include <cfenv>
 #include <cmath>
+#include <utility>
 
 #include "emulator/ptx/decoder.hpp"
 #include "emulator/ptx/numbers.hpp"
@@ -72,10 +73,29 @@ u64 arithmetic(const modifiers& mode, const u64* inputs) {
   });
 }
 
+// All inputs but the last have 16 bits, and are widened first.
+void emit_mixed(decoder& d, std::size_t input_count) {
+  const type narrow = d.mode.from = d.take_type("f16 bf16");
+  const scalar_function widen = [](const modifiers& mode, const u64* x) {
+    return from_double(to_double(x[0], mode.from), type::f32, {});
+  };
+  std::vector<value> inputs;
+  for (std::size_t i = 1; i < input_count; ++i) {
+    d.compute(narrow == type::f16 ? "cvt.f32.f16" : "cvt.f32.bf16", widen,
+              inputs.emplace_back(d.temporary(type::f32)), {d.input(i, narrow)});
+  }
+  inputs.push_back(d.input(input_count, type::f32));
+  d.compute(arithmetic, d.output(0, type::f32), inputs);
+}
+
 void decode_arithmetic(decoder& d, operation which) {
   modifiers& mode = d.mode;
   const bool takes_halves = which <= operation::fma || which >= operation::ex2;
-  mode.as = d.take_type(takes_halves ? all_formats : which <= operation::rsqrt ? "f32 f64" : "f32");
+  const bool packed = which <= operation::fma && d.take("f32x2");
+  mode.as = packed ? type::f32
+                   : d.take_type(takes_halves                ? all_formats
+                                 : which <= operation::rsqrt ? "f32 f64"
+                                                             : "f32");
   const bool half = mode.as != type::f32 && mode.as != type::f64;
   const std::size_t inputs = which == operation::fma ? 3 : which <= operation::div ? 2 : 1;
   if (which >= operation::div && d.take("approx")) {
@@ -93,6 +113,9 @@ void decode_arithmetic(decoder& d, operation which) {
     mode.relu = half && which == operation::fma && d.take("relu");
   }
   mode.variant = static_cast<u8>(which);
+  if (packed) return d.compute_halves(arithmetic, inputs);
+  const bool may_mix = mode.as == type::f32 && which <= operation::fma && which != operation::mul;
+  if (may_mix && d.has_type("f16 bf16")) return emit_mixed(d, inputs);
   d.compute_uniform(arithmetic, inputs);
 }
 
@@ -138,7 +161,7 @@ u64 test_class(const modifiers& mode, const u64* x) {
 }  // namespace
 
 bool decode_float(decoder& d) {
-  if (!d.has_type(all_formats)) return false;
+  if (!d.has_type(all_formats) && !d.has_type("f32x2")) return false;
   modifiers& mode = d.mode;
   const std::string_view name = d.name() == "mad" ? "fma" : d.name();
   for (std::size_t i = 0; i < std::size(operation_names); ++i) {
@@ -159,8 +182,13 @@ bool decode_float(decoder& d) {
       d.take_one("abs");
       mode.variant |= xor_sign;
     }
-    if (d.operand_count() == 4) d.unsupported("with three inputs");
-    d.compute_uniform(extreme, 2);
+    value first = d.input(1, mode.as);
+    const bool three = d.operand_count() == 4 && mode.as == type::f32 && (mode.variant & xor_sign) == 0;
+    if (three) {
+      const value given = std::exchange(first, d.temporary(mode.as));
+      d.compute(extreme, first, {given, d.input(3, mode.as)});
+    }
+    d.compute(extreme, d.output(0, mode.as), {first, d.input(2, mode.as)});
   } else if (name == "copysign") {
     mode.as = d.take_type("f32 f64");
     d.compute_uniform(copy_sign, 2);

@@ -16,6 +16,8 @@ constexpr std::string_view logical = "pred b16 b32 b64";
 
 s64 with_sign(u64 bits) { return static_cast<s64>(bits); }
 bool below(m mode, u64 a, u64 b) { return is_signed(mode.as) ? with_sign(a) < with_sign(b) : a < b; }
+u64 smaller(m mode, in x) { return below(mode, x[0], x[1]) ? x[0] : x[1]; }
+u64 larger(m mode, in x) { return below(mode, x[0], x[1]) ? x[1] : x[0]; }
 u64 clamp_to_s32(u64 bits) {
   return static_cast<u64>(std::clamp<s64>(with_sign(bits), INT32_MIN, INT32_MAX));
 }
@@ -162,8 +164,8 @@ constexpr plain_opcode plain_opcodes[] = {
     {"rem", numbers, "ttt", [](m mode, in x) { return x[0] - divide(mode, x) * x[1]; }},
     {"abs", "s16 s32 s64", "tt", [](m, in x) { return with_sign(x[0]) < 0 ? -x[0] : x[0]; }},
     {"neg", "s16 s32 s64", "tt", [](m, in x) { return -x[0]; }},
-    {"min", numbers, "ttt", [](m mode, in x) { return below(mode, x[0], x[1]) ? x[0] : x[1]; }},
-    {"max", numbers, "ttt", [](m mode, in x) { return below(mode, x[0], x[1]) ? x[1] : x[0]; }},
+    {"min", numbers, "ttt", smaller},
+    {"max", numbers, "ttt", larger},
     {"sad", numbers, "tttt",
      [](m mode, in x) { return x[2] + (below(mode, x[0], x[1]) ? x[1] - x[0] : x[0] - x[1]); }},
     {"popc", "b32 b64", "ut", [](m, in x) -> u64 { return std::popcount(x[0]); }},
@@ -242,6 +244,12 @@ void decode_product(decoder& d) {
 bool decode_integer(decoder& d) {
   modifiers& mode = d.mode;
   const std::string_view name = d.name();
+  if (listed("add min max", name) && d.has_type("u16x2 s16x2")) {
+    mode.as = d.take_one("u16x2 s16x2") == 0 ? type::u16 : type::s16;
+    const scalar_function add = [](m, in x) { return x[0] + x[1]; };
+    d.compute_halves(name == "add" ? add : name == "min" ? smaller : larger, 2);
+    return true;
+  }
   for (const plain_opcode& known : plain_opcodes) {
     if (known.name != name) continue;
     mode.as = d.take_type(known.types);

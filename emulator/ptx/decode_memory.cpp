@@ -143,17 +143,36 @@ void decode_atomic(decoder& d) {
   const u8 index = d.take_one(atomic_names);
   mode.as = d.take_type(atomic_operations[index].types);
   if (is_float(mode.as) && bits_of(element_of(mode.as)) == 16) d.take_one("noftz");
-  if (d.take_any("v2 v4 v8") || mode.where > space::shared || mode.where == space::constant) d.unsupported();
+  const auto width = is_float(mode.as) ? d.take_any("v2 v4 v8") : std::nullopt;
+  const unsigned count = width ? 2U << *width : 1;
+  if (mode.where > space::shared || mode.where == space::constant) d.unsupported();
   mode.flush = mode.as == type::f32 && mode.where != space::shared;
-  std::size_t next = returns ? 1 : 0;
-  const decoder::address target = d.address_at(next++, mode.where);
-  std::vector<value> inputs{target.base, d.input(next++, mode.as)};
-  if (index == 0) inputs.push_back(d.input(next++, mode.as));
-  take_cache_policy(d, next);
-  instruction& made =
-      d.emit(run_atomic, returns ? std::vector{d.output(0, mode.as)} : std::vector<value>{}, inputs);
-  made.offset = target.offset;
-  made.scalar = atomic_operations[index].update;
+  const std::size_t first = returns ? 1 : 0;
+  const decoder::address target = d.address_at(first, mode.where);
+  take_cache_policy(d, first + (index == 0 ? 3 : 2));
+
+  // A vector is atomic only element by element. Its results may be among its inputs, so they wait.
+  std::vector<value> olds;
+  for (unsigned i = 0; i < count; ++i) {
+    std::vector<value> inputs{target.base, d.input(d.elements_at(first + 1, count)[i], mode.as)};
+    if (index == 0) inputs.push_back(d.input(first + 2, mode.as));
+    std::vector<value> outputs;
+    if (returns) outputs.push_back(olds.emplace_back(d.temporary(mode.as)));
+    mode.variant = static_cast<u8>(i == 0 ? count : 1);
+    instruction& made = d.emit(run_atomic, outputs, inputs);
+    made.offset = target.offset + u64{i} * bytes_of(mode.as);
+    made.scalar = atomic_operations[index].update;
+  }
+  for (unsigned i = 0; i < olds.size(); ++i) d.copy(d.output(d.elements_at(0, count)[i], mode.as), olds[i]);
+}
+
+// A policy is only ever a hint, so any value will do.
+void decode_cache_policy(decoder& d) {
+  d.take_one("fractional");
+  d.take_one("L2::evict_last L2::evict_normal L2::evict_first L2::evict_unchanged");
+  d.take_any("L2::evict_first L2::evict_unchanged");
+  if (d.operand_count() > 1) d.input(1, type::f32);
+  d.copy(d.output(0, d.take_type("b64")), d.literal(0, type::b64));
 }
 
 void decode_cvta(decoder& d) {
@@ -229,6 +248,8 @@ bool decode_memory(decoder& d) {
     decode_store(d);
   } else if (name == "atom" || name == "red") {
     decode_atomic(d);
+  } else if (name == "createpolicy") {
+    decode_cache_policy(d);
   } else if (name == "cvta") {
     decode_cvta(d);
   } else if (name == "isspacep") {

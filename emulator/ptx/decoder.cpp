@@ -116,6 +116,28 @@ void decoder::compute_uniform(scalar_function scalar, std::size_t input_count) {
   compute(scalar, output(0, mode.as), inputs);
 }
 
+void decoder::compute_halves(scalar_function scalar, std::size_t input_count) {
+  const bool wide = bits_of(mode.as) == 32;
+  const type whole = wide ? type::b64 : type::b32;
+  std::string name(step_->opcode);
+  name.erase(name.rfind("x2"), 2);
+  std::vector<value> results;
+  for (u8 half = 0; half < 2; ++half) {
+    std::vector<value> inputs;
+    for (std::size_t i = 1; i <= input_count; ++i) {
+      const scalar_function high = [](const modifiers& m, const u64* x) { return x[0] >> bits_of(m.as); };
+      const scalar_function low = [](const modifiers&, const u64* x) { return x[0]; };
+      compute(fmt::format("unpack.b{}.{}", bits_of(mode.as), half), half == 0 ? low : high,
+              inputs.emplace_back(temporary(mode.as)), {input(i, whole)});
+    }
+    compute(name, scalar, results.emplace_back(temporary(mode.as)), inputs);
+  }
+  const scalar_function pack = [](const modifiers& m, const u64* x) {
+    return (x[0] & low_bits(bits_of(m.as))) | x[1] << bits_of(m.as);
+  };
+  compute(wide ? "pack.b32" : "pack.b16", pack, output(0, whole), results);
+}
+
 void decoder::copy(value to, value from) {
   const bool same_width = bits_of(to.as) <= bits_of(from.as) && to.held == from.held;
   const std::string name = same_width ? "mov" : fmt::format("extend.{}", name_of(from.as));

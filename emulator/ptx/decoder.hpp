@@ -63,6 +63,8 @@ class decoder {
   }
   // The same for `d, a, b...` of one type, which is `mode.as`.
   void compute_uniform(scalar_function scalar, std::size_t input_count);
+  // The same for operands that each pack two of `mode.as`.
+  void compute_halves(scalar_function scalar, std::size_t input_count);
   void copy(value to, value from);  // extends as `from.as` says
 
   const vector_level level = chosen_vector_level();

@@ -253,7 +253,8 @@ void run_atomic(const instruction& step, warp& w, u32 lanes) {
     if (step.mode.where == space::generic && address >> window_shift == static_cast<u8>(space::local)) {
       w.owner->fail(fault_kind::illegal_address, step, w, lane, "an atomic operation on local memory");
     }
-    std::byte* const host = w.owner->locate(step, w, lane, step.mode.where, address, size, true);
+    std::byte* const host =
+        w.owner->locate(step, w, lane, step.mode.where, address, size * step.mode.variant, true);
     u64 inputs[3] = {};
     for (unsigned i = step.outputs + 1; i < step.count; ++i)
       inputs[i - step.outputs] = w.read(step.operands[i], lane);

@@ -20,7 +20,7 @@ void run_scalar(const instruction& step, warp& w, u32 lanes);
 [[nodiscard]] handler find_matrix_store(vector_level level);
 
 // The operands are the old value if it is wanted, the address, and the inputs of `step.scalar`
-// after the old value.
+// after the old value. `mode.variant` elements from the address on are checked as one access.
 void run_atomic(const instruction& step, warp& w, u32 lanes);
 void run_async_copy(const instruction& step, warp& w, u32 lanes);
 void run_fence(const instruction& step, warp& w, u32 lanes);

@@ -55,6 +55,7 @@ TEST(fault, follows_a_bad_access) {
       {misaligned_address, "4-byte read", "ld.global.u32 %r0, [%data+2];"},
       {misaligned_address, "16-byte write", "st.global.v4.u32 [%data+8], {0, 0, 0, 0};"},
       {misaligned_address, "thread (1,0,0)", "mad.wide.u32 %d0, %r7, 2, %data; ld.u32 %r0, [%d0];"},
+      {misaligned_address, "8-byte write", "red.global.add.v2.f32 [%data+4], {%r0, %r0};"},
       {misaligned_address, "shared", "atom.shared.exch.b32 %r0, [s+1], 0;", shared},
       {misaligned_address, "16-byte read of shared", "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [s+8];",
        shared},
