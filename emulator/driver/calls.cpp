@@ -193,3 +193,9 @@ unsigned long long medusa_emulator_live_count(const char* kind) {
   const emulator::driver_lock lock;
   return emulator::count_live(kind != nullptr ? kind : "");
 }
+
+unsigned long long medusa_emulator_used_bytes(int index) {
+  if (emulator::state != emulator::driver_state::ready) return 0;
+  const CUdevice device = emulator::visible_device(index);
+  return device < 0 ? 0 : emulator::memory_charge::used(device);
+}

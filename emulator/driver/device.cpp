@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "emulator/driver/identity.hpp"
 #include "emulator/driver/objects.hpp"
 
 namespace medusa::emulator {
@@ -17,23 +18,6 @@ struct visible_devices {
 
 std::vector<int>& visible() { return immortal<visible_devices>().indices; }
 
-CUuuid uuid_of(int index) {
-  CUuuid uuid{};
-  std::memcpy(uuid.bytes, "?medusa-emulated", sizeof uuid.bytes);
-  uuid.bytes[0] = static_cast<char>(0xe0 + index);
-  return uuid;
-}
-
-std::string uuid_text(int index) {
-  std::string text = "GPU";
-  const CUuuid uuid = uuid_of(index);
-  for (int at = 0; at < 16; ++at) {
-    if (at == 0 || at == 4 || at == 6 || at == 8 || at == 10) text += '-';
-    text += fmt::format("{:02x}", static_cast<unsigned char>(uuid.bytes[at]));
-  }
-  return text;
-}
-
 // The device that an index or the start of a UUID names, or -1.
 int named_device(std::string_view word) {
   for (int index = 0; index < settings().devices; ++index) {
@@ -43,7 +27,7 @@ int named_device(std::string_view word) {
   return -1;
 }
 
-int bus_of(CUdevice device) { return 0x10 + machine_index(device); }
+int bus_of(CUdevice device) { return pci_bus_of(machine_index(device)); }
 std::string bus_text(CUdevice device) { return fmt::format("0000:{:02X}:00.0", bus_of(device)); }
 
 void copy_text(char* buffer, int size, const std::string& text) {

@@ -162,6 +162,15 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id,
   return guarded(__func__, [&] { initialize(comm, size, id, rank, config); });
 }
 
+// More ids only spread the work of meeting, so the first does for all ranks.
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* comm, int size, int rank, int id_count, ncclUniqueId* ids,
+                                      ncclConfig_t* config) {
+  return guarded(__func__, [&] {
+    require(id_count >= 1 && id_count <= size, cause::argument, "there are no ids, or more than ranks");
+    initialize(comm, size, given(ids), rank, config);
+  });
+}
+
 ncclResult_t ncclCommSplit(ncclComm_t comm, int colour, int key, ncclComm_t* part, ncclConfig_t* config) {
   return guarded(__func__, [&] {
     given(part) = nullptr;
@@ -199,6 +208,33 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
   return guarded(__func__, [&] { given(error) = result_of(find(comm)->peers->error()); });
+}
+
+// Registering only makes NVIDIA's library faster, so the stand-in has nothing to keep.
+ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t size, void** handle) {
+  return guarded(__func__, [&] {
+    find(comm)->check();
+    require(buffer != nullptr && size != 0, cause::argument, "the buffer is null or empty");
+    given(handle) = buffer;
+  });
+}
+
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void* /*handle*/) {
+  return guarded(__func__, [&] { find(comm); });
+}
+
+ncclResult_t ncclMemAlloc(void** pointer, size_t size) {
+  return guarded(__func__, [&] {
+    const driver_scope scope(context_for_communicator());
+    driver().allocate(reinterpret_cast<CUdeviceptr*>(&given(pointer)), size);
+  });
+}
+
+ncclResult_t ncclMemFree(void* pointer) {
+  return guarded(__func__, [&] {
+    const driver_scope scope(context_for_communicator());
+    if (pointer != nullptr) driver().free(reinterpret_cast<CUdeviceptr>(pointer));
+  });
 }
 
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -283,3 +319,16 @@ ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer,
                       cudaStream_t stream) {
   return submit(__func__, comm, {call_kind::receive, nullptr, output, count, type, 0, peer, stream});
 }
+
+// Programs link against these, or look them up at start, whether or not they call them.
+#define NOT_EMULATED(name)                                                        \
+  __attribute__((visibility("default"))) ncclResult_t name##_refused() asm(#name); \
+  ncclResult_t name##_refused() { return note_failure(#name, failure(cause::usage, "not emulated")); }
+NOT_EMULATED(ncclCommInitAll)
+NOT_EMULATED(ncclCommRevoke)
+NOT_EMULATED(ncclCommShrink)
+NOT_EMULATED(ncclCommWindowRegister)
+NOT_EMULATED(ncclCommWindowDeregister)
+NOT_EMULATED(ncclRedOpCreatePreMulSum)
+NOT_EMULATED(ncclRedOpDestroy)
+NOT_EMULATED(ncclGroupSimulateEnd)

@@ -18,6 +18,9 @@ int medusa_emulator_fail_call(unsigned long long nth, int error);
  * "mappings", "host_registrations", "modules", "libraries", "streams", "events", "graphs", "execs". */
 unsigned long long medusa_emulator_live_count(const char* kind);
 
+/* This process's bytes on a device, which is numbered as if CUDA_VISIBLE_DEVICES were not set. */
+unsigned long long medusa_emulator_used_bytes(int index);
+
 #ifdef __cplusplus
 }
 #endif
