@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# Sets up a Python environment in which a stock CUDA build of PyTorch runs on the emulator.
+# Source setup.sh first. docs/testing.md describes the environment.
+
+# PyPI's wheels hold only machine code. This build also holds PTX, for compute capability 12.0.
+MEDUSA_TORCH_PACKAGES=('pytorch=2.10.0=cuda129*' python=3.13 pip)
+MEDUSA_TORCH_STAND_INS=(libcuda.so.1 libcudart.so.12 libcudart.so.13 libcublas.so.12 libcublas.so.13
+  libcublasLt.so.12 libcublasLt.so.13 libnccl.so.2 libnvidia-ml.so.1)
+
+# Builds the stand-ins and the given targets. Call medusa_setup first.
+medusa_build_stand_ins() { medusa_build emulator/all "$@"; }
+
+# Runs the command after $1 and $2 unless the file $1 says that it has been run for the text $2.
+medusa_once() {
+  local stamp=$1 wanted=$2
+  shift 2
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  "$@"
+  printf '%s\n' "$wanted" >"$stamp"
+}
+
+medusa_install_torch() {
+  local prefix=$1
+  command -v micromamba >/dev/null || medusa_die "PyTorch with PTX comes from conda-forge, which needs micromamba." \
+    "It is one file: put it on PATH as https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html says"
+  [[ ! -e $prefix || -d $prefix/conda-meta ]] || medusa_die "$prefix exists, and is not a conda environment"
+  medusa_say "Installing PyTorch into $prefix (about 10 GB)"
+  rm -rf "$prefix"
+  CONDA_OVERRIDE_CUDA=12.9 micromamba create --quiet --yes --no-pyc --prefix "$prefix" --override-channels \
+    --channel conda-forge "${MEDUSA_TORCH_PACKAGES[@]}" >&2 || medusa_die "micromamba could not install PyTorch"
+}
+
+medusa_install_requirements() {
+  medusa_say "Installing $2 into $1"
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-compile \
+    --requirement "$2" "${@:3}" >&2 || medusa_die "pip could not install $2"
+}
+
+# medusa_setup_torch PREFIX [REQUIREMENTS [PIP OPTIONS...]]
+# Makes PREFIX/bin/python, or brings it up to date. It uses the stand-ins of MEDUSA_BUILD_DIR.
+medusa_setup_torch() {
+  local prefix=$1 requirements=${2:-$MEDUSA_ROOT/scripts/lib/torch-requirements.txt} library site
+  medusa_once "$prefix/conda-meta/medusa-packages" "${MEDUSA_TORCH_PACKAGES[*]}" medusa_install_torch "$prefix"
+  medusa_once "$prefix/conda-meta/medusa-requirements" "$(cat "$requirements") ${*:3}" \
+    medusa_install_requirements "$prefix" "$requirements" "${@:3}"
+
+  # The interpreter's and PyTorch's run paths come before LD_LIBRARY_PATH, and lead here. This replaces
+  # links, and never writes to a file, which conda shares with other environments.
+  for library in "${MEDUSA_TORCH_STAND_INS[@]}"; do
+    ln -sfn "$(realpath -m "$MEDUSA_BUILD_DIR")/lib/medusa/emulator/$library" "$prefix/lib/$library"
+  done
+  site=$prefix/lib/python3.13/site-packages
+  printf '%s\n' "$MEDUSA_ROOT/python" \
+    'import os; os.environ.setdefault("MEDUSA_EMULATOR_COMPUTE_CAPABILITY", "12.0")' >"$site/medusa-emulator.pth"
+}
