@@ -7,6 +7,7 @@ option(MEDUSA_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(MEDUSA_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 
 include(cmake/settings.cmake)
+include(cmake/prerequisites.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/kernels.cmake)
 
@@ -28,3 +29,5 @@ if(MEDUSA_BUILD_TESTS)
   add_subdirectory(benchmarks)
   add_subdirectory(tests)
 endif()
+
+include(cmake/install.cmake)

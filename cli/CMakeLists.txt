@@ -29,10 +29,3 @@ target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evaluation med
 # The command's time goes to other programs and to serialization/, so its own code is built for a short build.
 target_compile_options(medusa_cli PRIVATE -O1)
 set_source_files_properties(arguments.cpp eval.cpp eval_options.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
-
-# An installation has the layout of a build tree, and may be moved: `medusa` finds the rest from its own path.
-install(TARGETS medusa_cli RUNTIME DESTINATION bin)
-install(FILES "${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libmedusa.so" DESTINATION lib)
-install(DIRECTORY "${MEDUSA_EMULATOR_DIRECTORY}" DESTINATION lib/medusa)
-install(DIRECTORY "${PROJECT_SOURCE_DIR}/include/medusa" DESTINATION include)
-install(FILES "${PROJECT_SOURCE_DIR}/serialization/schema.proto" DESTINATION share/medusa)

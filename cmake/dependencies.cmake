@@ -2,8 +2,6 @@
 
 find_package(Threads REQUIRED)
 
-# CMake's own CUDA support is not used: it needs files that NVIDIA's Python wheels leave out.
-find_program(MEDUSA_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin REQUIRED)
 file(REAL_PATH "${MEDUSA_NVCC}" nvcc_path)
 get_filename_component(MEDUSA_CUDA_ROOT "${nvcc_path}/../.." ABSOLUTE)
 find_path(MEDUSA_CUDA_INCLUDE cuda.h HINTS "${MEDUSA_CUDA_ROOT}" PATH_SUFFIXES include
@@ -34,7 +32,11 @@ add_library(medusa::cuda_headers INTERFACE IMPORTED)
 target_include_directories(medusa::cuda_headers INTERFACE "${MEDUSA_CUDA_INCLUDE}")
 
 # Only NCCL's header is needed: the library is found at run time, if the program has one.
-find_path(MEDUSA_NCCL_INCLUDE nccl.h HINTS "${MEDUSA_NCCL_ROOT}/include" "${MEDUSA_CUDA_INCLUDE}" REQUIRED)
+find_path(MEDUSA_NCCL_INCLUDE nccl.h HINTS "${MEDUSA_NCCL_ROOT}/include" "${MEDUSA_CUDA_INCLUDE}")
+if(NOT MEDUSA_NCCL_INCLUDE)
+  message(FATAL_ERROR "Building Medusa needs nccl.h, from NCCL 2.28 or later. Set MEDUSA_NCCL_ROOT to the folder "
+                      "that holds include/nccl.h. scripts/setup fetches it, and so does pip with build isolation.")
+endif()
 add_library(medusa::nccl_headers INTERFACE IMPORTED)
 target_include_directories(medusa::nccl_headers INTERFACE "${MEDUSA_NCCL_INCLUDE}" "${MEDUSA_CUDA_INCLUDE}")
 

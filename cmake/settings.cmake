@@ -24,7 +24,8 @@ set(MEDUSA_TEST_DIRECTORY "${PROJECT_BINARY_DIR}/libexec/tests")
 
 find_program(MEDUSA_CCACHE ccache)
 if(MEDUSA_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  set(CMAKE_CXX_COMPILER_LAUNCHER "${MEDUSA_CCACHE}")
+  # With a base directory, another copy of the source, such as pip's, reuses these objects.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${MEDUSA_CCACHE}")
 endif()
 
 include_directories("${PROJECT_SOURCE_DIR}")

@@ -1,0 +1,37 @@
+# An installation has the layout of a build tree, and may be moved: `medusa` finds the rest from its own path.
+
+include(CMakePackageConfigHelpers)
+set(package_directory "${PROJECT_BINARY_DIR}/lib/cmake/medusa")
+configure_file(cmake/medusa-config.cmake "${package_directory}/medusa-config.cmake" COPYONLY)
+write_basic_package_version_file("${package_directory}/medusa-config-version.cmake" COMPATIBILITY SameMajorVersion)
+
+set(root "")
+set(emulator_filter "")
+if(SKBUILD)
+  # pip puts a wheel's data under the environment's prefix, so the command on the path is the program itself.
+  set(root "${SKBUILD_DATA_DIR}/")
+  # A wheel cannot hold the links, and a copy under another name would load as a second emulator.
+  set(emulator_filter PATTERN "*.so" EXCLUDE)
+endif()
+
+install(TARGETS medusa_cli medusa RUNTIME DESTINATION "${root}bin" LIBRARY DESTINATION "${root}lib")
+install(DIRECTORY "${MEDUSA_EMULATOR_DIRECTORY}" DESTINATION "${root}lib/medusa" ${emulator_filter})
+install(DIRECTORY "${package_directory}" DESTINATION "${root}lib/cmake")
+install(DIRECTORY include/medusa DESTINATION "${root}include")
+install(FILES serialization/schema.proto DESTINATION "${root}share/medusa")
+
+if(MEDUSA_BUILD_SAMPLES)
+  # `medusa eval` runs them from its own folder.
+  set(samples medusa-sample-llm medusa-sample-all-reduce)
+  install(TARGETS ${samples} RUNTIME DESTINATION "${root}bin" OPTIONAL)
+endif()
+
+if(MEDUSA_BUILD_SAMPLES AND SKBUILD)
+  # A wheel goes to machines without the samples' libraries, so it carries all but those that come with
+  # Python or the driver. Unlike a RUNPATH, an RPATH also finds what the carried libraries need.
+  set_target_properties(${samples} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib/medusa/carried")
+  set_property(TARGET ${samples} APPEND PROPERTY LINK_OPTIONS -Wl,--disable-new-dtags)
+  install(CODE "set(programs \"$<TARGET_FILE:medusa-sample-llm>;$<TARGET_FILE:medusa-sample-all-reduce>\")
+                set(folder \"${root}lib/medusa/carried\")")
+  install(SCRIPT cmake/carry_libraries.cmake)
+endif()

@@ -1,0 +1,252 @@
+"""Installs Medusa as a user would, outside the checkout. scripts/test-packaging runs this."""
+
+import functools
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("MEDUSA_BUILD_DIR", ROOT / "build"))
+SAMPLE = [
+    "medusa-sample-llm",
+    "--json",
+    "--prompt=hi",
+    "--batch-sizes=1,2",
+    "--profile-tokens=16",
+    "--context=64",
+]
+# What any machine has that runs Python on a GPU.
+COMMON_LIBRARIES = re.compile(
+    r"(linux-vdso|ld-linux-x86-64|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z|ssl|crypto))\.so"
+)
+
+scratch = tempfile.TemporaryDirectory(prefix="medusa-packaging-")
+SCRATCH = Path(scratch.name).resolve()
+unittest.addModuleCleanup(scratch.cleanup)
+
+
+def attempt(*command: str | Path, **variables: str | Path) -> subprocess.CompletedProcess[str]:
+    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
+    environment = inherited | {name: str(value) for name, value in variables.items()}
+    return subprocess.run(command, env=environment, cwd=SCRATCH, capture_output=True, text=True, timeout=1800)
+
+
+def run(*command: str | Path, **variables: str | Path) -> str:
+    result = attempt(*command, **variables)
+    if result.returncode != 0:
+        raise AssertionError(f"{command} exited with {result.returncode}:\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def setting(name: str) -> str:
+    return str(re.findall(rf"^{name}:\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)[0])
+
+
+def like_the_build() -> dict[str, str]:
+    """With the same compiler, flags and depth of folder, ccache has every object already."""
+    return {
+        "CXX": setting("CMAKE_CXX_COMPILER"),
+        "CUDA_HOME": str(Path(setting("MEDUSA_NVCC")).resolve().parents[1]),
+        "SKBUILD_BUILD_DIR": "build",
+        "CMAKE_ARGS": f"-DMEDUSA_WARNINGS_AS_ERRORS={setting('MEDUSA_WARNINGS_AS_ERRORS')}",
+    }
+
+
+def copy_of_source(name: str) -> Path:
+    """A repository with the checkout's files as they are now, committed or not."""
+    folder = SCRATCH / name
+    for file in run("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split(
+        "\0"
+    ):
+        if (ROOT / file).is_file():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / file, folder / file)
+    git: list[str | Path] = [
+        "git",
+        "-C",
+        folder,
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.invalid",
+    ]
+    run(*git, "init")
+    run(*git, "add", "--all")
+    run(*git, "commit", "--no-gpg-sign", "--message=Copy")
+    return folder
+
+
+def new_environment(name: str) -> Path:
+    run(sys.executable, "-m", "venv", SCRATCH / name)
+    return SCRATCH / name
+
+
+@functools.cache
+def wheel() -> Path:
+    source = copy_of_source("source-of-wheel")
+    pip = new_environment("builder") / "bin/pip"
+    run(pip, "wheel", "--wheel-dir", SCRATCH / "wheels", source, **like_the_build())
+    shutil.rmtree(source)
+    (built,) = (SCRATCH / "wheels").iterdir()
+    return built
+
+
+class Installation(unittest.TestCase):
+    """What holds however Medusa was installed."""
+
+    prefix: Path
+
+    def path(self) -> str:
+        return f"{self.prefix / 'bin'}:{os.environ['PATH']}"
+
+    def normal_and_restored(self, *program: str | Path, **variables: str | Path) -> tuple[str, str]:
+        medusa = self.prefix / "bin/medusa"
+        archive = self.prefix / f"{Path(program[0]).name}.medusa"
+        variables["PATH"] = self.path()
+        normal = run(*program, LD_LIBRARY_PATH=self.prefix / "lib/medusa/emulator", **variables)
+        run(medusa, "capture", "--emulate", "-o", archive, "--", *program, **variables)
+        return normal, run(medusa, "run", archive, "--strict", "--emulate", "--", *program, **variables)
+
+    def configure_outside_project(self, folder: str, *options: str) -> subprocess.CompletedProcess[str]:
+        source = shutil.copytree(Path(__file__).parent / "outside", self.prefix / folder)
+        driver = f"-DDRIVER_FOLDER={self.prefix}/lib/medusa/emulator"
+        toolkit = like_the_build()["CUDA_HOME"]
+        return attempt(
+            "cmake",
+            "-S",
+            source,
+            "-B",
+            source / "build",
+            driver,
+            *options,
+            PATH=self.path(),
+            CUDA_HOME=toolkit,
+        )
+
+    def test_the_sample_restores(self) -> None:
+        normal, restored = map(json.loads, self.normal_and_restored(*SAMPLE))
+        self.assertEqual({stage["restored"] for stage in restored["stages"]}, {True})
+        self.assertTrue(normal["completions"][0]["tokens"])
+        self.assertEqual(restored["completions"][0]["tokens"], normal["completions"][0]["tokens"])
+
+    def test_an_outside_project_finds_the_package_and_restores(self) -> None:
+        configured = self.configure_outside_project(
+            "outside", f"-DWANTED_VERSION={setting('CMAKE_PROJECT_VERSION')}"
+        )
+        self.assertEqual(configured.returncode, 0, configured.stderr)
+        build = self.prefix / "outside/build"
+        self.assertIn(
+            f"medusa_DIR:PATH={self.prefix}/lib/cmake/medusa\n", (build / "CMakeCache.txt").read_text()
+        )
+        run("cmake", "--build", build)
+        self.assertEqual(self.normal_and_restored(build / "outside"), ("ran 1234\n", "restored 1234\n"))
+
+
+class Wheel(Installation):
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.prefix = new_environment("from-wheel")
+        run(cls.prefix / "bin/pip", "install", "--no-index", wheel())
+
+    def test_one_wheel_serves_every_python(self) -> None:
+        self.assertEqual(
+            wheel().name, f"medusa_cuda-{setting('CMAKE_PROJECT_VERSION')}-py3-none-linux_x86_64.whl"
+        )
+
+    def test_the_package_is_typed_and_declares_the_engines_plugins(self) -> None:
+        script = """if True:
+            import importlib.metadata, importlib.resources
+            print(importlib.resources.files("medusa_cuda").joinpath("py.typed").is_file())
+            for point in importlib.metadata.distribution("medusa-cuda").entry_points:
+                print(point.group, point.name, point.value)"""
+        self.assertCountEqual(
+            run(self.prefix / "bin/python", "-c", script).splitlines(),
+            [
+                "True",
+                "vllm.general_plugins medusa medusa_cuda.vllm:register",
+                "sglang.srt.plugins medusa medusa_cuda.sglang:register",
+            ],
+        )
+
+    def test_the_command_becomes_the_program(self) -> None:
+        show = "echo $$; grep SigIgn /proc/$$/status"
+        command = f"{show}; exec medusa run none.medusa -- sh -c '{show}'"
+        lines = run("sh", "-c", command, PATH=self.path()).splitlines()
+        self.assertEqual(lines[2:], lines[:2])
+
+    def test_it_has_each_of_the_emulators_libraries_once(self) -> None:
+        built = [path.name for path in (BUILD / "lib/medusa/emulator").iterdir() if not path.is_symlink()]
+        self.assertCountEqual(os.listdir(self.prefix / "lib/medusa/emulator"), built)
+
+    def test_it_needs_only_common_libraries(self) -> None:
+        emulator = self.prefix / "lib/medusa/emulator"
+        programs = [
+            *self.prefix.glob("bin/medusa*"),
+            self.prefix / "lib/libmedusa.so",
+            *emulator.glob("*.so.*"),
+        ]
+        for program in programs:
+            for line in run("ldd", program, LD_LIBRARY_PATH=emulator).splitlines():
+                if f"=> {self.prefix}/" not in line:
+                    self.assertRegex(line, COMMON_LIBRARIES, program)
+
+
+class GitUrl(Installation):
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.prefix = new_environment("from-git")
+        source = copy_of_source("repository")
+        run(cls.prefix / "bin/pip", "install", "--no-cache-dir", f"git+file://{source}", **like_the_build())
+        shutil.rmtree(source)
+
+
+class CMakeInstall(Installation):
+    @classmethod
+    def setUpClass(cls) -> None:
+        run("cmake", "--install", BUILD, "--prefix", SCRATCH / "installed")
+        cls.prefix = (SCRATCH / "installed").rename(SCRATCH / "moved")
+
+    def test_a_later_version_is_refused(self) -> None:
+        refused = self.configure_outside_project("too-new", "-DWANTED_VERSION=99")
+        self.assertNotEqual(refused.returncode, 0)
+        self.assertIn(f"version: {setting('CMAKE_PROJECT_VERSION')}", refused.stderr)
+
+    def test_a_missing_cuda_header_is_named(self) -> None:
+        hidden = [f"-DCMAKE_FIND_ROOT_PATH={SCRATCH}/nothing", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+        refused = self.configure_outside_project("no-cuda", *hidden)
+        self.assertNotEqual(refused.returncode, 0)
+        self.assertIn("include cuda.h, which was not found", refused.stderr)
+
+
+class BareMachine(unittest.TestCase):
+    def test_every_missing_package_is_named_at_once(self) -> None:
+        hidden = [f"-DCMAKE_FIND_ROOT_PATH_MODE_{kind}=ONLY" for kind in ("INCLUDE", "LIBRARY")]
+        folder = SCRATCH / "bare"
+        refused = attempt("cmake", "-S", ROOT, "-B", folder, f"-DCMAKE_FIND_ROOT_PATH={folder}", *hidden)
+        (named,) = re.findall(r"apt-get install (.*)", refused.stderr)
+        self.assertLessEqual({"libfmt-dev", "libzstd-dev", "libutf8proc-dev"}, set(named.split()))
+        self.assertLessEqual(set(named.split()), set((ROOT / "scripts/packages.txt").read_text().split()))
+
+    def test_the_toolkit_is_a_build_requirement_only_where_it_is_missing(self) -> None:
+        prefix = new_environment("backend")
+        run(prefix / "bin/pip", "install", "scikit-build-core")
+        script = f"""if True:
+            import os, build_backend
+            os.chdir({str(ROOT)!r})
+            print(build_backend.get_requires_for_build_wheel())"""
+        ask: list[str | Path] = [prefix / "bin/python", "-B", "-c", script]
+        variables = {"PYTHONPATH": ROOT / "cmake", "PATH": prefix / "bin"}
+        self.assertIn("cuda-toolkit[nvcc,", run(*ask, CUDA_HOME=prefix, **variables))
+        self.assertNotIn("cuda-toolkit", run(*ask, CUDA_HOME=like_the_build()["CUDA_HOME"], **variables))
+
+
+del Installation  # it has no installation of its own to test
+
+if __name__ == "__main__":
+    unittest.main()
