@@ -1,0 +1,56 @@
+"""The few driver calls that restored graphs need."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterator
+from ctypes import byref, c_char_p, c_ulonglong, c_void_p
+
+from medusa_cuda.api import MedusaError
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    status = getattr(_library(), name)(*arguments)
+    if status != 0:
+        text = c_char_p()
+        _library().cuGetErrorName(status, byref(text))
+        raise MedusaError(f"{name} failed with {(text.value or b'an unknown error').decode()} ({status})")
+
+
+def current_context() -> int:
+    context = c_void_p()
+    _call("cuCtxGetCurrent", byref(context))
+    return context.value or 0
+
+
+@contextlib.contextmanager
+def _inside(context: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", c_void_p(context))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def launch(context: int, executable: int, stream: int) -> None:
+    if current_context() == context:
+        _call("cuGraphLaunch", c_void_p(executable), c_void_p(stream))
+    else:
+        with _inside(context):
+            _call("cuGraphLaunch", c_void_p(executable), c_void_p(stream))
+
+
+def instantiate_flags(executable: int) -> int:
+    flags = c_ulonglong()
+    _call("cuGraphExecGetFlags", c_void_p(executable), byref(flags))
+    return flags.value
+
+
+def free(context: int, address: int) -> None:
+    with _inside(context):
+        _call("cuMemFree_v2", c_ulonglong(address))

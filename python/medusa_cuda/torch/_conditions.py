@@ -1,0 +1,156 @@
+"""What has to hold, tensor by tensor, for a stage to restore."""
+
+import gc
+import pickle
+from typing import Any, NamedTuple
+
+from medusa_cuda.api import Range
+from medusa_cuda.torch import _config, _layout, _paths, _results, _sources, _tracking
+from medusa_cuda.torch._layout import Block, Layout
+from medusa_cuda.torch._paths import Inventory, Path, Roots, View
+
+# An earlier stage has these among its conditions, and a stage restores only after the earlier ones.
+_recorded_sources: dict[str, str] = {}
+_recorded_facts: dict[str, str] = {}
+_surplus = (0, 0)  # of live blocks over the capture's, which collecting garbage did not remove
+
+
+class Condition(NamedTuple):
+    switches: dict[str, str]
+    sources: dict[str, str]
+    facts: dict[str, str]
+    totals: tuple[int, int]
+    blocks: list[tuple[int, int]]  # that the stage uses
+    tensors: list[tuple[Path, View, int]]  # the paths that lead into them, with their blocks' addresses
+    namesakes: dict[int, list[int]]  # all ordinary blocks of those sizes
+    vacant: list[Range]  # in shared pools, which its graphs may write
+
+
+class Record(NamedTuple):
+    """All that this package saves with a stage."""
+
+    condition: Condition
+    result: _results.Saved
+    segments: list[int]  # that the stage added to its pool
+    is_expandable: bool
+    random_offset: int  # how far it advanced the GPU's generator
+
+
+def encode(record: Record) -> bytes:
+    """Only built-in types are stored, so that the classes here are free to move."""
+
+    def plain(thing: Any) -> Any:
+        if isinstance(thing, tuple):
+            return tuple(map(plain, thing))
+        return [plain(one) for one in thing] if isinstance(thing, list) else thing
+
+    return pickle.dumps(plain(record), protocol=5)
+
+
+def decode(data: bytes) -> Record:
+    condition, (pickled, storages, objects, graphs), *rest = pickle.loads(data)
+    saved = _results.Saved(pickled, [_results.Storage(*one) for one in storages], objects, graphs)
+    return Record(Condition(*condition), saved, *rest)
+
+
+def switches() -> dict[str, str]:
+    return _config.switches() | {"the list of tracked modules in training mode": _tracking.training()}
+
+
+def record(
+    at_begin: dict[str, str], before: Layout, inventory: Inventory, roots: Roots, used: list[Range]
+) -> Condition:
+    blocks = before.blocks_used(used)
+    tensors = []
+    for one in inventory.tensors:
+        holders = before.overlapping(Range(one.view.address, 1))
+        is_used = holders[0] in blocks if holders else any(part.address == one.view.address for part in used)
+        # What the stage itself assigns to would be different after a skipped stage.
+        if is_used and _paths.resolve(roots, one.path) is one.tensor():
+            tensors.append((one.path, one.view, holders[0].address if holders else 0))
+    groups = before.addresses_by_size()
+    touched = (one for one in before.segments if one.pool in _layout.graph_pools)
+    return Condition(
+        at_begin,
+        {name: digest for name, digest in _sources.own_modules().items() if name not in _recorded_sources},
+        {name: fact for name, fact in _tracking.facts.items() if _recorded_facts.get(name) != fact},
+        before.totals(),
+        sorted((block.address, block.size) for block in blocks),
+        tensors,
+        {block.size: groups[block.size] for block in sorted(blocks) if not block.in_graph_pool},
+        [free for one in touched for free in one.free if _layout.any_overlap([free], used)],
+    )
+
+
+def note_saved(condition: Condition) -> None:
+    _recorded_sources.update(condition.sources)
+    _recorded_facts.update(condition.facts)
+
+
+def _changed_setting(condition: Condition) -> str | None:
+    for was, now in ((condition.switches, switches()), (condition.facts, _tracking.facts)):
+        for name, text in was.items():
+            if now.get(name) != text:
+                return f"{name} was {text} at capture, and is now {now.get(name, 'not there')}"
+    for name, digest in condition.sources.items():
+        if _sources.module_digest(name) != digest:
+            return f"the source of module {name} has changed"
+    return None
+
+
+def _changed_memory(condition: Condition, layout: Layout, roots: Roots) -> str | None:
+    identified = set()
+    for path, was, block_address in condition.tensors:
+        now = _paths.view_of(_paths.resolve(roots, path))
+        if now == was:
+            identified.add(block_address)
+        elif now is not None:  # with nothing there, a skipped stage may have been the one to put it there
+            return f"tensor {_paths.describe(path)} was {View(*was)}, and is now {now}"
+
+    groups: dict[int, list[int]] | None = None
+    for address, size in condition.blocks:
+        block: Block | None = layout.blocks.get(address)
+        if block is None or block.size != size:
+            return f"it needs a tensor of {size} bytes at {address:#x}, and there is none now"
+        if address in identified or size not in condition.namesakes or block.in_graph_pool:
+            continue
+        groups = groups or layout.addresses_by_size()
+        if groups[size] != condition.namesakes[size]:
+            return (
+                f"it needs the tensor of {size} bytes at {address:#x}, but the tensors of that size are not "
+                f"where they were ({len(condition.namesakes[size])} at capture, {len(groups[size])} now)"
+            )
+    for vacant in condition.vacant:
+        for block in layout.overlapping(Range(*vacant)):
+            return f"its graphs would overwrite the output at {block.address:#x}, which was freed at capture"
+    return None
+
+
+def _missing_object(result: _results.Saved, roots: Roots) -> str | None:
+    for path, kind in result.objects:
+        if type(_paths.resolve(roots, path)).__qualname__ != kind:
+            return f"its result refers to {_paths.describe(path)}, which is no longer a {kind}"
+    return None
+
+
+def why_not(saved: Record, roots: Roots) -> str | None:
+    """Why the stage cannot restore. It leaves the allocator as the stage found it at capture."""
+    global _surplus
+    condition = saved.condition
+
+    def surplus_in(layout: Layout) -> tuple[int, int]:
+        count, size = layout.totals()
+        return count - condition.totals[0], size - condition.totals[1]
+
+    # Collecting takes longer than all the rest, so it is done only if garbage may be holding tensors.
+    _layout.release_cache(collect=False)
+    layout = Layout()
+    if surplus_in(layout) != _surplus and gc.collect() != 0:
+        _layout.release_cache(collect=False)
+        layout = Layout()
+    _surplus = surplus_in(layout)
+    return (
+        _changed_setting(condition)
+        or _changed_memory(condition, layout, roots)
+        or _missing_object(saved.result, roots)
+    )

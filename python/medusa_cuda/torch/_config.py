@@ -1,0 +1,147 @@
+"""The host values that shape stages, and so must be the same at a restore."""
+
+import argparse
+import dataclasses
+import enum
+import json
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+
+from medusa_cuda import api
+from medusa_cuda.torch import _sources
+
+# Of what this package saves with a stage. An archive with another number is a miss, not an error.
+_FORMAT = "1"
+
+_declared: dict[str, str] = {}
+_wanted: dict[str, str] = {}
+_is_configured = False
+
+
+def _as_json(thing: object) -> object:
+    if isinstance(thing, os.PathLike):
+        return os.fspath(thing)
+    if isinstance(thing, (torch.dtype, enum.Enum)):
+        return str(thing)
+    if isinstance(thing, torch.device):
+        return thing.type  # the GPU's number may differ
+    if isinstance(thing, (set, frozenset)):
+        return sorted(map(_text, thing))
+    if isinstance(thing, argparse.Namespace):
+        return vars(thing)
+    if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
+        return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
+    if isinstance(thing, Mapping):
+        return dict(thing)
+    raise TypeError(f"a {type(thing).__name__} cannot be config, since it has no form as JSON")
+
+
+def _text(thing: object) -> str:
+    return json.dumps(thing, sort_keys=True, default=_as_json)
+
+
+def configure(*values: object, **settings: object) -> None:
+    """Declares what shapes the later stages, in place of the program's arguments.
+
+    Give settings by name, or as mappings, dataclasses or argparse's namespace. Calls add up.
+    """
+    global _is_configured
+    entries: dict[str, object] = {}
+    for one in values:
+        is_table = isinstance(one, (Mapping, argparse.Namespace)) or dataclasses.is_dataclass(one)
+        table = _as_json(one) if is_table else None
+        if isinstance(table, dict):
+            entries.update({str(key): item for key, item in table.items()})
+        else:
+            entries[f"value {sum(key.startswith('setting value ') for key in _wanted) + len(entries)}"] = one
+    texts = {}
+    for key, item in {**entries, **settings}.items():
+        try:
+            texts[f"setting {key}"] = _text(item)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"setting {key!r}: {error}") from None
+    _wanted.update(texts)
+    _is_configured = True
+
+
+def cover_modules(names: Iterable[str]) -> None:
+    """Adds the source of these Python modules. PyTorch's own is covered by its version."""
+    for name in names:
+        if f"source of {name}" not in _wanted and name.partition(".")[0] not in (
+            "torch",
+            "__main__",
+            "__mp_main__",
+        ):
+            _wanted[f"source of {name}"] = _sources.module_digest(name) or "no file"
+
+
+def uncovered() -> str | None:
+    """Why no stage can be saved."""
+    if _is_configured or _sources.script_digest() is not None:
+        return None
+    return "the script is in no file, so a restore could not tell if it has changed. Call medusa.configure"
+
+
+def declare() -> None:
+    """Tells the library, before a stage."""
+    _wanted["medusa_cuda format"] = _FORMAT
+    _wanted["PyTorch"] = f"{torch.__version__} ({torch.version.git_version}) for CUDA {torch.version.cuda}"
+    _wanted["source of the script"] = _sources.script_digest() or "no file"
+    _wanted["arguments"] = "replaced by medusa.configure" if _is_configured else _text(sys.argv[1:])
+    for key, text in _wanted.items():
+        if _declared.get(key) != text:
+            api.set_config(key, text)
+            _declared[key] = text
+
+
+_SWITCHES: dict[str, Callable[[], object]] = {
+    "grad mode": torch.is_grad_enabled,
+    "inference mode": torch.is_inference_mode_enabled,
+    "autocast": lambda: torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+    "default dtype": torch.get_default_dtype,
+    "deterministic algorithms": torch.are_deterministic_algorithms_enabled,
+    "float32 matmul precision": torch.get_float32_matmul_precision,
+    "matmul.fp32_precision": lambda: torch.backends.cuda.matmul.fp32_precision,
+    "matmul fp16 reduction": lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+    "matmul bf16 reduction": lambda: torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+    "matmul fp16 accumulation": lambda: torch.backends.cuda.matmul.allow_fp16_accumulation,
+    "BLAS library": lambda: torch._C._get_blas_preferred_backend(),
+    "flash attention": torch.backends.cuda.flash_sdp_enabled,
+    "memory-efficient attention": torch.backends.cuda.mem_efficient_sdp_enabled,
+    "cuDNN attention": lambda: torch.backends.cuda.cudnn_sdp_enabled(),
+    "math attention": torch.backends.cuda.math_sdp_enabled,
+    "attention order": lambda: torch._C._get_sdp_priority_order(),
+    "cudnn.enabled": lambda: torch.backends.cudnn.enabled,
+    "cudnn.benchmark": lambda: torch.backends.cudnn.benchmark,
+    "cudnn.deterministic": lambda: torch.backends.cudnn.deterministic,
+    "cudnn.allow_tf32": lambda: torch.backends.cudnn.allow_tf32,
+    "cudnn.conv.fp32_precision": lambda: torch.backends.cudnn.conv.fp32_precision,
+}
+_VARIABLES = (
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUBLASLT_WORKSPACE_SIZE",
+    "DISABLE_ADDMM_CUDA_LT",
+    "NVIDIA_TF32_OVERRIDE",
+    "PYTORCH_TUNABLEOP_ENABLED",
+    "TORCHDYNAMO_DISABLE",
+    "TORCH_COMPILE_DISABLE",
+)
+
+
+def switches() -> dict[str, str]:
+    """PyTorch's own settings that choose kernels. A program may change them from one stage to the next."""
+    found = {name: os.environ.get(name, "unset") for name in _VARIABLES}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name, read in _SWITCHES.items():
+            try:
+                found[name] = str(read())
+            except (AttributeError, RuntimeError):  # this release lacks it, or has a newer one in use
+                found[name] = "unknown"
+    return found

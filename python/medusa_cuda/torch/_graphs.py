@@ -1,0 +1,115 @@
+"""The two kinds of graph that a stage can return: one that it captured, and one that was restored."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from medusa_cuda import _driver, api
+from medusa_cuda.torch._pools import Pool
+
+_AUTO_FREE_ON_LAUNCH = 1
+
+
+class _Watch(threading.local):
+    pool_for: Callable[[Any], Pool] | None = None
+    is_recording = False
+
+
+_watch = _Watch()
+
+
+class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
+    """A graph that was made in a stage. It captures into its pool's generation, and keeps its nodes."""
+
+    def __new__(cls, keep_graph: bool = False, *more: Any, **named: Any) -> Any:
+        return super().__new__(cls, keep_graph or _watch.is_recording, *more, **named)
+
+    def __init__(self, keep_graph: bool = False, *more: Any, **named: Any) -> None:
+        super().__init__(keep_graph or _watch.is_recording, *more, **named)
+        self.medusa_pool: Pool | None = None
+        self._medusa_instantiates = _watch.is_recording and not keep_graph
+
+    def capture_begin(self, pool: Any = None, *more: Any, **named: Any) -> None:
+        if _watch.pool_for is not None:
+            self.medusa_pool = _watch.pool_for(pool)
+            self.medusa_pool.graphs.add(self)
+            pool = self.medusa_pool.generation
+        super().capture_begin(pool, *more, **named)
+
+    def capture_end(self) -> None:
+        super().capture_end()
+        if self._medusa_instantiates:
+            self.instantiate()
+
+    def pool(self) -> Any:
+        return self.medusa_pool.key if self.medusa_pool is not None else super().pool()
+
+    def reset(self) -> None:
+        if self.medusa_pool is None or self not in self.medusa_pool.foundations:
+            super().reset()
+            self.medusa_pool = None
+
+    def save(self, key: str) -> None:
+        flags = _AUTO_FREE_ON_LAUNCH
+        if hasattr(self, "raw_cuda_graph_exec"):
+            if not self._medusa_instantiates:
+                self.instantiate()
+            flags = _driver.instantiate_flags(self.raw_cuda_graph_exec())
+        api.put_graph(key, self.raw_cuda_graph(), flags)
+
+
+@contextlib.contextmanager
+def watching(pool_for: Callable[[Any], Pool], *, is_recording: bool) -> Iterator[None]:
+    """Meanwhile `torch.cuda.CUDAGraph()` gives a `CapturedGraph`, so an engine's own capture code will do."""
+    original = torch.cuda.CUDAGraph
+    torch.cuda.CUDAGraph = CapturedGraph
+    _watch.pool_for, _watch.is_recording = pool_for, is_recording
+    try:
+        yield
+    finally:
+        _watch.pool_for, _watch.is_recording = None, False
+        torch.cuda.CUDAGraph = original
+
+
+class RestoredGraph:
+    """Stands in for a `torch.cuda.CUDAGraph` that a skipped stage would have captured."""
+
+    def __init__(self, key: str, pool: Pool) -> None:
+        self._key = key
+        self._pool: Pool | None = pool
+        self._device = torch.cuda.current_device()
+        self._context = _driver.current_context()
+        self._executable: int | None = None
+
+    def _live_pool(self) -> Pool:
+        if self._pool is None:
+            raise RuntimeError(f"graph {self._key!r} has been reset")
+        return self._pool
+
+    def raw_cuda_graph_exec(self) -> int:
+        """Waits for the graph to be built. Medusa owns it: do not update or destroy it."""
+        self._live_pool()
+        if self._executable is None:
+            try:
+                self._executable = api.get_graph(self._key)
+            except api.MedusaError:  # the cache may have taken the memory that the graph needs
+                torch.cuda.empty_cache()
+                self._executable = api.get_graph(self._key)
+            if self._executable is None:
+                raise api.MedusaError(
+                    f"graph {self._key!r} has gone with its context or its NCCL communicator"
+                )
+        return self._executable
+
+    def replay(self) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device)
+        _driver.launch(self._context, self._executable or self.raw_cuda_graph_exec(), stream)
+
+    def pool(self) -> Any:
+        return self._live_pool().key
+
+    def reset(self) -> None:
+        self._pool = self._executable = None

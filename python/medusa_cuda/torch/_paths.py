@@ -1,0 +1,214 @@
+"""Names for the objects that a stage can reach, which mean the same in another start.
+
+A path begins at a root, such as the stage's callable, and follows closures, globals, attributes and items.
+Only stored references are followed: no property or other code of the program runs.
+"""
+
+import collections
+import enum
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from medusa_cuda.torch._sources import is_installed
+
+Step = tuple[str, Any]
+Path = tuple[Step, ...]
+Roots = Mapping[str, object]
+
+MISSING = object()
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_OPAQUE = (*SCALARS, type, types.ModuleType, torch.dtype, torch.device, enum.Enum)
+_MOST_OBJECTS = 200_000
+
+
+class View(NamedTuple):
+    """What a kernel's arguments take from a tensor."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)} with strides {list(self.strides)} at {self.address:#x}"
+
+
+def is_tensor(thing: object) -> bool:
+    return issubclass(type(thing), torch.Tensor)
+
+
+def view_of(thing: Any) -> View | None:
+    """For a tensor whose memory a kernel can use."""
+    if not is_tensor(thing):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        try:
+            if thing.is_cuda or (thing.is_cpu and thing.is_pinned()):
+                dtype = str(thing.dtype).removeprefix("torch.")
+                return View(thing.data_ptr(), tuple(thing.shape), thing.stride(), dtype)
+        except RuntimeError:  # sparse, nested and wrapper tensors have no memory of their own
+            pass
+    return None
+
+
+def attributes(thing: object) -> Mapping[str, object]:
+    try:
+        found = object.__getattribute__(thing, "__dict__")
+    except AttributeError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+@functools.cache
+def _slots(kind: Any) -> dict[str, Any]:
+    if kind is types.MethodType:
+        return {name: vars(kind)[name] for name in ("__self__", "__func__")}
+    if kind is functools.partial:
+        return {name: vars(kind)[name] for name in ("func", "args", "keywords")}
+    if kind is types.FunctionType:
+        return {name: vars(kind)[name] for name in ("__defaults__", "__kwdefaults__")}
+    return {
+        name: member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
+
+
+def _is_plain_key(key: object) -> bool:
+    return type(key) in SCALARS or (type(key) is tuple and all(map(_is_plain_key, key)))
+
+
+def _steps(thing: Any, *, is_root: bool) -> Iterator[Step]:
+    kind: Any = type(thing)
+    if kind is types.FunctionType:
+        yield from (("cell", name) for name in thing.__code__.co_freevars)
+        if is_root or not is_installed(thing.__code__.co_filename):
+            yield from (("global", name) for name in dict.fromkeys(_names_in(thing.__code__)))
+    elif issubclass(kind, dict):
+        for place, (key, item) in enumerate(list(dict.items(thing))):
+            if type(item) not in SCALARS:
+                yield ("key", key) if _is_plain_key(key) else ("place", place)
+    elif issubclass(kind, (list, tuple)):
+        items = (list if issubclass(kind, list) else tuple).__iter__(thing)
+        yield from (("index", index) for index, item in enumerate(items) if type(item) not in SCALARS)
+    yield from (
+        ("attribute", name) for name, item in list(attributes(thing).items()) if type(item) not in SCALARS
+    )
+    yield from (("slot", name) for name in _slots(kind))
+
+
+def _take(thing: Any, step: Step) -> object:
+    how, key = step
+    try:
+        match how:
+            case "attribute":
+                return attributes(thing)[key]
+            case "key":
+                return dict.get(thing, key, MISSING)
+            case "index":
+                return (list if issubclass(type(thing), list) else tuple).__getitem__(thing, key)
+            case "place":
+                return next(itertools.islice(dict.values(thing), key, None), MISSING)
+            case "slot":
+                return _slots(cast(Any, type(thing)))[key].__get__(thing)
+            case "cell":
+                return thing.__closure__[thing.__code__.co_freevars.index(key)].cell_contents
+            case "global":
+                return thing.__globals__[key]
+            case _:
+                return thing[key]  # a root
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return MISSING
+
+
+def resolve(roots: Roots, path: Path) -> object:
+    """The object at `path`, or MISSING."""
+    thing: object = roots
+    for step in path:
+        thing = _take(thing, step)
+    return thing
+
+
+def walk(roots: Roots) -> Iterator[tuple[Path, object]]:
+    """Each object once, by its shortest path."""
+    waiting: collections.deque[tuple[Path, object]] = collections.deque(
+        ((("root", name),), thing) for name, thing in roots.items()
+    )
+    seen: set[int] = set()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, thing = waiting.popleft()
+        if thing is MISSING or id(thing) in seen or issubclass(type(thing), _OPAQUE):
+            continue
+        seen.add(id(thing))
+        yield path, thing
+        for step in _steps(thing, is_root=len(path) == 1):
+            child = _take(thing, step)
+            # Each module has a dozen empty tables of hooks.
+            if type(child) is not collections.OrderedDict or child:
+                waiting.append(((*path, step), child))
+
+
+def describe(path: Path) -> str:
+    """As the program would write it: `model.layers[0].weight`."""
+    text = ""
+    in_module_table = False
+    for how, key in path:
+        if how in ("root", "cell", "global") or key == "__self__":
+            text = "self" if key == "__self__" else key
+        elif how == "attribute" and key in ("_modules", "_parameters", "_buffers"):
+            in_module_table = True
+            continue
+        elif how in ("attribute", "slot") or in_module_table:
+            text += f".{key}"
+        else:
+            text += f"[{key!r}]" if how != "place" else f"[item {key}]"
+        in_module_table = False
+    return text
+
+
+class ReachableTensor(NamedTuple):
+    path: Path
+    view: View
+    tensor: "weakref.ref[torch.Tensor]"
+
+
+class Inventory:
+    """What could be reached at one moment. It keeps nothing alive, since that would move later tensors."""
+
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
+        self._paths: dict[int, Path] = {}
+        self.tensors: list[ReachableTensor] = []
+        self.generators: list[tuple[Path, torch.Generator]] = []
+        for path, thing in walk(roots):
+            self._paths[id(thing)] = path
+            if (view := view_of(thing)) is not None:
+                self.tensors.append(ReachableTensor(path, view, weakref.ref(thing)))
+            elif type(thing) is torch.Generator:
+                self.generators.append((path, thing))
+
+    def path_of(self, thing: object) -> Path | None:
+        """If `thing` was reachable, and is still in the same place."""
+        path = self._paths.get(id(thing))
+        return path if path is not None and resolve(self._roots, path) is thing else None
+
+    def name_at(self, addresses: tuple[int, int]) -> str | None:
+        start, size = addresses
+        return next(
+            (describe(one.path) for one in self.tensors if 0 <= one.view.address - start < size), None
+        )

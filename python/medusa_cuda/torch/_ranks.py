@@ -1,0 +1,64 @@
+"""Ranks, through the store of torch.distributed's default group. That needs no GPU and no new group."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as distributed
+
+from medusa_cuda import api
+
+_members: list[int] = []  # of the default group, in the order of Medusa's ranks
+_rank = 0
+_rounds = itertools.count()
+
+
+def allgather(data: bytes) -> list[bytes]:
+    if len(_members) < 2:
+        return [data]
+    store = distributed.distributed_c10d._get_default_store()
+    number = next(_rounds)
+    keys = [f"medusa/{number}/{member}" for member in _members]
+    store.set(keys[_rank], data)
+    return [bytes(part) for part in store.multi_get(keys)]
+
+
+def set_ranks(rank: int, members: int | Sequence[int]) -> None:
+    """Chooses the ranks that restore together, in place of the whole default group. Call it before
+    `init_process_group`, and before the first tensor on a GPU.
+
+    `rank` is this process's in the default group, and `members` are those ranks or the group's size.
+    """
+    global _rank
+    listed = list(range(members)) if isinstance(members, int) else list(members)
+    if listed.count(rank) != 1:
+        raise ValueError(f"rank {rank} must be among the members once, and they are {listed}")
+    api.set_ranks(listed.index(rank), len(listed), allgather)
+    _members[:] = listed
+    _rank = listed.index(rank)
+
+
+def _take_from(group: Any) -> None:
+    if group is None or _members or group.size() == 1:
+        return
+    try:
+        set_ranks(group.rank(), group.size())
+    except api.MedusaError as error:
+        api.log(f"the ranks of torch.distributed are not used: {error}")
+
+
+def follow_default_group() -> None:
+    """The library must know the rank before the first allocation, which comes long before the first stage."""
+    if not api.is_preloaded() or not distributed.is_available():
+        return
+    module = distributed.distributed_c10d
+    _take_from(distributed.group.WORLD)
+    update = module._update_default_pg
+
+    @functools.wraps(update)
+    def update_and_follow(group: Any) -> None:
+        update(group)
+        _take_from(group)
+
+    module._update_default_pg = update_and_follow

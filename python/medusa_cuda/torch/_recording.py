@@ -1,0 +1,165 @@
+"""Saves a stage that has run under `medusa capture`, unless something has escaped from it."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from medusa_cuda import api
+from medusa_cuda.api import Range
+from medusa_cuda.torch import _conditions, _config, _layout, _lazy_state, _paths, _results, _scratch
+from medusa_cuda.torch._layout import Block, Layout
+from medusa_cuda.torch._paths import Inventory, Roots
+from medusa_cuda.torch._pools import Pool
+from medusa_cuda.torch._results import UnsaveableError
+
+# Memory of stages that always run, and that will be elsewhere at a restore.
+_unrepeatable: list[tuple[Range, str]] = []
+
+
+def generator() -> torch.Generator:
+    return torch.cuda.default_generators[torch.cuda.current_device()]
+
+
+def _users(storage: Any) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+class Recording:
+    def __init__(self, roots: Roots, before: Layout) -> None:
+        self._roots = roots
+        self._before = before
+        self._inventory = Inventory(roots)
+        self._switches = _conditions.switches()
+        self._seed, self._offset = generator().initial_seed(), generator().get_offset()
+        others = [("the CPU's generator", torch.default_generator)]
+        others += ((f"generator {_paths.describe(path)}", one) for path, one in self._inventory.generators)
+        self._generators = [(name, one, one.get_state()) for name, one in others if one is not generator()]
+        self.condition: _conditions.Condition | None = None
+        _scratch.mark(before)
+
+    def save(self, holder: list[Any], pools: list[Pool], key_of: Callable[[int], str], key: str) -> None:
+        """`holder` has the only reference to the result, which may be replaced by its restored form."""
+        if (reason := _config.uncovered()) is not None:
+            raise UnsaveableError(reason)
+        _layout.release_cache(collect=True)
+        after = Layout()
+        self._check_for_escapes(
+            [block for block in after.added_since(self._before) if not block.in_graph_pool]
+        )
+        self._check_earlier_tensors(after)
+        self._check_generators()
+
+        writer = _results.Writer(self._inventory, self._before, after)
+        result = writer.write(holder[0])
+        generations = {tuple(pool.generation) for pool in pools}
+        for number, graph in enumerate(writer.graphs):
+            graph.save(key_of(number))
+        _scratch.mark(after)
+        used = api.memory_used()
+        self._check_for_random_graphs(used, writer)
+        used = sorted(
+            [*used, *(Range(one.address, 1) for one in result.storages if one.size and not one.span)]
+        )
+        for addresses, stage in _unrepeatable:
+            if _layout.any_overlap([addresses], used):
+                raise UnsaveableError(
+                    f'it uses memory of stage "{stage}", which will be elsewhere in a restore'
+                )
+
+        self._replace_result(holder, result, writer)
+        _layout.release_cache(collect=False)
+        after = Layout()
+        owned = {one.address for one in result.storages if one.span}
+        self._check_for_escapes([one for one in after.added_since(self._before) if one.address not in owned])
+        segments = [one for one in after.segments if one.pool in generations]
+        allocated = api.memory_allocated()
+        self._check_allocations(allocated, sorted(one.addresses for one in segments))
+
+        self.condition = _conditions.record(self._switches, self._before, self._inventory, self._roots, used)
+        record = _conditions.Record(
+            self.condition,
+            result,
+            [one.address for one in allocated],
+            any(one.is_expandable for one in segments),
+            generator().get_offset() - self._offset,
+        )
+        api.put_condition(key, _conditions.encode(record))
+
+    def note_unrepeatable(self, stage: str) -> None:
+        after = Layout()
+        earlier = {one.addresses for one in self._before.segments}
+        ranges = [one.addresses for one in after.segments if one.addresses not in earlier]
+        ranges += (Range(one.address, one.span) for one in after.added_since(self._before))
+        _unrepeatable.extend((one, stage) for one in ranges)
+
+    def _check_for_escapes(self, blocks: list[Block]) -> None:
+        if not blocks:
+            return
+        now = Inventory(self._roots)
+        named = ((now.name_at((one.address, one.span)), one) for one in blocks)
+        name, block = next((pair for pair in named if pair[0]), (None, blocks[0]))
+        more = f" and {len(blocks) - 1} more" if len(blocks) > 1 else ""
+        raise UnsaveableError(
+            f"state escapes from it: {name or 'a tensor'} ({block.size} bytes){more}, which it "
+            "creates and the program keeps. Create that before the stage"
+        )
+
+    def _check_earlier_tensors(self, after: Layout) -> None:
+        for block in self._before.added_since(after):
+            name = self._inventory.name_at((block.address, block.span))
+            raise UnsaveableError(f"it frees {name or 'an earlier tensor'} ({block.size} bytes)")
+        for one in self._inventory.tensors:
+            tensor = one.tensor()
+            if tensor is not None and _paths.view_of(tensor) != one.view:
+                raise UnsaveableError(f"it changes the shape or the storage of {_paths.describe(one.path)}")
+            # A new tensor can take the very block of the one that it replaces.
+            now = _paths.resolve(self._roots, one.path)
+            if tensor is None and _paths.view_of(now) == one.view and now._base is None:  # type: ignore[attr-defined]
+                raise UnsaveableError(f"it replaces {_paths.describe(one.path)}")
+
+    def _check_generators(self) -> None:
+        if generator().initial_seed() != self._seed or generator().get_offset() < self._offset:
+            raise UnsaveableError("it seeds the GPU's generator")
+        for name, one, state in self._generators:
+            if not torch.equal(one.get_state(), state):
+                raise UnsaveableError(f"it draws random numbers from {name}")
+
+    def _check_for_random_graphs(self, used: list[Range], writer: _results.Writer) -> None:
+        seeds = _lazy_state.seed_blocks()
+        if seeds:
+            is_random = all(Range(block.address, 1) in used for block in seeds)
+        else:
+            is_random = bool(writer.graphs) and generator().get_offset() != self._offset
+        if is_random:
+            raise UnsaveableError("its graph draws random numbers")
+
+    def _replace_result(self, holder: list[Any], result: _results.Saved, writer: _results.Writer) -> None:
+        """Once the result is gone, an output that is still in use shows that the program has kept it."""
+        try:
+            _results.read(result, self._roots, writer.storages, writer.graphs.__getitem__)
+        except Exception as error:
+            raise UnsaveableError(f"its result cannot be unpickled: {error}") from None
+        holder.clear()
+        try:
+            gc.collect()
+            unused = torch.UntypedStorage(0)
+            alone = _users(unused)
+            pairs = zip(result.storages, writer.storages, strict=True)
+            kept = [
+                Block(one.address, one.size, one.span)
+                for one, held in pairs
+                if one.span and _users(held) > alone
+            ]
+            self._check_for_escapes(kept)
+        finally:
+            holder.append(_results.read(result, self._roots, writer.storages, writer.graphs.__getitem__))
+
+    @staticmethod
+    def _check_allocations(allocated: list[Range], segments: list[Range]) -> None:
+        for one in allocated:
+            if not _layout.any_overlap([one], segments):
+                raise UnsaveableError(
+                    f"state escapes from it: {one.size} bytes of pinned or a library's memory outlive it"
+                )

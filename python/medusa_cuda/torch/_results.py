@@ -1,0 +1,187 @@
+"""What a stage returns: plain data and nested containers, with tensors and graphs at any depth.
+
+It is pickled. A tensor is saved as a view of an address, with no contents, and an object that was there
+before the stage as its path.
+"""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from medusa_cuda.torch import _paths
+from medusa_cuda.torch._graphs import CapturedGraph
+from medusa_cuda.torch._layout import Block, Layout, RestoredBlock
+from medusa_cuda.torch._paths import Inventory, Path, Roots
+
+_BY_VALUE = (tuple, frozenset, type, type(len), type(lambda: None))
+
+
+class UnsaveableError(Exception):
+    """The stage will always run. The message completes "it always runs: "."""
+
+
+class Storage(NamedTuple):
+    address: int
+    size: int
+    owner: Path | None  # an earlier tensor with this storage
+    span: int  # of its block, if the stage allocated it and it owns that; otherwise 0
+
+
+class Saved(NamedTuple):
+    data: bytes
+    storages: list[Storage]
+    objects: list[tuple[Path, str]]  # with the names of their types
+    graphs: int
+
+
+class Writer(pickle.Pickler):
+    """Holds the result's graphs and storages, and nothing else of it."""
+
+    def __init__(self, inventory: Inventory, before: Layout, after: Layout) -> None:
+        self._output = io.BytesIO()
+        super().__init__(self._output, protocol=5)
+        self._inventory, self._before, self._after = inventory, before, after
+        self._seen: dict[int, tuple[object, object]] = {}
+        self._storage_numbers: dict[int, int] = {}
+        self._records: list[Storage] = []
+        self._objects: list[tuple[Path, str]] = []
+        self.graphs: list[CapturedGraph] = []
+        self.storages: list[torch.UntypedStorage] = []
+
+    def write(self, result: object) -> Saved:
+        try:
+            self.dump(result)
+        except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
+            raise UnsaveableError(f"its result cannot be pickled: {error}") from None
+        finally:
+            self._seen.clear()
+            self.clear_memo()
+        return Saved(self._output.getvalue(), self._records, self._objects, len(self.graphs))
+
+    def persistent_id(self, thing: Any) -> object:
+        if type(thing) in _paths.SCALARS or issubclass(type(thing), _BY_VALUE):
+            return None
+        if id(thing) not in self._seen:
+            # The reference is a string, so that the pickler does not ask about its parts.
+            found = self._reference(thing)
+            self._seen[id(thing)] = (thing, found and pickle.dumps((len(self._seen), *found)))
+        return self._seen[id(thing)][1]
+
+    def _reference(self, thing: Any) -> tuple[Any, ...] | None:
+        if (path := self._inventory.path_of(thing)) is not None:
+            self._objects.append((path, type(thing).__qualname__))
+            return ("object", len(self._objects) - 1)
+        if isinstance(thing, CapturedGraph) and thing.medusa_pool is not None:
+            self.graphs.append(thing)
+            return ("graph", len(self.graphs) - 1)
+        if isinstance(thing, torch.UntypedStorage) and thing.device.type == "cuda":
+            raise UnsaveableError("its result has a bare storage; return a tensor")
+        if not _paths.is_tensor(thing) or not thing.is_cuda:
+            return None
+        if (
+            type(thing) is not torch.Tensor
+            or thing.layout != torch.strided
+            or thing.is_quantized
+            or thing.is_nested
+        ):
+            raise UnsaveableError(
+                "its result has a tensor that is sparse, nested, quantized or of a subclass"
+            )
+        if thing.device.index != torch.cuda.current_device():
+            raise UnsaveableError(
+                f"its result has a tensor on {thing.device}, which is not the current device"
+            )
+        shape = (thing.storage_offset(), tuple(thing.shape), thing.stride())
+        return (
+            "tensor",
+            self._number_of(thing.untyped_storage()),
+            thing.dtype,
+            shape,
+            thing.is_conj(),
+            thing.is_neg(),
+        )
+
+    def _number_of(self, storage: Any) -> int:
+        if storage._cdata not in self._storage_numbers:
+            address = storage.data_ptr()
+            block = self._after.blocks.get(address)
+            # Engines make views that own nothing, so that later graphs can reuse an output's memory.
+            is_own = block is not None and storage.resizable() and self._before.blocks.get(address) != block
+            owner = None if is_own else self._owner_of(storage)
+            self._storage_numbers[storage._cdata] = len(self._records)
+            self._records.append(
+                Storage(address, storage.nbytes(), owner, block.span if block and is_own else 0)
+            )
+            self.storages.append(storage)
+        return self._storage_numbers[storage._cdata]
+
+    def _owner_of(self, storage: Any) -> Path | None:
+        for one in self._inventory.tensors:
+            if 0 <= one.view.address - storage.data_ptr() < storage.nbytes():
+                tensor = one.tensor()
+                if tensor is not None and tensor.untyped_storage() is storage:
+                    return self._inventory.path_of(tensor)
+        return None
+
+
+class _Memory:
+    """Gives PyTorch an address, and lives as long as the tensors on it."""
+
+    def __init__(self, storage: Storage, keeps_alive: object) -> None:
+        self.keeps_alive = keeps_alive
+        self.__cuda_array_interface__ = {
+            "shape": (storage.size,),
+            "typestr": "|u1",
+            "data": (storage.address, False),
+            "version": 2,
+        }
+
+
+def restored_storage(storage: Storage, roots: Roots, pool: object) -> torch.UntypedStorage:
+    owner: Any = _paths.resolve(roots, storage.owner) if storage.owner else None
+    if _paths.view_of(owner) and owner.untyped_storage().data_ptr() == storage.address:
+        return owner.untyped_storage()
+    if storage.size == 0:
+        return torch.UntypedStorage(0, device="cuda")
+    block = Block(storage.address, storage.size, storage.span, in_graph_pool=True)
+    memory = _Memory(storage, RestoredBlock(block, pool) if storage.span else None)
+    return torch.as_tensor(memory, device="cuda").untyped_storage()
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(
+        self, saved: Saved, roots: Roots, storages: list[Any], graph: Callable[[int], object]
+    ) -> None:
+        super().__init__(io.BytesIO(saved.data))
+        self._saved, self._roots, self._storages, self._graph = saved, roots, storages, graph
+        self._made: dict[int, object] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        # multiprocessing imports the script under another name.
+        return super().find_class(
+            module if module in sys.modules or module != "__mp_main__" else "__main__", name
+        )
+
+    def persistent_load(self, reference: Any) -> object:
+        identity, kind, number, *details = pickle.loads(reference)
+        if identity not in self._made:
+            if kind == "object":
+                self._made[identity] = _paths.resolve(self._roots, self._saved.objects[number][0])
+            else:
+                self._made[identity] = (
+                    self._graph(number) if kind == "graph" else self._tensor(number, *details)
+                )
+        return self._made[identity]
+
+    def _tensor(self, number: int, dtype: Any, shape: Any, is_conjugate: bool, is_negative: bool) -> object:
+        tensor = torch.empty(0, dtype=dtype, device="cuda").set_(self._storages[number], *shape)
+        tensor = tensor.conj() if is_conjugate else tensor
+        return torch._neg_view(tensor) if is_negative else tensor
+
+
+def read(saved: Saved, roots: Roots, storages: list[Any], graph: Callable[[int], object]) -> object:
+    return _Reader(saved, roots, storages, graph).load()

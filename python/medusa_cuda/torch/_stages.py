@@ -1,0 +1,106 @@
+"""The three kinds of stage, and the end of start-up."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+
+from medusa_cuda import api
+from medusa_cuda.torch import _layout, _lazy_state, _scratch
+from medusa_cuda.torch._run import StageRun
+
+T = TypeVar("T")
+
+
+class Graph(Generic[T]):
+    """A CUDA graph and what its callable returned. The outputs hold nothing until the first replay."""
+
+    def __init__(self, name: str, graph: Any, outputs: T, restored: bool) -> None:
+        self.name = name
+        self.outputs = outputs
+        self.restored = restored
+        self._graph = graph
+
+    def replay(self) -> None:
+        """Launches it on the current stream."""
+        self._graph.replay()
+
+    def pool(self) -> Any:
+        """For the `pool` of a later graph."""
+        return self._graph.pool()
+
+
+def graph(
+    name: str,
+    function: Callable[[], T],
+    *,
+    warmup: int = 2,
+    pool: Any = None,
+    stream: torch.cuda.Stream | None = None,
+    capture_error_mode: str = "global",
+) -> Graph[T]:
+    """Runs `function` `warmup` times on a side stream and captures it, or restores the graph without that.
+
+    The other arguments are those of `torch.cuda.graph`.
+    """
+    if isinstance(warmup, bool) or not isinstance(warmup, int) or warmup < 0:
+        raise ValueError(f"warmup must be a whole number from 0 up, and is {warmup!r}")
+    side = stream or _lazy_state.side_stream()
+
+    def warm_up() -> None:
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(warmup):
+                function()
+        torch.cuda.current_stream().wait_stream(side)
+
+    def capture() -> tuple[Any, T]:
+        captured = torch.cuda.CUDAGraph()
+        handle = pool.id if isinstance(pool, torch.cuda.MemPool) else pool
+        with torch.cuda.graph(captured, pool=handle, stream=side, capture_error_mode=capture_error_mode):
+            outputs = function()
+        return captured, outputs
+
+    run = StageRun(name, capture, {"the callable": function}, warm_up=warm_up, pool=pool, stream=side)
+    captured, outputs = run.result()
+    return Graph(name, captured, outputs, run.restored)
+
+
+def value(name: str, function: Callable[[], Any]) -> Any:
+    """Returns what `function` returns, or returned at capture. It goes through JSON in every start."""
+
+    def as_json() -> str:
+        result = function()
+        try:
+            return json.dumps(result)
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"value {name!r} is not JSON: {error}") from None
+
+    return json.loads(StageRun(name, as_json, {"the callable": function}, is_value=True).result())
+
+
+def stage(
+    name: str, function: Callable[[], T], *, warm_up: Callable[[], object] | None = None, pool: Any = None
+) -> T:
+    """Runs `warm_up` and `function`, or restores what that returned. For engines with their own capture code.
+
+    The result may have any number of graphs that `function` made with `torch.cuda.CUDAGraph()`, and their
+    outputs. It must be the only place that keeps them. A restore gives a `RestoredGraph` for each.
+    Declare the `pool` that the graphs share with those of other stages.
+    """
+    callables: dict[str, Any] = {"the callable": function}
+    if warm_up is not None:
+        callables["the warm-up"] = warm_up
+    return cast(T, StageRun(name, function, callables, warm_up=warm_up, pool=pool).result())
+
+
+def ready() -> None:
+    """Start-up is over. `medusa capture` stops the program once every rank has called this."""
+    if (
+        api.get_mode() in (api.Mode.RECORD, api.Mode.CHECK)
+        and torch.cuda.is_initialized()
+        and _layout.can_be_read()
+    ):
+        _scratch.mark(_layout.Layout())
+    api.ready()

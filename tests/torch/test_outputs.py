@@ -1,0 +1,25 @@
+"""A restored stage gives what a captured one gives."""
+
+import pytest
+
+
+@pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
+def test_every_kind_of_output_restores_without_its_callable(program, allocator):
+    starts = program("outputs.py", PYTORCH_ALLOC_CONF=allocator)
+    (normal,) = starts.normal().results
+    assert not any(normal["restored"].values())
+    assert normal["called"].count("nested") == 3
+    assert normal["shown"]["value"] == {"blocks": [300, None], "ratio": 0.5}
+
+    captured = starts.capture()
+    assert "warning" not in captured.log
+    assert [one["shown"] for one in captured.results] == [normal["shown"]] * 2
+
+    start = starts.restore()
+    assert set(start.outcomes().values()) == {"restored"}, start.stages
+    (restored,) = start.results
+    assert restored["called"] == []
+    assert all(restored["restored"].values())
+    assert restored["shown"] == normal["shown"]
+    if allocator.endswith("False"):
+        assert restored["freed"] == normal["freed"] > 0
