@@ -1,4 +1,7 @@
-// Captures cuBLAS GEMMs through NVIDIA's runtime in a stage, replays them, and checks every product.
+// gemm_program DIVISOR WORKSPACE_BYTES
+//
+// Captures cuBLAS GEMMs through the CUDA runtime in a stage, replays them, and checks every product.
+// The divisor shrinks the matrices. With 0 bytes, cuBLAS finds its own workspace.
 // The inputs are small integers, so each product is exact in whatever order cuBLAS adds.
 #include <cublas_v2.h>
 #include <cuda_bf16.h>
@@ -124,19 +127,25 @@ bool is_right(const product& next, const unsigned (&seeds)[2]) {
 
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
+  REQUIRE(count != 3);
+  const int divisor = std::atoi(arguments[1]);
+  const std::size_t workspace_bytes = std::atoll(arguments[2]);
   // These shapes lead cuBLAS to different kernels: matrix-vector, split along the sum, and tiled.
   std::vector<product> products;
   for (const cudaDataType type : {CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF}) {
-    products.insert(products.end(), {{type, 1024, 1, 1024}, {type, 256, 8, 8192}, {type, 1024, 256, 512}});
+    products.push_back({type, 1024 / divisor, 1, 1024 / divisor});
+    products.push_back({type, 256 / divisor, 8, 8192 / divisor});
+    products.push_back({type, 1024 / divisor, 256 / divisor, 512 / divisor});
   }
   cublasHandle_t cublas = nullptr;
   cudaStream_t stream = nullptr;
-  constexpr std::size_t workspace_bytes = 32 << 20;
   REQUIRE(CUBLAS(cublasCreate_v2)(&cublas));
   REQUIRE(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   REQUIRE(CUBLAS(cublasSetStream_v2)(cublas, stream));
-  REQUIRE(CUBLAS(cublasSetWorkspace_v2)(cublas, allocate_scratch(workspace_bytes), workspace_bytes));
+  if (workspace_bytes != 0) {
+    REQUIRE(CUBLAS(cublasSetWorkspace_v2)(cublas, allocate_scratch(workspace_bytes), workspace_bytes));
+  }
   auto* device_seeds = static_cast<unsigned*>(allocate_scratch(2 * sizeof(unsigned)));
   for (product& next : products) {
     next.weights = allocate_scratch(sizeof(float) * next.inputs * next.outputs);
