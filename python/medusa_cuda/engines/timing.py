@@ -1,0 +1,56 @@
+"""Readiness, and times from the start of the engine's first process, which include its imports."""
+
+import os
+import time
+
+from medusa_cuda import api
+
+_STARTED = "MEDUSA_ENGINE_STARTED"  # for the processes that the engine starts later
+
+
+def _now() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def note_start() -> None:
+    """Call it in every process, as soon as the plugin loads. The first one's start counts."""
+    if _STARTED in os.environ:
+        return
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            ticks = int(file.read().rpartition(b")")[2].split()[19])
+        os.environ[_STARTED] = str(ticks / os.sysconf("SC_CLK_TCK"))
+    except OSError:
+        os.environ[_STARTED] = str(_now())
+
+
+def since_start() -> float:
+    note_start()
+    return _now() - float(os.environ[_STARTED])
+
+
+class FirstToken:
+    """Logs one line, in the process that sees requests come and tokens go."""
+
+    def __init__(self, engine: str, gpu: str) -> None:
+        self._engine, self._gpu = engine, gpu
+        self._ready = self._request = 0.0
+        self.is_reported = False
+
+    def ready(self) -> None:
+        self._ready = since_start()
+
+    def request(self) -> None:
+        self._request = self._request or since_start()
+
+    def token(self) -> None:
+        """The wait for a first request is not the engine's, so it is left out."""
+        if self.is_reported or not self._request:
+            return
+        self.is_reported = True
+        answer = since_start() - max(self._request, self._ready)
+        api.log(
+            f"{self._engine}'s time to first token on {self._gpu} was {self._ready + answer:.2f} s: "
+            f"{self._ready:.2f} s from the start of its process until ready, and {answer:.2f} s for the first "
+            "request"
+        )
