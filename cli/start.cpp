@@ -23,6 +23,7 @@ struct listener {
 
   void operator()(process_began& began) const { story.began = std::move(began); }
   void operator()(const became_ready&) const { story.ready = true; }
+  void operator()(const graphs_withdrawn&) const { story.stages.clear(); }
   void operator()(const warning_given& warning) const { owner.warn(warning.message); }
 
   void operator()(const recording_failed& failure) const {

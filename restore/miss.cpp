@@ -19,6 +19,8 @@ const char* advice_for(reason why) {
       return " Free some device memory, or run `medusa capture` again with this much.";
     case reason::driver_error:
     case reason::restore_failed: return " `medusa doctor` checks this machine.";
+    case reason::graph_changed:
+    case reason::graph_not_ready:
     case reason::peer_miss:
     case reason::earlier_miss:
     case reason::range_taken: return "";

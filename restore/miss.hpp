@@ -29,6 +29,8 @@ namespace medusa {
   X(out_of_memory)             \
   X(driver_error)              \
   X(peer_miss)                 \
+  X(graph_changed)             \
+  X(graph_not_ready)           \
   X(restore_failed)            \
   X(condition_failed)
 

@@ -2,6 +2,7 @@
 
 #include "restore/archive_choice.hpp"
 #include "restore/timeline.hpp"
+#include "serialization/unstaged.hpp"
 #include "support/settings.hpp"
 #include "support/thread.hpp"
 
@@ -63,20 +64,22 @@ void archive_source::prepare() {
   try {
     if (!archive_) open();
     const std::vector<rank_record>& recorded = archive_->index().ranks;
-    if (!ranks_ && !recorded.empty() && recorded.front().world_size > 1) return;
-    start_memory();
+    if (!unstaged::is_in(archive_->index())) {
+      if (!ranks_ && !recorded.empty() && recorded.front().world_size > 1) return;
+      start_memory();
+    }
   } catch (const std::exception&) {
     failure_ = miss::from_current_exception();
   }
   is_settled_ = true;
 }
 
-const rank_record& archive_source::require() {
-  {
-    const std::lock_guard lock(mutex_);
-    if (!ranks_) ranks_ = {0, 1};
-  }
-  prepare();
+const archive* archive_source::opened() const {
+  const std::lock_guard lock(mutex_);
+  return archive_.get();
+}
+
+void archive_source::require_file() {
   const std::lock_guard lock(mutex_);
   if (checked_.valid()) {
     const timeline_span span("wait for the archive");
@@ -87,6 +90,18 @@ const rank_record& archive_source::require() {
     }
   }
   if (failure_) throw miss(*failure_);
+}
+
+const rank_record& archive_source::require() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (!ranks_) ranks_ = {0, 1};
+  }
+  prepare();
+  require_file();
+  const std::lock_guard lock(mutex_);
+  if (unstaged::is_in(archive_->index()))
+    missed(reason::stage_changed, "the archive was made from a program with no Medusa calls");
   // The program may have set its ranks only after the first allocation chose an archive for one.
   const rank_record& rank = choose_rank(archive_->index(), ranks_->first, ranks_->second);
   if (&rank != reading_) start_reading(rank);

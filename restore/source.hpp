@@ -21,6 +21,10 @@ class archive_source {
 
   // This rank's part of an archive that is whole, and matches the machine. Throws a `miss` otherwise.
   [[nodiscard]] const rank_record& require();
+  // The same checks, of the file alone. Call `prepare` first.
+  void require_file();
+  // Null unless `prepare` has found an archive for this machine.
+  [[nodiscard]] const archive* opened() const;
   [[nodiscard]] const archive& file() const { return *archive_; }
   // The file, with what has been decoded of it so far. Call `require` first.
   [[nodiscard]] read_ahead& decoded() { return *ahead_; }

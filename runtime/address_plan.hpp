@@ -27,6 +27,8 @@ class address_plan {
   void give_back(const placement& taken);
   // Returns whether the key had no placement until now.
   bool place(const placement& taken);
+  // From now on no key has one. Placed addresses that are not in use stay unused.
+  void forget_placements() { placements_.clear(); }
 
   // Whether the allocation shares its granule with others.
   [[nodiscard]] bool is_small(const size_class& group) const;

@@ -273,7 +273,15 @@ std::vector<placement> memory_manager::place_live() {
   return added;
 }
 
+void memory_manager::forget_placements() {
+  const std::lock_guard lock(mutex_);
+  if (plan_) plan_->forget_placements();
+  serials_placed_ = 0;
+}
+
+// Later allocations get the same keys, and must not get the same addresses with them.
 void memory_manager::disown_live() {
+  forget_placements();
   const std::lock_guard lock(mutex_);
   for (auto& [address, one] : live_) {
     if (std::exchange(one.repeats, false)) vacate(one.record.key);

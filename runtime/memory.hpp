@@ -95,6 +95,7 @@ class memory_manager {
   [[nodiscard]] std::shared_ptr<const memory_snapshot> snapshot();
   // Gives each live allocation its address for good, and returns the placements that are new.
   [[nodiscard]] std::vector<placement> place_live();
+  void forget_placements();
   // What is live now was allocated before the rank was known, when a restore has no plan to follow.
   void disown_live();
 

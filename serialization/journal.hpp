@@ -63,8 +63,11 @@ struct recording_failed {
 
 struct became_ready {};
 
+// The process has called the C API after all, so the graphs that it instantiated before do not count.
+struct graphs_withdrawn {};
+
 using journal_entry = std::variant<process_began, stage_recorded, memory_held, stage_checked, contents_seen,
-                                   warning_given, recording_failed, became_ready>;
+                                   warning_given, recording_failed, became_ready, graphs_withdrawn>;
 
 // Safe on several threads. It stores a chunk once. Once a write has failed, all later ones fail too, and
 // a reader can tell so even on a full disk: it never takes the journal for that of a shorter start.

@@ -79,6 +79,7 @@ MEDUSA_FIELDS(contents_seen, r.subject, r.description, r.moment, r.contents)
 MEDUSA_FIELDS(warning_given, r.message)
 MEDUSA_FIELDS(recording_failed, r.message)
 MEDUSA_FIELDS(became_ready)
+MEDUSA_FIELDS(graphs_withdrawn)
 // NOLINTEND(bugprone-macro-parentheses)
 
 #undef MEDUSA_FIELDS

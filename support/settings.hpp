@@ -16,6 +16,7 @@ inline constexpr const char* timeline = "MEDUSA_TIMELINE";
 inline constexpr const char* range_base = "MEDUSA_RANGE_BASE";
 inline constexpr const char* range_size = "MEDUSA_RANGE_SIZE";
 inline constexpr const char* peer_timeout = "MEDUSA_PEER_TIMEOUT";
+inline constexpr const char* patience = "MEDUSA_PATIENCE";
 // Set by `medusa capture`: the folder for journals. Alone it means "record". With an archive it
 // means "restore, build every graph, and tell how that went".
 inline constexpr const char* journal = "MEDUSA_JOURNAL";
