@@ -39,7 +39,8 @@ medusa_install_requirements() {
 # medusa_setup_torch PREFIX [REQUIREMENTS [PIP OPTIONS...]]
 # Makes PREFIX/bin/python, or brings it up to date. It uses the stand-ins of MEDUSA_BUILD_DIR.
 medusa_setup_torch() {
-  local prefix=$1 requirements=${2:-$MEDUSA_ROOT/scripts/lib/torch-requirements.txt} library site
+  local prefix=$1 requirements=${2:-$MEDUSA_ROOT/scripts/lib/torch-requirements.txt} emulator library
+  emulator=$(realpath -m "$MEDUSA_BUILD_DIR")/lib/medusa/emulator
   medusa_once "$prefix/conda-meta/medusa-packages" "${MEDUSA_TORCH_PACKAGES[*]}" medusa_install_torch "$prefix"
   medusa_once "$prefix/conda-meta/medusa-requirements" "$(cat "$requirements") ${*:3}" \
     medusa_install_requirements "$prefix" "$requirements" "${@:3}"
@@ -47,9 +48,15 @@ medusa_setup_torch() {
   # The interpreter's and PyTorch's run paths come before LD_LIBRARY_PATH, and lead here. This replaces
   # links, and never writes to a file, which conda shares with other environments.
   for library in "${MEDUSA_TORCH_STAND_INS[@]}"; do
-    ln -sfn "$(realpath -m "$MEDUSA_BUILD_DIR")/lib/medusa/emulator/$library" "$prefix/lib/$library"
+    ln -sfn "$emulator/$library" "$prefix/lib/$library"
   done
-  site=$prefix/lib/python3.13/site-packages
-  printf '%s\n' "$MEDUSA_ROOT/python" \
-    'import os; os.environ.setdefault("MEDUSA_EMULATOR_COMPUTE_CAPABILITY", "12.0")' >"$site/medusa-emulator.pth"
+  # The wrapper makes NVRTC keep the PTX in its machine code. Kernels that were cached for a GPU lack it.
+  ln -sfn "$(cd "$prefix/lib" && echo libnvrtc.so.12.*)" "$prefix/lib/libnvrtc-nvidia.so.12"
+  ln -sfn "$emulator/wrappers/libnvrtc.so.12" "$prefix/lib/libnvrtc.so.12"
+  mkdir -p "$prefix/kernel-cache"
+  cat >"$prefix/lib/python3.13/site-packages/medusa-emulator.pth" <<END
+$MEDUSA_ROOT/python
+import os; os.environ.setdefault("MEDUSA_EMULATOR_COMPUTE_CAPABILITY", "12.0")
+import os, sys; os.environ.setdefault("PYTORCH_KERNEL_CACHE_PATH", sys.prefix + "/kernel-cache")
+END
 }
