@@ -56,7 +56,8 @@ bool can_replace(const work& before, const work& after) {
       const auto& new_fill = static_cast<const fill_work&>(after);
       const CUDA_MEMSET_NODE_PARAMS &was = old_fill.shape, &is = new_fill.shape;
       return old_fill.user == new_fill.user && was.height == is.height &&
-             (is.height == 1 || (was.width == is.width && was.pitch == is.pitch && was.elementSize == is.elementSize));
+             (is.height == 1 ||
+              (was.width == is.width && was.pitch == is.pitch && was.elementSize == is.elementSize));
     }
     case CU_GRAPH_NODE_TYPE_MEM_ALLOC:
     case CU_GRAPH_NODE_TYPE_MEM_FREE: not_emulated("updating an executable graph that has memory nodes");
@@ -96,7 +97,8 @@ CUgraphExecUpdateResultInfo update(snapshot& contents, const child_span& start, 
   for (std::size_t at = 0; at < fresh.steps.size(); ++at)
     steps[at].content = with_attributes_of(*steps[at].content, fresh.steps[at].content);
   if (start.source == nullptr) contents.user_objects.clear();
-  contents.user_objects.insert(contents.user_objects.end(), fresh.user_objects.begin(), fresh.user_objects.end());
+  contents.user_objects.insert(contents.user_objects.end(), fresh.user_objects.begin(),
+                               fresh.user_objects.end());
   return {CU_GRAPH_EXEC_UPDATE_SUCCESS};
 }
 
@@ -150,7 +152,8 @@ void graph_exec_node_set_params(CUgraphExec handle, CUgraphNode source, CUgraphN
 void graph_exec_kernel_node_set_params(CUgraphExec handle, CUgraphNode source,
                                        const CUDA_KERNEL_NODE_PARAMS* parameters) {
   step& changed = step_of(handle, source, CU_GRAPH_NODE_TYPE_KERNEL);
-  replace(changed, make_kernel_node(given(parameters), static_cast<const kernel_work*>(changed.content.get())));
+  replace(changed,
+          make_kernel_node(given(parameters), static_cast<const kernel_work*>(changed.content.get())));
 }
 
 void graph_exec_memcpy_node_set_params(CUgraphExec handle, CUgraphNode source, const CUDA_MEMCPY3D* shape,
@@ -163,7 +166,8 @@ void graph_exec_memset_node_set_params(CUgraphExec handle, CUgraphNode source,
   replace(step_of(handle, source, CU_GRAPH_NODE_TYPE_MEMSET), make_fill(given(shape), find_context(user)));
 }
 
-void graph_exec_host_node_set_params(CUgraphExec handle, CUgraphNode source, const CUDA_HOST_NODE_PARAMS* call) {
+void graph_exec_host_node_set_params(CUgraphExec handle, CUgraphNode source,
+                                     const CUDA_HOST_NODE_PARAMS* call) {
   const CUDA_HOST_NODE_PARAMS& callback = given(call);
   replace(step_of(handle, source, CU_GRAPH_NODE_TYPE_HOST), make_host_call(callback.fn, callback.userData));
 }

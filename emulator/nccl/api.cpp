@@ -321,7 +321,7 @@ ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer,
 }
 
 // Programs link against these, or look them up at start, whether or not they call them.
-#define NOT_EMULATED(name)                                                        \
+#define NOT_EMULATED(name)                                                         \
   __attribute__((visibility("default"))) ncclResult_t name##_refused() asm(#name); \
   ncclResult_t name##_refused() { return note_failure(#name, failure(cause::usage, "not emulated")); }
 NOT_EMULATED(ncclCommInitAll)

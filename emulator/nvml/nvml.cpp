@@ -42,7 +42,8 @@ status answer(T* output, const Value& value) {
 }
 
 status answer_text(char* buffer, unsigned size, const std::string& text) {
-  if (const status checked = answer(size == 0 ? nullptr : buffer, '\0'); checked != status::success) return checked;
+  if (const status checked = answer(size == 0 ? nullptr : buffer, '\0'); checked != status::success)
+    return checked;
   if (text.size() >= size) return status::insufficient_size;
   std::memcpy(buffer, text.c_str(), text.size() + 1);
   return status::success;
@@ -66,7 +67,8 @@ status lacks(device_handle handle) {
 unsigned long long used_bytes(int index) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   if (driver == nullptr) return 0;
-  const auto ask = reinterpret_cast<decltype(&medusa_emulator_used_bytes)>(dlsym(driver, "medusa_emulator_used_bytes"));
+  const auto ask =
+      reinterpret_cast<decltype(&medusa_emulator_used_bytes)>(dlsym(driver, "medusa_emulator_used_bytes"));
   const unsigned long long used = ask != nullptr ? ask(index) : 0;
   dlclose(driver);
   return used;
@@ -85,8 +87,9 @@ status list_processes(device_handle handle, unsigned* count, Info* processes) {
 
 // NVIDIA's driver branch for the emulated version of CUDA.
 std::string driver_version() {
-  constexpr std::pair<int, const char*> branches[] = {{13020, "595"}, {13010, "590"}, {13000, "580"}, {12090, "575"},
-                                                      {12080, "570"}, {12060, "560"}, {12040, "550"}, {12000, "525"}};
+  constexpr std::pair<int, const char*> branches[] = {{13020, "595"}, {13010, "590"}, {13000, "580"},
+                                                      {12090, "575"}, {12080, "570"}, {12060, "560"},
+                                                      {12040, "550"}, {12000, "525"}};
   for (const auto& [cuda, branch] : branches) {
     if (settings().driver_version >= cuda) return std::string(branch) + ".00.00";
   }
@@ -130,7 +133,9 @@ const char* nvmlErrorString(status result) {
   }
 }
 
-status nvmlSystemGetDriverVersion(char* text, unsigned size) { return answer_text(text, size, driver_version()); }
+status nvmlSystemGetDriverVersion(char* text, unsigned size) {
+  return answer_text(text, size, driver_version());
+}
 status nvmlSystemGetCudaDriverVersion(int* version) { return answer(version, settings().driver_version); }
 status nvmlSystemGetCudaDriverVersion_v2(int* version) { return nvmlSystemGetCudaDriverVersion(version); }
 
@@ -163,7 +168,9 @@ status nvmlDeviceGetIndex(device_handle handle, unsigned* result) {
   return on_device(handle, [&](int index) { return answer(result, index); });
 }
 
-status nvmlDeviceGetMinorNumber(device_handle handle, unsigned* result) { return nvmlDeviceGetIndex(handle, result); }
+status nvmlDeviceGetMinorNumber(device_handle handle, unsigned* result) {
+  return nvmlDeviceGetIndex(handle, result);
+}
 
 status nvmlDeviceGetName(device_handle handle, char* text, unsigned size) {
   return on_device(handle, [&](int) { return answer_text(text, size, settings().name); });
@@ -206,26 +213,29 @@ status nvmlDeviceGetMemoryInfo_v2(device_handle handle, memory_info_v2* info) {
   return on_device(handle, describe, info);
 }
 
-status nvmlDeviceGetComputeRunningProcesses(device_handle handle, unsigned* count, process_info_v1* processes) {
+status nvmlDeviceGetComputeRunningProcesses(device_handle handle, unsigned* count,
+                                            process_info_v1* processes) {
   return list_processes(handle, count, processes);
 }
 
-status nvmlDeviceGetComputeRunningProcesses_v2(device_handle handle, unsigned* count, process_info* processes) {
+status nvmlDeviceGetComputeRunningProcesses_v2(device_handle handle, unsigned* count,
+                                               process_info* processes) {
   return list_processes(handle, count, processes);
 }
 
-status nvmlDeviceGetComputeRunningProcesses_v3(device_handle handle, unsigned* count, process_info* processes) {
+status nvmlDeviceGetComputeRunningProcesses_v3(device_handle handle, unsigned* count,
+                                               process_info* processes) {
   return list_processes(handle, count, processes);
 }
 
-status nvmlDeviceGetP2PStatus(device_handle from, device_handle to, peer_capability asked, peer_status* result) {
+status nvmlDeviceGetP2PStatus(device_handle from, device_handle to, peer_capability asked,
+                              peer_status* result) {
   const peer_status found = asked == peer_capability::nvlink ? peer_status::not_supported : peer_status::ok;
   return on_device(from, [&](int) { return on_device(to, [&](int) { return answer(result, found); }); });
 }
 
 status nvmlDeviceGetGpuFabricInfoV(device_handle handle, fabric_info* info) {
-  return on_device(
-      handle, [&](int) { return answer(&info->state, 0); }, info);
+  return on_device(handle, [&](int) { return answer(&info->state, 0); }, info);
 }
 
 // The other parameters of these are never read.

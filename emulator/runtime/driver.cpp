@@ -37,10 +37,10 @@ void* entry_point::address() {
   std::atomic<void*>& kept = found[per_thread ? 1 : 0];
   void* result = kept.load();
   if (result != nullptr) return result;
-  const CUresult status = per_thread
-                              ? driver_lookup()(name, &result, std::max(version, first_per_thread_version),
-                                                CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, nullptr)
-                              : driver_lookup()(name, &result, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
+  const CUresult status =
+      per_thread ? driver_lookup()(name, &result, std::max(version, first_per_thread_version),
+                                   CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM, nullptr)
+                 : driver_lookup()(name, &result, version, CU_GET_PROC_ADDRESS_LEGACY_STREAM, nullptr);
   require(status == CUDA_SUCCESS && result != nullptr, cudaErrorCallRequiresNewerDriver);
   return kept = result;
 }

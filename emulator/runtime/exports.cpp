@@ -40,15 +40,16 @@ struct signature<cudaError_t(Parameters...)> {
 #define ARGUMENT(name, index) argument_##index
 #define DECLARED
 
-#define DEFINE(name, symbol, count, needed, per_thread, body)                                                \
-  __attribute__((visibility("default"))) cudaError_t symbol##_entry(EACH_##count(PARAMETER, name)) asm(#symbol); \
-  cudaError_t symbol##_entry(EACH_##count(PARAMETER, name)) {                                                \
-    return call(needs::needed, per_thread, [&] { body(EACH_##count(ARGUMENT, name)); });                     \
+#define DEFINE(name, symbol, count, needed, per_thread, body)                                           \
+  __attribute__((visibility("default"))) cudaError_t symbol##_entry(EACH_##count(PARAMETER, name)) asm( \
+      #symbol);                                                                                         \
+  cudaError_t symbol##_entry(EACH_##count(PARAMETER, name)) {                                           \
+    return call(needs::needed, per_thread, [&] { body(EACH_##count(ARGUMENT, name)); });                \
   }
-#define OWN(name, count, needed, body)                                             \
-  namespace api {                                                                  \
+#define OWN(name, count, needed, body)                                                           \
+  namespace api {                                                                                \
   __attribute__((visibility("hidden"))) signature<decltype(DECLARED name)>::implementation body; \
-  }                                                                                \
+  }                                                                                              \
   DEFINE(name, name, count, needed, false, api::body)
 #define OWN_STREAM(name, variant, count, body) \
   OWN(name, count, context, body) DEFINE(name, name##variant, count, context, true, api::body)
@@ -56,7 +57,8 @@ struct signature<cudaError_t(Parameters...)> {
   DEFINE(name, name, count, needed, false, DRIVER_FUNCTION(#target, PFN_##target##_v##version, version))
 #define SAME_STREAM(name, variant, count, target, version)                                                \
   DEFINE(name, name, count, context, false, DRIVER_FUNCTION(#target, PFN_##target##_v##version, version)) \
-  DEFINE(name, name##variant, count, context, true, DRIVER_FUNCTION(#target, PFN_##target##_v##version, version))
+  DEFINE(name, name##variant, count, context, true,                                                       \
+         DRIVER_FUNCTION(#target, PFN_##target##_v##version, version))
 
 #include "emulator/runtime/entry_points.def"
 // NOLINTEND(bugprone-macro-parentheses, bugprone-reserved-identifier)

@@ -48,12 +48,14 @@ void add_node(node* added, cudaGraph_t graph, const node* after, const cudaGraph
               cudaGraphNodeParams* parameters) {
   CUgraphNodeParams converted = any_node(given(parameters));
   DRIVER(cuGraphAddNode, 12030)(added, graph, after, edges, count, &converted);
-  if (parameters->type == cudaGraphNodeTypeMemAlloc) parameters->alloc.dptr = same_as<void*>(converted.alloc.dptr);
+  if (parameters->type == cudaGraphNodeTypeMemAlloc)
+    parameters->alloc.dptr = same_as<void*>(converted.alloc.dptr);
   if (parameters->type == cudaGraphNodeTypeConditional)
     parameters->conditional.phGraph_out = converted.conditional.phGraph_out;
 }
 
-void add_node(node* added, cudaGraph_t graph, const node* after, size_t count, cudaGraphNodeParams* parameters) {
+void add_node(node* added, cudaGraph_t graph, const node* after, size_t count,
+              cudaGraphNodeParams* parameters) {
   add_node(added, graph, after, nullptr, count, parameters);
 }
 
@@ -79,9 +81,12 @@ void get_kernel_node(node asked, cudaKernelNodeParams* parameters) {
   DRIVER(cuGraphKernelNodeGetParams, 12000)(asked, &found);
   const void* entry = entry_of(found.kern);
   require(entry != nullptr, cudaErrorInvalidDeviceFunction);
-  given(parameters) = {const_cast<void*>(entry), {found.gridDimX, found.gridDimY, found.gridDimZ},
-                       {found.blockDimX, found.blockDimY, found.blockDimZ}, found.sharedMemBytes,
-                       found.kernelParams, found.extra};
+  given(parameters) = {const_cast<void*>(entry),
+                       {found.gridDimX, found.gridDimY, found.gridDimZ},
+                       {found.blockDimX, found.blockDimY, found.blockDimZ},
+                       found.sharedMemBytes,
+                       found.kernelParams,
+                       found.extra};
 }
 
 void set_kernel(node changed, const cudaKernelNodeParams* parameters) {
@@ -94,7 +99,8 @@ void exec_set_kernel(cudaGraphExec_t exec, node changed, const cudaKernelNodePar
   DRIVER(cuGraphExecKernelNodeSetParams, 12000)(exec, changed, &converted);
 }
 
-void add_copy(node* added, cudaGraph_t graph, const node* after, size_t count, const cudaMemcpy3DParms* copy) {
+void add_copy(node* added, cudaGraph_t graph, const node* after, size_t count,
+              const cudaMemcpy3DParms* copy) {
   const CUDA_MEMCPY3D shape = to_driver(given(copy));
   DRIVER(cuGraphAddMemcpyNode, 10000)(added, graph, after, count, &shape, current_context());
 }

@@ -43,8 +43,8 @@ void launch_kernel(const void* entry, dim3 grid, dim3 block, void** arguments, s
                                shared_size(shared_bytes), stream, arguments, nullptr);
 }
 
-void launch_cooperative_kernel(const void* entry, dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                               cudaStream_t stream) {
+void launch_cooperative_kernel(const void* entry, dim3 grid, dim3 block, void** arguments,
+                               size_t shared_bytes, cudaStream_t stream) {
   check_shape(grid, block);
   DRIVER(cuLaunchCooperativeKernel, 9000)(kernel_of(entry), grid.x, grid.y, grid.z, block.x, block.y, block.z,
                                           shared_size(shared_bytes), stream, arguments);
@@ -54,15 +54,24 @@ void launch_kernel_ex(const cudaLaunchConfig_t* config, const void* entry, void*
   const dim3 grid = given(config).gridDim;
   const dim3 block = config->blockDim;
   check_shape(grid, block);
-  const CUlaunchConfig converted{grid.x, grid.y, grid.z, block.x, block.y, block.z,
-                                 shared_size(config->dynamicSmemBytes), config->stream,
-                                 same_as<CUlaunchAttribute*>(config->attrs), config->numAttrs};
+  const CUlaunchConfig converted{grid.x,
+                                 grid.y,
+                                 grid.z,
+                                 block.x,
+                                 block.y,
+                                 block.z,
+                                 shared_size(config->dynamicSmemBytes),
+                                 config->stream,
+                                 same_as<CUlaunchAttribute*>(config->attrs),
+                                 config->numAttrs};
   DRIVER(cuLaunchKernelEx, 11060)(&converted, kernel_of(entry), arguments, nullptr);
 }
 
 void get_kernel(cudaKernel_t* kernel, const void* entry) { given(kernel) = kernel_of(entry); }
 void get_func_by_symbol(cudaFunction_t* function, const void* entry) { given(function) = function_of(entry); }
-void func_get_name(const char** name, const void* entry) { DRIVER(cuKernelGetName, 12030)(name, kernel_of(entry)); }
+void func_get_name(const char** name, const void* entry) {
+  DRIVER(cuKernelGetName, 12030)(name, kernel_of(entry));
+}
 
 void func_get_param_info(const void* entry, size_t index, size_t* offset, size_t* size) {
   DRIVER(cuKernelGetParamInfo, 12040)(kernel_of(entry), index, offset, size);
@@ -99,7 +108,8 @@ void func_set_attribute(const void* entry, cudaFuncAttribute attribute, int valu
   DRIVER(cuFuncSetAttribute, 9000)(function_of(entry), attribute, value);
 }
 
-void kernel_set_attribute_for_device(cudaKernel_t kernel, cudaFuncAttribute attribute, int value, int device) {
+void kernel_set_attribute_for_device(cudaKernel_t kernel, cudaFuncAttribute attribute, int value,
+                                     int device) {
   DRIVER(cuKernelSetAttribute, 12000)(attribute, value, kernel, device);
 }
 

@@ -19,8 +19,9 @@ void describe(Properties& into, int device) {
   DRIVER(cuDeviceGetUuid, 11040)(&into.uuid, device);
   DRIVER(cuDeviceTotalMem, 3020)(&into.totalGlobalMem, device);
 #define FIELD(type, name, attribute) into.name = attribute_of(device, CU_DEVICE_ATTRIBUTE_##attribute);
-#define TRIPLE(name, attribute) \
-  for (int axis = 0; axis < 3; ++axis) into.name[axis] = attribute_of(device, CU_DEVICE_ATTRIBUTE_##attribute + axis);
+#define TRIPLE(name, attribute)        \
+  for (int axis = 0; axis < 3; ++axis) \
+    into.name[axis] = attribute_of(device, CU_DEVICE_ATTRIBUTE_##attribute + axis);
 #define DROPPED(name, attribute) \
   if constexpr (requires { into.name; }) into.name = attribute_of(device, CU_DEVICE_ATTRIBUTE_##attribute);
 #define ZEROS(name, count)

@@ -125,8 +125,9 @@ MEDUSA_EXPORTED void __cudaRegisterFunction(void** handle, const char* entry, ch
   add_symbol(binary_of(handle), entry, name, true);
 }
 
-MEDUSA_EXPORTED void __cudaRegisterVar(void** handle, char* shadow, char* /*device_address*/, const char* name,
-                                       int /*external*/, size_t /*size*/, int /*constant*/, int /*global*/) {
+MEDUSA_EXPORTED void __cudaRegisterVar(void** handle, char* shadow, char* /*device_address*/,
+                                       const char* name, int /*external*/, size_t /*size*/, int /*constant*/,
+                                       int /*global*/) {
   add_symbol(binary_of(handle), shadow, name, false);
 }
 
@@ -138,7 +139,8 @@ MEDUSA_EXPORTED void __cudaRegisterManagedVar(void** handle, void** host_pointer
 
 // Comes before the host first touches one of the image's managed variables.
 MEDUSA_EXPORTED char __cudaInitModule(void** handle) {
-  return call(needs::context, false, [&] { bind_managed_variables(binary_of(handle)); }) == cudaSuccess ? 1 : 0;
+  return call(needs::context, false, [&] { bind_managed_variables(binary_of(handle)); }) == cudaSuccess ? 1
+                                                                                                        : 0;
 }
 
 MEDUSA_EXPORTED void __cudaUnregisterFatBinary(void** handle) {

@@ -139,8 +139,8 @@ void copy_from_symbol(void* to, const void* symbol, size_t size, size_t offset, 
   copy(to, symbol_source(symbol, size, offset, kind), size, kind);
 }
 
-void copy_to_symbol_async(const void* symbol, const void* from, size_t size, size_t offset, cudaMemcpyKind kind,
-                          cudaStream_t stream) {
+void copy_to_symbol_async(const void* symbol, const void* from, size_t size, size_t offset,
+                          cudaMemcpyKind kind, cudaStream_t stream) {
   copy_async(symbol_destination(symbol, size, offset, kind), from, size, kind, stream);
 }
 
@@ -155,7 +155,8 @@ void copy_peer(void* to, int to_device, const void* from, int from_device, size_
 
 void copy_peer_async(void* to, int to_device, const void* from, int from_device, size_t size,
                      cudaStream_t stream) {
-  DRIVER(cuMemcpyPeerAsync, 4000)(to, primary_context(to_device), from, primary_context(from_device), size, stream);
+  DRIVER(cuMemcpyPeerAsync, 4000)(to, primary_context(to_device), from, primary_context(from_device), size,
+                                  stream);
 }
 
 void copy_2d(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
@@ -164,8 +165,8 @@ void copy_2d(void* to, size_t to_pitch, const void* from, size_t from_pitch, siz
   DRIVER(cuMemcpy2DUnaligned, 3020)(&shape);
 }
 
-void copy_2d_async(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t height,
-                   cudaMemcpyKind kind, cudaStream_t stream) {
+void copy_2d_async(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width,
+                   size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
   const CUDA_MEMCPY2D shape = rectangle(to, to_pitch, from, from_pitch, width, height, kind);
   DRIVER(cuMemcpy2DAsync, 3020)(&shape, stream);
 }

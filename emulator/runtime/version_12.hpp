@@ -25,7 +25,8 @@ struct device_properties {
 static_assert(sizeof(device_properties) == 1032);
 
 cudaError_t cudaGetDeviceProperties_v2(device_properties*, int);
-cudaError_t cudaGetDriverEntryPoint(const char*, void**, unsigned long long, cudaDriverEntryPointQueryResult*);
+cudaError_t cudaGetDriverEntryPoint(const char*, void**, unsigned long long,
+                                    cudaDriverEntryPointQueryResult*);
 decltype(::cudaEventElapsedTime) cudaEventElapsedTime_v2;
 
 // Edge data came with a suffix, which CUDA 13 dropped along with the older forms.

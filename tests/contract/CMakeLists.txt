@@ -10,8 +10,8 @@ target_compile_options(medusa_driver_fixture PRIVATE -O0)
 
 medusa_add_test(
   contract_test ON_DRIVER
-  SOURCES contexts_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp streams_test.cpp
-          virtual_memory_test.cpp
+  SOURCES contexts_test.cpp graph_updates_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp
+          streams_test.cpp virtual_memory_test.cpp
   LIBRARIES medusa_driver_fixture)
 
 add_library(medusa_nccl_fixture STATIC nccl_fixture.cpp)
