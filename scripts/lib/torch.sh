@@ -54,9 +54,11 @@ medusa_setup_torch() {
   ln -sfn "$(cd "$prefix/lib" && echo libnvrtc.so.12.*)" "$prefix/lib/libnvrtc-nvidia.so.12"
   ln -sfn "$emulator/wrappers/libnvrtc.so.12" "$prefix/lib/libnvrtc.so.12"
   mkdir -p "$prefix/kernel-cache"
+  # Only what is imported gets compiled, once, even where PYTHONDONTWRITEBYTECODE is set.
   cat >"$prefix/lib/python3.13/site-packages/medusa-emulator.pth" <<END
 $MEDUSA_ROOT/python
 import os; os.environ.setdefault("MEDUSA_EMULATOR_COMPUTE_CAPABILITY", "12.0")
 import os, sys; os.environ.setdefault("PYTORCH_KERNEL_CACHE_PATH", sys.prefix + "/kernel-cache")
+import sys; sys.pycache_prefix = sys.prefix + "/bytecode"; sys.dont_write_bytecode = False
 END
 }
