@@ -100,7 +100,7 @@ std::string_view lexer::name() {
 }
 
 bool lexer::accept(std::string_view token) {
-  if (token_ != token) return false;
+  if (token_.empty() || token_[0] != token[0] || token_ != token) return false;
   next();
   return true;
 }
@@ -133,7 +133,7 @@ std::string_view lexer::skip_block() {
       default: break;
     }
   }
-  const std::string_view block(token_.data(), at + 1);
+  const std::string_view block(token_.begin(), rest_.begin() + at);
   line_ += count_lines(block);
   rest_.remove_prefix(at);
   next();
