@@ -327,6 +327,8 @@ ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer,
 NOT_EMULATED(ncclCommInitAll)
 NOT_EMULATED(ncclCommRevoke)
 NOT_EMULATED(ncclCommShrink)
+NOT_EMULATED(ncclCommSuspend)
+NOT_EMULATED(ncclCommResume)
 NOT_EMULATED(ncclCommWindowRegister)
 NOT_EMULATED(ncclCommWindowDeregister)
 NOT_EMULATED(ncclRedOpCreatePreMulSum)

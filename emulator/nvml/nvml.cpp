@@ -243,12 +243,15 @@ status nvmlDeviceGetNvLinkState(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetNvLinkCapability(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetNvLinkRemoteDeviceType(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetNvLinkRemotePciInfo_v2(device_handle handle) { return lacks(handle); }
+status nvmlDeviceGetGpuFabricInfo(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetMigMode(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetNumaNodeId(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetMemoryAffinity(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetCpuAffinity(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetCpuAffinityWithinScope(device_handle handle) { return lacks(handle); }
 status nvmlDeviceGetUtilizationRates(device_handle handle) { return lacks(handle); }
+status nvmlSystemGetConfComputeState() { return users == 0 ? status::uninitialized : status::not_supported; }
+status nvmlSystemGetConfComputeSettings() { return nvmlSystemGetConfComputeState(); }
 
 }  // extern "C"
 #pragma GCC visibility pop

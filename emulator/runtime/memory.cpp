@@ -5,6 +5,11 @@
 #include "emulator/runtime/driver.hpp"
 #include "emulator/runtime/registry.hpp"
 
+// It returns no status, so it cannot refuse as the other calls for arrays do.
+MEDUSA_EXPORTED cudaChannelFormatDesc cudaCreateChannelDesc(int x, int y, int z, int w, cudaChannelFormatKind kind) {
+  return {x, y, z, w, kind};
+}
+
 namespace medusa::emulator::runtime::api {
 
 void allocate(void** pointer, size_t size) {

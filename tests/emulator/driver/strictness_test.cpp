@@ -202,7 +202,7 @@ TEST_F(Strictness, AConditionalNodeRunsTheBranchOfItsDefault) {
 
 TEST_F(Strictness, WhatIsNotEmulatedIsAbsentOrNamed) {
   void* address = &address;
-  OK(cuGetProcAddress("cuGraphExecUpdate", &address, 13000, 0, nullptr));
+  OK(cuGetProcAddress("cuArrayCreate", &address, 13000, 0, nullptr));
   EXPECT_EQ(address, nullptr);
   const void* table = nullptr;
   const CUuuid id{};
