@@ -6,7 +6,8 @@
 #include "emulator/runtime/registry.hpp"
 
 // It returns no status, so it cannot refuse as the other calls for arrays do.
-MEDUSA_EXPORTED cudaChannelFormatDesc cudaCreateChannelDesc(int x, int y, int z, int w, cudaChannelFormatKind kind) {
+MEDUSA_EXPORTED cudaChannelFormatDesc cudaCreateChannelDesc(int x, int y, int z, int w,
+                                                            cudaChannelFormatKind kind) {
   return {x, y, z, w, kind};
 }
 

@@ -37,7 +37,8 @@ medusa_install_requirements() {
 }
 
 # medusa_setup_torch PREFIX [REQUIREMENTS [PIP OPTIONS...]]
-# Makes PREFIX/bin/python, or brings it up to date. It uses the stand-ins of MEDUSA_BUILD_DIR.
+# Makes PREFIX/bin/python, or brings it up to date, with the stand-ins of MEDUSA_BUILD_DIR. Any other conda
+# environment at PREFIX is replaced.
 medusa_setup_torch() {
   local prefix=$1 requirements=${2:-$MEDUSA_ROOT/scripts/lib/torch-requirements.txt} emulator library
   emulator=$(realpath -m "$MEDUSA_BUILD_DIR")/lib/medusa/emulator
