@@ -1,0 +1,36 @@
+# shellcheck shell=bash
+# Runs a stock engine's tests on the emulator. Source setup.sh and torch.sh first.
+# engines-NAME.sh defines medusa_setup_NAME PREFIX, which makes PREFIX/bin/python with the engine in it.
+
+# Declares the entry points of pyproject.toml in the environment $1, as installing the wheel would.
+medusa_declare_plugins() {
+  "$1/bin/python" - "$MEDUSA_ROOT/pyproject.toml" <<'END'
+import pathlib, sys, sysconfig, tomllib
+
+groups = tomllib.loads(pathlib.Path(sys.argv[1]).read_text())["project"]["entry-points"]
+folder = pathlib.Path(sysconfig.get_path("purelib"), "medusa_cuda-0.dist-info")
+folder.mkdir(exist_ok=True)
+(folder / "METADATA").write_text("Metadata-Version: 2.1\nName: medusa-cuda\nVersion: 0\n")
+lines = (f"[{group}]\n{name} = {target}\n" for group, table in groups.items() for name, target in table.items())
+(folder / "entry_points.txt").write_text("".join(lines))
+END
+}
+
+# medusa_test_engines [vllm | sglang] [PYTEST OPTIONS...]
+medusa_test_engines() {
+  local engine engines=(vllm sglang) status=0
+  if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
+  MEDUSA_BUILD_DIR=$(realpath -m "$MEDUSA_BUILD_DIR")
+  medusa_build_stand_ins medusa medusa_cli
+  cd "$MEDUSA_ROOT" || exit
+  for engine in "${engines[@]}"; do
+    # shellcheck source=/dev/null
+    source "scripts/lib/engines-$engine.sh"
+    "medusa_setup_$engine" "$MEDUSA_BUILD_DIR/$engine"
+    medusa_declare_plugins "$MEDUSA_BUILD_DIR/$engine"
+    MEDUSA_BUILD_DIR=$MEDUSA_BUILD_DIR "$MEDUSA_BUILD_DIR/$engine/bin/python" -m pytest \
+      --override-ini testpaths="tests/engines/test_$engine*.py tests/engines/test_shared.py" \
+      --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "$@" || status=$?
+  done
+  exit "$status"
+}
