@@ -17,6 +17,7 @@ REASONS = {
     "own generator": "generator own_generator",
     "seeds": "it seeds",
     "fails": "discarded",
+    "goes": "its graph draws random numbers",
 }
 
 

@@ -48,8 +48,9 @@ class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
         return self.medusa_pool.key if self.medusa_pool is not None else super().pool()
 
     def reset(self) -> None:
-        if self.medusa_pool is None or self not in self.medusa_pool.foundations:
-            super().reset()
+        super().reset()
+        if (pool := getattr(self, "medusa_pool", None)) is not None:
+            pool.graphs.discard(self)
             self.medusa_pool = None
 
     def save(self, key: str) -> None:

@@ -31,24 +31,31 @@ class Pool:
     def __init__(self, key: Any = None) -> None:
         self.key = key if key is not None else torch.cuda.graph_pool_handle()
         self.has_skippable = False  # a stage in this generation was saved or restored
-        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # captured in this process
-        self.foundations: set[Any] = set()  # those of them whose memory restored graphs use
         self.advance()
         _shared[self.key] = self
 
     def advance(self) -> None:
         self.generation = torch.cuda.graph_pool_handle()
         self.has_skippable = False
+        self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # captured into this generation
         _layout.graph_pools.add(tuple(self.generation))
 
     def adopt(self, segments: list[int], *, is_expandable: bool) -> None:
         """Takes on a restored stage, with the segments that it added."""
+        if self.graphs and not self.has_skippable:
+            self._hold_generation()
         self.has_skippable = True
-        self.foundations.update(self.graphs)
         if is_expandable:  # the allocator could not release addresses in which it did not map everything
             _for_good.append(self)
         elif segments:
             weakref.finalize(self, _free, _driver.current_context(), segments).atexit = False
+
+    def _hold_generation(self) -> None:
+        """Restored graphs use the memory of those that were captured, and may outlive them."""
+        device = torch.cuda.current_device()
+        torch._C._cuda_beginAllocateCurrentThreadToPool(device, self.generation)
+        torch._C._cuda_endAllocateToPool(device, self.generation)
+        weakref.finalize(self, torch._C._cuda_releasePool, device, self.generation).atexit = False
 
 
 def key_of(pool: Any) -> Any:

@@ -26,6 +26,16 @@ def _users(storage: Any) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
+def _kept_outputs(result: _results.Saved, writer: _results.Writer) -> list[Block]:
+    unused = torch.UntypedStorage(0)
+    pairs = zip(result.storages, writer.storages, strict=True)
+    return [
+        Block(one.address, one.size, one.span)
+        for one, held in pairs
+        if one.span and _users(held) > _users(unused)
+    ]
+
+
 class Recording:
     def __init__(self, roots: Roots, before: Layout) -> None:
         self._roots = roots
@@ -72,6 +82,9 @@ class Recording:
         _layout.release_cache(collect=False)
         after = Layout()
         owned = {one.address for one in result.storages if one.span}
+        if any(one.address not in owned for one in after.added_since(self._before)):
+            _layout.release_cache(collect=True)
+            after = Layout()
         self._check_for_escapes([one for one in after.added_since(self._before) if one.address not in owned])
         segments = [one for one in after.segments if one.pool in generations]
         allocated = api.memory_allocated()
@@ -143,16 +156,9 @@ class Recording:
             raise UnsaveableError(f"its result cannot be unpickled: {error}") from None
         holder.clear()
         try:
-            gc.collect()
-            unused = torch.UntypedStorage(0)
-            alone = _users(unused)
-            pairs = zip(result.storages, writer.storages, strict=True)
-            kept = [
-                Block(one.address, one.size, one.span)
-                for one, held in pairs
-                if one.span and _users(held) > alone
-            ]
-            self._check_for_escapes(kept)
+            if _kept_outputs(result, writer):
+                gc.collect()
+                self._check_for_escapes(_kept_outputs(result, writer))
         finally:
             holder.append(_results.read(result, self._roots, writer.storages, writer.graphs.__getitem__))
 

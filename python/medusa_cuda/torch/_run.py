@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import multiprocessing.util
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -84,9 +85,12 @@ class StageRun:
             _layout.release_cache(collect=False)
             return self._do_work()
 
+        self._mode = api.get_mode()
+        # A forked worker ends without the exit handlers that would log the summary and write the report.
+        if not _times_used and self._mode == Mode.RESTORE and multiprocessing.parent_process() is not None:
+            multiprocessing.util.Finalize(None, api.ready, exitpriority=0)
         _times_used[self._name] += 1
         self._key = self._name + (f"#{_times_used[self._name]}" if _times_used[self._name] > 1 else "")
-        self._mode = api.get_mode()
         self._roots = _tracking.roots() | self._callables
         self._is_watched = self._mode != Mode.NORMAL and _layout.can_be_read()
         saved = self._prepare()

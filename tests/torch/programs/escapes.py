@@ -99,5 +99,17 @@ for number in (2.0, 3.0):
             graphs["kept under capture"].replay()
         graph.replay()
         shown.append([name, getattr(graph.outputs, "value", graph.outputs).tolist()])
-shown += [torch.rand(2).tolist(), torch.rand(2, device="cuda").tolist(), model.replaced.tolist()]
+
+# A restored graph outlives the captured one whose pool it shares.
+both = [medusa.graph("goes", lambda: x + torch.rand(8, device="cuda"))]
+both.append(medusa.graph("stays", lambda: x * 6 + 1, pool=both[0].pool()))
+del both[0]
+torch.cuda.empty_cache()
+both[0].replay()
+shown += [
+    both[0].outputs.tolist(),
+    torch.rand(2).tolist(),
+    torch.rand(2, device="cuda").tolist(),
+    model.replaced.tolist(),
+]
 print("result", json.dumps({"shown": shown}))
