@@ -49,7 +49,7 @@ rows all_built(runner& starts, const workload& work, bool is_a_gpu_target) {
   return found;
 }
 
-double archiving_time(const readings& capture) { return capture.at("recording") + capture.at("writing"); }
+double archiving_time(const readings& capture) { return capture.at("recording") + capture.at("ending"); }
 
 rows scaling(runner& starts, const sizes& size) {
   const readings small_capture = starts.capture(size.many);
@@ -83,9 +83,13 @@ std::string sample_engine_archive(const runner& starts, const sizes& size) {
                                        "32", "--prompt", "a", "--max-tokens", "1"});
 }
 
+// A process takes time to exit without Medusa too.
 rows archiving(runner& starts, const workload& work) {
+  const readings with_medusa = starts.capture(work);
+  const readings without = starts.without_medusa("capture", work);
+  const double exiting = std::min(without.at("ending"), with_medusa.at("ending"));
   return {{fmt::format("analysing and writing {} graphs / capturing them", work.graphs),
-           archiving_time(starts.capture(work)), starts.without_medusa("capture", work).at("capturing"), 3}};
+           archiving_time(with_medusa) - exiting, without.at("capturing"), 3}};
 }
 
 rows launch_cost(runner& starts, const sizes&) {

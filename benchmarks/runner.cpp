@@ -90,9 +90,11 @@ runner::outcome runner::run(const command& words) const {
 
 readings runner::read(const command& words) const {
   const outcome result = run(words);
+  const double over = now();
   readings all{{"peak_bytes", result.peak_bytes}};
   std::istringstream lines(result.out);
   for (std::string name; lines >> name;) lines >> all[name];
+  all["ending"] = over - all.at("ended");
   return all;
 }
 
@@ -111,7 +113,6 @@ readings runner::capture(const workload& work) {
   const std::string archive =
       fmt::format("{}/{}-{}-{}.medusa", folder_, work.graphs, work.nodes, work.topologies);
   readings result = read(capture_command(archive) + start_command("capture", work, 0));
-  result["writing"] = now() - result.at("ended");
   archives_[work] = archive;
   return result;
 }

@@ -100,16 +100,15 @@ void time_capture(const start& self) {
   report("nodes", nodes);
 }
 
-// One call a node and one a graph: a topology is built once, and rewritten for its other graphs.
+// One call a node and one a graph: a topology is built once, and rewritten for its other graphs. Arguments
+// are made up a batch at a time, and untimed. All at once they would take 500 MB, and slow the driver down.
 void time_floor(const start& self) {
-  std::vector<launches> chains(self.work.graphs);
-  for (int number = 0; launches& chain : chains) chain = self.engine.launches_of(number++);
+  constexpr int nodes_per_batch = 32'000;
+  std::vector<launches> chains;
   std::vector<CUgraphNode> nodes;
   CUgraph graph = nullptr;
   CUgraphExec last = nullptr;
-  std::this_thread::sleep_for(weight_loading);
-  const double began = now();
-  for (const launches& chain : chains) {
+  const auto build = [&](const launches& chain) {
     if (chain.nodes.size() == nodes.size()) {
       for (std::size_t i = 0; i < nodes.size(); ++i)
         BENCH_CUDA(cuGraphKernelNodeSetParams, nodes[i], &chain.nodes[i]);
@@ -121,8 +120,16 @@ void time_floor(const start& self) {
                    &chain.nodes[i]);
     }
     last = instantiate(graph);
+  };
+  double built = 0;
+  for (int number = 0; number < self.work.graphs;) {
+    const bool is_first = number == 0;
+    chains.resize(std::min(self.work.graphs - number, 1 + nodes_per_batch / self.work.nodes));
+    for (launches& chain : chains) chain = self.engine.launches_of(number++);
+    if (is_first) std::this_thread::sleep_for(weight_loading);
+    built += seconds_of([&] { std::ranges::for_each(chains, build); });
   }
-  report("built", now() - began);
+  report("built", built);
   compare_with_capture(self, last);
 }
 
