@@ -9,6 +9,7 @@ add_library(
   recorder.cpp
   stage_memory.cpp
   stage_recorder.cpp
+  stage_setting.cpp
   stage_tables.cpp
   write_log.cpp)
 target_link_libraries(medusa_capture PUBLIC medusa_runtime)

@@ -33,9 +33,10 @@ bool is_zero(std::string_view bytes) { return bytes.find_first_not_of('\0') == s
 
 // Visits all that this driver and GPU have, with their ids and bytes.
 void visit_attributes(CUgraphNode handle, auto visit) {
+  const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);
   for (const auto& [id, bytes] : node_attributes) {
     CUlaunchAttributeValue value{};
-    const CUresult status = MEDUSA_TRY(cuGraphKernelNodeGetAttribute, handle, id, &value);
+    const CUresult status = call_driver(get, handle, id, &value);
     if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED) continue;
     check_status("cuGraphKernelNodeGetAttribute", status);
     visit(static_cast<std::uint32_t>(id), std::string_view(value.pad, bytes));
@@ -90,13 +91,19 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
                                                                    const CUDA_KERNEL_NODE_PARAMS& launch,
                                                                    std::uint32_t kernel,
                                                                    const describer& user) {
-  if (!defaults_.contains(kernel))
-    defaults_[kernel] = default_attributes(launch, tables_.context_of_kernel(kernel));
-  const std::vector<node_attribute>& defaults = defaults_[kernel];
+  if (defaults_.size() <= kernel) defaults_.resize(kernel + 1);
+  if (!defaults_[kernel]) {
+    defaults_[kernel] =
+        tables_.node_defaults(kernel, [&](CUcontext context) { return default_attributes(launch, context); });
+  }
+  const std::vector<node_attribute>& defaults = *defaults_[kernel];
+  auto next = defaults.begin();  // they come in the same order
   const auto is_default = [&](std::uint32_t id, std::string_view value) {
+    const auto found = next != defaults.end() && next->id == id
+                           ? next++
+                           : std::ranges::find(defaults, id, &node_attribute::id);
     // A cluster's size may come from the kernel. It is kept, so that only like graphs share a builder.
     if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION || defaults.empty()) return is_zero(value);
-    const auto found = std::ranges::find(defaults, id, &node_attribute::id);
     return found != defaults.end() && found->value == value;
   };
   std::vector<node_attribute> attributes;

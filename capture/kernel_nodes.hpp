@@ -22,7 +22,7 @@ class kernel_node_reader {
   const stage_record& record_;
   stage_tables& tables_;
   pointer_finder& pointers_;
-  std::map<std::uint32_t, std::vector<node_attribute>> defaults_;  // by kernel
+  std::vector<std::shared_ptr<const std::vector<node_attribute>>> defaults_;  // by kernel
 };
 
 }  // namespace medusa

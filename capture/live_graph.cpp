@@ -1,12 +1,15 @@
 #include "capture/live_graph.hpp"
 
 #include <algorithm>
+#include <memory_resource>
 #include <unordered_map>
 
 #include "support/text.hpp"
 
 namespace medusa {
 namespace {
+
+using node_numbers = std::pmr::unordered_map<CUgraphNode, std::uint32_t>;
 
 // Carries a message that already names its node out of child graphs.
 class unsaveable_node : public unsaveable {
@@ -36,8 +39,7 @@ std::string node_name(CUgraphNode handle, std::size_t number, const std::string&
 }
 
 // Edges within a group of collectives go with its nodes. Those at its border become full dependencies.
-std::vector<edge> read_edges(CUgraph handle, const std::unordered_map<CUgraphNode, std::uint32_t>& numbers,
-                             std::uint32_t first_collective) {
+std::vector<edge> read_edges(CUgraph handle, const node_numbers& numbers, std::uint32_t first_collective) {
   std::size_t count = 0;
   MEDUSA_CUDA(cuGraphGetEdges, handle, nullptr, nullptr, nullptr, &count);
   std::vector<CUgraphNode> from(count);
@@ -92,7 +94,8 @@ graph live_graph_reader::read_graph(CUgraph handle, const std::string& name, std
   for (const collective_group& group : groups) added_by_nccl.insert(group.nodes.begin(), group.nodes.end());
 
   graph result;
-  std::unordered_map<CUgraphNode, std::uint32_t> numbers;
+  std::pmr::monotonic_buffer_resource memory;
+  node_numbers numbers(&memory);
   result.nodes.reserve(handles.size());
   numbers.reserve(handles.size());
   for (CUgraphNode one : handles) {

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "runtime/process.hpp"
+#include "support/versioned_cache.hpp"
 
 namespace medusa {
 
@@ -33,6 +34,18 @@ struct created_event {
   CUcontext context = nullptr;
 };
 
+// What the driver has told of kernels, so that each of a thousand stages need not ask again. The versions are
+// the module table's.
+struct kernel_answers {
+  // With the shared memory that the stage's nodes need, or the context in which they run.
+  using attributes_key = std::tuple<CUfunction, CUkernel, std::uint32_t>;
+  using defaults_key = std::tuple<CUfunction, CUkernel, CUcontext>;
+
+  versioned_cache<CUfunction, std::vector<parameter>> parameters;
+  versioned_cache<attributes_key, std::vector<function_attribute>> attributes;
+  versioned_cache<defaults_key, std::shared_ptr<const std::vector<node_attribute>>> node_defaults;
+};
+
 class observations {
  public:
   explicit observations(process_state& process) : process_(process) {}
@@ -50,6 +63,8 @@ class observations {
   // The global that holds this address, or ends at it.
   [[nodiscard]] std::optional<known_global> global_at(std::uint64_t address) const;
   [[nodiscard]] std::optional<created_event> event(CUevent handle) const;
+
+  kernel_answers kernels;
 
  private:
   process_state& process_;

@@ -1,7 +1,10 @@
 #include "capture/pointers.hpp"
 
+#include <emmintrin.h>
+
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 namespace medusa {
@@ -14,6 +17,17 @@ std::uint64_t word_at(const std::string& bytes, std::uint64_t offset) {
   std::uint64_t word = 0;
   std::memcpy(&word, &bytes[offset], sizeof word);
   return word;
+}
+
+// A bit for each of the 16 offsets from `first`, which is clear only if the word there is not mappable: of
+// its upper bytes, two must be zero and the two below them may not both be.
+unsigned may_be_mappable(const std::string& bytes, std::uint64_t first) {
+  if (first + 7 + 16 > bytes.size()) return 0xFFFF;
+  const auto zeros = [&](int byte) {
+    const __m128i loaded = _mm_loadu_si128(reinterpret_cast<const __m128i*>(&bytes[first + byte]));
+    return static_cast<unsigned>(_mm_movemask_epi8(_mm_cmpeq_epi8(loaded, _mm_setzero_si128())));
+  };
+  return zeros(7) & zeros(6) & ~(zeros(5) & zeros(4));
 }
 
 }  // namespace
@@ -114,8 +128,13 @@ std::vector<patch> pointer_finder::scan(std::string& bytes, const describer& gra
   };
   std::uint64_t gap = 0;
   const auto scan_gap = [&](std::uint64_t end) {
-    for (; gap + 8 <= end; ++gap) {
-      if (gap % 8 != 0 && is_pointer(gap)) gap += 7;
+    constexpr unsigned unaligned = 0xFEFE;  // a gap starts at a whole word
+    for (std::uint64_t block = gap; block + 8 < end; block += 16) {
+      for (unsigned left = may_be_mappable(bytes, block) & unaligned; left != 0; left &= left - 1) {
+        const std::uint64_t offset = block + std::countr_zero(left);
+        if (offset + 8 > end) return;
+        if (offset >= gap && is_pointer(offset)) gap = offset + 8;
+      }
     }
   };
   for (std::uint64_t offset = 0; offset + 8 <= bytes.size(); offset += 8) {

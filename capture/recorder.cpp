@@ -21,7 +21,8 @@ void recorder::prepare_memory() {
 void recorder::note_freed(const allocation& freed) {
   const std::lock_guard lock(mutex_);
   if (const auto used = graph_buffers_.extract(freed.serial))
-    freed_.push_back(used.mapped() + ", which was freed afterwards");
+    freed_.push_back(
+        fmt::format("{} uses {}, which was freed afterwards", used.mapped(), describe(freed.record)));
 }
 
 void recorder::note_loaded(void* module_or_library) {
@@ -124,14 +125,14 @@ bool recorder::end_stage(bool succeeded, const digest& values) {
     for (const placement& one : process_.memory.place_live()) placements_.push_back(one);
     append(stage_recorded{recorded.entry, std::exchange(placements_, {})});
 
-    const std::string prefix = fmt::format("in stage {}, ", in_quotes(recorded.entry.name));
+    const auto prefix = [&] { return fmt::format("in stage {}, ", in_quotes(recorded.entry.name)); };
     if (recorded.entry.always_runs.empty()) {
-      for (const std::string& warning : recorded.warnings) append(warning_given{prefix + warning});
+      for (const std::string& warning : recorded.warnings) append(warning_given{prefix() + warning});
       try {
         for (const auto& [module, device] : recorded.modules) audit_->watch_globals(module, device);
         audit_->after_stage(recorded.entry.name, number_, stage_->memory_at_begin());
       } catch (const error& failure) {
-        append(warning_given{prefix + "earlier buffers could not be checked: " + failure.what()});
+        append(warning_given{prefix() + "earlier buffers could not be checked: " + failure.what()});
       }
       const std::lock_guard lock(mutex_);
       graph_buffers_.merge(recorded.graph_buffers);

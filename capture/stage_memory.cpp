@@ -23,7 +23,8 @@ std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
   pointers_.refresh();
   save_copies(writes.copies());
   for (const logged_copy& clone : writes.clones()) save_clone(clone);
-  save_allocations();
+  const bool has_allocated = at_end_->newest_serial != history_.at_begin->newest_serial;
+  if (has_allocated) save_allocations();
   save_mappings();
   save_fresh_globals();
   for (const range& written : writes.written()) {
@@ -35,17 +36,15 @@ std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
     }
   }
   contents_.flush();
-  list_allocations();
+  if (has_allocated) list_allocations();
   save_dependencies();
   warn_of_races();
   return std::move(warnings_);
 }
 
 allocation_record stage_memory_saver::named(allocation_record record) const {
-  const range whole{record.address, record.key.group.size};
-  const auto found = std::ranges::find_if(
-      history_.names, [&](const named_buffer& one) { return whole.holds(one.addresses.address); });
-  if (found != history_.names.end()) record.name = found->name;
+  const auto found = history_.setting->name_of.find(record.address);
+  if (found != history_.setting->name_of.end()) record.name = found->second;
   return record;
 }
 
@@ -227,25 +226,28 @@ std::vector<range> stage_memory_saver::mappings_used(const buffer_use& use) cons
 
 void stage_memory_saver::save_dependencies() {
   // A peer's graphs may use these, and a peer's restore asks for them by address.
-  for (const allocation& one : at_end_->all) {
-    if (one.record.exported && one.repeats && process_.declared.ranks.world_size > 1)
-      pointers_.use(one, one.record.address);
+  if (process_.declared.ranks.world_size > 1) {
+    for (const allocation& one : at_end_->all) {
+      if (one.record.exported && one.repeats) pointers_.use(one, one.record.address);
+    }
   }
-  for (const auto& [serial, use] : pointers_.uses()) {
-    const std::string what = describe(named(use.buffer.record));
-    const std::string user = use.graph_user.empty() ? "it" : use.graph_user;
+  record_.dependencies.reserve(pointers_.uses().size());
+  for (const auto& by_serial : pointers_.uses()) {
+    const buffer_use& use = by_serial.second;
+    const auto usage = [&] {
+      return fmt::format("{} uses {}", use.graph_user.empty() ? "it" : use.graph_user,
+                         describe(named(use.buffer.record)));
+    };
     if (!at_end_->has(use.buffer)) {
-      if (!use.graph_user.empty())
-        warnings_.push_back(fmt::format("{} uses {}, which was freed afterwards", user, what));
+      if (!use.graph_user.empty()) warnings_.push_back(usage() + ", which was freed afterwards");
       continue;
     }
     const std::vector<range> mapped =
         use.buffer.kind() == memory_kind::reservation ? mappings_used(use) : std::vector<range>();
     if (use.buffer.scope() == history_.scope) continue;
     if (!history_.at_begin->has(use.buffer))
-      fail<unsaveable>("{} uses {}, which another thread allocated during the stage", user, what);
-    if (!use.buffer.repeats)
-      fail<unsaveable>("{} uses {}, which was allocated before medusa_set_ranks", user, what);
+      fail<unsaveable>("{}, which another thread allocated during the stage", usage());
+    if (!use.buffer.repeats) fail<unsaveable>("{}, which was allocated before medusa_set_ranks", usage());
 
     const allocation_record& now = at_end_->at(use.buffer.record.address)->record;
     allocation_record& needed =
@@ -258,16 +260,15 @@ void stage_memory_saver::save_dependencies() {
 
 // Buffers of one size are told apart by their order, which threads may swap unseen. A name would show it.
 void stage_memory_saver::warn_of_races() {
-  std::map<size_class, std::set<std::thread::id>> threads;
-  for (const allocation& one : history_.at_begin->all) threads[one.record.key.group].insert(one.thread);
+  std::map<size_class, std::size_t> racing = history_.setting->racing;
   for (const allocation_record& needed : record_.dependencies) {
-    std::set<std::thread::id>& allocators = threads[needed.key.group];
-    if (!needed.name.empty() || allocators.size() < 2) continue;
+    const auto allocators = racing.find(needed.key.group);
+    if (!needed.name.empty() || allocators == racing.end()) continue;
     warnings_.push_back(
         fmt::format("{} threads race to allocate buffers of {}, and it depends on {}. If they swap places, a "
                     "restore cannot tell. Allocate them on one thread, or name them with medusa_name_buffer",
-                    allocators.size(), count_text(needed.key.group.size, "byte"), describe(needed)));
-    allocators.clear();
+                    allocators->second, count_text(needed.key.group.size, "byte"), describe(needed)));
+    racing.erase(allocators);
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "capture/contents.hpp"
+#include "capture/stage_setting.hpp"
 #include "capture/write_log.hpp"
 
 namespace medusa {
@@ -20,7 +21,7 @@ struct memory_history {
   std::shared_ptr<const memory_snapshot> at_begin;
   std::vector<mapping> mapped_at_begin;
   std::vector<ballot> ballots;
-  std::vector<named_buffer> names;
+  const stage_setting* setting = nullptr;
   std::vector<created_memory> created;
 };
 

@@ -34,11 +34,12 @@ void stage_recorder::begin(const void* caller) {
     context_.declared_version = process_.declared.version;
   }
   record_.config = context_.config;
-  for (const auto& [name, addresses] : process_.declared.buffers) {
-    const allocation* holder = history_.at_begin->at(addresses.address);
-    if (holder != nullptr && holder->repeats) history_.names.push_back({name, addresses});
-  }
-  record_.names = put_record(context_.chunks, names_record{history_.names});
+  std::optional<stage_setting>& setting = context_.setting;
+  if (!setting || setting->declared_version != process_.declared.version ||
+      setting->memory != history_.at_begin)
+    setting.emplace(process_.declared, history_.at_begin, context_.chunks);
+  history_.setting = &*setting;
+  record_.names = setting->names;
   add_file(program_path());
   if (const auto object = object_at(caller)) add_file(object->path);
 }
@@ -206,8 +207,7 @@ void stage_recorder::save() {
         "rebuilt. Cover it with medusa_set_config, or load it before the stage");
   }
   for (const auto& [serial, use] : pointers_->uses()) {
-    if (!use.graph_user.empty())
-      result_.graph_buffers[serial] = fmt::format("{} uses {}", use.graph_user, describe(use.buffer.record));
+    if (!use.graph_user.empty()) result_.graph_buffers[serial] = use.graph_user;
   }
 }
 

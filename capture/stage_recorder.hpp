@@ -18,12 +18,13 @@ struct recording_context {
   std::map<std::string, file_record> files{};
   std::uint64_t declared_version = 0;
   chunk_id config{};
+  std::optional<stage_setting> setting{};  // of the last stage that began
 };
 
 struct recorded_stage {
   stage_entry entry;
   std::vector<std::string> warnings;
-  std::map<std::uint64_t, std::string> graph_buffers;  // by serial, "<node> uses <buffer>"
+  std::map<std::uint64_t, std::string> graph_buffers;  // by serial, the first node that uses it
   std::set<std::pair<module_pointer, std::uint32_t>> modules;
 };
 

@@ -17,7 +17,8 @@ constexpr std::array settable_attributes{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SI
                                          CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
                                          CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE};
 
-std::vector<parameter> parameters_of(CUfunction function) {
+std::vector<parameter> parameters_of(CUfunction function, CUcontext context) {
+  const context_scope scope(context);
   std::vector<parameter> parameters;
   while (true) {
     std::size_t offset = 0;
@@ -110,9 +111,13 @@ void stage_tables::add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
       .module = module(loaded), .name = kernel_name(launch), .is_library_kernel = launch.kern != nullptr};
   if (described.name.empty()) fail<unsaveable>("the driver does not tell its name");
   described.device = loaded->is_library() ? device(context) : device(loaded->device);
-  const context_scope scope(process_.devices.context(described.device));
-  if (launch.kern != nullptr) MEDUSA_CUDA(cuKernelGetFunction, &live.function, launch.kern);
-  described.parameters = parameters_of(live.function);
+  context = process_.devices.context(described.device);
+  if (launch.kern != nullptr) {
+    const context_scope scope(context);
+    MEDUSA_CUDA(cuKernelGetFunction, &live.function, launch.kern);
+  }
+  described.parameters = seen_.kernels.parameters.get(process_.modules.version(), live.function,
+                                                      [&] { return parameters_of(live.function, context); });
   record_.kernels.push_back(std::move(described));
   kernels_.push_back(live);
 }
@@ -127,6 +132,15 @@ std::uint32_t stage_tables::kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
   std::uint32_t& most = kernels_[found->second].most_shared_bytes;
   most = std::max(most, launch.sharedMemBytes);
   return found->second;
+}
+
+std::shared_ptr<const std::vector<node_attribute>> stage_tables::node_defaults(
+    std::uint32_t kernel, const std::function<std::vector<node_attribute>(CUcontext)>& read) {
+  CUcontext context = process_.devices.context(record_.kernels.at(kernel).device);
+  const live_kernel& live = kernels_[kernel];
+  return seen_.kernels.node_defaults.get(
+      process_.modules.attributes_version(), {live.function, live.kernel, context},
+      [&] { return std::make_shared<const std::vector<node_attribute>>(read(context)); });
 }
 
 std::uint32_t stage_tables::global(const known_global& used) {
@@ -218,7 +232,10 @@ std::set<std::string> stage_tables::finish(chunk_sink& chunks,
     record_.modules[i].wrapper_version = image.wrapper_version;
   }
   for (std::size_t i = 0; i < kernels_.size(); ++i) {
-    record_.kernels[i].attributes = attributes_of(kernels_[i], record_.kernels[i].device);
+    const live_kernel& live = kernels_[i];
+    record_.kernels[i].attributes = seen_.kernels.attributes.get(
+        process_.modules.attributes_version(), {live.function, live.kernel, live.most_shared_bytes},
+        [&] { return attributes_of(live, record_.kernels[i].device); });
   }
   return files;
 }

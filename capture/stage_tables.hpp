@@ -22,9 +22,9 @@ class stage_tables {
   [[nodiscard]] std::uint32_t event(CUevent handle);
   [[nodiscard]] std::uint32_t communicator(ncclComm_t handle);
 
-  [[nodiscard]] CUcontext context_of_kernel(std::uint32_t number) const {
-    return process_.devices.context(record_.kernels.at(number).device);
-  }
+  // The attributes that a fresh node of this kernel has. `read` is called unless they are known.
+  [[nodiscard]] std::shared_ptr<const std::vector<node_attribute>> node_defaults(
+      std::uint32_t kernel, const std::function<std::vector<node_attribute>(CUcontext)>& read);
   // Each module of the stage with a GPU that it is used on.
   [[nodiscard]] std::set<std::pair<module_pointer, std::uint32_t>> modules_in_use() const;
   // Saves the images that stages loaded, and the functions' attributes as they are now.

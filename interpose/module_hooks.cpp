@@ -134,6 +134,7 @@ CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real
 CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& real, CUfunction function,
                                CUfunction_attribute attribute, int value) {
   const CUresult status = real.call(function, attribute, value);
+  note_attribute_set();
   stage_recorder* stage = stage_of(real);
   if (status != CUDA_SUCCESS || stage == nullptr) return status;
   // Newer drivers take a CUkernel in place of a function.
@@ -147,6 +148,7 @@ CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& rea
 CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& real,
                              CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal) {
   const CUresult status = real.call(attribute, value, kernel, ordinal);
+  note_attribute_set();
   session& medusa = session::using_cuda();
   stage_recorder* stage = stage_of(real);
   if (status != CUDA_SUCCESS || stage == nullptr) return status;
@@ -161,6 +163,8 @@ bool may_unload(void* module_or_library) {
   if (session::using_cuda().recording() != nullptr) seen().forget_globals(module_or_library);
   return session::using_cuda().process.modules.release(module_or_library);
 }
+
+void note_attribute_set() { session::using_cuda().process.modules.note_attribute_set(); }
 
 void note_global(void* module_or_library, const char* name, CUdeviceptr address, std::size_t size) {
   seen().note_global(module_or_library, {name, {address, size}});

@@ -30,11 +30,20 @@ CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& re
                              CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal);
 
 [[nodiscard]] bool may_unload(void* module_or_library);
+void note_attribute_set();
 void note_global(void* module_or_library, const char* name, CUdeviceptr address, std::size_t size);
 
 template <typename Function, typename Handle>
 CUresult on_unload(const original<Function>& real, Handle handle) {
   return may_unload(handle) ? real.call(handle) : CUDA_SUCCESS;
+}
+
+// The driver may show it as a kernel's carveout.
+template <typename Function, typename... Arguments>
+CUresult on_cache_config(const original<Function>& real, Arguments... arguments) {
+  const CUresult status = real.call(arguments...);
+  note_attribute_set();
+  return status;
 }
 
 template <typename Function, typename Handle>

@@ -9,10 +9,12 @@ add_library(
   installation.cpp
   miss.cpp
   nodes.cpp
+  prepared_stage.cpp
   read_ahead.cpp
   report.cpp
   restorer.cpp
   source.cpp
+  stage_memo.cpp
   timeline.cpp
   trial.cpp
   watchdog.cpp)

@@ -25,14 +25,19 @@ std::optional<std::string> id_if_readable(const std::string& path) {
 
 }  // namespace
 
-void stage_checker::check(const chunk_source& chunks, const stage_record& stage) {
+void stage_checker::check(const chunk_source& chunks, const stage_record& stage,
+                          std::optional<std::uint32_t> current, const stage_memo::findings& recalled) {
   const timeline_span span("compare with the capture");
-  check_devices(stage);
-  check_files(stage.files);
+  if (recalled.known_code == nullptr) check_devices(stage);
+  if (current != stage.device)
+    missed(reason::gpu_changed, "another context was current when the stage began");
+  if (recalled.known_code == nullptr) check_files(stage.files);
   const std::tuple declared{process_.declared.version, stage.config, stage.names};
   if (declared != declarations_) check_config(get_config(chunks, stage.config));
-  const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
-  for (const allocation_record& needed : stage.dependencies) check_dependency(needed, *memory);
+  if (!recalled.knows_dependencies) {
+    const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
+    for (const allocation_record& needed : stage.dependencies) check_dependency(needed, *memory);
+  }
   if (declared != declarations_) check_names(get_names(chunks, stage.names));
   declarations_ = declared;
 }
@@ -50,8 +55,6 @@ void stage_checker::check_devices(const stage_record& stage) const {
     if (devices[i].ordinal_offset != stage.devices[i].ordinal_offset)
       missed(reason::gpu_changed, "the program uses its GPUs in another order");
   }
-  if (process_.devices.current() != stage.device)
-    missed(reason::gpu_changed, "another context was current when the stage began");
 }
 
 void stage_checker::check_config(const config_record& recorded) const {
@@ -161,19 +164,19 @@ void stage_checker::check_dependency(const allocation_record& needed, const memo
   }
 }
 
-void stage_checker::check_room(const stage_entry& entry, const stage_record& stage, std::uint64_t held_before,
+void stage_checker::check_room(const stage_entry& entry, std::uint64_t held_before,
                                std::uint64_t graph_bytes) const {
   const memory_use& use = entry.memory;
   if (graph_bytes == 0 && !use.asked_for_free) return;
-  const std::uint64_t held = process_.memory.held();
-  const std::uint64_t mapped = held - std::min(held, held_before);
-  const std::uint64_t free = free_memory(process_.devices.context(stage.device));
+  const std::uint64_t free = free_memory();
   if (free < graph_bytes)
     missed(reason::out_of_memory, "its graphs need about {}, and {} is free", size_text(graph_bytes),
            size_text(free));
   if (!use.asked_for_free) return;
 
   // What it saved was sized by the memory that was free, so all that followed from it has to fit again.
+  const std::uint64_t held = process_.memory.held();
+  const std::uint64_t mapped = held - std::min(held, held_before);
   const std::uint64_t growth = use.held_later - std::min(use.held_later, use.held_at_begin);
   const std::uint64_t needed = std::min(growth + use.temporary, use.free_at_begin);
   if (free + mapped < needed) {

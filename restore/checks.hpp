@@ -3,7 +3,7 @@
 
 #include <set>
 
-#include "runtime/process.hpp"
+#include "restore/stage_memo.hpp"
 #include "serialization/chunks.hpp"
 
 namespace medusa {
@@ -12,11 +12,12 @@ class stage_checker {
  public:
   explicit stage_checker(process_state& process) : process_(process) {}
 
-  void check(const chunk_source& chunks, const stage_record& stage);
-  // Call once the stage's memory is mapped. `held_before` is what the program held until then, and
-  // `graph_bytes` what this stage's graphs and all that are still unbuilt will take.
-  void check_room(const stage_entry& entry, const stage_record& stage, std::uint64_t held_before,
-                  std::uint64_t graph_bytes) const;
+  // `current` is the GPU whose context is current.
+  void check(const chunk_source& chunks, const stage_record& stage, std::optional<std::uint32_t> current,
+             const stage_memo::findings& recalled);
+  // Call once the stage's memory is mapped, with a relaxed capture mode. `held_before` is what the program
+  // held until then, and `graph_bytes` what this stage's graphs and all that are still unbuilt will take.
+  void check_room(const stage_entry& entry, std::uint64_t held_before, std::uint64_t graph_bytes) const;
 
  private:
   void check_devices(const stage_record& stage) const;

@@ -55,12 +55,13 @@ CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, device_table& d
   return exec;
 }
 
-CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& entry) {
-  reader_.get_into(model_, entry, stage.record);
+CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& entry, graph* decoded) {
+  if (decoded == nullptr) reader_.get_into(model_, entry, stage.record);
+  graph& model = decoded != nullptr ? *decoded : model_;
   const std::pair shape{entry.shape, stage.record.device};
-  if (const auto found = by_shape_.find(shape); found != by_shape_.end() && !has_children(model_)) {
+  if (const auto found = by_shape_.find(shape); found != by_shape_.end() && !has_children(model)) {
     try {
-      rewrite_graph(found->second, model_, stage);
+      rewrite_graph(found->second, model, stage);
       return found->second.graph.get();
     } catch (const driver_error&) {
       // The driver may refuse a change to a node that it would accept in a new one.
@@ -68,23 +69,23 @@ CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& e
     }
   }
   if (by_shape_.size() >= most_builder_graphs) by_shape_.clear();
-  return (by_shape_[shape] = build_graph(model_, stage)).graph.get();
+  return (by_shape_[shape] = build_graph(model, stage)).graph.get();
 }
 
-CUgraphExec graph_builder::build(const restored_stage& stage, const graph_entry& entry) {
+CUgraphExec graph_builder::build(const restored_stage& stage, const graph_entry& entry, graph* decoded) {
   const context_scope scope(stage.contexts.at(stage.record.device));
   try {
-    return instantiate(prepare(stage, entry), entry, devices_, stage.record.device);
+    return instantiate(prepare(stage, entry, decoded), entry, devices_, stage.record.device);
   } catch (const driver_error&) {
     if (!raise_shared_memory_limits(stage, devices_)) throw;
   }
-  return instantiate(prepare(stage, entry), entry, devices_, stage.record.device);
+  return instantiate(prepare(stage, entry, decoded), entry, devices_, stage.record.device);
 }
 
 CUgraph graph_builder::copy(const restored_stage& stage, const graph_entry& entry) {
   const context_scope scope(stage.contexts.at(stage.record.device));
   CUgraph clone = nullptr;
-  MEDUSA_CUDA(cuGraphClone, &clone, prepare(stage, entry));
+  MEDUSA_CUDA(cuGraphClone, &clone, prepare(stage, entry, nullptr));
   return clone;
 }
 

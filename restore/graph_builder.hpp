@@ -20,7 +20,9 @@ class graph_builder {
  public:
   graph_builder(const chunk_source& chunks, device_table& devices) : reader_(chunks), devices_(devices) {}
 
-  [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry);
+  // `decoded` is the entry's graph, if the caller has it.
+  [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry,
+                                  graph* decoded = nullptr);
   [[nodiscard]] CUgraph copy(const restored_stage& stage, const graph_entry& entry);
 
   [[nodiscard]] bool has_builder_graphs() const { return !by_shape_.empty(); }
@@ -31,7 +33,7 @@ class graph_builder {
 
  private:
   // Valid until the next call.
-  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry);
+  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry, graph* decoded);
 
   graph_reader reader_;
   graph model_;  // kept for its memory

@@ -21,6 +21,9 @@ void extend_thread_heap() {
 }
 
 constexpr std::uint64_t nodes_per_heap_extension = 4096;
+// A program that calls again within the first of these does little else than wait for Medusa.
+constexpr std::chrono::microseconds least_pause(50);
+constexpr std::chrono::milliseconds time_to_stand_back(1);
 
 CUcontext context_of(const restored_stage& stage) { return stage.contexts.at(stage.record.device); }
 
@@ -36,19 +39,18 @@ bool uses_device(const restored_stage& stage, std::uint32_t device) {
 
 class graph_library::builder_turn {
  public:
-  explicit builder_turn(graph_library& library, bool in_background = false) : library_(library) {
+  explicit builder_turn(graph_library& library) : library_(library) {
     std::unique_lock lock(library_.mutex_);
-    if (!in_background) ++library_.waiting_for_turn_;
-    library_.changed_.wait(lock, [&] {
-      return !library_.turn_is_taken_ && (!in_background || library_.waiting_for_turn_ == 0);
-    });
-    if (!in_background) --library_.waiting_for_turn_;
+    ++library_.waiting_for_turn_;
+    library_.turn_is_free_.wait(lock, [&] { return !library_.turn_is_taken_; });
+    --library_.waiting_for_turn_;
     library_.turn_is_taken_ = true;
   }
   ~builder_turn() {
     const std::lock_guard lock(library_.mutex_);
     library_.turn_is_taken_ = false;
-    library_.changed_.notify_all();
+    library_.last_call_ = std::chrono::steady_clock::now();
+    library_.turn_is_free_.notify_all();
   }
   builder_turn(const builder_turn&) = delete;
   builder_turn& operator=(const builder_turn&) = delete;
@@ -58,25 +60,29 @@ class graph_library::builder_turn {
 };
 
 void graph_library::add(const std::shared_ptr<const restored_stage>& stage,
-                        const std::vector<collective_exec>& built) {
+                        const std::vector<collective_exec>& built, std::vector<medusa::graph> decoded) {
   const std::lock_guard lock(mutex_);
   stages_.push_back(stage);
   events_.insert(stage->events.begin(), stage->events.end());
   for (std::size_t i = 0; i < stage->values.size(); ++i)
     values_[stage->record.values[i].key] = {stage.get(), stage->values[i]};
-  for (std::size_t i = 0; i < built.size(); ++i) {
+  for (std::size_t i = 0; i < stage->record.graphs.size(); ++i) {
     const graph_entry& entry = stage->record.graphs[i];
-    const auto& added = graphs_[entry.key] = std::make_shared<job>(job{stage, &entry, built[i].exec});
-    if (built[i].exec != nullptr) {
-      with_collectives_.emplace_back(added, built[i].communicators);
+    job& added = jobs_.emplace_back(job{stage.get(), &entry, built.empty() ? nullptr : built[i].exec});
+    graphs_[entry.key] = &added;
+    if (added.exec != nullptr) {
+      with_collectives_.emplace_back(&added, built[i].communicators);
       continue;
     }
-    added->is_queued = true;
-    queue_.push_back(added);
+    if (i < decoded.size()) added.decoded = &decoded[i];
+    queue_.push_back(&added);
     unbuilt_nodes_[context_of(*stage)] += entry.nodes;
   }
-  changed_.notify_all();
-  if (queue_.empty() || stopping_ || thread_.joinable()) return;
+  if (!decoded.empty()) decoded_.push_back(std::move(decoded));
+  last_call_ = std::chrono::steady_clock::now();
+  if (queue_.empty() || stopping_) return;
+  if (std::exchange(background_is_idle_, false)) has_news_.notify_one();
+  if (thread_.joinable()) return;
   try {
     thread_ = start_thread("medusa-build", [this] { run_in_background(); });
   } catch (const std::system_error&) {
@@ -122,7 +128,7 @@ void graph_library::destroy_graphs_of(ncclComm_t communicator) {
   });
 }
 
-std::shared_ptr<graph_library::job> graph_library::find(const std::string& key) const {
+graph_library::job* graph_library::find(const std::string& key) const {
   const std::lock_guard lock(mutex_);
   const auto found = graphs_.find(key);
   return found == graphs_.end() ? nullptr : found->second;
@@ -132,35 +138,25 @@ std::shared_ptr<graph_library::job> graph_library::find(const std::string& key) 
 CUgraphExec graph_library::build(job& wanted) {
   if (wanted.exec != nullptr || wanted.withdrawn) return wanted.exec;
   const timeline_span span("build graph", wanted.entry->key);
-  CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry);
+  CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry, wanted.decoded);
   const std::lock_guard lock(mutex_);
   unbuilt_nodes_[context_of(*wanted.stage)] -= wanted.entry->nodes;
   return wanted.exec = exec;
 }
 
-// Taking the turn for the very graph that the background thread is at would only hold that thread up.
-void graph_library::wait_if_imminent(const job& wanted) {
-  std::unique_lock lock(mutex_);
-  const std::size_t place = !queue_.empty() && queue_.front()->exec != nullptr ? 1 : 0;
-  if (place >= queue_.size() || queue_[place].get() != &wanted) return;
-  changed_.wait(lock, [&] { return !wanted.is_queued || wanted.exec != nullptr || stopping_; });
-}
-
 CUgraphExec graph_library::graph(const std::string& key) {
-  const std::shared_ptr<job> wanted = find(key);
-  if (!wanted) return nullptr;
+  job* const wanted = find(key);
+  if (wanted == nullptr) return nullptr;
   if (const std::lock_guard lock(mutex_); wanted->exec != nullptr) return wanted->exec;
   const timeline_span span("wait for graph", key);
-  wait_if_imminent(*wanted);
-  if (const std::lock_guard lock(mutex_); wanted->exec != nullptr) return wanted->exec;
   const builder_turn turn(*this);
   return build(*wanted);
 }
 
 CUgraph graph_library::copy(const std::string& key) {
   const builder_turn turn(*this);
-  const std::shared_ptr<job> wanted = find(key);
-  if (!wanted) return nullptr;
+  const job* const wanted = find(key);
+  if (wanted == nullptr) return nullptr;
   if (wanted->entry->has_collectives) fail("it has NCCL calls, which cannot be copied");
   return builder_.copy(*wanted->stage, *wanted->entry);
 }
@@ -188,50 +184,70 @@ void graph_library::while_idle(const std::function<std::optional<std::uint32_t>(
   }
 }
 
-void graph_library::run_in_background() {
-  bool holds_builder_graphs = false;
-  std::uint64_t nodes_since_extension = nodes_per_heap_extension;
-  while (true) {
-    std::shared_ptr<job> next;
-    {
-      // Stages may come one by one, so the builder graphs are kept for a moment.
-      std::unique_lock lock(mutex_);
-      const auto has_news = [&] { return stopping_ || !queue_.empty(); };
-      if (holds_builder_graphs) {
-        changed_.wait_for(lock, std::chrono::seconds(1), has_news);
-      } else {
-        changed_.wait(lock, has_news);
-      }
-      if (stopping_) return;
-      if (!queue_.empty()) next = queue_.front();
-    }
-    if (next) nodes_since_extension += next->entry->nodes;
-    if (nodes_since_extension >= nodes_per_heap_extension) {
-      extend_thread_heap();
-      nodes_since_extension = 0;
-    }
-    const builder_turn turn(*this, true);
-    try {
-      if (next) build(*next);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever asks for it tries again
-    }
-    if (!next) builder_.drop_builder_graphs();
-    holds_builder_graphs = builder_.has_builder_graphs();
-    const std::lock_guard lock(mutex_);
-    if (next) finish_first();
-  }
+// The caller of these three holds the mutex.
+bool graph_library::program_is_busy() const {
+  return turn_is_taken_ || waiting_for_turn_ != 0 ||
+         std::chrono::steady_clock::now() - last_call_ < least_pause;
 }
 
-// The caller holds the mutex.
+// Builds `next`, or with none lets go of what building needed.
+void graph_library::work_in_background(std::unique_lock<std::mutex>& lock, job* next) {
+  auto spent = next == nullptr ? std::exchange(decoded_, {}) : decltype(decoded_)();
+  turn_is_taken_ = true;
+  lock.unlock();
+  try {
+    if (next != nullptr) build(*next);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever asks for it tries again
+  }
+  if (next == nullptr) builder_.drop_builder_graphs();
+  spent.clear();
+  lock.lock();
+  if (next != nullptr) finish_first();
+  turn_is_taken_ = false;
+  turn_is_free_.notify_all();
+}
+
 void graph_library::finish_first() {
-  queue_.front()->is_queued = false;
+  queue_.front()->decoded = nullptr;
   queue_.pop_front();
+}
+
+void graph_library::run_in_background() {
+  std::uint64_t nodes_since_extension = nodes_per_heap_extension;
+  bool is_tidy = true;
+  std::unique_lock lock(mutex_);
+  const auto has_news = [&] { return stopping_ || !queue_.empty(); };
+  while (!stopping_) {
+    if (queue_.empty()) {
+      // Stages may come one by one, so the builder graphs are kept for a moment.
+      background_is_idle_ = true;
+      if (is_tidy) has_news_.wait(lock, has_news);
+      if (has_news_.wait_for(lock, std::chrono::seconds(1), has_news) || program_is_busy()) continue;
+      work_in_background(lock, nullptr);
+      is_tidy = true;
+      continue;
+    }
+    is_tidy = false;
+    if (program_is_busy()) {
+      has_news_.wait_for(lock, time_to_stand_back);
+    } else if (queue_.front()->exec != nullptr || queue_.front()->withdrawn) {
+      finish_first();
+    } else if (nodes_since_extension >= nodes_per_heap_extension) {
+      lock.unlock();
+      extend_thread_heap();
+      nodes_since_extension = 0;
+      lock.lock();
+    } else {
+      nodes_since_extension += queue_.front()->entry->nodes;
+      work_in_background(lock, queue_.front());
+    }
+  }
 }
 
 void graph_library::stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
-  changed_.notify_all();
+  has_news_.notify_one();
   std::thread background = std::move(thread_);
   lock.unlock();
   if (background.joinable()) background.join();

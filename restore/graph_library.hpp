@@ -2,9 +2,12 @@
 //
 // A background thread builds the graphs in their recorded order. Instantiation does not scale across
 // threads, so one graph is built at a time, and a thread that asks for an unbuilt one goes next.
+// The driver serves one thread at a time too. So while the program restores stages or asks for unbuilt
+// graphs with no pause in between, the background thread would only hold it up, and stands back.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -29,8 +32,10 @@ class graph_library {
  public:
   graph_library(const chunk_source& chunks, device_table& devices) : builder_(chunks, devices) {}
 
-  // `built` has an entry for each of the stage's graphs, which is null unless it is built already.
-  void add(const std::shared_ptr<const restored_stage>& stage, const std::vector<collective_exec>& built);
+  // `built` is empty, or has an entry for each of the stage's graphs, which is null unless it is built
+  // already. `decoded` holds any number of its first graphs.
+  void add(const std::shared_ptr<const restored_stage>& stage, const std::vector<collective_exec>& built,
+           std::vector<medusa::graph> decoded = {});
   // Its keys are no longer found. What has been handed out stays valid.
   void withdraw(const restored_stage& stage);
 
@@ -53,33 +58,40 @@ class graph_library {
 
  private:
   struct job {
-    std::shared_ptr<const restored_stage> stage;
+    const restored_stage* stage = nullptr;
     const graph_entry* entry = nullptr;
     CUgraphExec exec = nullptr;
+    medusa::graph* decoded = nullptr;  // null once the background thread has passed it
     bool withdrawn = false;
-    bool is_queued = false;  // until the background thread has tried it
   };
 
   class builder_turn;
-  [[nodiscard]] std::shared_ptr<job> find(const std::string& key) const;
+  [[nodiscard]] job* find(const std::string& key) const;
   CUgraphExec build(job& wanted);
   void withdraw_if(const std::function<bool(const restored_stage&)>& is_gone);
-  void wait_if_imminent(const job& wanted);
   void run_in_background();
+  [[nodiscard]] bool program_is_busy() const;
+  void work_in_background(std::unique_lock<std::mutex>& lock, job* next);
   void finish_first();
 
   graph_builder builder_;  // for whoever has the turn
 
   mutable std::mutex mutex_;
-  std::condition_variable changed_;
+  std::condition_variable turn_is_free_;
+  std::condition_variable has_news_;  // for the background thread
+  std::chrono::steady_clock::time_point last_call_;
+  bool background_is_idle_ = false;
   bool turn_is_taken_ = false;
   int waiting_for_turn_ = 0;
   bool stopping_ = false;
-  std::unordered_map<std::string, std::shared_ptr<job>> graphs_;
-  std::unordered_map<std::string, std::pair<const restored_stage*, std::string_view>> values_;
+  std::deque<job> jobs_;  // never shrinks, so pointers stay valid
+  // The keys lie in the stages' records.
+  std::unordered_map<std::string_view, job*> graphs_;
+  std::unordered_map<std::string_view, std::pair<const restored_stage*, std::string_view>> values_;
   std::vector<std::shared_ptr<const restored_stage>> stages_;
-  std::deque<std::shared_ptr<job>> queue_;  // the first stays while it is being built
-  std::vector<std::pair<std::shared_ptr<job>, std::set<ncclComm_t>>> with_collectives_;
+  std::vector<std::vector<medusa::graph>> decoded_;
+  std::deque<job*> queue_;  // the first stays while it is being built
+  std::vector<std::pair<job*, std::set<ncclComm_t>>> with_collectives_;
   std::map<CUcontext, std::uint64_t> unbuilt_nodes_;
   std::set<CUevent> events_;
   std::thread thread_;

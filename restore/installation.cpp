@@ -22,16 +22,16 @@ int merged(CUfunction_attribute which, int current, int recorded) {
 }  // namespace
 
 stage_installation::stage_installation(process_state& process, const chunk_source& chunks,
-                                       stage_record record, std::uint32_t scope)
+                                       const prepared_stage& prepared, std::uint32_t scope,
+                                       const stage_memo::findings& recalled)
     : process_(process),
       chunks_(chunks),
       scope_(scope),
-      stage_(std::make_shared<restored_stage>(restored_stage{std::move(record)})),
+      recalled_(recalled),
+      stage_(prepared.stage),
       record_(stage_->record) {
-  for (std::uint32_t device = 0; device < record_.devices.size(); ++device) {
-    stage_->contexts.push_back(process_.devices.has_context(device) ? process_.devices.context(device)
-                                                                    : nullptr);
-  }
+  for (std::uint32_t device = 0; device < record_.devices.size(); ++device)
+    stage_->contexts.push_back(process_.devices.context_or_null(device));
 }
 
 stage_installation::~stage_installation() {
@@ -46,23 +46,21 @@ stage_installation::~stage_installation() {
 
 bool stage_installation::has_imports() const { return std::ranges::any_of(record_.allocations, is_import); }
 
-bool stage_installation::has_exports() const {
-  return std::ranges::any_of(record_.allocations, &allocation_record::exported) ||
-         std::ranges::any_of(record_.dependencies, &allocation_record::exported);
-}
-
 void stage_installation::install() {
-  const context_scope scope(process_.devices.context(record_.device));
   find_communicators();
-  load_modules();
+  if (recalled_.known_code == nullptr) {
+    load_modules();
+    find_kernels();
+  } else {
+    stage_->kernels = recalled_.known_code->kernels;
+  }
   find_events();
-  find_kernels();
   find_globals();
   allocate();
   {
     // A stage that runs nearly always waits for the GPU, and programs rely on that without knowing it.
     const timeline_span span("wait for the GPU");
-    process_.settle();
+    process_.settle(record_.device);
   }
   write_contents();
   for (const value_record& value : record_.values) {
@@ -157,7 +155,11 @@ void stage_installation::set_attributes(const kernel_record& record, const resto
     }
     if (const int value = merged(which, current, static_cast<int>(attribute.value)); value != current) {
       set(value);
-      undo_.emplace_back([set, current] { set(current); });
+      process_.modules.note_attribute_set();
+      undo_.emplace_back([this, set, current] {
+        set(current);
+        process_.modules.note_attribute_set();
+      });
     }
   }
 }
@@ -165,7 +167,7 @@ void stage_installation::set_attributes(const kernel_record& record, const resto
 void stage_installation::find_globals() {
   for (const global_record& wanted : record_.globals) {
     const std::optional<range> found =
-        process_.modules.find_global(*modules_.at(wanted.module), wanted.name, wanted.device);
+        process_.modules.find_global(*modules().at(wanted.module), wanted.name, wanted.device);
     if (!found || found->size != wanted.size)
       missed(reason::module_missing, "its module has no global {} of {}", in_quotes(wanted.name),
              count_text(wanted.size, "byte"));
@@ -182,6 +184,7 @@ void stage_installation::allocate() {
     undo_.emplace_back([this, address = made.address] { process_.memory.discard(address); });
   }
   for (const mapping_record& mapping : record_.mappings) map(mapping);
+  if (recalled_.knows_dependencies) return;
   for (const allocation_record& needed : record_.dependencies) {
     if (needed.exported) process_.memory.mark_exported(needed.address);
   }
@@ -274,14 +277,16 @@ void stage_installation::open_imports(const std::vector<ballot>& ballots) {
 std::shared_ptr<const restored_stage> stage_installation::commit() {
   undo_.clear();
   for (const module_pointer& module : modules_) process_.modules.keep_for_graphs(module);
-  for (const auto* records : {&record_.dependencies, &record_.allocations}) {
-    for (const allocation_record& one : *records) {
+  const auto mark_scratch = [&](const std::vector<allocation_record>& records) {
+    for (const allocation_record& one : records) {
       for (const range& scratch : one.scratch) process_.memory.mark_scratch(scratch);
     }
-  }
+  };
+  if (!recalled_.knows_dependencies) mark_scratch(record_.dependencies);
+  mark_scratch(record_.allocations);
   for (const named_buffer& named : record_.new_names) {
-    process_.declared.buffers[named.name] = named.addresses;
-    ++process_.declared.version;
+    if (std::exchange(process_.declared.buffers[named.name], named.addresses) != named.addresses)
+      ++process_.declared.version;
   }
   return stage_;
 }

@@ -4,26 +4,27 @@
 
 #include <functional>
 
-#include "restore/restored_stage.hpp"
-#include "runtime/process.hpp"
+#include "restore/stage_memo.hpp"
 #include "serialization/chunks.hpp"
 
 namespace medusa {
 
 class stage_installation {
  public:
-  stage_installation(process_state& process, const chunk_source& chunks, stage_record record,
-                     std::uint32_t scope);
+  // It leaves out what `recalled` says that an earlier stage has done.
+  stage_installation(process_state& process, const chunk_source& chunks, const prepared_stage& prepared,
+                     std::uint32_t scope, const stage_memo::findings& recalled = {});
   ~stage_installation();
   stage_installation(const stage_installation&) = delete;
   stage_installation& operator=(const stage_installation&) = delete;
 
   [[nodiscard]] const restored_stage& stage() const { return *stage_; }
-  [[nodiscard]] const std::vector<module_pointer>& modules() const { return modules_; }
+  [[nodiscard]] const std::vector<module_pointer>& modules() const {
+    return recalled_.known_code != nullptr ? recalled_.known_code->modules : modules_;
+  }
   [[nodiscard]] bool has_imports() const;
-  [[nodiscard]] bool has_exports() const;
 
-  // All that needs no other rank.
+  // All that needs no other rank. Call it with the stage's context current, and a relaxed capture mode.
   void install();
   void open_imports(const std::vector<ballot>& ballots);
   [[nodiscard]] std::shared_ptr<const restored_stage> commit();
@@ -45,6 +46,7 @@ class stage_installation {
   process_state& process_;
   const chunk_source& chunks_;
   std::uint32_t scope_;
+  stage_memo::findings recalled_;
   std::shared_ptr<restored_stage> stage_;
   const stage_record& record_;
   std::vector<module_pointer> modules_;

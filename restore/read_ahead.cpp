@@ -3,16 +3,29 @@
 #include <utility>
 
 namespace medusa {
+namespace {
+
+// A stage is handed over once its graphs are decoded, and the next stage's images wait for that too.
+constexpr std::uint64_t most_nodes_of_a_stage = 1 << 15;
+
+}  // namespace
 
 read_ahead::read_ahead(const chunk_source& file, const std::vector<stage_entry>& stages, std::uint64_t budget)
-    : file_(file), stages_(stages), budget_(budget) {}
+    : file_(file), stages_(stages), budget_(budget), graph_budget_(budget / 4), prepared_(stages.size()) {}
 
-stage_record read_ahead::take_stage(std::uint32_t number) {
+prepared_stage read_ahead::take_stage(std::uint32_t number) {
   std::unique_lock lock(mutex_);
   first_untaken_ = std::max(first_untaken_, number + 1);
-  if (auto ready = records_.extract(number)) return std::move(ready.mapped());
+  if (auto ready = std::exchange(prepared_.at(number), std::nullopt)) return std::move(*ready);
   lock.unlock();
-  return get_stage(file_, stages_.at(number).record);
+  return prepared_stage(get_stage(file_, stages_[number].record));
+}
+
+std::vector<value_record> read_ahead::values_of(std::uint32_t number) const {
+  std::unique_lock lock(mutex_);
+  if (const std::optional<prepared_stage>& ready = prepared_.at(number)) return ready->stage->record.values;
+  lock.unlock();
+  return get_stage(file_, stages_[number].record).values;
 }
 
 std::string read_ahead::get(const chunk_id& id) const {
@@ -25,17 +38,19 @@ std::string read_ahead::get(const chunk_id& id) const {
 void read_ahead::stop() {
   const std::lock_guard lock(mutex_);
   first_untaken_ = UINT32_MAX;
-  records_.clear();
+  for (std::optional<prepared_stage>& one : prepared_) one.reset();
   pieces_.clear();
 }
 
 void read_ahead::run() noexcept {
   try {
+    reader_.emplace(file_);
     for (std::uint32_t number = 0; number < stages_.size(); ++number) {
       if (is_saved(stages_[number])) read_stage(number);
     }
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the stage meets the same failure
   }
+  reader_.reset();
 }
 
 bool read_ahead::is_awaited(std::uint32_t stage) const {
@@ -53,13 +68,27 @@ bool read_ahead::pay_for(const chunk_id& id) {
 void read_ahead::read_stage(std::uint32_t number) {
   if (!is_awaited(number) || !pay_for(stages_[number].record)) return;
   stage_record record = get_stage(file_, stages_[number].record);
-  // Graphs are decoded when their turn to be built is near, and a stage does not wait for that.
   std::vector<graph_entry> graphs = std::exchange(record.graphs, {});
   const std::vector<chunk_id> pieces = chunks_of(record);
   record.graphs = std::move(graphs);
-  if (const std::lock_guard lock(mutex_); number >= first_untaken_)
-    records_.emplace(number, std::move(record));
   for (const chunk_id& id : pieces) read_piece(number, id);
+  prepared_stage prepared(std::move(record));
+  read_graphs(number, prepared);
+  if (const std::lock_guard lock(mutex_); number >= first_untaken_) prepared_[number] = std::move(prepared);
+}
+
+// The rest are decoded when their turn to be built comes.
+void read_ahead::read_graphs(std::uint32_t number, prepared_stage& prepared) {
+  const stage_record& record = prepared.stage->record;
+  std::uint64_t nodes = 0;
+  for (const graph_entry& entry : record.graphs) {
+    const std::uint64_t size = file_.size_of(entry.body) + entry.nodes * (sizeof(node) + sizeof(edge));
+    nodes += entry.nodes;
+    if (entry.has_collectives || size > graph_budget_ || nodes > most_nodes_of_a_stage || !is_awaited(number))
+      return;
+    graph_budget_ -= size;
+    prepared.graphs.push_back(reader_->get(entry, record));
+  }
 }
 
 void read_ahead::read_piece(std::uint32_t stage, const chunk_id& id) {

@@ -1,14 +1,17 @@
 // Decodes a rank's stages ahead of their use, while the program loads its weights. Safe on several threads.
 //
-// It decodes their records, and decompresses their images, contents and values. It makes no CUDA call. What
-// it has not reached, or cannot decode, is left to the stage, which then reports the cause.
+// It decodes their records and their first graphs, and decompresses their images, contents and values. It
+// makes no CUDA call. What it has not reached, or cannot decode, is left to the stage, which then reports the
+// cause.
 #pragma once
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <set>
 
-#include "serialization/chunks.hpp"
+#include "restore/prepared_stage.hpp"
+#include "serialization/graph_store.hpp"
 
 namespace medusa {
 
@@ -16,14 +19,18 @@ class read_ahead final : public chunk_source {
  public:
   static constexpr std::uint64_t default_budget = 256 << 20;
 
-  // Both references outlive it. It decompresses at most `budget` bytes in all.
+  // Both references outlive it. It decompresses at most `budget` bytes in all, and decodes graphs
+  // that take a quarter as much again.
   read_ahead(const chunk_source& file, const std::vector<stage_entry>& stages,
              std::uint64_t budget = default_budget);
 
   // These hand over what is ready, and read the file for the rest. Stages are taken in their order.
-  [[nodiscard]] stage_record take_stage(std::uint32_t number);
+  [[nodiscard]] prepared_stage take_stage(std::uint32_t number);
   [[nodiscard]] std::string get(const chunk_id& id) const override;
   [[nodiscard]] std::uint64_t size_of(const chunk_id& id) const override { return file_.size_of(id); }
+
+  // For a look at a stage that has not begun.
+  [[nodiscard]] std::vector<value_record> values_of(std::uint32_t number) const;
 
   // Reads until all is read, the budget is spent or `stop` is called.
   void run() noexcept;
@@ -32,18 +39,23 @@ class read_ahead final : public chunk_source {
 
  private:
   void read_stage(std::uint32_t number);
+  void read_graphs(std::uint32_t number, prepared_stage& prepared);
   void read_piece(std::uint32_t stage, const chunk_id& id);
   [[nodiscard]] bool is_awaited(std::uint32_t stage) const;
   [[nodiscard]] bool pay_for(const chunk_id& id);
 
   const chunk_source& file_;
   const std::vector<stage_entry>& stages_;
-  std::uint64_t budget_;  // this and the next belong to `run`
+
+  // These belong to `run`.
+  std::uint64_t budget_;
+  std::uint64_t graph_budget_;
   std::set<chunk_id> seen_;
+  std::optional<graph_reader> reader_;
 
   mutable std::mutex mutex_;
   std::uint32_t first_untaken_ = 0;
-  std::map<std::uint32_t, stage_record> records_;
+  std::vector<std::optional<prepared_stage>> prepared_;  // by number
   mutable std::map<chunk_id, std::string> pieces_;
 };
 

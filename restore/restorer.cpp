@@ -48,7 +48,7 @@ std::optional<std::string> restorer::preview_value(std::uint32_t number, const s
     if (!process_.devices.current() && !process_.devices.has_context(0)) return std::nullopt;
     const rank_record& rank = source_.require();
     if (number >= rank.stages.size() || !is_saved(rank.stages[number])) return std::nullopt;
-    for (const value_record& value : get_stage(source_.file(), rank.stages[number].record).values) {
+    for (const value_record& value : source_.decoded().values_of(number)) {
       if (value.key == key) return get_blob(source_.file(), value.bytes);
     }
   } catch (const std::exception& failure) {
@@ -60,12 +60,14 @@ std::optional<std::string> restorer::preview_value(std::uint32_t number, const s
 
 void restorer::prepare(const std::string& name, std::uint32_t number, attempt& tried) {
   if (earlier_) throw miss(*earlier_);
-  const bool has_gpu = process_.devices.current().has_value() || process_.devices.has_context(0);
+  const std::optional<std::uint32_t> current = process_.devices.current();
+  const bool has_gpu = current.has_value() || process_.devices.has_context(0);
   if (has_gpu) {
-    report_.machine = report_.machine.gpu.empty() ? process_.machine() : report_.machine;
+    if (report_.machine.gpu.empty()) report_.machine = process_.machine();
     const rank_record& rank = source_.require();
     tried.own.capture_id = rank.capture_id;
     recorded_stages_ = rank.stages.size();
+    report_.stages.reserve(recorded_stages_);
     if (number < rank.stages.size()) entry_ = rank.stages[number];
   } else {
     entry_ = source_.peek(number);
@@ -80,35 +82,41 @@ void restorer::prepare(const std::string& name, std::uint32_t number, attempt& t
     return;
   }
   if (!has_gpu) missed(reason::gpu_changed, "no CUDA context is current");
-  install(tried, number);
+  install(tried, number, current);
   tried.own.position = stance::can_restore;
 }
 
-void restorer::install(attempt& tried, std::uint32_t number) {
-  const archive& file = source_.file();
-  stage_record record = source_.decoded().take_stage(number);
-  checker_.check(source_.decoded(), record);
+void restorer::install(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current) {
+  const prepared_stage& prepared = tried.prepared.emplace(source_.decoded().take_stage(number));
+  const stage_record& record = prepared.stage->record;
+  tried.recalled = memo_.recall(process_, prepared);
+  checker_.check(source_.decoded(), record, current, tried.recalled);
   if (!failed_condition_.empty()) throw miss(reason::condition_failed, failed_condition_);
-  if (!owned_library_) library_ = &owned_library_.emplace(file, process_.devices);
+  if (!owned_library_) library_ = &owned_library_.emplace(source_.file(), process_.devices);
 
+  const relaxed_capture_scope scope;
   const std::uint64_t held_before = process_.memory.held();
   stage_installation& installation =
-      tried.installation.emplace(process_, source_.decoded(), std::move(record), number + 1);
+      tried.installation.emplace(process_, source_.decoded(), prepared, number + 1, tried.recalled);
   installation.install();
-  const restored_stage& stage = installation.stage();
-  const std::uint64_t unbuilt = owned_library_->unbuilt_bytes(stage.contexts.at(stage.record.device));
-  checker_.check_room(*entry_, stage.record, held_before, graph_bytes(entry_->nodes) + unbuilt);
+  const std::uint64_t unbuilt =
+      owned_library_->unbuilt_bytes(installation.stage().contexts.at(record.device));
+  checker_.check_room(*entry_, held_before, graph_bytes(entry_->nodes) + unbuilt);
 
-  graph_reader reader(file);
-  for (const graph_entry& entry : stage.record.graphs) {
+  if (std::ranges::any_of(record.graphs, &graph_entry::has_collectives)) read_collective_graphs(tried);
+  if (prepared.has_exports) tried.own.peer_token = process_.peers.serve();
+  tried.own.has_imports = installation.has_imports();
+}
+
+void restorer::read_collective_graphs(attempt& tried) {
+  const stage_record& record = tried.installation->stage().record;
+  graph_reader reader(source_.file());
+  for (const graph_entry& entry : record.graphs) {
     if (entry.has_collectives)
-      tried.connections.add(tried.collective_graphs.emplace_back(reader.get(entry, stage.record)),
-                            stage.record);
+      tried.connections.add(tried.collective_graphs.emplace_back(reader.get(entry, record)), record);
   }
   tried.own.nccl_balance = tried.connections.balance();
-  if (!tried.collective_graphs.empty()) static_cast<void>(settings::number(settings::peer_timeout, 0));
-  if (installation.has_exports()) tried.own.peer_token = process_.peers.serve();
-  tried.own.has_imports = installation.has_imports();
+  tried.peer_timeout = settings::number(settings::peer_timeout, 300);
 }
 
 // Whether there is a second vote follows from the ballots alone, so all ranks hold it or none does.
@@ -143,9 +151,9 @@ outcome restorer::agree(const std::string& name, attempt& tried) {
 
 // The other ranks have restored by now, and wait for this one inside NCCL. There is no way back.
 std::vector<collective_exec> restorer::build_collective_graphs(const std::string& name, attempt& tried) {
+  if (tried.collective_graphs.empty()) return {};
   const std::vector<graph_entry>& entries = restored_->record.graphs;
   std::vector<collective_exec> built(entries.size());
-  if (tried.collective_graphs.empty()) return built;
 
   const rank_group& ranks = process_.declared.ranks;
   std::atomic<const graph_entry*> current = &entries.front();
@@ -154,9 +162,8 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
                   cause);
   };
   try {
-    const std::uint64_t seconds = settings::number(settings::peer_timeout, 300);
-    watchdog timer(seconds, [&] {
-      abandon(fmt::format("nothing happened for {} s ({})", seconds, settings::peer_timeout));
+    watchdog timer(tried.peer_timeout, [&] {
+      abandon(fmt::format("nothing happened for {} s ({})", tried.peer_timeout, settings::peer_timeout));
     });
     const context_scope scope(restored_->contexts.at(restored_->record.device));
     std::size_t number = 0;
@@ -179,7 +186,8 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
 
 void restorer::commit(const std::string& name, attempt& tried) {
   restored_ = tried.installation->commit();
-  owned_library_->add(restored_, build_collective_graphs(name, tried));
+  memo_.remember(*tried.prepared, tried.recalled, tried.installation->modules());
+  owned_library_->add(restored_, build_collective_graphs(name, tried), std::move(tried.prepared->graphs));
 }
 
 const restored_stage* restorer::begin_stage(const std::string& name, std::uint32_t number) {

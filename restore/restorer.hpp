@@ -49,14 +49,18 @@ class restorer {
   struct attempt {
     ballot own;
     std::optional<miss> failure;
+    std::optional<prepared_stage> prepared;
+    stage_memo::findings recalled;
     std::optional<stage_installation> installation;
     std::vector<graph> collective_graphs;  // read before the vote, since reading can fail
     connection_plan connections;
+    std::uint64_t peer_timeout = 0;  // in seconds, if there are such graphs
     const char* why_it_runs = "it always runs on another rank";
   };
 
   void prepare(const std::string& name, std::uint32_t number, attempt& tried);
-  void install(attempt& tried, std::uint32_t number);
+  void install(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current);
+  void read_collective_graphs(attempt& tried);
   [[nodiscard]] outcome agree(const std::string& name, attempt& tried);
   void commit(const std::string& name, attempt& tried);
   [[nodiscard]] std::vector<collective_exec> build_collective_graphs(const std::string& name, attempt& tried);
@@ -69,6 +73,7 @@ class restorer {
   restore_options options_;
   archive_source source_;
   stage_checker checker_;
+  stage_memo memo_;
 
   std::atomic<graph_library*> library_ = nullptr;
   std::optional<graph_library> owned_library_;

@@ -32,7 +32,7 @@ void contents_audit::watch_globals(const module_pointer& module, std::uint32_t d
 
 void contents_audit::after_stage(const std::string& name, std::uint32_t number,
                                  const memory_snapshot& at_begin) {
-  for (const allocation& one : at_begin.all) newest_serial_ = std::max(newest_serial_, one.serial);
+  newest_serial_ = at_begin.newest_serial;
   if (number < stages_audited || std::has_single_bit(number)) {
     examine(fmt::format("after stage {}", in_quotes(name)), stage_budget);
   }
@@ -81,15 +81,16 @@ void contents_audit::examine(const std::string& moment, std::uint64_t budget) {
   });
   std::ranges::sort(
       earlier, {}, [](const allocation& one) { return std::pair(one.addresses().size, one.record.address); });
+  std::map<std::uint64_t, std::string_view> names;
+  for (const auto& [name, addresses] : process_.declared.buffers) names[addresses.address] = name;
   for (allocation& one : earlier) {
     const std::vector<range> parts = parts_of(one);
     std::uint64_t size = 0;
     for (const range& part : parts) size += part.size;
     if (size > budget) continue;
     budget -= size;
-    for (const auto& [name, addresses] : process_.declared.buffers) {
-      if (addresses.address == one.record.address) one.record.name = name;
-    }
+    if (const auto named = names.find(one.record.address); named != names.end())
+      one.record.name = named->second;
     try {
       // A skipped stage may have marked some as scratch, and then the starts have nothing to compare.
       const digest which =

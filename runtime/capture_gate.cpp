@@ -1,6 +1,7 @@
 #include "runtime/capture_gate.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "support/scope_exit.hpp"
 
@@ -30,14 +31,14 @@ void capture_gate::forget_context(CUcontext context) {
   std::erase_if(open_, [&](const auto& capture) { return capture.second == context; });
 }
 
-bool capture_gate::synchronize(CUcontext context, std::chrono::milliseconds patience) {
+bool capture_gate::synchronize(CUcontext context, std::chrono::milliseconds patience, bool is_in_scope) {
   const auto is_quiet = [&] {
     return std::ranges::none_of(
         open_, [&](const auto& capture) { return capture.second == context || capture.second == nullptr; });
   };
   {
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, patience, is_quiet)) return false;
+    if (!is_quiet() && !changed_.wait_for(lock, patience, is_quiet)) return false;
     ++synchronizing_[context];
   }
   const scope_exit done([&] {
@@ -45,7 +46,8 @@ bool capture_gate::synchronize(CUcontext context, std::chrono::milliseconds pati
     if (--synchronizing_[context] == 0) synchronizing_.erase(context);
     changed_.notify_all();
   });
-  const context_scope scope(context);
+  std::optional<context_scope> scope;
+  if (!is_in_scope) scope.emplace(context);
   MEDUSA_CUDA(cuCtxSynchronize);
   return true;
 }

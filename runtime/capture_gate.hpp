@@ -21,7 +21,9 @@ class capture_gate {
   void forget_context(CUcontext context);
 
   // False, with nothing done, if one of the context's captures stays open for `patience`.
-  [[nodiscard]] bool synchronize(CUcontext context, std::chrono::milliseconds patience = {});
+  // `is_in_scope` says that the context is current already, with a relaxed capture mode.
+  [[nodiscard]] bool synchronize(CUcontext context, std::chrono::milliseconds patience = {},
+                                 bool is_in_scope = false);
 
  private:
   using stream_key = std::pair<CUstream, std::thread::id>;

@@ -95,15 +95,22 @@ std::optional<std::uint32_t> device_table::known_ordinal(CUdevice ordinal) const
   return std::nullopt;
 }
 
+std::uint32_t device_table::count() const {
+  const std::lock_guard lock(mutex_);
+  return entries_.size();
+}
+
 const gpu& device_table::at(std::uint32_t device) const {
   const std::lock_guard lock(mutex_);
   if (device >= entries_.size()) fail("the program has not used {} GPUs", device + 1);
   return entries_[device].hardware;
 }
 
-bool device_table::has_context(std::uint32_t device) const {
+bool device_table::has_context(std::uint32_t device) const { return context_or_null(device) != nullptr; }
+
+CUcontext device_table::context_or_null(std::uint32_t device) const {
   const std::lock_guard lock(mutex_);
-  return device < entries_.size() && entries_[device].context != nullptr;
+  return device < entries_.size() ? entries_[device].context : nullptr;
 }
 
 CUcontext device_table::context(std::uint32_t device) const {

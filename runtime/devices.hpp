@@ -35,9 +35,11 @@ class device_table {
   [[nodiscard]] std::optional<std::uint32_t> known_context(CUcontext context) const;
   [[nodiscard]] std::optional<std::uint32_t> known_ordinal(CUdevice ordinal) const;
 
+  [[nodiscard]] std::uint32_t count() const;
   [[nodiscard]] const gpu& at(std::uint32_t device) const;
   [[nodiscard]] bool has_context(std::uint32_t device) const;
   [[nodiscard]] CUcontext context(std::uint32_t device) const;
+  [[nodiscard]] CUcontext context_or_null(std::uint32_t device) const;
   [[nodiscard]] std::vector<device_record> describe() const;
 
   // Medusa's own stream, which waits for no other.

@@ -22,18 +22,14 @@ CUcontext current_context() {
   return context;
 }
 
-context_scope::context_scope(CUcontext context) {
-  MEDUSA_CUDA(cuThreadExchangeStreamCaptureMode, &mode_);
-  const CUresult status = MEDUSA_TRY(cuCtxPushCurrent, context);
-  if (status == CUDA_SUCCESS) return;
-  MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode_);
-  throw driver_error("cuCtxPushCurrent", status);
-}
+relaxed_capture_scope::relaxed_capture_scope() { MEDUSA_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
+relaxed_capture_scope::~relaxed_capture_scope() { MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode_); }
+
+context_scope::context_scope(CUcontext context) { MEDUSA_CUDA(cuCtxPushCurrent, context); }
 
 context_scope::~context_scope() {
   CUcontext popped = nullptr;
   MEDUSA_CLEAN(cuCtxPopCurrent, &popped);
-  MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode_);
 }
 
 void graph_destroyer::operator()(CUgraph graph) const { MEDUSA_CLEAN(cuGraphDestroy, graph); }

@@ -42,7 +42,19 @@ CUresult call_driver(CUresult (*function)(Parameters...), std::type_identity_t<P
 
 [[nodiscard]] CUcontext current_context();
 
-// Makes a context current, and keeps this thread's calls from invalidating other threads' captures.
+// Keeps this thread's calls from invalidating other threads' captures.
+class relaxed_capture_scope {
+ public:
+  relaxed_capture_scope();
+  ~relaxed_capture_scope();
+  relaxed_capture_scope(const relaxed_capture_scope&) = delete;
+  relaxed_capture_scope& operator=(const relaxed_capture_scope&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// The same, and makes a context current.
 class context_scope {
  public:
   explicit context_scope(CUcontext context);
@@ -51,7 +63,7 @@ class context_scope {
   context_scope& operator=(const context_scope&) = delete;
 
  private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  relaxed_capture_scope relaxed_;
 };
 
 struct graph_destroyer {

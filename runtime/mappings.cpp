@@ -18,12 +18,13 @@ void mapping_table::add(range addresses, std::uint32_t scope) {
 
 std::vector<mapping> mapping_table::remove(range addresses) {
   std::vector<mapping> removed = inside(addresses);
-  memory_.unmark_scratch(addresses);
   const std::lock_guard lock(mutex_);
   for (const mapping& one : removed) {
     if (by_end_.erase(one.addresses.end()) != 0)
       memory_.count_mapped(-static_cast<std::int64_t>(one.addresses.size));
   }
+  // This ends the memory's snapshot, and with it what stages have concluded from the mappings.
+  memory_.unmark_scratch(addresses);
   return removed;
 }
 

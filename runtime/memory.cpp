@@ -175,7 +175,7 @@ bool memory_manager::wait_until_unused(const allocation& one) {
   const std::set<CUdevice> readers = blocks_.readers_of(one.device);
   lock.unlock();
   // Pinned memory is visible to every GPU.
-  for (std::uint32_t device = 0, count = devices_.describe().size(); device < count; ++device) {
+  for (std::uint32_t device = 0, count = devices_.count(); device < count; ++device) {
     const bool can_use = device == one.device || one.kind() == memory_kind::pinned ||
                          readers.contains(devices_.at(device).ordinal);
     if (can_use && devices_.has_context(device) && !captures_.synchronize(devices_.context(device)))
@@ -246,6 +246,7 @@ std::shared_ptr<const memory_snapshot> memory_manager::snapshot() {
   const std::lock_guard lock(mutex_);
   if (snapshot_) return snapshot_;
   auto taken = std::make_shared<memory_snapshot>();
+  taken->newest_serial = serials_;
   taken->all.reserve(live_.size());
   std::map<size_class, std::vector<allocation*>> groups;
   for (const auto& [address, one] : live_) {

@@ -41,6 +41,7 @@ struct allocation {
 // The live allocations at one moment, by address.
 struct memory_snapshot {
   std::vector<allocation> all;
+  std::uint64_t newest_serial = 0;  // none of them has a higher one
 
   [[nodiscard]] const allocation* at(std::uint64_t address) const;
   // Whether this very allocation is in the snapshot, and not just another at its address.

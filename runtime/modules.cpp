@@ -119,6 +119,7 @@ void module_table::add(void* handle, const load_request& request) {
 
   const std::lock_guard lock(mutex_);
   modules_.push_back(std::move(module));
+  ++version_;
 }
 
 void* module_table::adopt(const load_request& request) {
@@ -146,6 +147,7 @@ bool module_table::release(void* handle) {
   const std::lock_guard lock(mutex_);
   const auto found = std::ranges::find(modules_, handle, &loaded_module::handle);
   if (found == modules_.end()) return true;
+  ++version_;
   if (!(*found)->graphs_need_it) {
     modules_.erase(found);
     return true;
@@ -160,6 +162,7 @@ bool module_table::release(void* handle) {
 
 void module_table::forget_context(std::uint32_t device) {
   const std::lock_guard lock(mutex_);
+  ++version_;
   std::erase_if(modules_, [&](const module_pointer& module) {
     return !module->is_library() && module->device == device;
   });
@@ -230,6 +233,7 @@ module_pointer module_table::load(const module_record& record, std::shared_ptr<o
   }
   const std::lock_guard lock(mutex_);
   modules_.push_back(module);
+  ++version_;
   return module;
 }
 
@@ -241,6 +245,7 @@ void module_table::unload(const module_pointer& module) {
       return;
     }
     std::erase(modules_, module);
+    ++version_;
   }
   const context_scope scope(devices_.context(module->device));
   unload_image(*module);

@@ -1,6 +1,7 @@
 // The modules and libraries that are loaded, by the program or from the archive. Safe on several threads.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -65,6 +66,13 @@ class module_table {
   // Keep the bytes of images that the program may free.
   void keep_images() { keeps_images_ = true; }
 
+  // What is found out about kernels after reading one of these holds for as long as it stays the same.
+  // The first moves when a module or a context comes or goes, and the second when an attribute is set too.
+  [[nodiscard]] std::uint64_t version() const { return version_; }
+  [[nodiscard]] std::uint64_t attributes_version() const { return version_ + attributes_set_; }
+  // Call after the driver has set one.
+  void note_attribute_set() { ++attributes_set_; }
+
   void add(void* handle, const load_request& request);
   // A module from the archive that is just what the program asks for, so that it has one copy of each
   // global. Null if there is none.
@@ -97,6 +105,8 @@ class module_table {
 
   device_table& devices_;
   bool keeps_images_ = false;
+  std::atomic<std::uint64_t> version_ = 0;
+  std::atomic<std::uint64_t> attributes_set_ = 0;
   mutable std::mutex mutex_;
   std::vector<module_pointer> modules_;  // oldest first
 };

@@ -2,12 +2,11 @@
 
 namespace medusa {
 
-void process_state::settle() {
-  for (std::uint32_t device = 0, count = devices.describe().size(); device < count; ++device) {
-    if (devices.has_context(device) &&
-        !captures.synchronize(devices.context(device), std::chrono::seconds(5))) {
+void process_state::settle(std::optional<std::uint32_t> in_scope) {
+  for (std::uint32_t device = 0, count = devices.count(); device < count; ++device) {
+    CUcontext context = devices.context_or_null(device);
+    if (context != nullptr && !captures.synchronize(context, std::chrono::seconds(5), device == in_scope))
       fail("a stream capture is open, so Medusa cannot wait for the GPU");
-    }
   }
 }
 
@@ -15,7 +14,7 @@ std::uint32_t process_state::device_of(std::uint64_t address) {
   const std::optional<allocation> holder = memory.find(address);
   if (!holder) fail("no buffer is at {:#x}", address);
   if (holder->kind() != memory_kind::reservation) return holder->device;
-  for (std::uint32_t device = 0, count = devices.describe().size(); device < count; ++device) {
+  for (std::uint32_t device = 0, count = devices.count(); device < count; ++device) {
     const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, devices.at(device).ordinal};
     unsigned long long access = 0;
     MEDUSA_CUDA(cuMemGetAccess, &access, &location, address);
@@ -33,6 +32,10 @@ void process_state::forget_context(std::uint32_t device) {
 
 std::uint64_t free_memory(CUcontext context) {
   const context_scope scope(context);
+  return free_memory();
+}
+
+std::uint64_t free_memory() {
   std::size_t free = 0;
   std::size_t total = 0;
   MEDUSA_CUDA(cuMemGetInfo, &free, &total);

@@ -21,7 +21,8 @@ struct process_state {
 
   [[nodiscard]] machine_record machine() const { return {devices.at(0).model, driver_description()}; }
   // Waits for all work on all GPUs. Throws if a stream capture stays open, and so prevents it.
-  void settle();
+  // The caller may name a GPU whose context is current, with a relaxed capture mode.
+  void settle(std::optional<std::uint32_t> in_scope = std::nullopt);
   // A GPU that can read and write these addresses, which lie in the fixed range.
   [[nodiscard]] std::uint32_t device_of(std::uint64_t address);
   // The context is gone, and with it all that it owned.
@@ -29,5 +30,7 @@ struct process_state {
 };
 
 [[nodiscard]] std::uint64_t free_memory(CUcontext context);
+// For a caller whose context is current, with a relaxed capture mode.
+[[nodiscard]] std::uint64_t free_memory();
 
 }  // namespace medusa

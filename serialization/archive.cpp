@@ -115,19 +115,9 @@ std::uint64_t archive::stored_size_of(const chunk_id& id) const {
 }
 
 void archive::check_whole() const {
-  // Small chunks are read many at a time: a read may be a round trip to a file server.
-  constexpr std::uint64_t least_read = 256 << 10;
-  std::string bytes;
-  range held;
-  for (const chunk_location& chunk : state_->chunks) {
-    if (!held.holds(range{chunk.offset, chunk.row.frame_size})) {
-      const std::uint64_t wanted = std::max<std::uint64_t>(least_read, chunk.row.frame_size);
-      held = {chunk.offset, std::min(wanted, file_size() - chunk.offset)};
-      bytes = read_stored(state_->in, held.address, held.size);
-    }
-    check_frame(state_->in, chunk,
-                std::string_view(bytes).substr(chunk.offset - held.address, chunk.row.frame_size));
-  }
+  read_window window(state_->in, file_size());
+  for (const chunk_location& chunk : state_->chunks)
+    check_frame(state_->in, chunk, window.at(chunk.offset, chunk.row.frame_size));
 }
 
 std::string archive_name_for(const machine_record& machine) {

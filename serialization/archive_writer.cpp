@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <utility>
+
 #include "serialization/archive.hpp"
 #include "serialization/journal_reader.hpp"
 
@@ -29,7 +31,8 @@ void archive_writer::add(const packed_chunk& chunk) {
   if (stored_.size() == limits::archive_chunks) {
     fail<damaged_archive>("the archive passes the limit of {} chunks", limits::archive_chunks);
   }
-  out_.write(chunk.frame);
+  unwritten_ += chunk.frame;
+  if (unwritten_.size() >= 64 << 10) out_.write(std::exchange(unwritten_, {}));
   size_ += chunk.frame.size();
   table_ += bytes_of(chunk.row);
   stored_.insert(chunk.row.id);
@@ -41,7 +44,7 @@ void archive_writer::finish(const index_record& index) {
   header.file_size = size_ + table_.size();
   header.table = digest_of(table_);
   header.checksum = checksum_for(header);
-  out_.write(table_);
+  out_.write(unwritten_ + table_);
   if (lseek(out_.number(), 0, SEEK_SET) != 0) fail_with_errno("cannot seek in " + out_.path());
   out_.write(bytes_of(header));
 }

@@ -28,6 +28,7 @@ class archive_writer final : public chunk_sink {
   void add(const packed_chunk& chunk);
 
   const file& out_;
+  std::string unwritten_;  // small frames wait for company
   std::string table_;
   std::set<chunk_id> stored_;
   std::uint64_t size_ = sizeof(archive_header);

@@ -62,6 +62,7 @@ chunk_id put_record(chunk_sink& sink, const config_record& record) { return sink
 chunk_id put_record(chunk_sink& sink, const names_record& record) { return sink.put(wire::encode(record)); }
 chunk_id put_record(chunk_sink& sink, const layout_record& record) { return sink.put(wire::encode(record)); }
 chunk_id put_record(chunk_sink& sink, const index_record& record) { return sink.put(wire::encode(record)); }
+chunk_id id_of_record(const stage_record& record) { return digest_of(wire::encode(record)); }
 
 stage_record get_stage(const chunk_source& source, const chunk_id& id) {
   return get_record<stage_record>(source, id, "a stage's record");

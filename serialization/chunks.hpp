@@ -55,6 +55,8 @@ class chunk_source {
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const names_record& record);
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const layout_record& record);
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const index_record& record);
+// What put_record would return.
+[[nodiscard]] chunk_id id_of_record(const stage_record& record);
 
 // A stage that this returns is consistent: its indices are in range, its enums are known, no range
 // wraps, a place in a global and the bytes it starts lie in that global, and patches lie in their bytes.

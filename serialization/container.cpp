@@ -42,9 +42,11 @@ packed_chunk pack(std::string_view bytes, const chunk_id& id) {
     fail<damaged_archive>("a chunk of {} passes the limit of {}", size_text(bytes.size()),
                           size_text(limits::chunk_bytes));
   }
+  // Below level 1, zstd builds no Huffman table, which is most of the time for a small chunk.
+  const int level = bytes.size() <= 8 << 10 ? -1 : 1;
   std::string frame(ZSTD_compressBound(bytes.size()), '\0');
-  const std::size_t size = ZSTD_compressCCtx(compressor().get(), frame.data(), frame.size(), bytes.data(),
-                                             bytes.size(), ZSTD_CLEVEL_DEFAULT);
+  const std::size_t size =
+      ZSTD_compressCCtx(compressor().get(), frame.data(), frame.size(), bytes.data(), bytes.size(), level);
   if (ZSTD_isError(size) != 0) fail("ZSTD_compress: {}", ZSTD_getErrorName(size));
   frame.resize(size);
   const chunk_row row{id, static_cast<std::uint32_t>(bytes.size()), static_cast<std::uint32_t>(size),
@@ -103,6 +105,15 @@ std::string read_chunk(const file& in, const chunk_location& chunk) {
           "cannot be decompressed");
   require(digest_of(bytes) == chunk.row.id, "does not match its id");
   return bytes;
+}
+
+std::string_view read_window::at(std::uint64_t offset, std::size_t bytes) {
+  constexpr std::uint64_t least_read = 256 << 10;
+  if (!held_.holds(range{offset, bytes})) {
+    bytes_ = read_stored(in_, offset, std::max<std::uint64_t>(bytes, std::min(least_read, end_ - offset)));
+    held_ = {offset, bytes_.size()};
+  }
+  return std::string_view(bytes_).substr(offset - held_.address, bytes);
 }
 
 std::vector<std::string> files_in(const std::string& folder, std::string_view extension) {

@@ -77,6 +77,22 @@ void check_frame(const file& in, const chunk_location& chunk, std::string_view f
 [[nodiscard]] packed_chunk read_packed(const file& in, const chunk_location& chunk);
 [[nodiscard]] std::string read_chunk(const file& in, const chunk_location& chunk);
 
+// Reads many small parts of a file at once, since a read may be a round trip to a file server.
+class read_window {
+ public:
+  // It reads ahead no further than `end`.
+  read_window(const file& in, std::uint64_t end) : in_(in), end_(end) {}
+
+  // Good until the next call. Throws as read_stored does.
+  [[nodiscard]] std::string_view at(std::uint64_t offset, std::size_t bytes);
+
+ private:
+  const file& in_;
+  std::uint64_t end_;
+  range held_;
+  std::string bytes_;
+};
+
 // The sorted paths of a folder's entries that end in `extension`, without those whose names begin with a dot.
 [[nodiscard]] std::vector<std::string> files_in(const std::string& folder, std::string_view extension);
 

@@ -15,8 +15,8 @@ class stage_checker {
 
   void check(const stage_entry& entry) {
     const stage_record stage = get_stage(source_, entry.record);
-    (void)get_config(source_, stage.config);
-    (void)get_names(source_, stage.names);
+    if (configs_.insert(stage.config).second) (void)get_config(source_, stage.config);
+    if (names_.insert(stage.names).second) (void)get_names(source_, stage.names);
     for (const contents_record& contents : stage.contents) (void)get_contents(source_, contents);
     for (const value_record& value : stage.values) check(value.bytes);
     for (const module_record& module : stage.modules) {
@@ -24,7 +24,7 @@ class stage_checker {
     }
     std::uint64_t nodes = 0;
     for (const graph_entry& each : stage.graphs) {
-      (void)graphs_.get(each, stage);
+      graphs_.get_into(last_graph_, each, stage);
       nodes += each.nodes;
       step_();
     }
@@ -47,6 +47,9 @@ class stage_checker {
   const chunk_source& source_;
   const std::function<void()>& step_;
   graph_reader graphs_;
+  graph last_graph_;  // kept for its memory
+  std::set<chunk_id> configs_;
+  std::set<chunk_id> names_;
   std::set<std::pair<chunk_id, std::uint64_t>> pieces_;
 };
 

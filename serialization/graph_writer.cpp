@@ -8,9 +8,12 @@
 namespace medusa {
 namespace {
 
-void add_row(table& columns, const auto& typed) {
+void add_row(table& columns, const auto& typed, std::size_t expected_rows = 0) {
   body_numbers(typed, [&](const auto&... values) {
-    columns.resize(sizeof...(values));
+    if (columns.empty()) {
+      columns.resize(sizeof...(values));
+      for (column& each : columns) each.values.reserve(expected_rows);
+    }
     auto next = columns.begin();
     (next++->values.push_back(values), ...);
   });
@@ -21,8 +24,13 @@ struct splitter {
   body_record body;
   std::uint32_t depth = 0;
 
-  // Growing a long string would copy it, and take fresh pages each time.
-  void reserve_arguments(const graph& saved) {
+  // Growing a list would copy it, and take fresh pages each time. Most nodes are kernels.
+  void reserve(const graph& saved) {
+    for (numbers* list : {&shape.types, &body.argument_sizes, &body.patch_counts})
+      list->reserve(saved.nodes.size());
+    shape.traits.reserve(2 * saved.nodes.size());
+    for (numbers* list : {&shape.edge_steps, &shape.edge_spans, &shape.edge_data})
+      list->reserve(saved.edges.size());
     std::size_t bytes = 0;
     for (const node& each : saved.nodes) {
       if (const auto* kernel = std::get_if<kernel_node>(&each)) bytes += kernel->arguments.size();
@@ -69,7 +77,7 @@ struct splitter {
     check_argument_size(kernel.arguments.size());
     shape.traits.push_back(kernel.attributes.size());
     shape.attributes.insert(shape.attributes.end(), kernel.attributes.begin(), kernel.attributes.end());
-    add_row(body.kernels, kernel);
+    add_row(body.kernels, kernel, body.argument_sizes.capacity());
     body.argument_sizes.push_back(kernel.arguments.size());
     body.arguments += kernel.arguments;
     body.patch_counts.push_back(kernel.patches.size());
@@ -106,7 +114,7 @@ graph_writer::~graph_writer() = default;
 
 graph_entry graph_writer::put(const graph& saved) {
   splitter parts;
-  parts.reserve_arguments(saved);
+  parts.reserve(saved);
   parts.add(saved);
   graph_entry entry{.nodes = parts.shape.types.size(),
                     .has_collectives = !parts.body.call_counts.empty(),

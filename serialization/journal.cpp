@@ -88,7 +88,10 @@ chunk_id journal_writer::put(std::string_view bytes) {
 void journal_writer::append(const journal_entry& entry) {
   try {
     const std::string bytes = std::visit([](const auto& typed) { return wire::encode(typed); }, entry);
-    const std::string record = record_of(entry.index() + 1, pack(bytes, digest_of(bytes)));
+    if (bytes.size() > limits::chunk_bytes)
+      fail("an entry of {} bytes is too large for a journal", bytes.size());
+    const auto size = static_cast<std::uint32_t>(bytes.size());
+    const std::string record = record_of(entry.index() + 1, {{{}, size, size, checksum_of(bytes)}, bytes});
     const std::lock_guard lock(state_->mutex);
     state_->write(record);
   } catch (const std::exception& problem) {

@@ -1,4 +1,5 @@
-// The bytes of a journal: a notice, then records, each of which is a header and a zstd frame.
+// The bytes of a journal: a notice, then records, each of which is a header and then a chunk's zstd frame or
+// an entry. Entries are small, and are not compressed.
 //
 // A writer that fails must say so when nothing more fits on the disk. It has two ways that need no room:
 // it puts the reason into the notice, which is zeros until then, and it sets the file's sticky bit. If it

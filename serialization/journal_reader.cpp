@@ -45,19 +45,22 @@ std::vector<journal_entry> journal_reader::read_new_entries() {
   const std::uint64_t size = in_.size();
   check_writer();
   std::vector<journal_entry> entries;
+  read_window window(in_, size);
   while (next_ + sizeof(journal_record_header) <= size) {
     const auto header =
-        from_bytes<journal_record_header>(read_stored(in_, next_, sizeof(journal_record_header)).data());
+        from_bytes<journal_record_header>(window.at(next_, sizeof(journal_record_header)).data());
     if (header.checksum != checksum_for(header)) {
       fail_as_damaged(in_, fmt::format("the record at byte {} does not match its checksum", next_));
     }
-    check_limits(in_, header.row);
+    if (header.kind == 0) check_limits(in_, header.row);
     const chunk_location chunk{header.row, next_ + sizeof header};
     if (chunk.offset + chunk.row.frame_size > size) break;
     if (header.kind == 0) {
       chunks_.emplace(chunk.row.id, chunk);
     } else {
-      entries.push_back(decode_entry(header.kind - 1, read_chunk(in_, chunk)));
+      const std::string_view bytes = window.at(chunk.offset, chunk.row.frame_size);
+      check_frame(in_, chunk, bytes);
+      entries.push_back(decode_entry(header.kind - 1, bytes));
     }
     next_ = chunk.offset + chunk.row.frame_size;
   }

@@ -1,6 +1,6 @@
 #include "serialization/wire.hpp"
 
-#include <protozero/pbf_writer.hpp>
+#include <protozero/varint.hpp>
 
 #include <algorithm>
 #include <bit>
@@ -13,6 +13,8 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little && sizeof(digest) == 16);
 
+constexpr std::size_t most_varint_bytes = protozero::max_varint_length;
+
 std::string_view bytes_of(const digest& value) {
   return {reinterpret_cast<const char*>(&value), sizeof value};
 }
@@ -20,18 +22,52 @@ std::string_view bytes_of(const digest& value) {
 }  // namespace
 
 void budget::spend(std::uint64_t count, std::uint64_t bytes_each) {
-  if (count > left_ / bytes_each) {
+  std::uint64_t bytes = 0;
+  if (__builtin_mul_overflow(count, bytes_each, &bytes) || bytes > left_) {
     fail<damaged_archive>("a record passes the limit of {} in memory", size_text(limits::decoded_bytes));
   }
-  left_ -= count * bytes_each;
+  left_ -= bytes;
+}
+
+// With room for a tag and a number before them.
+void writer::make_room(std::size_t bytes) {
+  const std::size_t needed = size_ + bytes + 2 * most_varint_bytes;
+  if (needed > bytes_.size()) bytes_.resize(needed + std::max<std::size_t>(size_, 256));
+}
+
+void writer::put_varint(std::uint64_t value) { size_ += protozero::write_varint(&bytes_[size_], value); }
+
+void writer::put_tag(protozero::pbf_wire_type type) { put_varint(protozero::tag_and_type(field_, type)); }
+
+writer::open_field writer::open() {
+  const std::size_t start = size_;
+  make_room(0);
+  put_tag(protozero::pbf_wire_type::length_delimited);
+  return {start, ++size_};
+}
+
+void writer::close(const open_field& field, bool keeps_if_empty) {
+  const std::size_t length = size_ - field.contents;
+  if (const std::size_t more = protozero::length_of_varint(length) - 1; more != 0) {
+    make_room(0);
+    std::memmove(&bytes_[field.contents + more], &bytes_[field.contents], length);
+    size_ += more;
+  }
+  protozero::write_varint(&bytes_[field.contents - 1], length);
+  if (length == 0 && !keeps_if_empty) size_ = field.start;
 }
 
 void writer::put_bytes(std::string_view bytes) {
-  protozero::pbf_writer(bytes_).add_bytes(field_, bytes.data(), bytes.size());
+  make_room(bytes.size());
+  put_tag(protozero::pbf_wire_type::length_delimited);
+  put_varint(bytes.size());
+  size_ += bytes.copy(&bytes_[size_], bytes.size());
 }
 
-void writer::put(std::uint64_t value) {
-  if (value != 0) protozero::pbf_writer(bytes_).add_uint64(field_, value);
+void writer::put_number(std::uint64_t value) {
+  make_room(0);
+  put_tag(protozero::pbf_wire_type::varint);
+  put_varint(value);
 }
 
 void writer::put(std::int64_t value) { put(protozero::encode_zigzag64(value)); }
@@ -52,7 +88,15 @@ void writer::put(const std::vector<digest>& values) {
 
 void writer::put(const std::vector<std::uint64_t>& values) {
   memory_.spend(values.size(), sizeof(std::uint64_t));
-  protozero::pbf_writer(bytes_).add_packed_uint64(field_, values.begin(), values.end());
+  if (values.empty()) return;
+  const open_field field = open();
+  std::uint64_t all_bits = 0;
+  for (const std::uint64_t value : values) all_bits |= value;
+  make_room(values.size() * protozero::length_of_varint(all_bits));
+  char* next = &bytes_[size_];
+  for (const std::uint64_t value : values) next += protozero::write_varint(next, value);
+  size_ = next - bytes_.data();
+  close(field, false);
 }
 
 reader::reader(std::string_view bytes, budget& memory) : input_(bytes.data(), bytes.size()), memory_(memory) {

@@ -52,20 +52,42 @@ class writer {
   template <message Record>
   [[nodiscard]] static std::string encode(const Record& record, budget& memory) {
     writer out(memory);
-    // One table serves both directions, so it takes a record that is not const.
-    wire_fields(const_cast<Record&>(record), [&](const auto&... members) {
-      static_assert(!has_more_members<Record>(std::make_index_sequence<sizeof...(members)>()),
-                    "add the new member to the end of the record's wire_fields, and to schema.proto");
-      ((++out.field_, out.put(members)), ...);
-    });
+    out.put_fields(record);
+    out.bytes_.resize(out.size_);
     return std::move(out.bytes_);
   }
 
  private:
   explicit writer(budget& memory) : memory_(memory) {}
 
+  template <message Record>
+  void put_fields(const Record& record) {
+    const std::uint32_t outer = std::exchange(field_, 0);
+    // One table serves both directions, so it takes a record that is not const.
+    wire_fields(const_cast<Record&>(record), [&](const auto&... members) {
+      static_assert(!has_more_members<Record>(std::make_index_sequence<sizeof...(members)>()),
+                    "add the new member to the end of the record's wire_fields, and to schema.proto");
+      ((++field_, put(members)), ...);
+    });
+    field_ = outer;
+  }
+
+  // A field whose length is not known yet is written in place, and moved up if that needs a second byte.
+  struct open_field {
+    std::size_t start;
+    std::size_t contents;
+  };
+  open_field open();
+  void close(const open_field& field, bool keeps_if_empty);
+
+  void make_room(std::size_t bytes);
+  void put_varint(std::uint64_t value);  // needs room
+  void put_tag(protozero::pbf_wire_type type);
+  void put_number(std::uint64_t value);
   void put_bytes(std::string_view bytes);
-  void put(std::uint64_t value);
+  void put(std::uint64_t value) {
+    if (value != 0) put_number(value);
+  }
   void put(std::uint32_t value) { put(std::uint64_t{value}); }
   void put(bool value) { put(std::uint64_t{value}); }
   void put(std::int64_t value);
@@ -82,17 +104,25 @@ class writer {
 
   template <message Record>
   void put(const Record& record) {
-    if (const std::string bytes = encode(record, memory_); !bytes.empty()) put_bytes(bytes);
+    const open_field field = open();
+    put_fields(record);
+    close(field, false);
   }
 
   template <message Record>
   void put(const std::vector<Record>& records) {
+    if (records.empty()) return;
     memory_.spend(records.size(), sizeof(Record));
-    for (const Record& record : records) put_bytes(encode(record, memory_));
+    for (const Record& record : records) {
+      const open_field field = open();
+      put_fields(record);
+      close(field, true);
+    }
   }
 
   budget& memory_;
   std::string bytes_;
+  std::size_t size_ = 0;  // of `bytes_`, how much is written
   std::uint32_t field_ = 0;
 };
 

@@ -30,9 +30,9 @@ TEST_F(reading_ahead, records_and_images_are_ready_and_are_handed_over_once) {
   ahead.run();
   store_.chunks.clear();
   memory_store again;
-  EXPECT_EQ(put_record(again, ahead.take_stage(0)), stages_[0].record);
+  EXPECT_EQ(put_record(again, ahead.take_stage(0).stage->record), stages_[0].record);
   EXPECT_EQ(ahead.get(image_id()), image_);
-  EXPECT_EQ(put_record(again, ahead.take_stage(2)), stages_[2].record);
+  EXPECT_EQ(put_record(again, ahead.take_stage(2).stage->record), stages_[2].record);
   EXPECT_ANY_THROW(static_cast<void>(ahead.get(image_id())));
 }
 
@@ -42,23 +42,49 @@ TEST_F(reading_ahead, what_passes_the_budget_is_read_when_it_is_needed) {
   store_.chunks.at(image_id()) = "read now";
   EXPECT_EQ(ahead.get(image_id()), "read now");
   store_.chunks.clear();
-  EXPECT_EQ(ahead.take_stage(2).graphs.at(0).key, "third/0");
+  EXPECT_EQ(ahead.take_stage(2).stage->record.graphs.at(0).key, "third/0");
+}
+
+TEST_F(reading_ahead, graphs_are_decoded_within_their_budget) {
+  graph plain{{empty_node{}, empty_node{}}, {{0, 1}}};
+  const graph small = plain;
+  plain.nodes.resize(1000);
+  stages_ = {put_stage(store_, "first", record_, {small, plain, small})};
+  read_ahead ample(store_, stages_);
+  read_ahead tight(store_, stages_, 1000 * sizeof(node));
+  ample.run();
+  tight.run();
+  EXPECT_EQ(ample.take_stage(0).graphs, (std::vector{small, plain, small}));
+  EXPECT_EQ(tight.take_stage(0).graphs, std::vector{small});
+}
+
+TEST_F(reading_ahead, stages_share_a_digest_only_if_they_ask_the_same) {
+  const prepared_stage first(record_);
+  record_.values.clear();
+  const prepared_stage alike(record_);
+  ++record_.kernels.at(0).attributes.at(0).value;
+  const prepared_stage other_code(record_);
+  ++record_.dependencies.at(0).order;
+  EXPECT_EQ(std::pair(alike.code, alike.dependencies), std::pair(first.code, first.dependencies));
+  EXPECT_NE(other_code.code, first.code);
+  EXPECT_EQ(other_code.dependencies, first.dependencies);
+  EXPECT_NE(prepared_stage(record_).dependencies, first.dependencies);
 }
 
 TEST_F(reading_ahead, a_stage_that_comes_first_reads_its_own) {
   read_ahead ahead(store_, stages_);
-  EXPECT_EQ(ahead.take_stage(0).graphs.at(0).key, "first/0");
+  EXPECT_EQ(ahead.take_stage(0).stage->record.graphs.at(0).key, "first/0");
   store_.chunks.at(stages_[0].record) = "damage that would end the reading";
   ahead.run();
   store_.chunks.clear();
-  EXPECT_EQ(ahead.take_stage(2).graphs.at(0).key, "third/0");
+  EXPECT_EQ(ahead.take_stage(2).stage->record.graphs.at(0).key, "third/0");
 }
 
 TEST_F(reading_ahead, damage_is_reported_by_the_stage_that_has_it) {
   store_.chunks.at(stages_[2].record) = "not a record";
   read_ahead ahead(store_, stages_);
   ahead.run();
-  EXPECT_EQ(ahead.take_stage(0).graphs.at(0).key, "first/0");
+  EXPECT_EQ(ahead.take_stage(0).stage->record.graphs.at(0).key, "first/0");
   EXPECT_THROW(static_cast<void>(ahead.take_stage(2)), damaged_archive);
 }
 

@@ -18,7 +18,7 @@ add_dependencies(medusa_scenario medusa medusa_cli)
 
 medusa_add_test(
   starts_test ON_DRIVER
-  SOURCES arguments_test.cpp conditions_test.cpp drift_test.cpp faults_test.cpp memory_test.cpp modules_test.cpp nodes_test.cpp
+  SOURCES arguments_test.cpp conditions_test.cpp drift_test.cpp faults_test.cpp later_stages_test.cpp memory_test.cpp modules_test.cpp nodes_test.cpp
           property_test.cpp timeline_test.cpp
   LIBRARIES medusa_scenario medusa::json
   DEPENDS starts_plugin starts_rebuilt_plugin)

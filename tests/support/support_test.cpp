@@ -9,6 +9,7 @@
 #include "support/range_set.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
+#include "support/versioned_cache.hpp"
 
 namespace medusa {
 namespace {
@@ -43,6 +44,18 @@ TEST(text, stays_on_one_line_and_cannot_steer_a_terminal) {
   EXPECT_EQ(printable("\xc2\x9b\xe2\x82"), R"(\xc2\x9b\xe2\x82)");
   EXPECT_EQ(in_quotes(std::string(1000, 'x')).size(), 245U);
   EXPECT_EQ(size_text(1) + ' ' + size_text(3 << 19), "1 byte 1.5 MiB");
+}
+
+TEST(versioned_cache, asks_again_after_a_failure_or_another_version) {
+  versioned_cache<int, int> cache;
+  int asked = 0;
+  const auto ask = [&] { return ++asked; };
+  EXPECT_THROW(static_cast<void>(cache.get(1, 10, []() -> int { fail("refused"); })), error);
+  EXPECT_EQ(cache.get(1, 10, ask), 1);
+  EXPECT_EQ(cache.get(1, 20, ask), 2);
+  EXPECT_EQ(cache.get(1, 10, ask), 1);
+  EXPECT_EQ(cache.get(2, 20, ask), 3);
+  EXPECT_EQ(cache.get(2, 10, ask), 4);
 }
 
 TEST(settings, numbers_are_whole_or_refused) {
