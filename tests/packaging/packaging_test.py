@@ -21,6 +21,8 @@ SAMPLE = [
     "--profile-tokens=16",
     "--context=64",
 ]
+TORCH_PYTHON = BUILD / "torch/bin/python"
+TORCH_SAMPLE = ROOT / "samples/torch/decode.py"
 # What any machine has that runs Python on a GPU.
 COMMON_LIBRARIES = re.compile(
     r"(linux-vdso|ld-linux-x86-64|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z|ssl|crypto))\.so"
@@ -97,21 +99,24 @@ def wheel() -> Path:
     return built
 
 
+def path_with(prefix: Path) -> str:
+    return f"{prefix / 'bin'}:{os.environ['PATH']}"
+
+
+def starts(prefix: Path, *program: str | Path, **variables: str | Path) -> tuple[str, str]:
+    """What the program prints at a normal start, and at one that this installation restores."""
+    medusa = prefix / "bin/medusa"
+    archive = prefix / f"{Path(program[0]).name}.medusa"
+    variables["PATH"] = path_with(prefix)
+    normal = run(*program, LD_LIBRARY_PATH=prefix / "lib/medusa/emulator", **variables)
+    run(medusa, "capture", "--emulate", "-o", archive, "--", *program, **variables)
+    return normal, run(medusa, "run", archive, "--strict", "--emulate", "--", *program, **variables)
+
+
 class Installation(unittest.TestCase):
     """What holds however Medusa was installed."""
 
     prefix: Path
-
-    def path(self) -> str:
-        return f"{self.prefix / 'bin'}:{os.environ['PATH']}"
-
-    def normal_and_restored(self, *program: str | Path, **variables: str | Path) -> tuple[str, str]:
-        medusa = self.prefix / "bin/medusa"
-        archive = self.prefix / f"{Path(program[0]).name}.medusa"
-        variables["PATH"] = self.path()
-        normal = run(*program, LD_LIBRARY_PATH=self.prefix / "lib/medusa/emulator", **variables)
-        run(medusa, "capture", "--emulate", "-o", archive, "--", *program, **variables)
-        return normal, run(medusa, "run", archive, "--strict", "--emulate", "--", *program, **variables)
 
     def configure_outside_project(self, folder: str, *options: str) -> subprocess.CompletedProcess[str]:
         source = shutil.copytree(Path(__file__).parent / "outside", self.prefix / folder)
@@ -125,12 +130,12 @@ class Installation(unittest.TestCase):
             source / "build",
             driver,
             *options,
-            PATH=self.path(),
+            PATH=path_with(self.prefix),
             CUDA_HOME=toolkit,
         )
 
     def test_the_sample_restores(self) -> None:
-        normal, restored = map(json.loads, self.normal_and_restored(*SAMPLE))
+        normal, restored = map(json.loads, starts(self.prefix, *SAMPLE))
         self.assertEqual({stage["restored"] for stage in restored["stages"]}, {True})
         self.assertTrue(normal["completions"][0]["tokens"])
         self.assertEqual(restored["completions"][0]["tokens"], normal["completions"][0]["tokens"])
@@ -145,7 +150,7 @@ class Installation(unittest.TestCase):
             f"medusa_DIR:PATH={self.prefix}/lib/cmake/medusa\n", (build / "CMakeCache.txt").read_text()
         )
         run("cmake", "--build", build)
-        self.assertEqual(self.normal_and_restored(build / "outside"), ("ran 1234\n", "restored 1234\n"))
+        self.assertEqual(starts(self.prefix, build / "outside"), ("ran 1234\n", "restored 1234\n"))
 
 
 class Wheel(Installation):
@@ -177,7 +182,7 @@ class Wheel(Installation):
     def test_the_command_becomes_the_program(self) -> None:
         show = "echo $$; grep SigIgn /proc/$$/status"
         command = f"{show}; exec medusa run none.medusa -- sh -c '{show}'"
-        lines = run("sh", "-c", command, PATH=self.path()).splitlines()
+        lines = run("sh", "-c", command, PATH=path_with(self.prefix)).splitlines()
         self.assertEqual(lines[2:], lines[:2])
 
     def test_it_has_each_of_the_emulators_libraries_once(self) -> None:
@@ -195,6 +200,22 @@ class Wheel(Installation):
             for line in run("ldd", program, LD_LIBRARY_PATH=emulator).splitlines():
                 if f"=> {self.prefix}/" not in line:
                     self.assertRegex(line, COMMON_LIBRARIES, program)
+
+    @unittest.skipUnless(TORCH_PYTHON.exists(), "scripts/test torch has not set up PyTorch")
+    def test_the_pytorch_sample_restores(self) -> None:
+        # That environment has the checkout's package, so the wheel goes beside it and before it.
+        target = SCRATCH / "beside-torch"
+        run(TORCH_PYTHON, "-m", "pip", "install", "--no-index", "--target", target, wheel())
+        found = run(TORCH_PYTHON, "-c", "import medusa_cuda; print(medusa_cuda.__file__)", PYTHONPATH=target)
+        self.assertEqual(found, f"{target}/medusa_cuda/__init__.py\n")
+
+        folder = shutil.copytree(TORCH_SAMPLE.parent, SCRATCH / "torch-sample")
+        program = [TORCH_PYTHON, folder / TORCH_SAMPLE.name, "--plain", "--json", "--batch-sizes=1,2"]
+        normal, restored = map(json.loads, starts(target, *program, PYTHONPATH=target))
+        self.assertEqual(set(restored["restored"].values()), {True})
+        tokens = [[request["tokens"] for request in start["requests"]] for start in (normal, restored)]
+        self.assertTrue(tokens[0])
+        self.assertEqual(tokens[1], tokens[0])
 
 
 class GitUrl(Installation):
