@@ -204,14 +204,15 @@ class Wheel(Installation):
     @unittest.skipUnless(TORCH_PYTHON.exists(), "scripts/test torch has not set up PyTorch")
     def test_the_pytorch_sample_restores(self) -> None:
         # That environment has the checkout's package, so the wheel goes beside it and before it.
-        target = SCRATCH / "beside-torch"
-        run(TORCH_PYTHON, "-m", "pip", "install", "--no-index", "--target", target, wheel())
-        found = run(TORCH_PYTHON, "-c", "import medusa_cuda; print(medusa_cuda.__file__)", PYTHONPATH=target)
-        self.assertEqual(found, f"{target}/medusa_cuda/__init__.py\n")
+        prefix = SCRATCH / "beside-torch"
+        run(TORCH_PYTHON, "-m", "pip", "install", "--no-index", "--prefix", prefix, wheel())
+        (site,) = prefix.glob("lib/python3*/site-packages")
+        found = run(TORCH_PYTHON, "-c", "import medusa_cuda; print(medusa_cuda.__file__)", PYTHONPATH=site)
+        self.assertEqual(found, f"{site}/medusa_cuda/__init__.py\n")
 
         folder = shutil.copytree(TORCH_SAMPLE.parent, SCRATCH / "torch-sample")
         program = [TORCH_PYTHON, folder / TORCH_SAMPLE.name, "--plain", "--json", "--batch-sizes=1,2"]
-        normal, restored = map(json.loads, starts(target, *program, PYTHONPATH=target))
+        normal, restored = map(json.loads, starts(prefix, *program, PYTHONPATH=site))
         self.assertEqual(set(restored["restored"].values()), {True})
         tokens = [[request["tokens"] for request in start["requests"]] for start in (normal, restored)]
         self.assertTrue(tokens[0])
