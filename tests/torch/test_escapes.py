@@ -4,6 +4,8 @@ import pytest
 
 REASONS = {
     "lazy": "state escapes from it: Lazy#0.offset (32 bytes)",
+    "fills in": "it writes Lazy#0.table, and no graph repeats that",
+    "writes": "it writes Lazy#0.table",
     "kept": "state escapes from it: Lazy#0.last (32 bytes)",
     "kept under capture": "state escapes from it: Lazy#0.late (32 bytes)",
     "reads the last": 'uses memory of stage "kept under capture"',

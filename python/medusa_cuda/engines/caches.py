@@ -94,7 +94,12 @@ class Caches:
             for member in tar:
                 name, _, rest = member.name.partition("/")
                 file = tar.extractfile(member) if member.isfile() else None
-                if file is None or name not in self._folders or rest.startswith("/") or ".." in Path(rest).parts:
+                if (
+                    file is None
+                    or name not in self._folders
+                    or rest.startswith("/")
+                    or ".." in Path(rest).parts
+                ):
                     raise ValueError(f"{member.name} is not a file of a cache")
                 path = Path(self._folders[name], rest)
                 if path.exists():
@@ -102,7 +107,9 @@ class Caches:
                 data = file.read()
                 if path.name.startswith("__grp__"):  # Triton's list of a kernel's files, by absolute path
                     listed = json.loads(data)["child_paths"]
-                    data = json.dumps({"child_paths": {one: str(path.parent / one) for one in listed}}).encode()
+                    data = json.dumps(
+                        {"child_paths": {one: str(path.parent / one) for one in listed}}
+                    ).encode()
                 path.parent.mkdir(parents=True, exist_ok=True)
                 partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
                 partial.write_bytes(data)

@@ -46,8 +46,35 @@ class Recording:
         others = [("the CPU's generator", torch.default_generator)]
         others += ((f"generator {_paths.describe(path)}", one) for path, one in self._inventory.generators)
         self._generators = [(name, one, one.get_state()) for name, one in others if one is not generator()]
+        self._writes_at_begin = self._writes_after_warm_up = self._count_writes()
         self.condition: _conditions.Condition | None = None
         _scratch.mark(before)
+
+    def _count_writes(self) -> list[int]:
+        tensors = (one.tensor() for one in self._inventory.tensors)
+        return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
+
+    def note_warmed_up(self) -> None:
+        self._writes_after_warm_up = self._count_writes()
+
+    def check_writes(self, warm_ups: int | None) -> None:
+        """A write that the graph repeats at each replay is the program's to reset. One that only the first
+        call makes fills something in for good. `warm_ups` is None for a stage that captures nothing."""
+        at_end = self._count_writes()
+        warmed_up = at_end if warm_ups is None else self._writes_after_warm_up
+        for one, first, second, last in zip(
+            self._inventory.tensors, self._writes_at_begin, warmed_up, at_end, strict=True
+        ):
+            tensor = one.tensor()
+            if (
+                tensor is not None
+                and second - first > (warm_ups or 0) * (last - second)
+                and not _scratch.is_scratch(tensor)
+            ):
+                raise UnsaveableError(
+                    f"state escapes from it: it writes {_paths.describe(one.path)}, and no graph repeats that. "
+                    "Write it before the stage, or call medusa.scratch if nothing reads it"
+                )
 
     def save(self, holder: list[Any], pools: list[Pool], key_of: Callable[[int], str], key: str) -> None:
         """`holder` has the only reference to the result, which may be replaced by its restored form."""

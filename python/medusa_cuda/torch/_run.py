@@ -44,6 +44,7 @@ class StageRun:
         warm_up: Callable[[], object] | None = None,
         pool: Any = None,
         stream: torch.cuda.Stream | None = None,
+        warm_ups: int | None = None,
         is_value: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name or "\0" in name:
@@ -53,6 +54,7 @@ class StageRun:
                 raise TypeError(f"stage {name!r} needs a callable, and was given a {type(one).__name__}")
         self._name, self._work, self._warm_up, self._stream = name, work, warm_up, stream
         self._callables = callables
+        self._warm_ups = warm_ups  # how often the warm-up runs what `work` captures, if that is known
         self._is_value = is_value
         self._pool_key = _pools.key_of(pool)
         self._pools: dict[Any, Pool] = {}
@@ -177,6 +179,8 @@ class StageRun:
         with _graphs.watching(self._pool_for, is_recording=self._recording is not None):
             if self._warm_up is not None:
                 self._warm_up()
+                if self._recording is not None:
+                    self._recording.note_warmed_up()
                 shared = _pools.find(self._pool_key)
                 if shared is not None and shared.has_skippable:
                     _layout.release_cache(collect=True)
@@ -196,6 +200,8 @@ class StageRun:
         # Graphs that it has dropped, and their pools, must be free to go.
         pools = [pool for pool in self._pools.values() if pool.graphs]
         try:
+            if self._is_value or self._warm_ups is not None:
+                recording.check_writes(self._warm_ups)
             recording.save(holder, pools, self._graph_key, f"{self._key}#torch")
         except _results.UnsaveableError as error:
             api.always_run(str(error))

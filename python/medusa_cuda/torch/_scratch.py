@@ -20,6 +20,10 @@ def scratch(*things: object) -> None:
         _storages.extend(weakref.ref(one.untyped_storage()) for one in tensors if _paths.view_of(one))
 
 
+def is_scratch(tensor: torch.Tensor) -> bool:
+    return any(reference() is tensor.untyped_storage() for reference in _storages)
+
+
 def mark(layout: _layout.Layout) -> None:
     """Replaces the marks in the segments, since blocks are reused."""
     ranges = [api.Range(block.address, block.span) for block in _lazy_state.own_blocks(layout)]

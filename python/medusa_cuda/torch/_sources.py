@@ -25,9 +25,11 @@ def is_installed(path: str) -> bool:
 def file_digest(path: str) -> str | None:
     try:
         with open(path, "rb") as file:
-            return hashlib.sha256(file.read()).hexdigest()[:32]
+            source = file.read()
     except OSError:
         return None
+    # Installers write the interpreter's path into a script's first line.
+    return hashlib.sha256(source.partition(b"\n")[2] if source.startswith(b"#!") else source).hexdigest()[:32]
 
 
 def _loaded_file(name: str) -> str | None:

@@ -62,7 +62,9 @@ def graph(
             outputs = function()
         return captured, outputs
 
-    run = StageRun(name, capture, {"the callable": function}, warm_up=warm_up, pool=pool, stream=side)
+    run = StageRun(
+        name, capture, {"the callable": function}, warm_up=warm_up, warm_ups=warmup, pool=pool, stream=side
+    )
     captured, outputs = run.result()
     return Graph(name, captured, outputs, run.restored)
 

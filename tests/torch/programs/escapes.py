@@ -14,6 +14,8 @@ class Lazy(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.offset = self.last = self.staging = self.late = None
+        self.table = torch.zeros(8, device="cuda")
+        self.is_filled = False
         self.replaced = torch.zeros(8, device="cuda")
         self.dropped = torch.zeros(9, device="cuda")
 
@@ -21,6 +23,12 @@ class Lazy(torch.nn.Module):
         if self.offset is None:
             self.offset = torch.zeros(8, device="cuda")
         return x + self.offset
+
+    def fill_in(self):
+        if not self.is_filled:
+            self.table.add_(7)
+            self.is_filled = True
+        return x * self.table
 
     def keep(self):
         self.last = x * 2
@@ -72,6 +80,7 @@ def add(name, function, **options):
 add("plain", lambda: x * 4)
 add("lazy", lambda: model(x))
 add("lazy again", lambda: model(x) * 2)
+add("fills in", model.fill_in)
 add("kept", model.keep)
 add("kept under capture", model.keep_under_capture, warmup=0)
 add("reads the last", lambda: graphs["kept under capture"].outputs + 1, warmup=0)
@@ -80,6 +89,7 @@ add("random, no warm-up", lambda: torch.nn.functional.dropout(x, 0.5), warmup=0)
 add("pinned", model.pin)
 add("local class", local_class)
 medusa.value("replaces", model.replace)
+medusa.value("writes", lambda: model.table.mul_(2).numel())
 medusa.value("frees", model.drop)
 medusa.value("CPU random", lambda: torch.rand(1).item())
 medusa.value("own generator", lambda: torch.rand(1, device="cuda", generator=own_generator).item())
