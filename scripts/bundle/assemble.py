@@ -11,6 +11,7 @@ from pathlib import Path
 
 SIZE_LIMIT = 40 << 20
 SCRIPTS = Path(__file__).resolve().parent
+ROOT = SCRIPTS.parents[1]
 PARTS = ("bin", "include", "lib", "libexec/tests", "share")
 CARRIED = Path("lib/carried")
 MANIFEST = Path("share/tests.txt")
@@ -97,6 +98,19 @@ def copy_programs(build: Path, folder: Path, left_out: set[Path]) -> None:
         shutil.copy(path, folder / CARRIED / name)
 
 
+def copy_python(share: Path) -> None:
+    """The package, the sample, and the package's tests: those that start one of `programs/`."""
+    tests = ROOT / "tests/torch"
+    programs = list((tests / "programs").glob("*.py"))
+    sources = [*(ROOT / "python").rglob("*.py"), *(ROOT / "samples/torch").glob("*.py"), *programs]
+    sources += (t for t in tests.glob("test_*.py") if any(f'"{p.name}"' in t.read_text() for p in programs))
+    for source in (*sources, tests / "conftest.py"):
+        copy = share / source.relative_to(ROOT)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, copy)
+    shutil.copy(SCRIPTS / "compare_modes.py", share)
+
+
 def copy_scripts(folder: Path, tests: list[Test]) -> None:
     (folder / "share").mkdir(parents=True)
     (folder / MANIFEST).write_text("".join("\t".join([t.program.name, *t.variables]) + "\n" for t in tests))
@@ -117,7 +131,10 @@ def main(build: Path, folder: Path) -> None:
     tests = list_tests(build)
     bundled = [test for test in tests if test.on_driver]
     copy_scripts(folder, bundled)
-    copy_programs(build, folder, unused_programs(build, tests))
+    copy_python(folder / "share")
+    # The bundle's programs are built for CUDA 13, and an emulated PyTorch has its own links to the stand-ins.
+    for_cuda_12 = set((build / "lib/medusa/emulator").glob("*.so.12"))
+    copy_programs(build, folder, unused_programs(build, tests) | for_cuda_12)
 
     size = sum(path.lstat().st_size for path in folder.rglob("*"))
     if size >= SIZE_LIMIT:

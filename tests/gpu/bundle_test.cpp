@@ -84,7 +84,60 @@ TEST_F(bundle, writes_the_report_and_leaves_no_process_when_interrupted) {
   EXPECT_EQ(WTERMSIG(status), SIGKILL);
 }
 
+TEST_F(bundle, skips_the_pytorch_steps_without_pytorch) {
+  EXPECT_EQ(run(script({"--only", "torch", "--python", "false"})).status, 0);
+  EXPECT_THAT(report(), ContainsRegex("skipped +torch_decode .* has no PyTorch that works here"));
+  EXPECT_THAT(report(), ContainsRegex("skipped +torch_tests "));
+}
+
+// The sample reports what the variables say. A `sync` start loads in 10 s.
+constexpr const char* scripted_sample = R"(
+import json, os, sys
+given = os.environ.get if "medusa" in sys.argv else lambda name, default: default
+first = {"tokens": [[1, int(given("TOKEN", 2))]], "seconds": 1 + float(given("PUT_OFF", 0))}
+print(json.dumps({
+    "device": os.environ.get("DEVICE", "a scripted GPU"), "pytorch": "0", "model": "none", "cache_length": 1,
+    "restored": {str(stage): stage >= int(given("RAN", 0)) for stage in range(3)},
+    "seconds": {"loading": 3 if "medusa" in sys.argv else 10}, "requests": [first, first | {"seconds": 1}]}))
+)";
+
+class pytorch_modes : public bundle {
+ protected:
+  pytorch_modes() {
+    fs::create_directories(folder_ / "share/samples/torch");
+    fs::create_directories(folder_ / "share/python");
+    fs::create_directories(folder_ / "bin");
+    write_file(folder_ / "share/samples/torch/decode.py", scripted_sample);
+    write_file(folder_ / "share/python/torch.py", "from unittest.mock import Mock as ones\nones = ones()\n");
+    write_file(folder_ / "share/python/transformers.py", "raise ImportError('on purpose')\n");
+    write_file(folder_ / "bin/medusa", "#!/bin/sh\nuntil [ $1 = -- ]; do shift; done\nshift\nexec \"$@\"\n");
+    fs::permissions(folder_ / "bin/medusa", fs::perms::owner_all);
+  }
+
+  int status_with(const std::string& name, const std::string& value) {
+    return run(script({"--only", "torch_decode"}), {{name, value}}).status;
+  }
+};
+
+TEST_F(pytorch_modes, judge_loading_with_what_it_puts_off_and_only_on_a_gpu) {
+  EXPECT_EQ(status_with("PUT_OFF", "0.5"), 0);
+  EXPECT_THAT(report(), HasSubstr("65.0% shorter than sync. The target, at least 60% shorter, is met"));
+  EXPECT_THAT(report(), ContainsRegex("measured on a scripted GPU, .* --plain"));
+  EXPECT_EQ(status_with("PUT_OFF", "1.5"), 0);
+  EXPECT_THAT(report(), ContainsRegex("55.0% shorter .* is MISSED"));
+  EXPECT_EQ(status_with("DEVICE", "an emulated GPU"), 0);
+  EXPECT_THAT(report(), HasSubstr("not judged on the emulator"));
+}
+
+TEST_F(pytorch_modes, fail_on_other_tokens_and_on_stages_that_ran) {
+  EXPECT_EQ(status_with("TOKEN", "3"), 1);
+  EXPECT_THAT(report(), ContainsRegex("FAILED .* with_cuda_graph gave other tokens than sync"));
+  EXPECT_EQ(status_with("RAN", "2"), 1);
+  EXPECT_THAT(report(), ContainsRegex("FAILED .* 2 stages were not restored"));
+}
+
 TEST_F(bundle, refuses_bad_options) {
+  EXPECT_THAT(run(script({"--python", "absent"})).err, HasSubstr("--python names no program"));
   EXPECT_THAT(run(script({"--seconds", "soon"})).err, HasSubstr("--seconds must be a whole number"));
   EXPECT_THAT(run(script({"--only"})).err, HasSubstr("--only needs a value"));
   EXPECT_THAT(run(script({"--report", folder_ / "absent/report"})).err, HasSubstr("cannot write the report"));
