@@ -44,11 +44,13 @@ packed_chunk pack(std::string_view bytes, const chunk_id& id) {
   }
   // Below level 1, zstd builds no Huffman table, which is most of the time for a small chunk.
   const int level = bytes.size() <= 8 << 10 ? -1 : 1;
-  std::string frame(ZSTD_compressBound(bytes.size()), '\0');
+  // Left uninitialised, the pages that the frame does not reach are never touched.
+  const std::size_t bound = ZSTD_compressBound(bytes.size());
+  const auto room = std::make_unique_for_overwrite<char[]>(bound);
   const std::size_t size =
-      ZSTD_compressCCtx(compressor().get(), frame.data(), frame.size(), bytes.data(), bytes.size(), level);
+      ZSTD_compressCCtx(compressor().get(), room.get(), bound, bytes.data(), bytes.size(), level);
   if (ZSTD_isError(size) != 0) fail("ZSTD_compress: {}", ZSTD_getErrorName(size));
-  frame.resize(size);
+  std::string frame(room.get(), size);
   const chunk_row row{id, static_cast<std::uint32_t>(bytes.size()), static_cast<std::uint32_t>(size),
                       checksum_of(frame)};
   return {row, std::move(frame)};

@@ -107,6 +107,9 @@ struct first_body {
 struct graph_writer::state {
   chunk_sink& sink;
   std::map<chunk_id, first_body> bases;  // by shape
+  // Kept for their memory. Freed, it would go back to the system, and fault in again for the next graph.
+  std::string arguments;
+  std::string encoded;
 };
 
 graph_writer::graph_writer(chunk_sink& sink) : state_(new state{sink}) {}
@@ -114,6 +117,8 @@ graph_writer::~graph_writer() = default;
 
 graph_entry graph_writer::put(const graph& saved) {
   splitter parts;
+  parts.body.arguments = std::move(state_->arguments);
+  parts.body.arguments.clear();
   parts.reserve(saved);
   parts.add(saved);
   graph_entry entry{.nodes = parts.shape.types.size(),
@@ -122,9 +127,11 @@ graph_entry graph_writer::put(const graph& saved) {
   const auto base = state_->bases.find(entry.shape);
   const bool is_first = base == state_->bases.end();
   if (!is_first) subtract_base(parts.body, base->second.body);
-  entry.body = state_->sink.put(wire::encode(parts.body));
+  state_->encoded = wire::encode(parts.body, std::move(state_->encoded));
+  entry.body = state_->sink.put(state_->encoded);
   entry.base = is_first ? entry.body : base->second.id;
-  if (is_first) state_->bases.emplace(entry.shape, first_body{entry.body, std::move(parts.body)});
+  if (is_first) state_->bases.emplace(entry.shape, first_body{entry.body, parts.body});
+  state_->arguments = std::move(parts.body.arguments);
   return entry;
 }
 

@@ -50,15 +50,15 @@ class budget {
 class writer {
  public:
   template <message Record>
-  [[nodiscard]] static std::string encode(const Record& record, budget& memory) {
-    writer out(memory);
+  [[nodiscard]] static std::string encode(const Record& record, budget& memory, std::string buffer) {
+    writer out(memory, std::move(buffer));
     out.put_fields(record);
     out.bytes_.resize(out.size_);
     return std::move(out.bytes_);
   }
 
  private:
-  explicit writer(budget& memory) : memory_(memory) {}
+  writer(budget& memory, std::string buffer) : memory_(memory), bytes_(std::move(buffer)) {}
 
   template <message Record>
   void put_fields(const Record& record) {
@@ -188,10 +188,11 @@ class reader {
 // Rethrows the exception in flight as a damaged_archive that begins with `what`, if it is about the data.
 [[noreturn]] void rethrow_about(std::string_view what);
 
+// The result takes over the memory of `buffer`.
 template <message Record>
-[[nodiscard]] std::string encode(const Record& record) {
+[[nodiscard]] std::string encode(const Record& record, std::string buffer = {}) {
   budget memory;
-  return writer::encode(record, memory);
+  return writer::encode(record, memory, std::move(buffer));
 }
 
 // `what` names the record in messages: "a stage's record".
