@@ -1,11 +1,11 @@
 """Carries compile caches in the archive, for a machine that has none.
 
     caches = Caches({"vllm": cache_root, **compiler_folders()})    # early: it notes which files are used
-    with caches.carried("compile"):
-        compile_the_model()
+    caches.restore()
+    ...                                                            # the engine's start, with its stages
+    caches.save()
 
-A stage's conditions can be read before it begins. So the block ends with a stage that holds the files, and a
-restore unpacks them at the block's beginning, when the engine has yet to look for them.
+The files are a condition of the last stage, which a later start can read before its first.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from medusa_cuda import api
 
 _TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "tmp.pid_*/*")
 _MOST_BYTES = 1 << 30
+_KEY = "compile-caches#files"
 
 
 def compiler_folders() -> dict[str, str]:
@@ -50,7 +51,6 @@ class Caches:
         self._used: set[str] = set()  # the folders of files that this process has opened
         self._packed: set[Path] = set()
         self._began = time.time()
-        self._has_complained = False
         if api.get_mode() == api.Mode.RECORD:
             sys.addaudithook(self._note)
 
@@ -115,23 +115,20 @@ class Caches:
                 partial.write_bytes(data)
                 partial.replace(path)
 
-    @contextlib.contextmanager
-    def carried(self, name: str) -> Iterator[None]:
-        """For work that compiles, and begins no stage. It needs a current CUDA context, and is collective."""
-        import medusa_cuda.torch as medusa
-
-        key = f"{name}#files"
+    def restore(self) -> None:
+        """Call it once a CUDA context is current, before the engine compiles anything."""
         try:
-            if (packed := api.get_condition(key)) is not None:
+            if (packed := api.get_condition(_KEY)) is not None:
                 self.unpack(packed)
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
-            if not self._has_complained:
-                api.log(f"the archive's compile caches are not unpacked, so the engine compiles: {error}")
-            self._has_complained = True
-        yield
+            api.log(f"the archive's compile caches are not unpacked, so the engine compiles: {error}")
 
-        def put() -> None:
-            if api.get_mode() == api.Mode.RECORD:
-                api.put_condition(key, self.pack())
-
-        medusa.stage(name, put)
+    def save(self) -> None:
+        """It must be the last stage before `ready`, in every start."""
+        is_recording = api.get_mode() == api.Mode.RECORD
+        api.stage_begin("compile-caches")
+        try:
+            if is_recording:
+                api.put_condition(_KEY, self.pack())
+        finally:
+            api.stage_end()

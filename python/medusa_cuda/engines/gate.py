@@ -70,8 +70,7 @@ def decline(engine: str, reason: str, *, is_speaker: bool = True) -> None:
         api.stage_end()
         api.ready()
     elif is_on("MEDUSA_STRICT"):
-        if is_speaker:
-            api.log(f"{engine} cannot be restored, which ends a strict start: {reason}.")
+        api.log(f"{engine} cannot be restored, which ends a strict start: {reason}.")
         os._exit(_STRICT_STATUS)
     if is_speaker:
         api.log(f"{engine} starts normally: {reason}.")

@@ -48,7 +48,8 @@ class FirstToken:
         if self.is_reported or not self._request:
             return
         self.is_reported = True
-        answer = since_start() - max(self._request, self._ready)
+        self._ready = min(self._ready or self._request, self._request)
+        answer = since_start() - self._request
         api.log(
             f"{self._engine}'s time to first token on {self._gpu} was {self._ready + answer:.2f} s: "
             f"{self._ready:.2f} s from the start of its process until ready, and {answer:.2f} s for the first "

@@ -1,0 +1,39 @@
+"""vLLM's settings and variables as config. All count, except those that are known to shape no stage."""
+
+from typing import Any
+
+from medusa_cuda.engines import identity
+
+_NAMES_AND_PLACES = """
+    instance_id additional_config.*_path
+    model_config.model model_config.model_weights model_config.tokenizer* model_config.served_model_name
+    model_config.hf_config_path model_config.hf_token model_config.allowed_* model_config.revision
+    model_config.generation_config model_config.override_generation_config
+    model_config.hf*_config._name_or_path model_config.hf*_config._commit_hash
+    load_config.download_dir load_config.use_tqdm_on_load load_config.safetensors_*
+    parallel_config.*_ip parallel_config.*_port parallel_config.*_port_list parallel_config.master_addr
+    parallel_config.*_timeout_seconds parallel_config.numa_* parallel_config._numa_* parallel_config.ray_*
+    parallel_config.placement_group parallel_config.assigned_physical_gpu_ids parallel_config._api_process_*
+    compilation_config.*cache_dir compilation_config.debug_dump_path compilation_config.traced_files
+    compilation_config.*compilation_time compilation_config.static_*
+    observability_config.otlp_traces_endpoint logging_config watchdog_config shutdown_timeout
+    profiler_config *_events_config structured_outputs_config reasoning_config
+    *_transfer_config.engine_id *_transfer_config.*_ip *_transfer_config.*_port
+""".split()
+_VARIABLES = ("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*")
+# Kubernetes adds the first three for each Service whose name begins with vllm or triton.
+_OTHER_VARIABLES = """
+    *_PORT *_PORT_* *_SERVICE_HOST
+    *_HOST *_IP *_PATH *_DIR *_ROOT *_HOME *_URL *_CACHE *_TIMEOUT *_TIMEOUT_* *_BUFFER_NAME
+    VLLM_API_KEY VLLM_LOG_* VLLM_*LOGGING* VLLM_*USAGE* VLLM_DO_NOT_TRACK VLLM_PROCESS_NAME_PREFIX
+    VLLM_WORKER_MULTIPROC_METHOD VLLM_BUILD_* VLLM_IMAGE_TAG
+""".split()
+
+
+def of(config: Any) -> dict[str, str]:
+    import vllm
+
+    table = {"vLLM": vllm.__version__} | identity.variables(_VARIABLES, _OTHER_VARIABLES)
+    for name in config.__dataclass_fields__:
+        table |= identity.settings(name, getattr(config, name), _NAMES_AND_PLACES)
+    return table

@@ -1,0 +1,164 @@
+"""Full and piecewise graphs.
+
+vLLM's own loop runs at every start, and prepares each batch's inputs and attention metadata, which leaves
+state that serving needs. Only the forward passes that it then calls are stages: a warm-up and a capture.
+"""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from vllm.compilation.counter import compilation_counter
+from vllm.compilation.cuda_graph import CUDAGraphWrapper
+from vllm.config import CUDAGraphMode
+
+import medusa_cuda.torch as medusa
+from medusa_cuda import api
+from medusa_cuda.vllm import _all_reduce, _kernels
+from medusa_cuda.vllm._patching import wrap, wrapped
+
+Forward = Callable[[Any], None]
+
+
+def _name(batch: Any) -> str:
+    requests = "" if batch.num_reqs is None else f"x{batch.num_reqs}"
+    return f"{batch.cg_mode.name.lower()}/{batch.num_tokens}{requests}"
+
+
+class Graphs:
+    """Make it before the model is compiled."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._pieces: list[weakref.ref[Any]] = []  # of the compiled model, in an order that repeats
+        self._restored: list[medusa.RestoredGraph] = []
+        self._full: dict[Any, Any] = {}
+        self._deferred: Callable[[Any], Any] | None = None
+        self._table = _all_reduce.Table()
+        self._stop_noting = wrap(CUDAGraphWrapper, "__init__", self._note_piece)
+
+    def _note_piece(self, original: Any, piece: Any, *arguments: Any, **named: Any) -> None:
+        original(piece, *arguments, **named)
+        self._pieces.append(weakref.ref(piece))
+
+    @contextlib.contextmanager
+    def in_stages(self) -> Iterator[None]:
+        """Around the worker's warm-up, once the KV cache is there."""
+        from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+        runner = self._runner
+        medusa.track(block_tables=runner.block_tables, kv_caches=runner.kv_caches)
+        medusa.scratch(runner.kv_caches)
+        try:
+            with wrapped(CudaGraphManager, "capture", self._capture):
+                yield
+        finally:
+            self._stop_noting()
+            self._restored.clear()
+
+    def build_all(self) -> None:
+        for graph in self._restored:
+            graph.raw_cuda_graph_exec()
+
+    def _capture(self, original: Any, manager: Any, create_forward_fn: Any, *more: Any, **named: Any) -> None:
+        medusa.configure(pieces=len(self._live_pieces()))
+        cuda_graph = torch.cuda.graph
+        times_prepared: dict[Any, int] = {}
+
+        def prepare(batch: Any) -> Forward:
+            forward = create_forward_fn(batch)
+            times_prepared[batch] = times_prepared.get(batch, 0) + 1
+            if batch.cg_mode == CUDAGraphMode.FULL and times_prepared[batch] == 2:
+                self._defer_next_capture()
+            return functools.partial(self._forward, manager, batch, forward)
+
+        try:
+            original(manager, prepare, *more, **named)
+        finally:
+            torch.cuda.graph = cuda_graph
+        self._table.catch_up()
+        manager.graphs.update(self._full)
+        self._full.clear()
+
+    def _defer_next_capture(self) -> None:
+        """The loop calls a full graph's forward pass inside `with torch.cuda.graph(...)`. A stage cannot begin
+        there, so that block does nothing, and the stage enters it with the same arguments."""
+
+        def defer(original: Any, _graph: Any, *arguments: Any, **named: Any) -> Any:
+            undo()
+            self._deferred = lambda graph: original(graph, *arguments, **named)
+            return contextlib.nullcontext()
+
+        undo = wrap(torch.cuda, "graph", defer)
+
+    def _forward(self, manager: Any, batch: Any, forward: Forward, mode: Any) -> None:
+        if mode == CUDAGraphMode.NONE:
+            self._warm_up(manager, batch, forward)
+        elif mode == CUDAGraphMode.PIECEWISE:
+            self._capture_pieces(manager, batch, forward)
+        elif self._deferred is not None:
+            self._capture_whole(manager, batch, forward, self._deferred)
+            self._deferred = None
+        else:  # another release's loop has begun to capture already
+            self._table.catch_up()
+            forward(mode)
+
+    def _warm_up(self, manager: Any, batch: Any, forward: Forward) -> None:
+        def warm_up() -> None:
+            with _kernels.kept():
+                forward(CUDAGraphMode.NONE)
+
+        medusa.stage(f"warm-up/{_name(batch)}", warm_up)
+        medusa.scratch(manager.hidden_states)  # the first warm-up makes it, and each graph fills it
+
+    def _stage(self, manager: Any, batch: Any, work: Callable[[], Any]) -> tuple[Any, bool]:
+        """Returns what `work` does, and whether that was restored."""
+
+        def capture() -> tuple[Any, int]:
+            self._table.catch_up()
+            with _kernels.kept():
+                return work(), self._table.register()
+
+        result, rows = medusa.stage(_name(batch), capture, pool=manager.pool)
+        is_restored = api.get_outcome() == api.Outcome.RESTORED
+        if is_restored:
+            self._table.skip(rows)
+        return result, is_restored
+
+    def _capture_whole(self, manager: Any, batch: Any, forward: Forward, capturing: Any) -> None:
+        def work() -> Any:
+            graph = torch.cuda.CUDAGraph()
+            with capturing(graph):
+                forward(CUDAGraphMode.FULL)
+            return graph
+
+        self._full[batch], is_restored = self._stage(manager, batch, work)
+        if is_restored:
+            self._restored.append(self._full[batch])
+
+    def _live_pieces(self) -> list[Any]:
+        return [piece for reference in self._pieces if (piece := reference()) is not None]
+
+    def _capture_pieces(self, manager: Any, batch: Any, forward: Forward) -> None:
+        def work() -> list[list[Any]]:
+            tables = [piece.concrete_cudagraph_entries for piece in self._live_pieces()]
+            earlier = [set(table) for table in tables]
+            forward(CUDAGraphMode.PIECEWISE)
+            if len(self._live_pieces()) != len(tables):
+                api.always_run("it compiles more pieces of the model")
+            # The result must be all that keeps them, until the stage has ended.
+            return [
+                [table.pop(key) for key in list(table) if key not in keys]
+                for table, keys in zip(tables, earlier, strict=True)
+            ]
+
+        entries, is_restored = self._stage(manager, batch, work)
+        for piece, its_entries in zip(self._live_pieces(), entries, strict=False):
+            for entry in its_entries:
+                piece.concrete_cudagraph_entries[entry.batch_descriptor] = entry
+                if is_restored:
+                    self._restored.append(entry.cudagraph)
+                    compilation_counter.num_cudagraph_captured += 1

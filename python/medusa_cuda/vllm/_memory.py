@@ -1,0 +1,66 @@
+"""The KV cache's size.
+
+vLLM's profiling pass always runs, since it is also what compiles the model and creates its workspaces. What
+it measures is the check that the saved size still fits.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import medusa_cuda.torch as medusa
+from medusa_cuda import api
+from medusa_cuda.vllm import _all_reduce, _kernels
+from medusa_cuda.vllm._patching import wrap, wrapped
+
+_SIZE = "kv-cache-size"
+# Two starts measure a little differently. So much of the saved size may lie beyond the new measurement.
+_SLACK = 1 / 256
+
+
+def install(worker: Any) -> None:
+    def determine_available_memory(original: Any) -> int:
+        undo()
+        runner = worker.model_runner
+        is_extensible = worker.cache_config.enable_extensible_kv_cache
+        with contextlib.ExitStack() as stack:
+            if not is_extensible:  # otherwise it estimates nothing
+                stack.enter_context(
+                    wrapped(runner, "profile_cudagraph_memory", lambda run: _graph_estimate(run, runner))
+                )
+            measured: int = original()
+        # An extensible cache only reserves addresses for this size, and takes what fits after the capture.
+        saved = api.get_condition(_SIZE)
+        if saved is not None and not is_extensible and int(saved) * (1 - _SLACK) > measured:
+            api.fail_condition(f"the KV cache had {int(saved)} bytes at capture, and only {measured} fit now")
+        return int(medusa.value(_SIZE, lambda: measured))
+
+    undo = wrap(worker, "determine_available_memory", determine_available_memory)
+
+
+def _graph_estimate(run: Callable[[], int], runner: Any) -> int:
+    """vLLM captures its graphs once with a small cache, only to see how much memory they take."""
+
+    def estimate() -> int:
+        attributes = set(vars(runner))
+        with _all_reduce.unregistered(), _kernels.forgotten():
+            size = run()
+        # Setting up the real cache makes these again, and until then nothing reads them.
+        for name in set(vars(runner)) - attributes:
+            delattr(runner, name)
+        return size
+
+    return int(medusa.value("graph-memory-estimate", estimate))
+
+
+@contextlib.contextmanager
+def measuring_after(build_graphs: Callable[[], None]) -> Iterator[None]:
+    """An extensible cache takes all the memory that is left, so restored graphs must have taken theirs."""
+    from vllm.v1.worker import gpu_worker
+
+    def measure(original: Any, *arguments: Any, **named: Any) -> Any:
+        build_graphs()
+        return original(*arguments, **named)
+
+    with wrapped(gpu_worker, "measure_kv_cache_blocks", measure):
+        yield

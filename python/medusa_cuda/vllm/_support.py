@@ -1,0 +1,147 @@
+"""What the adapter relies on in vLLM, and which of its features may be restored.
+
+A skipped forward pass must leave nothing on the host that later code needs. That has been established only
+for what is listed here, so all else starts normally.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from medusa_cuda.engines import gate
+
+FRONT_SEAMS: dict[str, tuple[str, ...]] = {
+    "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": (),
+    "vllm.v1.engine.output_processor:OutputProcessor.add_request": (),
+    "vllm.v1.engine.output_processor:OutputProcessor.process_outputs": ("engine_core_outputs",),
+}
+_ALL_REDUCE = "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce"
+WORKER_SEAMS: dict[str, tuple[str, ...]] = {
+    "vllm.v1.worker.gpu_worker:Worker.load_model": (),
+    "vllm.v1.worker.gpu_worker:Worker.determine_available_memory": (),
+    "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": (),
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.profile_cudagraph_memory": (),
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture": ("create_forward_fn",),
+    "vllm.v1.worker.gpu_worker:measure_kv_cache_blocks": (),
+    "vllm.compilation.cuda_graph:CUDAGraphWrapper": ("runnable",),
+    "vllm.compilation.cuda_graph:CUDAGraphEntry": ("cudagraph", "output"),
+    "vllm.compilation.counter:compilation_counter.num_cudagraph_captured": (),
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights": (),
+    f"{_ALL_REDUCE}.register_graph_buffers": (),
+    f"{_ALL_REDUCE}._all_reduce_chunk": ("inp", "out"),
+    "vllm._custom_ops:get_graph_buffer_ipc_meta": (),
+    "vllm._custom_ops:register_buffer": (),
+    "triton:knobs.runtime.jit_post_compile_hook": (),
+}
+
+# Each of these changes what a forward pass or the capture loop does on the host.
+_UNSUPPORTED = {
+    "lora_config": "LoRA",
+    "speculative_config": "speculative decoding",
+    "model_config.is_multimodal_model": "a multimodal model",
+    "model_config.is_hybrid": "a hybrid model",
+    "model_config.is_attention_free": "a model without attention",
+    "model_config.is_encoder_decoder": "an encoder-decoder model",
+    "model_config.enable_sleep_mode": "sleep mode",
+    "model_config.enable_cumem_allocator": "the cuMem allocator",
+    "model_config.checkpoint_prepare_on_startup": "process checkpointing",
+    "parallel_config.enable_expert_parallel": "expert parallelism",
+    "parallel_config.enable_elastic_ep": "elastic expert parallelism",
+    "parallel_config.enable_eplb": "expert load balancing",
+    "parallel_config.use_ubatching": "microbatching",
+    "offload_config.uva.cpu_offload_gb": "offloading weights",
+    "offload_config.prefetch.offload_group_size": "offloading weights",
+    "aux_output_config.enabled": "returning routed experts",
+    "compilation_config.use_inductor_graph_partition": "Inductor's graph partition",
+    "compilation_config.cudagraph_copy_inputs": "cudagraph_copy_inputs",
+    "profiler_config.profiler": "profiling",
+}
+# The values that have been run. Any other needs MEDUSA_TRY_UNTESTED.
+_TESTED: dict[str, tuple[object, ...]] = {
+    "model_config.architecture": ("LlamaForCausalLM",),
+    "model_config.runner_type": ("generate",),
+    "model_config.model_impl": ("auto", "vllm"),
+    "model_config.quantization": (None,),
+    "model_config.enable_prompt_embeds": (False,),
+    "cache_config.cache_dtype": ("auto",),
+    "cache_config.kv_sharing_fast_prefill": (False,),
+    "load_config.load_format": ("auto", "hf", "safetensors"),
+    "parallel_config.pipeline_parallel_size": (1,),
+    "parallel_config.prefill_context_parallel_size": (1,),
+    "parallel_config.decode_context_parallel_size": (1,),
+    "parallel_config.nnodes": (1,),
+    "parallel_config.distributed_executor_backend": ("uni", "mp"),
+    "parallel_config.worker_cls": ("vllm.v1.worker.gpu_worker.Worker",),
+    "compilation_config.pass_config.fuse_allreduce_rms": (False, None),
+    "kv_transfer_config": (None,),
+    "ec_transfer_config": (None,),
+    "weight_transfer_config": (None,),
+    "watermark_config": (None,),
+    "diffusion_config": (None,),
+    "engram_config": (None,),
+}
+_TESTED_ATTENTION = ("FLASH_ATTN", "TRITON_ATTN")
+# Those other than NCCL and vLLM's own, with the variables that turn them off.
+_OTHER_ALL_REDUCES = {
+    "fi_ar_comm": "VLLM_ALLREDUCE_USE_FLASHINFER",
+    "fi_pcie_ipc_ar_comm": "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC",
+    "symm_mem_comm": "VLLM_ALLREDUCE_USE_SYMM_MEM",
+}
+
+
+def _setting(config: Any, path: str) -> Any:
+    for name in path.split("."):
+        config = getattr(config, name)
+    return config
+
+
+def _config_objections(config: Any) -> Iterator[str | None]:
+    from vllm import envs
+    from vllm.compilation.breakable_cudagraph import is_breakable_cudagraph_enabled
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cuda():
+        yield "Medusa needs an NVIDIA GPU"
+    yield gate.missing_seam(WORKER_SEAMS)
+    if config.model_config.enforce_eager:
+        yield "with --enforce-eager it captures no graphs"
+    features = {feature for path, feature in _UNSUPPORTED.items() if _setting(config, path)}
+    if config.parallel_config.data_parallel_size > 1:
+        features.add("data parallelism")
+    if is_breakable_cudagraph_enabled(config.compilation_config):
+        features.add("breakable CUDA graphs")
+    if envs.VLLM_USE_NCCL_SYMM_MEM:
+        features.add("NCCL's symmetric memory")
+    if features:
+        yield f"Medusa does not support {' or '.join(sorted(features))}"
+    for path, tested in _TESTED.items():
+        if (value := _setting(config, path)) not in tested:
+            yield gate.untested(f"{path}={value}" if isinstance(value, (str, int)) else path)
+
+
+def _model_objections(config: Any) -> Iterator[str | None]:
+    from vllm.distributed import get_tp_group
+
+    for layer in config.compilation_config.static_forward_context.values():
+        name = layer.get_attn_backend().get_name() if hasattr(layer, "get_attn_backend") else None
+        if name not in _TESTED_ATTENTION:
+            yield gate.untested(f"attention backend {name}" if name else f"layer {type(layer).__name__}")
+    for name, variable in _OTHER_ALL_REDUCES.items():
+        other = getattr(get_tp_group().device_communicator, name, None)
+        if other is not None and not getattr(other, "disabled", False):
+            yield gate.untested(f"{type(other).__name__}, which {variable}=0 turns off,")
+
+
+def _first(objections: Iterator[str | None]) -> str | None:
+    try:
+        return next(filter(None, objections), None)
+    except (AttributeError, ImportError) as error:
+        return f"this version lacks something that Medusa checks ({error})"
+
+
+def objection_to_config(config: Any) -> str | None:
+    return _first(_config_objections(config))
+
+
+def objection_to_model(config: Any) -> str | None:
+    """To what vLLM has chosen by the time the model is loaded."""
+    return _first(_model_objections(config))
