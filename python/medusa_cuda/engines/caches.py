@@ -50,7 +50,7 @@ class Caches:
         self._prefixes = tuple(folder + os.sep for folder in self._folders.values())
         self._used: set[str] = set()  # the folders of files that this process has opened
         self._packed: set[Path] = set()
-        self._began = time.time()
+        self._began = time.time() - 1  # files' times come from a coarser clock
         if api.get_mode() == api.Mode.RECORD:
             sys.addaudithook(self._note)
 

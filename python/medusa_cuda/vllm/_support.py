@@ -57,9 +57,9 @@ _UNSUPPORTED = {
 }
 # The values that have been run. Any other needs MEDUSA_TRY_UNTESTED.
 _TESTED: dict[str, tuple[object, ...]] = {
-    "model_config.architecture": ("LlamaForCausalLM",),
+    "model_config.architecture": ("LlamaForCausalLM", "MistralForCausalLM"),
     "model_config.runner_type": ("generate",),
-    "model_config.model_impl": ("auto", "vllm"),
+    "model_config.model_impl": ("auto", "transformers"),
     "model_config.quantization": (None,),
     "model_config.enable_prompt_embeds": (False,),
     "cache_config.cache_dtype": ("auto",),

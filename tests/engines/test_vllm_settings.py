@@ -1,0 +1,110 @@
+"""What the plugin makes of vLLM's real settings. No engine is started."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+from conftest import LOCAL, MEDUSA
+from test_vllm import BENCH
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bench():
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in (LOCAL | BENCH | {"MEDUSA_EMULATOR_DEVICES": 2}).items():
+            if value is not None:
+                patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture(scope="module")
+def model(make_model):
+    return make_model()
+
+
+def configure(model, **options):
+    from vllm.engine.arg_utils import EngineArgs
+
+    return EngineArgs(model=str(model), **options).create_engine_config()
+
+
+def test_without_the_preload_nothing_heavy_is_imported():
+    code = "import sys, medusa_cuda.vllm as p; p.register(); print({'torch', 'vllm'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_an_untested_version_is_left_alone():
+    code = (
+        "import sys, vllm; vllm.__version__ = '0.99.0'; import medusa_cuda.vllm as p; p.register();"
+        "print('medusa_cuda.vllm._worker' in sys.modules)"
+    )
+    command = [MEDUSA, "run", "none", "--", sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == "False\n"
+    assert [line for line in done.stderr.splitlines() if "medusa:" in line] == [
+        "medusa: vLLM starts normally: version 0.99.0 (unlike 0.35.0) has not been tested with Medusa. "
+        "Set MEDUSA_TRY_UNTESTED=1 to try it anyway."
+    ]
+
+
+def test_config_has_no_places_or_names(model, tmp_path, monkeypatch):
+    from medusa_cuda.vllm import _config
+
+    here = _config.of(configure(model, tensor_parallel_size=2))
+    assert [text for text in here.values() if str(model) in text or os.environ["HOME"] in text] == []
+    for name in ("VLLM_PORT", "VLLM_API_KEY", "VLLM_SERVICE_PORT_HTTP", "VLLM_ENGINE_READY_TIMEOUT_S"):
+        monkeypatch.setenv(name, "1234")
+    elsewhere = shutil.copytree(model, tmp_path / "elsewhere")
+    options = {"served_model_name": "other", "master_port": 1234, "download_dir": str(tmp_path)}
+    assert _config.of(configure(elsewhere, tensor_parallel_size=2, **options)) == here
+
+
+def test_config_has_settings_and_variables(model, make_model, monkeypatch):
+    from medusa_cuda.vllm import _config
+
+    usual = _config.of(configure(model))
+
+    def changes(folder, **options):
+        return {name for name, _ in _config.of(configure(folder, **options)).items() - usual.items()}
+
+    assert "scheduler_config.max_num_seqs" in changes(model, max_num_seqs=3)
+    assert "model_config.dtype" in changes(model, dtype="bfloat16")
+    assert "model_config.hf_config.rms_norm_eps" in changes(make_model(rms_norm_eps=1e-3))
+    monkeypatch.setenv("VLLM_CUSTOM_ALLREDUCE_ALGO", "2stage")
+    assert changes(model) == {"VLLM_CUSTOM_ALLREDUCE_ALGO"}
+
+
+@pytest.mark.parametrize(
+    ("options", "reason", "can_be_tried"),
+    [
+        ({"enable_lora": True}, "LoRA", False),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative", False),
+        ({"enable_sleep_mode": True}, "sleep mode", False),
+        ({"data_parallel_size": 2}, "data parallelism", False),
+        ({"cpu_offload_gb": 1}, "offloading weights", False),
+        ({"compilation_config": {"use_breakable_cudagraph": True}}, "breakable", False),
+        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2", True),
+        ({"kv_cache_dtype": "fp8"}, "cache_dtype=fp8", True),
+        ({"load_format": "dummy"}, "load_format=dummy", True),
+    ],
+)
+def test_features_off_the_list_are_declined(model, monkeypatch, options, reason, can_be_tried):
+    from medusa_cuda.vllm import _support
+
+    config = configure(model, **options)
+    assert reason in _support.objection_to_config(config)
+    monkeypatch.setenv("MEDUSA_TRY_UNTESTED", "1")
+    assert (_support.objection_to_config(config) is None) == can_be_tried
+
+
+def test_a_missing_seam_is_declined(model, monkeypatch):
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    from medusa_cuda.vllm import _support
+
+    config = configure(model)
+    assert _support.objection_to_config(config) is None
+    monkeypatch.delattr(CudaGraphManager, "capture")
+    assert "CudaGraphManager.capture" in _support.objection_to_config(config)
