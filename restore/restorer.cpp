@@ -47,9 +47,13 @@ std::optional<std::string> restorer::preview_value(std::uint32_t number, const s
   try {
     if (!process_.devices.current() && !process_.devices.has_context(0)) return std::nullopt;
     const rank_record& rank = source_.require();
-    if (number >= rank.stages.size() || !is_saved(rank.stages[number])) return std::nullopt;
-    for (const value_record& value : source_.decoded().values_of(number)) {
-      if (value.key == key) return get_blob(source_.file(), value.bytes);
+    if (number >= rank.stages.size()) return std::nullopt;
+    // The last stage can hold what the whole start made, such as compile caches.
+    for (const std::uint32_t stage : {number, static_cast<std::uint32_t>(rank.stages.size() - 1)}) {
+      if (!is_saved(rank.stages[stage])) continue;
+      for (const value_record& value : source_.decoded().values_of(stage)) {
+        if (value.key == key) return get_blob(source_.file(), value.bytes);
+      }
     }
   } catch (const std::exception& failure) {
     // The stage may not meet the same failure, and must not restore unchecked.

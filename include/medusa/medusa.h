@@ -122,8 +122,8 @@ MEDUSA_API medusa_status medusa_always_run(const char* reason);
 /* A value that a later start can read before the stage begins, to decide whether it may restore. Unlike
  * other values it is not searched for pointers, and a stage that runs again need not put it again. */
 MEDUSA_API medusa_status medusa_put_condition(const char* key, const void* data, size_t bytes);
-/* Outside stages, with a context current: a condition or value of the next stage, as it was put. It is
- * valid until the next such call. */
+/* Outside stages, with a context current: a condition or value of the next stage or of the capture's last,
+ * as it was put. It is valid until the next such call. */
 MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data, size_t* bytes);
 /* Outside stages: the next stage is a miss, if it would have restored. `reason` says what differs. */
 MEDUSA_API medusa_status medusa_fail_condition(const char* reason);

@@ -60,6 +60,22 @@ TEST(conditions, a_block_that_moved_inside_an_allocation_is_a_miss) {
   starts.expect_miss("config_changed", "large", "moved, other config");
 }
 
+TEST(conditions, those_of_the_last_stage_can_be_read_before_the_first) {
+  scenario starts([](program& engine) {
+    engine.start();
+    for (const char* key : {"first", "second", "last"}) {
+      const void* data = nullptr;
+      std::size_t size = 0;
+      if (medusa_get_condition(key, &data, &size) == MEDUSA_OK)
+        std::fprintf(stderr, "found %.*s;", static_cast<int>(size), static_cast<const char*>(data));
+    }
+    for (const char* name : {"first", "second", "last"})
+      engine.stage(name, [&] { MUST(medusa_put_condition(name, name, std::strlen(name))); });
+  });
+  starts.expect_captured();
+  EXPECT_THAT(starts.expect_stages("restored,restored,restored").err, HasSubstr("found first;found last;"));
+}
+
 TEST(conditions, a_stage_that_always_runs_needs_no_condition_and_fails_none) {
   scenario starts([](program& engine) {
     engine.start();
