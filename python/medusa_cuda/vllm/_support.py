@@ -59,7 +59,7 @@ _UNSUPPORTED = {
 _TESTED: dict[str, tuple[object, ...]] = {
     "model_config.architecture": ("LlamaForCausalLM", "MistralForCausalLM"),
     "model_config.runner_type": ("generate",),
-    "model_config.model_impl": ("auto", "transformers"),
+    "model_config.model_impl": ("auto",),
     "model_config.quantization": (None,),
     "model_config.enable_prompt_embeds": (False,),
     "cache_config.cache_dtype": ("auto",),
