@@ -71,6 +71,7 @@ machine_settings read_settings() {
   read("COMPUTE_CAPABILITY", result.architecture, "a version such as 8.6", architecture);
   read("DRIVER_VERSION", result.driver_version, "a CUDA version such as 12080", between(11030, 99990));
   read("NO_VMM", no_virtual_memory, "0 or 1", between(0, 1));
+  read("NVLINK", result.nvlink, "0 or 1", between(0, 1));
   read("FAIL_CALL", result.fail_call, "the number of a call", between(0, INT64_MAX));
   read("DEBUG", result.debug, "0 or 1", between(0, 1));
   result.virtual_memory = !no_virtual_memory;

@@ -15,6 +15,7 @@ struct machine_settings {
   int architecture = 90;  // compute capability times ten
   int driver_version = 13000;
   bool virtual_memory = true;
+  bool nvlink = false;  // what NVML says of each pair of devices
   std::uint64_t fail_call = 0;
   int call_log = -1;
   bool debug = false;

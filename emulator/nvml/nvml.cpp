@@ -1,5 +1,5 @@
 // What PyTorch and the engines ask NVML. The devices are the driver's, whatever CUDA_VISIBLE_DEVICES hides.
-// They reach each other over PCI, and have no NVLink, fabric, MIG or NUMA node.
+// They have no fabric, MIG or NUMA node. NVLink, if it is set, shows in the peer status alone.
 
 #include <dlfcn.h>
 #include <medusa/emulator.h>
@@ -230,7 +230,8 @@ status nvmlDeviceGetComputeRunningProcesses_v3(device_handle handle, unsigned* c
 
 status nvmlDeviceGetP2PStatus(device_handle from, device_handle to, peer_capability asked,
                               peer_status* result) {
-  const peer_status found = asked == peer_capability::nvlink ? peer_status::not_supported : peer_status::ok;
+  const bool is_supported = asked != peer_capability::nvlink || settings().nvlink;
+  const peer_status found = is_supported ? peer_status::ok : peer_status::not_supported;
   return on_device(from, [&](int) { return on_device(to, [&](int) { return answer(result, found); }); });
 }
 

@@ -145,5 +145,28 @@ TEST(Nvml, DescribesHiddenDevicesTooAndDoesNotStartTheDriver) {
   EXPECT_GE(memory.used, 8 * mebibyte);
 }
 
+void expect_nvlink(nvml::peer_status expected) {
+  nvml::device_handle first = nullptr, second = nullptr;
+  ASSERT_EQ(ask_nvml("nvmlInit_v2"), nvml::status::success);
+  ASSERT_EQ(ask_nvml("nvmlDeviceGetHandleByIndex_v2", 0U, &first), nvml::status::success);
+  ASSERT_EQ(ask_nvml("nvmlDeviceGetHandleByIndex_v2", 1U, &second), nvml::status::success);
+  auto found = expected == nvml::peer_status::ok ? nvml::peer_status::not_supported : nvml::peer_status::ok;
+  ASSERT_EQ(ask_nvml("nvmlDeviceGetP2PStatus", first, second, nvml::peer_capability::nvlink, &found),
+            nvml::status::success);
+  EXPECT_EQ(found, expected);
+}
+
+TEST(Nvml, ReportsNoNvlinkByDefault) {
+  ONLY_ON_THE_EMULATOR();
+  IN_OWN_PROCESS({"MEDUSA_EMULATOR_DEVICES", "2"});
+  expect_nvlink(nvml::peer_status::not_supported);
+}
+
+TEST(Nvml, ReportsNvlinkWhenItIsSet) {
+  ONLY_ON_THE_EMULATOR();
+  IN_OWN_PROCESS({"MEDUSA_EMULATOR_DEVICES", "2"}, {"MEDUSA_EMULATOR_NVLINK", "1"});
+  expect_nvlink(nvml::peer_status::ok);
+}
+
 }  // namespace
 }  // namespace medusa::testing
