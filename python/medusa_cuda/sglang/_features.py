@@ -1,0 +1,134 @@
+"""Which starts the adapter takes part in. It decides by allow-lists, since a feature may keep state that a
+skipped forward pass would have made. The tables hold shell patterns."""
+
+import fnmatch
+import os
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from medusa_cuda.engines import gate, identity
+from medusa_cuda.sglang import _seams
+
+# These shape no stage, so they are not config either.
+IRRELEVANT_SETTINGS = (
+    *("host", "port", "*_port", "dist_init_addr", "*_timeout", "fastapi_root_path", "*http2*", "*ssl_*"),
+    *("model_path", "revision", "download_dir", "file_storage_path", "crash_dump_folder", "model_checksum"),
+    *("base_gpu_id", "gpu_id_step", "numa_node", "random_seed", "sleep_on_idle", "gc_*", "weight_loader_*"),
+    *("*api_key", "served_model_name", "weight_version", "*_template*", "*_parser", "constrained_json_*"),
+    *("*tokenizer_*", "*sampling_params", "sampling_defaults", "stream_*", "allow_auto_truncate"),
+    *("skip_server_warmup", "warmups", "enable_cache_report", "max_queued_requests", "schedule_policy"),
+    *("log_*", "decode_log_interval", "uvicorn_*", "enable_metrics*", "extra_metric_labels", "*bucket*"),
+    *("enable_trace", "trace_modules", "otlp_*"),
+)
+IRRELEVANT_VARIABLES = (
+    *("*_IP", "*_HOST", "*_PORT", "*_PORT_*", "*_TIMEOUT", "*_API_KEY", "SGLANG_RUN_ID"),
+    *("*_CACHE_DIR", "*_PROFILER_DIR", "*_COREDUMP_DIR", "SGLANG_LOG_*"),
+    *("SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "SGLANG_PLUGINS", "SGLANG_DISABLED_MODEL_ARCHS"),
+    *("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"),
+)
+
+# These change sizes, or choose among the paths that the adapter knows.
+_KNOWN_SETTINGS = (
+    *("device", "dtype", "context_length", "json_model_override_args", "trust_remote_code", "page_size"),
+    *("mem_fraction_static", "max_total_tokens", "max_running_requests", "max_prefill_tokens"),
+    *("chunked_prefill_size", "schedule_conservativeness", "disable_overlap_schedule", "disable_radix_cache"),
+    *("*attention_backend", "triton_attention_*", "sampling_backend", "grammar_backend"),
+    *("cuda_graph_config", "cuda_graph_backend_*", "cuda_graph_*bs_*", "disable_*cuda_graph*"),
+    *("tp_size", "disable_custom_all_reduce", "enable_p2p_check", "enable_cudagraph_gc"),
+)
+_KNOWN_VARIABLES = ("SGLANG_FORCE_FUSED_OP_BACKEND", "SGLANG_*CUSTOM_ALL_REDUCE_V2*")
+_GIVEN_VARIABLES = "MEDUSA_SGLANG_GIVEN_VARIABLES"  # for the processes that the launcher starts
+_TESTED_MODELS = ("LlamaForCausalLM",)
+_TESTED_ATTENTION = ("triton",)
+
+# These cannot work, so they are not tried on request either.
+_UNSUPPORTED = {
+    "dp_size": "its replicas would all record the same ranks",
+    "attn_dp_size": "its ranks do not finish requests together",
+    "pp_size": "its ranks do not finish requests together",
+    "nnodes": "the hosts could decide differently",
+    "disaggregation_mode": "its warm-up takes another path",
+    "speculative_algorithm": "it has several models and runners",
+    "elastic_ep_backend": "its ranks change",
+    "enable_memory_saver": "it places device memory itself",
+    "enable_symm_mem": "it registers the graphs' memory with NCCL",
+    "cuda_graph_persistence": "it saves graphs itself",
+    "enable_profile_cuda_graph": "a restore has no capture to profile",
+    "startup_weight_load_mode": "it captures before the weights are loaded",
+}
+_UNSUPPORTED_VARIABLES = {"SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "it sizes the KV cache after the graphs"}
+_KNOWN_COMMUNICATORS = ("PyNcclCommunicator", "CustomAllReduceV2")
+
+
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def note_variables() -> None:
+    """In each process, as the plugin loads. The launcher goes on to set more of them, for this GPU."""
+    os.environ.setdefault(_GIVEN_VARIABLES, " ".join(identity.variables(["SGLANG_*"])))
+
+
+def _given_settings(arguments: Any) -> Iterator[str]:
+    """The record keeps what the user gave. What SGLang derives from that is stored apart."""
+    kind = type(arguments)
+    defaults = kind(model_path=arguments.model_path)
+    for field in _seams.find(_seams.FIELDS)(kind):
+        if not field.name.startswith("_") and getattr(arguments, field.name) != getattr(defaults, field.name):
+            yield field.name
+
+
+def _flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def communicators() -> list[Any]:
+    """Those in use, of all of this rank's groups."""
+    groups = filter(None, (reference() for reference in _seams.find(_seams.GROUPS).values()))
+    members = (one for group in groups for name, one in vars(group).items() if name.endswith("_comm"))
+    # PyNccl is enabled only while graphs are captured.
+    return [
+        one
+        for one in members
+        if one is not None and (not getattr(one, "disabled", False) or getattr(one, "available", False))
+    ]
+
+
+def why_not_settings(arguments: Any) -> str | None:
+    """Before the model loads. All ranks have the same settings and variables, and so the same answer."""
+    given = list(_given_settings(arguments))
+    declared = _seams.find(_seams.VARIABLES)
+    variables = [name for name in os.environ[_GIVEN_VARIABLES].split() if hasattr(declared, name)]
+    for name in given:
+        if name in _UNSUPPORTED:
+            return f"{_flag(name)} is not supported, since {_UNSUPPORTED[name]}"
+    for name in variables:
+        if name in _UNSUPPORTED_VARIABLES and getattr(declared, name).get():
+            return f"{name} is not supported, since {_UNSUPPORTED_VARIABLES[name]}"
+    for one in communicators():
+        if type(one).__name__ == "CustomAllreduce":
+            return (
+                "its first custom all-reduce, which it uses on GPUs without NVLink, is not supported. "
+                "--disable-custom-all-reduce selects NCCL"
+            )
+        if type(one).__name__ not in _KNOWN_COMMUNICATORS:
+            return f"its communicator {type(one).__name__} is not supported"
+    unknown = [_flag(name) for name in given if not _matches(name, IRRELEVANT_SETTINGS + _KNOWN_SETTINGS)]
+    unknown += (name for name in variables if not _matches(name, IRRELEVANT_VARIABLES + _KNOWN_VARIABLES))
+    return gate.untested(" with ".join(unknown)) if unknown else None
+
+
+def why_not_model(runner: Any) -> str | None:
+    """Once it has loaded, and SGLang has chosen what the user left open."""
+    if (model := type(runner.model).__name__) not in _TESTED_MODELS:
+        return gate.untested(f"model {model}")
+    if runner.model_config.quantization is not None:
+        return gate.untested(f"quantization {runner.model_config.quantization}")
+    resolved = runner.server_args.resolved_dict()
+    for phase in ("prefill", "decode"):
+        backend = resolved[f"{phase}_attention_backend"] or resolved["attention_backend"]
+        if backend not in _TESTED_ATTENTION:
+            return gate.untested(f"attention backend {backend}")
+    if resolved["cuda_graph_config"]["prefill"]["backend"] == "full":
+        return gate.untested("--cuda-graph-backend-prefill full")
+    return None

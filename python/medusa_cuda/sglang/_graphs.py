@@ -1,0 +1,76 @@
+"""One stage for each shape that SGLang captures as a full graph.
+
+Its own loop still prepares the batch and the attention metadata. Only `capture_one` is skipped: two forward
+passes to warm up, and one to capture.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import medusa_cuda.torch as medusa
+from medusa_cuda import api
+from medusa_cuda.sglang import _features, _host_state, _seams
+
+_EVENT = "in_graph_metadata_prep_done"
+
+
+def _all_reduces() -> list[Any]:
+    """Under capture, each call that reads its peers' inputs takes the next row of a table of pointers, and
+    notes its input. After the last graph, SGLang exchanges those inputs and fills the rows."""
+    return [one for one in _features.communicators() if type(one).__name__ == "CustomAllReduceV2"]
+
+
+def _name(runner: Any, shape_key: Any) -> str:
+    phase = type(runner).__name__.removesuffix("CudaGraphRunner").lower()
+    return "/".join([phase, *(str(part) for part in vars(shape_key).values() if part is not None)])
+
+
+def prepare(backend: Any) -> None:
+    """Once the backend's first shape has made what the others share."""
+    runner = backend._cuda_graph_runner
+    model_runner = runner.model_runner
+    cache = model_runner.token_to_kv_pool
+    medusa.track(kv_cache=cache, requests=model_runner.req_to_token_pool)
+    # Dummy batches write the cache's padding slot. Outputs and partial results are written before each use.
+    medusa.scratch(
+        [getattr(cache, name, None) for name in ("k_buffer", "v_buffer")],
+        [one for name, one in vars(model_runner.attn_backend).items() if name.startswith("cuda_graph_attn_")],
+        backend._outputs,
+        backend._output_buffer,
+    )
+    # Their counters advance with each call, and a restore skips the same calls on every rank.
+    for one in _all_reduces():
+        workspace = one._lease._workspace
+        medusa.scratch(workspace.control.epoch, workspace.control.semaphores[one.rank])
+    # Graphs record it, and the scheduler waits for it before it overwrites their inputs.
+    if (event := getattr(runner, _EVENT, None)) is not None:
+        api.bind_event(f"{type(runner).__name__}.{_EVENT}", event.cuda_event)
+
+
+def capture_or_restore(backend: Any, shape_key: Any, capture_inputs: Any, capture: Callable[[], None]) -> None:
+    all_reduces = _all_reduces()
+    rows = [one._num_registered_rows + len(one._pending_graph_inputs) for one in all_reduces]
+    medusa.configure({"next rows of the all-reduce's tables": rows})
+    roots = {"backend": backend, "context": _seams.find(_seams.CONTEXT)()}
+
+    def work() -> tuple[Any, Any, list[list[tuple[int, int]]]]:
+        before = _host_state.take(roots) if api.get_mode() == api.Mode.RECORD else None
+        counts = [len(one._pending_graph_inputs) for one in all_reduces]
+        capture()
+        # All that the pass is known to leave is taken out here, and put back as after a restore.
+        del backend._capture_inputs[shape_key]
+        inputs = []
+        for one, count in zip(all_reduces, counts, strict=True):
+            inputs.append(one._pending_graph_inputs[count:])
+            del one._pending_graph_inputs[count:]
+        result = backend._graphs.pop(shape_key), backend._outputs.pop(shape_key), inputs
+        if before is not None and (changed := _host_state.change_between(before, _host_state.take(roots))):
+            api.always_run(f"its forward pass changes {changed}")
+        return result
+
+    graph, output, inputs = medusa.stage(_name(backend._cuda_graph_runner, shape_key), work, pool=backend._pool)
+    backend._graphs[shape_key] = graph
+    backend._outputs[shape_key] = output
+    backend._capture_inputs[shape_key] = capture_inputs
+    for one, noted in zip(all_reduces, inputs, strict=True):
+        one._pending_graph_inputs.extend(noted)

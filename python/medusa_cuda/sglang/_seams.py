@@ -1,0 +1,69 @@
+"""What the adapter uses of SGLang, with the parameters that it relies on, and how it steps in."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+ENGINE = "SGLang"
+TESTED_VERSIONS = ("1.0.1",)
+
+SCHEDULER_MODULE = "sglang.srt.managers.scheduler"
+_BACKEND = "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend"
+_TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
+_CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
+
+LOAD_MODEL = f"{SCHEDULER_MODULE}:Scheduler.init_model_worker"
+BATCH_RESULT = f"{SCHEDULER_MODULE}:Scheduler.process_batch_result"
+KV_BUDGET = f"{_CONFIGURATOR}._profile_available_bytes"
+CAPTURE_SESSION = f"{_BACKEND}.capture_session"
+CAPTURE_ONE = f"{_BACKEND}.capture_one"
+SERVER_UP = "sglang.srt.entrypoints.http_server:_mark_server_up"
+REQUEST = f"{_TOKENIZER}.generate_request"
+OUTPUT = f"{_TOKENIZER}._handle_batch_output"
+CONTEXT = "sglang.srt.runtime_context:get_context"
+GROUPS = "sglang.srt.distributed.parallel_state:_groups"
+WORLD = "sglang.srt.distributed.parallel_state:get_world_group"
+FIELDS = "sglang.srt.arg_groups.arg_utils:record_fields"
+VARIABLES = "sglang.srt.environ:envs"
+
+BEFORE_SCHEDULER: dict[str, tuple[str, ...]] = {LOAD_MODEL: ()}
+# The launcher checks the first seam too, so that it alone says if that is missing.
+IN_LAUNCHER = BEFORE_SCHEDULER | {SERVER_UP: (), REQUEST: (), OUTPUT: ()}
+# Some of these modules read the settings as they are imported, so they wait for the scheduler.
+IN_SCHEDULER: dict[str, tuple[str, ...]] = {
+    BATCH_RESULT: ("batch",),
+    KV_BUDGET: ("pre_model_load_memory",),
+    f"{_CONFIGURATOR}.config_from_budget": ("budget_bytes",),
+    CAPTURE_SESSION: (),
+    CAPTURE_ONE: ("shape_key", "forward_fn", "capture_inputs"),
+    CONTEXT: (),
+    GROUPS: (),
+    WORLD: (),
+    FIELDS: (),
+    VARIABLES: (),
+    "sglang.srt.server_args:ServerArgs.resolved_dict": (),
+}
+
+
+def _owner_of(seam: str) -> tuple[Any, str]:
+    module, _, members = seam.partition(":")
+    *outer, name = members.split(".")
+    return functools.reduce(getattr, outer, importlib.import_module(module)), name
+
+
+def find(seam: str) -> Any:
+    return getattr(*_owner_of(seam))
+
+
+def wrap(seam: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
+    """`wrapper` is given the original, and then its arguments. Returns the function that undoes this."""
+    owner, name = _owner_of(seam)
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*arguments: Any, **named: Any) -> Any:
+        return wrapper(original, *arguments, **named)
+
+    setattr(owner, name, wrapped)
+    return functools.partial(setattr, owner, name, original)

@@ -1,0 +1,10 @@
+# shellcheck shell=bash
+# Sets up SGLang's own wheel over the PyTorch that runs on the emulator. docs/sglang.md describes the bench.
+
+medusa_setup_sglang() {
+  local prefix=$1
+  medusa_setup_torch "$prefix" "$MEDUSA_ROOT/scripts/lib/engines-sglang-requirements.txt" --no-deps
+  echo "$MEDUSA_ROOT/tests/engines/sglang_shims" >"$prefix/lib/python3.13/site-packages/medusa-sglang.pth"
+  # SGLang compiles kernels as it starts.
+  ln -sfn "$(dirname "$(readlink -f "$MEDUSA_NVCC")")/.." "$prefix/toolkit"
+}
