@@ -2,6 +2,7 @@ add_library(
   medusa_capture STATIC
   collective_log.cpp
   contents.cpp
+  graph_recorder.cpp
   kernel_nodes.cpp
   live_graph.cpp
   observations.cpp

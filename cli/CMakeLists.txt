@@ -22,6 +22,7 @@ add_executable(
   run.cpp
   start.cpp
   supervisor.cpp
+  unstaged.cpp
   verify.cpp)
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
 target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evaluation medusa_runtime medusa::cli11

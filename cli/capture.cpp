@@ -6,6 +6,7 @@
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "cli/supervisor.hpp"
+#include "cli/unstaged.hpp"
 #include "serialization/archive.hpp"
 #include "serialization/full_check.hpp"
 #include "serialization/pending_file.hpp"
@@ -147,6 +148,28 @@ void check_records(const std::string& path) {
   });
 }
 
+void capture_graphs(starter& command, const std::string& candidate, const destination& target, bool checks) {
+  stories first = command.take_unstaged();
+  const index_record index = assemble(number_processes(first), candidate);
+  require_usable_graphs(index);
+  check_records(candidate);
+  stories second;
+  if (checks) {
+    log_line("checking: the command starts again, from the new archive");
+    if (!command.check(candidate).empty())
+      fail("only the second start began a stage. The command must start the same way each time");
+    second = command.take_unstaged();
+    check_second_start(second);
+  }
+
+  const file whole = file::open_regular(candidate);
+  const std::string path = target.path_for(index.machine);
+  publish(whole, path);
+  log_line(fmt::format("wrote {} ({}{})", path, size_text(whole.size()),
+                       index.ranks.size() == 1 ? "" : ", " + processes_text(index.ranks.size())));
+  log_graphs(index, checks ? &second : nullptr);
+}
+
 void capture_in(const std::string& folder, const options& chosen) {
   const destination target(chosen.archive);
   starter command(chosen, folder);
@@ -155,8 +178,9 @@ void capture_in(const std::string& folder, const options& chosen) {
           ? "recording; the archive will not be checked by a second start"
           : "recording. The command runs twice: now, and then to check the archive (--no-check skips that)");
   const stories first = command.record();
-  const std::vector<const process_story*> ranks = choose_ranks(first);
   const std::string candidate = folder + "/candidate.medusa";
+  if (first.empty()) return capture_graphs(command, candidate, target, !chosen.no_check);
+  const std::vector<const process_story*> ranks = choose_ranks(first);
   const index_record index = assemble(ranks, candidate);
   std::vector<stage_summary> stages = summarise(index);
   require_a_usable_stage(stages);

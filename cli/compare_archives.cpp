@@ -3,6 +3,7 @@
 #include "cli/compare.hpp"
 #include "cli/output.hpp"
 #include "serialization/graph_store.hpp"
+#include "serialization/unstaged.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
@@ -51,6 +52,11 @@ class archive_comparer {
     const index_record& theirs = live_.index();
     if (ours.machine != theirs.machine)
       differ("the machine", machine_text(ours.machine), machine_text(theirs.machine));
+    const auto kind = [](const index_record& index) {
+      return std::string(unstaged::is_in(index) ? "one with no Medusa calls" : "one with stages");
+    };
+    expect_same("the program", kind(ours), kind(theirs));
+    if (unstaged::is_in(ours)) return compare_processes(ours.ranks, theirs.ranks);
     expect_same("the list of ranks", ranks_text(ours), ranks_text(theirs));
     // A graph's difference tells more than the other config or build that led to it, so graphs come first.
     for_each_stage(&archive_comparer::compare_work);
@@ -65,6 +71,36 @@ class archive_comparer {
       text += fmt::format("{}{} of {}", text.empty() ? "" : ", ", rank.rank, rank.world_size);
     }
     return '[' + text + ']';
+  }
+
+  // A start uses such an archive whatever its arguments are, so of the conditions only the program counts.
+  comparison compare_processes(const std::vector<rank_record>& archived,
+                               const std::vector<rank_record>& live) {
+    expect_same("the number of processes", archived.size(), live.size());
+    for (std::size_t i = 0; i < archived.size(); ++i) {
+      within([&] { return fmt::format("process {}", i); },
+             [&] { compare_instantiated(archived[i].stages, live[i].stages); });
+    }
+    return totals_;
+  }
+
+  void compare_instantiated(std::vector<stage_entry> archived, std::vector<stage_entry> live) {
+    for (auto* entries : {&archived, &live}) std::erase_if(*entries, std::not_fn(unstaged::is_graph));
+    const auto text = [](const stage_entry& entry) {
+      return is_saved(entry) ? "saved" : "not saved (" + entry.always_runs + ")";
+    };
+    std::array<std::vector<file_record>, 2> programs;
+    for (std::size_t i = 0; i < std::min(archived.size(), live.size()); ++i) {
+      if (is_saved(archived[i]) != is_saved(live[i]))
+        differ(fmt::format("graph \"{}\"", i + 1), text(archived[i]), text(live[i]));
+      if (!is_saved(archived[i])) continue;
+      const stage_record ours = get_stage(archived_, archived[i].record);
+      const stage_record theirs = get_stage(live_, live[i].record);
+      compare_work(ours, theirs);
+      programs = {ours.files, theirs.files};
+    }
+    expect_same("the number of graphs", archived.size(), live.size());
+    compare_files(programs[0], programs[1]);
   }
 
   void for_each_stage(void (archive_comparer::*compare_records)(const stage_record&, const stage_record&)) {

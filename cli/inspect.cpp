@@ -7,6 +7,8 @@
 #include <set>
 
 #include "cli/output.hpp"
+#include "cli/unstaged.hpp"
+#include "serialization/unstaged.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
@@ -81,7 +83,8 @@ void print_text(const std::string& path, const options& chosen) {
   opened.check_whole();
   const std::vector<const rank_record*> ranks = chosen_ranks(opened, chosen);
   print_header(opened);
-  for (const rank_record* rank : ranks) print_rank(opened, *rank);
+  const auto print_one = unstaged::is_in(opened.index()) ? print_process : print_rank;
+  for (const rank_record* rank : ranks) print_one(opened, *rank);
 }
 
 }  // namespace

@@ -101,9 +101,10 @@ void print_dot(const options& chosen) {
       const stage_record stage = get_stage(opened, entry.record);
       const auto found = std::ranges::find(stage.graphs, *chosen.dot, &graph_entry::key);
       if (found == stage.graphs.end()) continue;
-      std::string out =
-          fmt::format("digraph medusa {{\n  {};\n  compound=true;\n  node [shape=box];\n",
-                      label({found->key, fmt::format("rank {}, stage {}", rank->rank, entry.name)}));
+      std::string out = fmt::format(
+          "digraph medusa {{\n  {};\n  compound=true;\n  node [shape=box];\n",
+          label({found->key, entry.name.empty() ? fmt::format("process {}", rank->rank)
+                                                : fmt::format("rank {}, stage {}", rank->rank, entry.name)}));
       add_graph(out, graph_reader(opened).get(*found, stage), stage, "n");
       return print(out + "}\n");
     }

@@ -5,6 +5,7 @@
 
 #include "cli/inspect.hpp"
 #include "cli/output.hpp"
+#include "serialization/unstaged.hpp"
 
 namespace medusa::cli {
 namespace {
@@ -87,6 +88,7 @@ json archive_json(const std::string& path, const options& chosen) {
           {"gpu", index.machine.gpu},
           {"driver", index.machine.driver},
           {"emulated", is_emulated(index.machine)},
+          {"has_stages", !unstaged::is_in(index)},
           {"range_base", hex(index.addresses.address)},
           {"range_bytes", index.addresses.size},
           {"bytes",

@@ -11,6 +11,7 @@
 #include "cli/process_tree.hpp"
 #include "cli/ready_url.hpp"
 #include "cli/supervisor.hpp"
+#include "serialization/unstaged.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -59,6 +60,10 @@ struct listener {
 
 }  // namespace
 
+// A journal's name begins with it.
+process_story::process_story(const std::string& path)
+    : journal(path), process_id(std::strtol(&path[path.rfind('/') + 1], nullptr, 10)) {}
+
 class starter::start {
  public:
   // `activity` is "recording" or "checking".
@@ -85,6 +90,7 @@ class starter::start {
         log_line(fmt::format("{} for {:.0f} s: {}", activity_, clock.seconds(), state_text()));
       stop_if_asked(std::chrono::milliseconds(25));
     }
+    if (stories_.empty()) read_unstaged();
     if (tree.stop()) fail("interrupted");
     return std::move(stories_);
   }
@@ -120,6 +126,19 @@ class starter::start {
     } while (open_new_journals());
   }
 
+  [[nodiscard]] std::vector<std::string> unstaged_journals() const {
+    const std::string folder = folder_ + unstaged::journal_folder;
+    return access(folder.c_str(), F_OK) == 0 ? journals_in(folder) : std::vector<std::string>();
+  }
+
+  void read_unstaged() {
+    for (const std::string& path : unstaged_journals()) {
+      process_story& story = owner_.unstaged_.emplace_back(path);
+      for (journal_entry& entry : story.journal.read_new_entries())
+        std::visit(listener{story, owner_}, entry);
+    }
+  }
+
   bool open_new_journals() {
     const std::size_t before = stories_.size();
     for (const std::string& path : journals_in(folder_)) {
@@ -134,6 +153,11 @@ class starter::start {
       stages = std::max(stages, story.stages.size() + story.checked.size());
     const std::string done = stories_.empty() ? "no stage has begun" : count_text(stages, "stage") + " done";
     if (probe_) return fmt::format("{}; waiting for {} ({})", done, chosen_.ready_url, probe_->last_answer());
+    if (stories_.empty() && access((folder_ + unstaged::journal_folder).c_str(), F_OK) == 0) {
+      return done +
+             ", but graphs have been instantiated; waiting for the command to exit. A server with no Medusa "
+             "calls needs --ready-url";
+    }
     if (stories_.size() <= 1) return done + "; waiting for medusa_ready, or for the command to exit";
     return fmt::format("{}; {} of {} processes have called medusa_ready", done,
                        std::ranges::count_if(stories_, &process_story::ready), stories_.size());

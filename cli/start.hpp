@@ -14,9 +14,10 @@ namespace medusa::cli {
 // A process's journal, up to the moment that it became ready. What it does after that races with being
 // stopped.
 struct process_story {
-  explicit process_story(const std::string& path) : journal(path) {}
+  explicit process_story(const std::string& path);
 
   journal_reader journal;
+  long process_id = 0;
   std::optional<process_began> began;
   std::vector<stage_entry> stages;
   std::vector<placement> placements;
@@ -36,6 +37,9 @@ class starter {
   // Both throw if the command fails, and leave none of its processes running.
   [[nodiscard]] stories record();
   [[nodiscard]] stories check(const std::string& archive);
+  // Of the last start's processes that instantiated graphs and made no Medusa call. Their journals are read
+  // only if no process began a stage.
+  [[nodiscard]] stories take_unstaged() { return std::move(unstaged_); }
 
   // Says nothing if it has said this before.
   void warn(const std::string& message);
@@ -47,6 +51,7 @@ class starter {
   std::string folder_;
   off_t input_position_;
   std::set<std::string> warned_;
+  stories unstaged_;
 };
 
 }  // namespace medusa::cli

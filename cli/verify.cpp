@@ -7,7 +7,9 @@
 #include "cli/installation.hpp"
 #include "cli/output.hpp"
 #include "cli/supervisor.hpp"
+#include "cli/unstaged.hpp"
 #include "serialization/full_check.hpp"
+#include "serialization/unstaged.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -32,8 +34,11 @@ void check_integrity(const archive& opened) {
   } catch (const damaged_archive& problem) {
     fail("{} is damaged: {}", opened.path(), problem.what());
   }
-  print_line(fmt::format("{} is whole: {}, {}, {}", opened.path(),
-                         count_text(opened.index().ranks.size(), "rank"), count_text(stages, "stage"),
+  const std::size_t ranks = opened.index().ranks.size();
+  print_line(fmt::format("{} is whole: {}, {}", opened.path(),
+                         unstaged::is_in(opened.index())
+                             ? processes_text(ranks) + " with no Medusa calls"
+                             : count_text(ranks, "rank") + ", " + count_text(stages, "stage"),
                          count_text(graphs, "graph")));
 }
 
@@ -76,7 +81,9 @@ void compare_with_command(const std::list<archive>& all, const options& chosen, 
   starter command(chosen, folder);
   log_line("recording: the command runs its stages, to compare them with the archive's");
   const std::string path = folder + "/live.medusa";
-  assemble(choose_ranks(command.record()), path);
+  const stories staged = command.record();
+  stories others = command.take_unstaged();
+  assemble(staged.empty() ? number_processes(others) : choose_ranks(staged), path);
   const archive live(path);
   const archive& archived = archive_for(live.index().machine, all, chosen.archive);
   progress clock;

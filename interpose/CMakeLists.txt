@@ -4,6 +4,7 @@ add_library(
   api.cpp
   context_hooks.cpp
   dlsym.cpp
+  graph_hooks.cpp
   hook_table.cpp
   mode.cpp
   module_hooks.cpp

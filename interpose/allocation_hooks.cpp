@@ -1,18 +1,9 @@
 #include "interpose/allocation_hooks.hpp"
 
-#include "interpose/session.hpp"
+#include "interpose/hook_state.hpp"
 
 namespace medusa {
 namespace {
-
-// The id of the stream's capture, if it has one.
-std::optional<std::uint64_t> capture_of(CUstream stream) {
-  if (stream == CU_STREAM_LEGACY) return std::nullopt;
-  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-  cuuint64_t id = 0;
-  MEDUSA_CUDA(cuStreamGetCaptureInfo, stream, &status, &id, nullptr, nullptr, nullptr, nullptr);
-  return status == CU_STREAM_CAPTURE_STATUS_ACTIVE ? std::optional(id) : std::nullopt;
-}
 
 // Nothing if the address is not Medusa's.
 std::optional<CUresult> try_free(std::uint64_t address, memory_kind kind) {
@@ -41,9 +32,9 @@ bool try_allocate_for_graph(const call_site& site, CUdeviceptr* address, std::si
   stage_recorder* stage = session::using_cuda().recording_stage();
   if (stage == nullptr || address == nullptr) return false;
   CUstream stream = site.stream(given);
-  const std::optional<std::uint64_t> capture = capture_of(stream);
-  if (!capture) return false;
-  std::uint64_t taken = stage->reuse(*capture, stream, size);
+  const std::optional<stream_capture> capture = capture_of(stream);
+  if (!capture || !capture->is_active) return false;
+  std::uint64_t taken = stage->reuse(capture->id, stream, size);
   if (taken == 0) {
     CUcontext context = nullptr;
     MEDUSA_CUDA(cuStreamGetCtx, stream, &context);
@@ -65,7 +56,9 @@ std::uint64_t try_allocate(const call_site& site, allocation_request request) {
     if (recorder* recording = medusa.recording()) recording->note_progress();
     request.scope = session::scope();
     request.device = *device;
-    return medusa.process.memory.allocate(request);
+    const std::uint64_t address = medusa.process.memory.allocate(request);
+    if (graph_preparer* preparer = medusa.preparer()) preparer->note_progress();
+    return address;
   } catch (const error&) {
     return 0;  // a stage that depends on it will say so
   }
@@ -83,7 +76,7 @@ void note_release(const allocation& released) {
 
 CUresult on_allocate(const original<PFN_cuMemAlloc_v3020>& real, CUdeviceptr* address, std::size_t size) {
   const std::uint64_t taken = address == nullptr ? 0 : try_allocate(real, {.size = size});
-  if (taken == 0) return real.call(address, size);
+  if (taken == 0) return with_room([&] { return real.call(address, size); });
   *address = taken;
   return CUDA_SUCCESS;
 }
@@ -97,7 +90,7 @@ CUresult on_allocate_pitched(const original<PFN_cuMemAllocPitch_v3020>& real, CU
                         (element_size == 4 || element_size == 8 || element_size == 16) &&
                         !__builtin_mul_overflow(row, height, &size);
   const std::uint64_t taken = is_valid ? try_allocate(real, {.size = size}) : 0;
-  if (taken == 0) return real.call(address, pitch, width, height, element_size);
+  if (taken == 0) return with_room([&] { return real.call(address, pitch, width, height, element_size); });
   *address = taken;
   *pitch = row;
   return CUDA_SUCCESS;
@@ -123,39 +116,48 @@ CUresult on_free_host(const original<PFN_cuMemFreeHost_v2000>& real, void* point
   return status ? *status : real.call(pointer);
 }
 
-// In a normal start the graphs would have their memory by now, so the program must not plan on it.
+// In a normal start a stage's graphs would have their memory by now, so the program must not plan on it.
+// Graphs that were prepared for a program with no stages would not, so it may.
 CUresult on_memory_info(const original<PFN_cuMemGetInfo_v3020>& real, std::size_t* free, std::size_t* total) {
   session& medusa = session::using_cuda();
   const std::uint64_t promised =
       medusa.library() != nullptr ? medusa.library()->unbuilt_bytes(current_context()) : 0;
+  const graph_preparer* preparer = medusa.preparer();
+  const std::uint64_t early = preparer != nullptr ? preparer->held_bytes(current_context()) : 0;
   const CUresult status = real.call(free, total);
-  if (status == CUDA_SUCCESS && free != nullptr) *free -= std::min(*free, promised);
   if (stage_recorder* stage = medusa.recording_stage()) stage->note_free_memory_query();
+  if (status != CUDA_SUCCESS || free == nullptr) return status;
+  *free = *free - std::min(*free, promised) + early;
+  if (total != nullptr) *free = std::min(*free, *total);
+  if (graph_recorder* recording = medusa.recording_graphs()) recording->note_free_memory(*free);
+  if (unstaged_start* start = medusa.unstaged()) start->note_free_memory_query();
   return status;
 }
 
 CUresult on_allocate_async(const original<PFN_cuMemAllocAsync_v11020>& real, CUdeviceptr* address,
                            std::size_t size, CUstream stream) {
-  return try_allocate_for_graph(real, address, size, stream) ? CUDA_SUCCESS
-                                                             : real.call(address, size, stream);
+  return try_allocate_for_graph(real, address, size, stream)
+             ? CUDA_SUCCESS
+             : with_room([&] { return real.call(address, size, stream); });
 }
 
 CUresult on_allocate_async(const original<PFN_cuMemAllocFromPoolAsync_v11020>& real, CUdeviceptr* address,
                            std::size_t size, CUmemoryPool pool, CUstream stream) {
-  return try_allocate_for_graph(real, address, size, stream) ? CUDA_SUCCESS
-                                                             : real.call(address, size, pool, stream);
+  return try_allocate_for_graph(real, address, size, stream)
+             ? CUDA_SUCCESS
+             : with_room([&] { return real.call(address, size, pool, stream); });
 }
 
 CUresult on_free_async(const original<PFN_cuMemFreeAsync_v11020>& real, CUdeviceptr address, CUstream given) {
   session& medusa = session::using_cuda();
   if (!medusa.process.memory.addresses().holds(address)) return real.call(address, given);
   CUstream stream = real.stream(given);
-  const std::optional<std::uint64_t> capture = capture_of(stream);
-  if (!capture) return try_free(address, memory_kind::device).value();
+  const std::optional<stream_capture> capture = capture_of(stream);
+  if (!capture || !capture->is_active) return try_free(address, memory_kind::device).value();
 
   const std::optional<allocation> found = medusa.process.memory.find(address);
   if (!found || found->record.address != address || !found->is_graph_owned()) return CUDA_ERROR_INVALID_VALUE;
-  if (stage_recorder* stage = medusa.recording_stage()) stage->keep_for_reuse(*capture, stream, *found);
+  if (stage_recorder* stage = medusa.recording_stage()) stage->keep_for_reuse(capture->id, stream, *found);
   return CUDA_SUCCESS;
 }
 

@@ -19,6 +19,8 @@ CUresult end_context(CUcontext context, const driver_call& call, const std::func
   };
   if (graph_library* library = session::get().library()) {
     library->while_idle(end);
+  } else if (graph_preparer* preparer = session::get().preparer()) {
+    preparer->ending_context(context, [&] { return end().has_value(); });
   } else {
     end();
   }
@@ -102,11 +104,6 @@ CUresult on_create_event(const original<PFN_cuEventCreate_v2000>& real, CUevent*
 CUresult on_destroy_event(const original<PFN_cuEventDestroy_v4000>& real, CUevent event) {
   if (graph_library* library = session::using_cuda().library()) library->withdraw_users_of(event);
   return real.call(event);
-}
-
-CUresult on_destroy_graph(const original<PFN_cuGraphDestroy_v10000>& real, CUgraph graph) {
-  if (stage_recorder* stage = session::using_cuda().recording_stage()) stage->collectives().forget(graph);
-  return real.call(graph);
 }
 
 }  // namespace medusa

@@ -1,4 +1,4 @@
-// The lives of contexts, stream captures, events and graphs.
+// The lives of contexts, stream captures and events.
 #pragma once
 
 #include "interpose/original.hpp"
@@ -12,7 +12,6 @@ CUresult on_destroy_stream(const original<PFN_cuStreamDestroy_v4000>& real, CUst
 CUresult on_end_capture(const original<PFN_cuStreamEndCapture_v10000>& real, CUstream stream, CUgraph* graph);
 CUresult on_create_event(const original<PFN_cuEventCreate_v2000>& real, CUevent* event, unsigned flags);
 CUresult on_destroy_event(const original<PFN_cuEventDestroy_v4000>& real, CUevent event);
-CUresult on_destroy_graph(const original<PFN_cuGraphDestroy_v10000>& real, CUgraph graph);
 
 CUresult begin_capture(CUstream stream, const driver_call& begin);
 

@@ -5,6 +5,7 @@
 
 #include "interpose/allocation_hooks.hpp"
 #include "interpose/context_hooks.hpp"
+#include "interpose/graph_hooks.hpp"
 #include "interpose/mode.hpp"
 #include "interpose/module_hooks.hpp"
 #include "interpose/nccl_hooks.hpp"

@@ -39,13 +39,17 @@ void read_library_options(load_request& request, unsigned count, const CUlibrary
 
 // An image that Medusa cannot read is the driver's to judge. A stage that needs it will say so.
 template <typename Handle>
-CUresult load(const call_site& site, Handle* handle, load_request request, const driver_call& call) {
+CUresult load_once(const call_site& site, Handle* handle, load_request& request, const driver_call& call) {
   session& medusa = session::using_cuda();
   if (handle == nullptr || (request.image == nullptr && request.file.empty())) return call();
   request.caller = site.caller;
   request.scope = session::scope();
+  graph_preparer* const preparer = medusa.preparer();
+  std::shared_lock<std::shared_timed_mutex> none_in_background;
+  if (preparer != nullptr) none_in_background = preparer->code().hold_loads();
   try {
     if (void* adopted = medusa.process.modules.adopt(request)) {
+      if (preparer != nullptr) preparer->code().note_adopted(adopted);
       *handle = static_cast<Handle>(adopted);
       return CUDA_SUCCESS;
     }
@@ -56,10 +60,16 @@ CUresult load(const call_site& site, Handle* handle, load_request request, const
     if (status == CUDA_SUCCESS && medusa.is_tracking() && !is_called_by_nccl(site.caller)) {
       medusa.process.modules.add(*handle, request);
       if (recorder* recording = medusa.recording()) recording->note_loaded(*handle);
+      if (graph_recorder* recording = medusa.recording_graphs()) recording->note_loaded(*handle);
     }
   } catch (const error&) {  // NOLINT(bugprone-empty-catch)
   }
   return status;
+}
+
+template <typename Handle>
+CUresult load(const call_site& site, Handle* handle, load_request request, const driver_call& call) {
+  return with_room([&] { return load_once(site, handle, request, call); });
 }
 
 observations& seen() { return session::using_cuda().recording()->seen(); }
@@ -159,9 +169,17 @@ CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& re
   return status;
 }
 
-bool may_unload(void* module_or_library) {
-  if (session::using_cuda().recording() != nullptr) seen().forget_globals(module_or_library);
-  return session::using_cuda().process.modules.release(module_or_library);
+CUresult unload(void* module_or_library, const driver_call& call) {
+  session& medusa = session::using_cuda();
+  if (medusa.recording() != nullptr) seen().forget_globals(module_or_library);
+  bool may_go = false;
+  const auto release = [&] { may_go = medusa.process.modules.release(module_or_library); };
+  if (graph_preparer* preparer = medusa.preparer()) {
+    preparer->unloading(module_or_library, release);
+  } else {
+    release();
+  }
+  return may_go ? call() : CUDA_SUCCESS;
 }
 
 void note_attribute_set() { session::using_cuda().process.modules.note_attribute_set(); }

@@ -29,13 +29,13 @@ CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& rea
 CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& real,
                              CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal);
 
-[[nodiscard]] bool may_unload(void* module_or_library);
 void note_attribute_set();
+CUresult unload(void* module_or_library, const driver_call& call);
 void note_global(void* module_or_library, const char* name, CUdeviceptr address, std::size_t size);
 
 template <typename Function, typename Handle>
 CUresult on_unload(const original<Function>& real, Handle handle) {
-  return may_unload(handle) ? real.call(handle) : CUDA_SUCCESS;
+  return unload(handle, [&] { return real.call(handle); });
 }
 
 // The driver may show it as a kernel's carveout.

@@ -48,9 +48,7 @@ std::optional<CUresult> copy_between_gpus(CUdeviceptr to, CUdeviceptr from, std:
   CUcontext target = owner_of(to);
   CUcontext source = owner_of(from);
   if (target == nullptr || source == nullptr || target == source) return std::nullopt;
-  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;  // a peer copy cannot be captured
-  if (stream != CU_STREAM_LEGACY) MEDUSA_CUDA(cuStreamIsCapturing, stream, &capture);
-  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
+  if (capture_of(stream)) return std::nullopt;  // a peer copy cannot be captured
   return MEDUSA_TRY(cuMemcpyPeerAsync, to, target, from, source, size, stream);
 }
 

@@ -48,13 +48,13 @@ session::session() {
   const std::string journal = settings::text(settings::journal);
   if (!journal.empty()) process.modules.keep_images();
   if (current_mode() == mode::record) {
-    recorder_.emplace(process, journal);
-  } else {
-    restorer_.emplace(
-        process,
-        restore_options{settings::text(settings::archive), settings::is_on(settings::strict),
-                        settings::text(settings::report), settings::text(settings::timeline), journal});
+    graph_recorder_.emplace(process, recorder_.emplace(process, journal), journal);
+    return;
   }
+  const restore_options options{settings::text(settings::archive), settings::is_on(settings::strict),
+                                settings::text(settings::report), settings::text(settings::timeline),
+                                journal};
+  unstaged_.emplace(process, restorer_.emplace(process, options).source(), options);
 }
 
 session& session::get() {
@@ -75,12 +75,21 @@ bool session::prepare_memory() {
     recorder_->prepare_memory();
   } else {
     restorer_->source().prepare();
+    unstaged_->prepare();
   }
   return process.memory.is_serving();
 }
 
+// A process that declares anything is one that uses stages, or would if it could. The caller holds the mutex.
+void session::expect_stages() {
+  if (std::exchange(expects_stages_, true)) return;
+  if (graph_recorder_) graph_recorder_->withdraw();
+  if (unstaged_) unstaged_->withdraw();
+}
+
 void session::set_config(const std::string& key, const std::string& value) {
   const std::lock_guard lock(mutex_);
+  expect_stages();
   if (scope() != 0) {
     if (stage_recorder* stage = recording_stage())
       stage->refuse(fmt::format("it sets config {} after it has begun", in_quotes(key)));
@@ -93,12 +102,14 @@ void session::set_config(const std::string& key, const std::string& value) {
 
 void session::name_buffer(const std::string& name, range addresses) {
   const std::lock_guard lock(mutex_);
+  expect_stages();
   if (stage_recorder* stage = recording_stage()) stage->note_name({name, addresses});
   if (std::exchange(process.declared.buffers[name], addresses) != addresses) ++process.declared.version;
 }
 
 void session::bind_event(const std::string& name, CUevent event) {
   const std::lock_guard lock(mutex_);
+  expect_stages();
   if (scope() != 0) {
     if (stage_recorder* stage = recording_stage())
       stage->refuse(fmt::format("it binds event {} after it has begun", in_quotes(name)));
@@ -110,6 +121,7 @@ void session::bind_event(const std::string& name, CUevent event) {
 
 void session::set_ranks(const rank_group& ranks) {
   const std::lock_guard lock(mutex_);
+  expect_stages();
   rank_group& current = process.declared.ranks;
   const bool is_same = ranks.rank == current.rank && ranks.world_size == current.world_size;
   if (!is_same && stages_begun_ != 0) out_of_order("the ranks cannot change once a stage has begun");
@@ -124,6 +136,7 @@ void session::set_ranks(const rank_group& ranks) {
 bool session::begin_stage(const std::string& name, const void* caller) {
   static_cast<void>(using_cuda());
   const std::lock_guard lock(mutex_);
+  expect_stages();
   if (open_stage_)
     out_of_order("stage {} cannot begin while stage {} is open: stages do not nest", in_quotes(name),
                  in_quotes(*open_stage_));

@@ -5,8 +5,8 @@
 
 #include <unordered_set>
 
-#include "capture/recorder.hpp"
-#include "restore/restorer.hpp"
+#include "capture/graph_recorder.hpp"
+#include "restore/unstaged_start.hpp"
 
 namespace medusa {
 
@@ -34,7 +34,9 @@ class session {
   [[nodiscard]] static std::uint32_t scope();
   [[nodiscard]] std::uint32_t rank() const { return rank_; }
   // Whether a stage may yet need the allocations and modules that come now.
-  [[nodiscard]] bool is_tracking() const { return recorder_ || restorer_->is_active(); }
+  [[nodiscard]] bool is_tracking() const {
+    return recorder_ || (restorer_->is_active() && !unstaged_->is_over());
+  }
   // Call with a GPU known. Whether allocations come from the fixed range.
   [[nodiscard]] bool prepare_memory();
   // These three may be null. The stage is this thread's.
@@ -43,6 +45,11 @@ class session {
     return scope() != 0 && recorder_ ? recorder_->open_stage() : nullptr;
   }
   [[nodiscard]] graph_library* library() const { return restorer_ ? restorer_->library() : nullptr; }
+  // So may these, which serve a program with no Medusa calls. The first is there while recording, and the
+  // second at other times.
+  [[nodiscard]] graph_recorder* recording_graphs() { return graph_recorder_ ? &*graph_recorder_ : nullptr; }
+  [[nodiscard]] unstaged_start* unstaged() { return unstaged_ ? &*unstaged_ : nullptr; }
+  [[nodiscard]] graph_preparer* preparer() const { return unstaged_ ? unstaged_->preparer() : nullptr; }
 
   // ---- For the C API, with its arguments checked.
   void set_config(const std::string& key, const std::string& value);
@@ -64,6 +71,7 @@ class session {
 
  private:
   session();
+  void expect_stages();
   void require_own_stage() const;
   void require_no_stage() const;
   void claim_key(const std::string& key);
@@ -71,9 +79,12 @@ class session {
 
   std::optional<recorder> recorder_;
   std::optional<restorer> restorer_;
+  std::optional<graph_recorder> graph_recorder_;
+  std::optional<unstaged_start> unstaged_;
   std::atomic<std::uint32_t> rank_ = 0;
 
   std::recursive_mutex mutex_;  // the program's all-gather runs under it, and may call the API
+  bool expects_stages_ = false;
   std::uint32_t stages_begun_ = 0;
   std::optional<std::string> open_stage_;
   bool is_restored_ = false;

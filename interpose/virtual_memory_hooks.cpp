@@ -63,6 +63,7 @@ CUresult on_map(const original<PFN_cuMemMap_v10020>& real, CUdeviceptr address, 
   const CUresult status = real.call(address, size, offset, handle, flags);
   if (status != CUDA_SUCCESS) return status;
   if (is_fixed) process().mappings.add({address, size}, session::scope());
+  if (graph_preparer* preparer = session::get().preparer()) preparer->note_progress();
   if (stage_recorder* stage = session::get().recording_stage()) stage->note_mapped(handle, {address, size});
   return status;
 }
@@ -72,13 +73,14 @@ CUresult on_unmap(const original<PFN_cuMemUnmap_v10020>& real, CUdeviceptr addre
   if (!is_reserved({address, size})) return CUDA_ERROR_INVALID_VALUE;
   const CUresult status = real.call(address, size);
   if (status == CUDA_SUCCESS) refuse_changes_to(process().mappings.remove({address, size}), "unmaps");
+  if (graph_preparer* preparer = session::get().preparer()) preparer->note_unmapped();
   if (stage_recorder* stage = session::get().recording_stage()) stage->note_gone({address, size});
   return status;
 }
 
 CUresult on_create_memory(const original<PFN_cuMemCreate_v10020>& real, CUmemGenericAllocationHandle* handle,
                           std::size_t size, const CUmemAllocationProp* properties, unsigned long long flags) {
-  const CUresult status = real.call(handle, size, properties, flags);
+  const CUresult status = with_room([&] { return real.call(handle, size, properties, flags); });
   stage_recorder* stage = session::using_cuda().recording_stage();
   if (status == CUDA_SUCCESS && stage != nullptr) stage->note_created(*handle, size, *properties);
   return status;

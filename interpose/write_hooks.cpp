@@ -14,10 +14,7 @@ CUresult note_write(const call_site& site, CUresult status, const written_box& b
   stage_recorder* stage = stage_of(site);
   if (stage == nullptr || status != CUDA_SUCCESS) return status;
   stage->attempt([&] {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (site.stream(stream) != CU_STREAM_LEGACY)
-      MEDUSA_CUDA(cuStreamIsCapturing, site.stream(stream), &capture);
-    if (capture == CU_STREAM_CAPTURE_STATUS_NONE) stage->note_write(box);
+    if (!capture_of(site.stream(stream))) stage->note_write(box);
   });
   return status;
 }

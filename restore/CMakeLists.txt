@@ -4,11 +4,16 @@ add_library(
   checks.cpp
   collective_graph.cpp
   connections.cpp
+  early_code.cpp
   graph_builder.cpp
+  graph_description.cpp
   graph_library.cpp
+  graph_preparer.cpp
+  handed_graphs.cpp
   installation.cpp
   miss.cpp
   nodes.cpp
+  prepared_graph.cpp
   prepared_stage.cpp
   read_ahead.cpp
   report.cpp
@@ -17,5 +22,6 @@ add_library(
   stage_memo.cpp
   timeline.cpp
   trial.cpp
+  unstaged_start.cpp
   watchdog.cpp)
 target_link_libraries(medusa_restore PUBLIC medusa_runtime PRIVATE medusa::json)

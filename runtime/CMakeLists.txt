@@ -12,7 +12,9 @@ add_library(
   devices.cpp
   diagnosis.cpp
   driver.cpp
+  identity.cpp
   libraries.cpp
+  live_nodes.cpp
   mappings.cpp
   memory.cpp
   modules.cpp

@@ -1,2 +1,3 @@
 add_subdirectory(llm)
 add_subdirectory(all_reduce)
+add_subdirectory(plain)

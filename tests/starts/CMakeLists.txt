@@ -25,3 +25,9 @@ medusa_add_test(
 medusa_add_test(rank_starts_test ON_DRIVER SOURCES ipc_test.cpp LIBRARIES medusa_scenario)
 # Apart, so that the tests above load on a machine without NCCL.
 medusa_add_test(nccl_starts_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_scenario medusa::nccl)
+medusa_add_test(unstaged_starts_test ON_DRIVER SOURCES unstaged_graphs_test.cpp unstaged_process_test.cpp
+                LIBRARIES medusa_scenario)
+if(MEDUSA_BUILD_SAMPLES)
+  medusa_add_test(plain_sample_test ON_DRIVER SOURCES plain_sample_test.cpp
+                  DEPENDS medusa medusa_cli medusa-sample-plain)
+endif()

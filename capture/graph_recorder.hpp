@@ -1,0 +1,52 @@
+// Records the graphs that a program with no Medusa calls instantiates. Safe on several threads.
+// serialization/unstaged.hpp says what they become. No failure in here reaches the program.
+#pragma once
+
+#include <atomic>
+
+#include "capture/recorder.hpp"
+
+namespace medusa {
+
+class graph_recorder {
+ public:
+  graph_recorder(process_state& process, recorder& stages, const std::string& journal_folder);
+
+  // The program has instantiated this graph, which took so long.
+  void record(CUgraph handle, std::uint64_t flags, std::uint64_t microseconds);
+  void note_loaded(void* module_or_library);
+  void note_free_memory(std::uint64_t bytes);
+  // The program calls the C API, so its stages are what counts.
+  void withdraw();
+
+ private:
+  struct draft;
+  void begin_journal();
+  [[nodiscard]] bool has_room();
+  void append(CUgraph handle, std::uint64_t flags, std::uint64_t microseconds);
+  void save_graph(CUgraph handle, std::uint64_t flags, stage_entry& entry);
+  void save_kernels(CUgraph handle);
+  [[nodiscard]] chunk_id save(draft& drafted);
+  void find_sizing_query();
+
+  process_state& process_;
+  recorder& stages_;
+  std::string folder_;
+  std::atomic<bool> has_ended_ = false;
+
+  std::mutex mutex_;
+  std::optional<journal_writer> journal_;
+  std::optional<recording_context> context_;
+  config_record identity_;
+  file_record program_;
+  std::uint64_t graphs_ = 0;
+  std::uint64_t nodes_ = 0;
+  std::set<module_pointer> loaded_late_;  // after the first allocation, when a later start can be ahead
+
+  // Calls of cuMemGetInfo. Each maps from what the program holds once it has taken much of the answer.
+  std::map<std::uint64_t, std::uint64_t> open_queries_;
+  std::uint64_t queries_ = 0;
+  std::uint64_t sizing_query_ = 0;
+};
+
+}  // namespace medusa
