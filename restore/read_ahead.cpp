@@ -2,6 +2,10 @@
 
 #include <utility>
 
+#include "restore/timeline.hpp"
+#include "runtime/objects.hpp"
+#include "support/thread.hpp"
+
 namespace medusa {
 namespace {
 
@@ -68,6 +72,13 @@ bool read_ahead::pay_for(const chunk_id& id) {
 void read_ahead::read_stage(std::uint32_t number) {
   if (!is_awaited(number) || !pay_for(stages_[number].record)) return;
   stage_record record = get_stage(file_, stages_[number].record);
+  for (const file_record& one : record.files) {
+    if (!is_known_by_contents(one) || !identified_.insert(one.id).second) continue;
+    start_thread("medusa-identify", [one] {
+      const timeline_span span("read a file with no build id:", file_name(one.path));
+      identify_early(one);
+    }).detach();
+  }
   std::vector<graph_entry> graphs = std::exchange(record.graphs, {});
   const std::vector<chunk_id> pieces = chunks_of(record);
   record.graphs = std::move(graphs);

@@ -51,6 +51,7 @@ class read_ahead final : public chunk_source {
   std::uint64_t budget_;
   std::uint64_t graph_budget_;
   std::set<chunk_id> seen_;
+  std::set<std::string> identified_;
   std::optional<graph_reader> reader_;
 
   mutable std::mutex mutex_;

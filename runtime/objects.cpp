@@ -2,9 +2,13 @@
 
 #include <link.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
+#include <array>
 #include <cstring>
 #include <filesystem>
+#include <map>
+#include <mutex>
 #include <span>
 
 #include "runtime/driver.hpp"
@@ -66,13 +70,32 @@ std::string stored_build_id(const file& source) {
   return "";
 }
 
-std::string contents_id(const file& source) {
+constexpr std::string_view by_contents = "contents ";
+
+std::string digest_file(const file& source) {
   constexpr std::uint64_t piece = 1 << 20;
   digest contents;
   for (std::uint64_t offset = 0, size = source.size(); offset < size; offset += piece) {
     contents = chain(contents, source.read_at(offset, std::min(piece, size - offset)));
   }
-  return "contents " + contents.hex();
+  return std::string(by_contents) + contents.hex();
+}
+
+// A library can be gigabytes long, so it is read once, and a thread that asks meanwhile waits for that.
+std::string contents_id(const file& source) {
+  struct known_files {
+    std::mutex mutex;
+    std::map<std::array<std::int64_t, 5>, std::string> ids;
+  };
+  static known_files& known = *new known_files();
+  struct stat status{};
+  if (fstat(source.number(), &status) != 0) return digest_file(source);
+  const std::lock_guard lock(known.mutex);
+  std::string& id =
+      known.ids[{static_cast<std::int64_t>(status.st_dev), static_cast<std::int64_t>(status.st_ino),
+                 status.st_size, status.st_ctim.tv_sec, status.st_ctim.tv_nsec}];
+  if (id.empty()) id = digest_file(source);
+  return id;
 }
 
 }  // namespace
@@ -147,7 +170,19 @@ std::string file_id(const std::string& path) {
   if (std::string id = loaded_build_id(path); !id.empty()) return id;
   const file source = file::open_regular(path == program_path() ? own_file : path);
   if (std::string id = stored_build_id(source); !id.empty()) return id;
-  return contents_id(source);
+  // A small file is read again, since a write in the same tick of the clock would not show in its times.
+  return source.size() < (16 << 20) ? digest_file(source) : contents_id(source);
+}
+
+bool is_known_by_contents(const file_record& recorded) { return recorded.id.starts_with(by_contents); }
+
+void identify_early(const file_record& recorded) noexcept {
+  try {
+    for (const std::string& path : loaded_object_paths()) {
+      if (file_name(path) == file_name(recorded.path)) static_cast<void>(file_id(path));
+    }
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the stage meets the same failure
+  }
 }
 
 file_record describe_file(const std::string& path) {

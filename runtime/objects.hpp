@@ -29,4 +29,8 @@ struct loaded_object {
 [[nodiscard]] std::string file_id(const std::string& path);
 [[nodiscard]] file_record describe_file(const std::string& path);
 
+// Whether it has no build id. If so, `identify_early` spares a later `file_id` the reading of a large file.
+[[nodiscard]] bool is_known_by_contents(const file_record& recorded);
+void identify_early(const file_record& recorded) noexcept;
+
 }  // namespace medusa
