@@ -22,7 +22,7 @@ _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def write_model(folder, seed=0, **changes):
-    """A Llama of two layers with random weights. Its tokens are the words t0 to t255."""
+    """A Llama or a Qwen3 of two layers with random weights. Its tokens are the words t0 to t255."""
     import numpy
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -44,17 +44,20 @@ def write_model(folder, seed=0, **changes):
     } | changes
     random = numpy.random.default_rng(seed)
     matrices = {"model.embed_tokens": VOCABULARY, "lm_head": VOCABULARY}
-    norms = ["model.norm"]
+    norms = {"model.norm": width}
     for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
         matrices |= {f"{layer}.self_attn.{name}_proj": width for name in "qkvo"}
         matrices |= {f"{layer}.mlp.{name}_proj": width for name in ("gate", "up", "down")}
-        norms += [f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm"]
+        norms |= {f"{layer}.{name}_layernorm": width for name in ("input", "post_attention")}
+        if config["model_type"] == "qwen3":
+            norms |= {f"{layer}.self_attn.{name}_norm": config["head_dim"] for name in "qk"}
     tensors = {name: random.normal(0, 1.5 * width**-0.5, (rows, width)) for name, rows in matrices.items()}
-    tensors |= {name: random.uniform(0.5, 1.5, width) for name in norms}
+    tensors |= {name: random.uniform(0.5, 1.5, size) for name, size in norms.items()}
+    tensors = {f"{name}.weight": one for name, one in tensors.items()}
 
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    halves = {f"{name}.weight": one.astype(numpy.float16) for name, one in tensors.items()}
+    halves = {name: one.astype(numpy.float16) for name, one in tensors.items()}
     save_file(halves, folder / "model.safetensors", {"format": "pt"})
     tokenizer = Tokenizer(models.WordLevel({f"t{i}": i for i in range(VOCABULARY)}, unk_token="t2"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

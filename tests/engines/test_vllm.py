@@ -21,13 +21,14 @@ BENCH = {
     "TRITON_LIBCUDA_PATH": PREFIX / "lib",
     "TRITON_PTXAS_BLACKWELL_PATH": PREFIX / "bin/ptxas",
     "MEDUSA_EMULATOR_PTX_DIRECTORY": PREFIX / "vllm-ptx",
+    "MEDUSA_EMULATOR_MEMORY": "1536M",  # vLLM keeps about 1 GiB free
     "MEDUSA_EMULATOR_THREADS": 1,
     "OMP_NUM_THREADS": 1,
 }
 SIZES = {"prefill_cudagraph_capture_token_sizes": [2, 8], "decode_cudagraph_capture_request_sizes": [1, 2]}
 SMALL = [
     *("--max-model-len", 32, "--max-num-batched-tokens", 32, "--max-num-seqs", 2),
-    *("--gpu-memory-utilization", 0.15, "--compilation-config", json.dumps(SIZES)),
+    *("--compilation-config", json.dumps(SIZES)),
 ]
 GRAPHS = {"piecewise/8": 3, "piecewise/2": 3, "full/2x2": 1, "full/1x1": 1}
 FIRST_WARM_UP = "warm-up/piecewise/8"  # it creates the buffer for the full graphs' output
@@ -105,7 +106,8 @@ def test_a_new_pod_restores_and_compiles_nothing(default, tmp_path):
     assert_restored(start)
     assert start.answers == default.normal.answers
     assert compiled(tmp_path / "home")
-    assert cache_tokens(start) == pytest.approx(cache_tokens(default.normal), rel=0.05)
+    # A token takes 1 KiB, and the PyTorch package has cuBLAS workspaces of its own.
+    assert cache_tokens(start) == pytest.approx(cache_tokens(default.normal), abs=32 << 10)
     (line,) = start.lines("time to first token")
     whole, until_ready, request = map(float, re.findall(r"([\d.]+) s", line))
     assert until_ready > sum(stage["seconds"] for stage in start.stages[0].values())
@@ -160,7 +162,7 @@ def test_two_ranks_capture_the_rest_after_a_miss_on_one(two_ranks):
 
 @pytest.fixture(scope="module")
 def fixed_cache(serve, make_model):
-    model = make_model(architectures=["MistralForCausalLM"], model_type="mistral", sliding_window=None)
+    model = make_model(architectures=["Qwen3ForCausalLM"], model_type="qwen3", head_dim=64, dtype="bfloat16")
     options = ("--no-enable-extensible-kv-cache", "--attention-backend", "TRITON_ATTN")
     return captured(serve(model, *options))
 

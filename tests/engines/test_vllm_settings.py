@@ -84,7 +84,6 @@ def test_config_has_settings_and_variables(model, make_model, monkeypatch):
         ({"enable_sleep_mode": True}, "sleep mode", False),
         ({"data_parallel_size": 2}, "data parallelism", False),
         ({"cpu_offload_gb": 1}, "offloading weights", False),
-        ({"compilation_config": {"use_breakable_cudagraph": True}}, "breakable", False),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2", True),
         ({"kv_cache_dtype": "fp8"}, "cache_dtype=fp8", True),
         ({"load_format": "dummy"}, "load_format=dummy", True),
@@ -97,6 +96,13 @@ def test_features_off_the_list_are_declined(model, monkeypatch, options, reason,
     assert reason in _support.objection_to_config(config)
     monkeypatch.setenv("MEDUSA_TRY_UNTESTED", "1")
     assert (_support.objection_to_config(config) is None) == can_be_tried
+
+
+def test_breakable_graphs_are_declined(model, monkeypatch):
+    from medusa_cuda.vllm import _support
+
+    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+    assert "breakable" in _support.objection_to_config(configure(model))
 
 
 def test_a_missing_seam_is_declined(model, monkeypatch):

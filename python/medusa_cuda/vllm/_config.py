@@ -1,5 +1,7 @@
 """vLLM's settings and variables as config. All count, except those that are known to shape no stage."""
 
+import contextlib
+from importlib import metadata
 from typing import Any
 
 from medusa_cuda.engines import identity
@@ -20,6 +22,7 @@ _NAMES_AND_PLACES = """
     profiler_config *_events_config structured_outputs_config reasoning_config
     *_transfer_config.engine_id *_transfer_config.*_ip *_transfer_config.*_port
 """.split()
+_PACKAGES = ("transformers", "triton", "flashinfer-python")  # they make or choose kernels
 _VARIABLES = ("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*")
 # Kubernetes adds the first three for each Service whose name begins with vllm or triton.
 _OTHER_VARIABLES = """
@@ -34,6 +37,9 @@ def of(config: Any) -> dict[str, str]:
     import vllm
 
     table = {"vLLM": vllm.__version__} | identity.variables(_VARIABLES, _OTHER_VARIABLES)
+    for package in _PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            table[package] = metadata.version(package)
     for name in config.__dataclass_fields__:
         table |= identity.settings(name, getattr(config, name), _NAMES_AND_PLACES)
     return table

@@ -11,9 +11,9 @@ def install() -> None:
     from vllm.platforms import current_platform
     from vllm.v1.engine.output_processor import OutputProcessor
 
-    if not current_platform.is_cuda():
-        return
-    clock = FirstToken("vLLM", current_platform.get_device_name())
+    # Without NVML, asking for the name would give the front end a CUDA context.
+    has_name = type(current_platform).__name__ == "NvmlCudaPlatform"
+    clock = FirstToken("vLLM", current_platform.get_device_name() if has_name else "this GPU")
 
     def add_request(original: Any, *arguments: Any, **named: Any) -> Any:
         clock.request()

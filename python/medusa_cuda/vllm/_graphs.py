@@ -28,6 +28,10 @@ def _name(batch: Any) -> str:
     return f"{batch.cg_mode.name.lower()}/{batch.num_tokens}{requests}"
 
 
+def _was_restored() -> bool:
+    return api.get_outcome() == api.Outcome.RESTORED
+
+
 class Graphs:
     """Make it before the model is compiled."""
 
@@ -37,6 +41,8 @@ class Graphs:
         self._restored: list[medusa.RestoredGraph] = []
         self._full: dict[Any, Any] = {}
         self._deferred: Callable[[Any], Any] | None = None
+        self._last_warm_up: Forward | None = None
+        self._was_warm_up_skipped = False
         self._table = _all_reduce.Table()
         self._stop_noting = wrap(CUDAGraphWrapper, "__init__", self._note_piece)
 
@@ -112,6 +118,7 @@ class Graphs:
                 forward(CUDAGraphMode.NONE)
 
         medusa.stage(f"warm-up/{_name(batch)}", warm_up)
+        self._last_warm_up, self._was_warm_up_skipped = forward, _was_restored()
         medusa.scratch(manager.hidden_states)  # the first warm-up makes it, and each graph fills it
 
     def _stage(self, manager: Any, batch: Any, work: Callable[[], Any]) -> tuple[Any, bool]:
@@ -119,11 +126,14 @@ class Graphs:
 
         def capture() -> tuple[Any, int]:
             self._table.catch_up()
+            if self._last_warm_up is not None and self._was_warm_up_skipped:
+                self._last_warm_up(CUDAGraphMode.NONE)  # libraries cannot set themselves up under capture
             with _kernels.kept():
                 return work(), self._table.register()
 
         result, rows = medusa.stage(_name(batch), capture, pool=manager.pool)
-        is_restored = api.get_outcome() == api.Outcome.RESTORED
+        self._last_warm_up = None
+        is_restored = _was_restored()
         if is_restored:
             self._table.skip(rows)
         return result, is_restored

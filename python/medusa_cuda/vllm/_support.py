@@ -57,7 +57,7 @@ _UNSUPPORTED = {
 }
 # The values that have been run. Any other needs MEDUSA_TRY_UNTESTED.
 _TESTED: dict[str, tuple[object, ...]] = {
-    "model_config.architecture": ("LlamaForCausalLM", "MistralForCausalLM"),
+    "model_config.architecture": ("LlamaForCausalLM", "Qwen3ForCausalLM"),
     "model_config.runner_type": ("generate",),
     "model_config.model_impl": ("auto",),
     "model_config.quantization": (None,),

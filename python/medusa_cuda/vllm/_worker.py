@@ -22,7 +22,12 @@ def _init_device(original: Any, wrapper: Any) -> Any:
     _has_worker = True
     worker = wrapper.worker
     config = worker.vllm_config
-    if (reason := _support.objection_to_config(config)) is not None:
+    reason = _support.objection_to_config(config)
+    try:
+        settings = _config.of(config)
+    except Exception as error:  # additional_config can hold anything
+        reason = reason or f"its settings cannot be compared with another start's ({error!r})"
+    if reason is not None:
         is_first = worker.rank == 0 and not getattr(config.parallel_config, "data_parallel_index", 0)
         gate.decline("vLLM", reason, is_speaker=is_first)
         return original(wrapper)
@@ -31,7 +36,7 @@ def _init_device(original: Any, wrapper: Any) -> Any:
 
     import medusa_cuda.torch as medusa  # from here on, it takes the ranks from torch.distributed
 
-    medusa.configure(_config.of(config))
+    medusa.configure(settings)
     carried = caches.Caches({"vllm": envs.VLLM_CACHE_ROOT, **caches.compiler_folders()})
     result = original(wrapper)
     carried.restore()
