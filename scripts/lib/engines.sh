@@ -21,6 +21,7 @@ medusa_test_engines() {
   local engine engines=(vllm sglang) status=0
   if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
   MEDUSA_BUILD_DIR=$(realpath -m "$MEDUSA_BUILD_DIR")
+  export MEDUSA_BUILD_DIR
   medusa_build_stand_ins medusa medusa_cli
   cd "$MEDUSA_ROOT" || exit
   for engine in "${engines[@]}"; do
@@ -28,7 +29,7 @@ medusa_test_engines() {
     source "scripts/lib/engines-$engine.sh"
     "medusa_setup_$engine" "$MEDUSA_BUILD_DIR/$engine"
     medusa_declare_plugins "$MEDUSA_BUILD_DIR/$engine"
-    MEDUSA_BUILD_DIR=$MEDUSA_BUILD_DIR "$MEDUSA_BUILD_DIR/$engine/bin/python" -m pytest \
+    "$MEDUSA_BUILD_DIR/$engine/bin/python" -m pytest \
       --override-ini testpaths="tests/engines/test_$engine*.py tests/engines/test_shared.py" \
       --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "$@" || status=$?
   done

@@ -48,12 +48,18 @@ if len(sys.argv) == 1:
     [
         ([], 0, ""),
         (["run", "none"], 0, "medusa: engine starts normally: it is odd.\n"),
-        (["run", "none", "--strict"], 70, "medusa: engine cannot be restored, which ends a strict start: it is odd.\n"),
+        (
+            ["run", "none", "--strict"],
+            70,
+            "medusa: engine cannot be restored, which ends a strict start: it is odd.\n",
+        ),
     ],
 )
 def test_declining_says_one_line_for_all_processes(medusa, status, log):
     prefix = [MEDUSA, *medusa, "--"] if medusa else []
-    done = subprocess.run([*prefix, sys.executable, "-c", DECLINE], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [*prefix, sys.executable, "-c", DECLINE], capture_output=True, text=True, check=False
+    )
     assert (done.returncode, done.stderr, done.stdout) == (status, log, "served\n" if status == 0 else "")
 
 
@@ -98,7 +104,12 @@ def test_caches_carry_new_files_once_and_replace_none(tmp_path):
     (old / "other/a.cubin").write_text("another model's")
     os.utime(old / "other/a.cubin", (0, 0))
     packer = caches.Caches({"triton": str(old)})
-    files = {"k.cubin": "code", "k.json": "old", "lock": "", "__grp__k.json": '{"child_paths": {"k.cubin": "/old"}}'}
+    files = {
+        "k.cubin": "code",
+        "k.json": "old",
+        "lock": "",
+        "__grp__k.json": '{"child_paths": {"k.cubin": "/old"}}',
+    }
     for name, text in files.items():
         (old / "kernel" / name).write_text(text)
     (new / "kernel/k.json").write_text("new")

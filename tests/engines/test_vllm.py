@@ -1,4 +1,4 @@
-"""Stock `vllm serve` on the emulator. A restored start must give a normal one's tokens and log-probabilities."""
+"""Stock `vllm serve` on the emulator. A restored start must give a normal one's answers, bit for bit."""
 
 import json
 import re
@@ -50,7 +50,9 @@ def ask(client):
 def serve(make_server):
     def make(model, *arguments, **variables):
         # vLLM names its compile cache after the model's path.
-        server = make_server([PREFIX / "bin/vllm", "serve", "model", *SMALL, *arguments], ask, **BENCH | variables)
+        server = make_server(
+            [PREFIX / "bin/vllm", "serve", "model", *SMALL, *arguments], ask, **BENCH | variables
+        )
         (server.folder / "model").symlink_to(model)
         return server
 
@@ -65,7 +67,9 @@ def assert_restored(start, rank=0):
     outcomes = start.outcomes(rank)
     assert {name: start.stages[rank][name]["graphs"] for name in GRAPHS} == GRAPHS, outcomes
     assert outcomes["kv-cache-size"] == "restored"
-    assert all(one == "restored" for name, one in outcomes.items() if not name.startswith("warm-up/")), outcomes
+    assert all(one == "restored" for name, one in outcomes.items() if not name.startswith("warm-up/")), (
+        outcomes
+    )
     assert set(outcomes.values()) == {"restored", "always_runs"}
     assert outcomes["warm-up/full/1x1"] == "restored"
 

@@ -52,6 +52,6 @@ class FirstToken:
         answer = since_start() - self._request
         api.log(
             f"{self._engine}'s time to first token on {self._gpu} was {self._ready + answer:.2f} s: "
-            f"{self._ready:.2f} s from the start of its process until ready, and {answer:.2f} s for the first "
-            "request"
+            f"{self._ready:.2f} s from the start of its process until ready, and {answer:.2f} s for the "
+            "first request"
         )

@@ -15,7 +15,9 @@ def register() -> None:
 
     from medusa_cuda.vllm import _support
 
-    reason = gate.untested_version(vllm.__version__, TESTED_VERSIONS) or gate.missing_seam(_support.FRONT_SEAMS)
+    reason = gate.untested_version(vllm.__version__, TESTED_VERSIONS) or gate.missing_seam(
+        _support.FRONT_SEAMS
+    )
     if reason is not None:
         gate.decline("vLLM", reason)
         return

@@ -28,7 +28,9 @@ def unregistered() -> Iterator[None]:
     communicator = _communicator()
     with contextlib.ExitStack() as stack:
         if communicator is not None:
-            stack.enter_context(wrapped(communicator, "_all_reduce_chunk", lambda _, inp, out, *__: out.copy_(inp)))
+            stack.enter_context(
+                wrapped(communicator, "_all_reduce_chunk", lambda _, inp, out, *__: out.copy_(inp))
+            )
         yield
 
 

@@ -21,7 +21,7 @@ _NAMES_AND_PLACES = """
     observability_config.otlp_traces_endpoint logging_config watchdog_config shutdown_timeout
     profiler_config *_events_config structured_outputs_config reasoning_config
     *_transfer_config.engine_id *_transfer_config.*_ip *_transfer_config.*_port
-""".split()
+"""
 _PACKAGES = ("transformers", "triton", "flashinfer-python")  # they make or choose kernels
 _VARIABLES = ("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*")
 # Kubernetes adds the first three for each Service whose name begins with vllm or triton.
@@ -30,16 +30,16 @@ _OTHER_VARIABLES = """
     *_HOST *_IP *_PATH *_DIR *_ROOT *_HOME *_URL *_CACHE *_TIMEOUT *_TIMEOUT_* *_BUFFER_NAME
     VLLM_API_KEY VLLM_LOG_* VLLM_*LOGGING* VLLM_*USAGE* VLLM_DO_NOT_TRACK VLLM_PROCESS_NAME_PREFIX
     VLLM_WORKER_MULTIPROC_METHOD VLLM_BUILD_* VLLM_IMAGE_TAG
-""".split()
+"""
 
 
 def of(config: Any) -> dict[str, str]:
     import vllm
 
-    table = {"vLLM": vllm.__version__} | identity.variables(_VARIABLES, _OTHER_VARIABLES)
+    table = {"vLLM": vllm.__version__} | identity.variables(_VARIABLES, _OTHER_VARIABLES.split())
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             table[package] = metadata.version(package)
     for name in config.__dataclass_fields__:
-        table |= identity.settings(name, getattr(config, name), _NAMES_AND_PLACES)
+        table |= identity.settings(name, getattr(config, name), _NAMES_AND_PLACES.split())
     return table

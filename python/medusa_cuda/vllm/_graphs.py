@@ -90,8 +90,8 @@ class Graphs:
         self._full.clear()
 
     def _defer_next_capture(self) -> None:
-        """The loop calls a full graph's forward pass inside `with torch.cuda.graph(...)`. A stage cannot begin
-        there, so that block does nothing, and the stage enters it with the same arguments."""
+        """The loop calls a full graph's forward pass inside `with torch.cuda.graph(...)`. A stage cannot
+        begin there, so that block does nothing, and the stage enters it with the same arguments."""
 
         def defer(original: Any, _graph: Any, *arguments: Any, **named: Any) -> Any:
             undo()

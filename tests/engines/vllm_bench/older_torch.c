@@ -7,8 +7,8 @@
 int32_t torch_dtype_float8_e8m0fnu(void) { return 44; }
 int32_t torch_dtype_float4_e2m1fn_x2(void) { return 45; }
 
-typedef int32_t (*from_blob)(void*, int64_t, const int64_t*, const int64_t*, int64_t, int32_t, int32_t, int32_t,
-                             void**, int32_t, const uint8_t*, int64_t);
+typedef int32_t (*from_blob)(void*, int64_t, const int64_t*, const int64_t*, int64_t, int32_t, int32_t,
+                             int32_t, void**, int32_t, const uint8_t*, int64_t);
 
 /* 2.10 takes no deleter, so what the caller wanted to keep alive with the tensor stays for good. */
 int32_t torch_from_blob(void* data, int64_t dimensions, const int64_t* sizes, const int64_t* strides,
