@@ -1,6 +1,7 @@
 #include "cli/check.hpp"
 
 #include <algorithm>
+#include <set>
 
 #include "support/text.hpp"
 
@@ -35,17 +36,20 @@ const process_story* find_counterpart(const process_story& recorded, const stori
 
 void compare_contents(const process_story& recorded, const process_story& checked, starter& warnings) {
   constexpr std::size_t most_listed = 10;
+  std::set<std::string_view> listed;  // a buffer is compared anew whenever its scratch marks change
   std::size_t differing = 0;
   for (const auto& [subject, first] : recorded.contents) {
     const auto second = checked.contents.find(subject);
     if (second == checked.contents.end() || second->second.moment != first.moment ||
-        second->second.contents == first.contents || ++differing > most_listed) {
+        second->second.contents == first.contents || !listed.insert(first.description).second ||
+        ++differing > most_listed) {
       continue;
     }
     warnings.warn(fmt::format(
         "{}{} differs between the two starts {}: a stage's kernels may have left something in it, which a "
-        "restored start lacks. If nothing reads that, call medusa_mark_scratch on it.",
-        first.description, rank_text(*recorded.began), first.moment));
+        "restored start lacks. {}If nothing reads that, call medusa_mark_scratch on it.",
+        first.description, rank_text(*recorded.began), first.moment,
+        first.moment == "at ready" ? "" : "If the program resets it later, call medusa_ready after that. "));
   }
   if (differing > most_listed) {
     warnings.warn(

@@ -21,6 +21,30 @@ void blank_moving_pointers(std::string& bytes, std::uint64_t address) {
   }
 }
 
+struct named_range {
+  range addresses;
+  std::string_view name;
+};
+
+// An allocator of the program's may have cut many named buffers from one allocation. What has no name is
+// under the empty one. `names` are in the order of their addresses, and may overlap.
+std::map<std::string_view, std::vector<range>> by_name(const std::vector<range>& parts,
+                                                       const std::vector<named_range>& names) {
+  std::map<std::string_view, std::vector<range>> groups;
+  auto named = names.begin();
+  for (const range& part : parts) {
+    for (std::uint64_t start = part.address; start < part.end();) {
+      while (named != names.end() && named->addresses.end() <= start) ++named;
+      const std::uint64_t next_name = named != names.end() ? named->addresses.address : part.end();
+      const bool has_name = next_name <= start;
+      const std::uint64_t end = std::min(part.end(), has_name ? named->addresses.end() : next_name);
+      groups[has_name ? named->name : ""].push_back({start, end - start});
+      start = end;
+    }
+  }
+  return groups;
+}
+
 }  // namespace
 
 void contents_audit::watch_globals(const module_pointer& module, std::uint32_t device) {
@@ -81,24 +105,35 @@ void contents_audit::examine(const std::string& moment, std::uint64_t budget) {
   });
   std::ranges::sort(
       earlier, {}, [](const allocation& one) { return std::pair(one.addresses().size, one.record.address); });
-  std::map<std::uint64_t, std::string_view> names;
-  for (const auto& [name, addresses] : process_.declared.buffers) names[addresses.address] = name;
-  for (allocation& one : earlier) {
+  std::vector<named_range> names;
+  for (const auto& [name, addresses] : process_.declared.buffers) names.push_back({addresses, name});
+  std::ranges::stable_sort(names, {}, [](const named_range& one) { return one.addresses.address; });
+  for (const allocation& one : earlier) {
     const std::vector<range> parts = parts_of(one);
     std::uint64_t size = 0;
     for (const range& part : parts) size += part.size;
     if (size > budget) continue;
     budget -= size;
-    if (const auto named = names.find(one.record.address); named != names.end())
-      one.record.name = named->second;
     try {
-      // A skipped stage may have marked some as scratch, and then the starts have nothing to compare.
-      const digest which =
-          digest_of({reinterpret_cast<const char*>(parts.data()), parts.size() * sizeof(range)});
-      digest contents;
-      for (const range& part : parts) contents = digest_at(process_.device_of(part.address), part, contents);
-      journal_.append(contents_seen{fmt::format("{:#x} {}", one.record.address, which.hex()),
-                                    describe(one.record), moment, contents});
+      const auto groups = by_name(parts, names);
+      for (const auto& [name, group] : groups) {
+        std::string description = describe(one.record);
+        if (!name.empty()) {
+          const range whole = process_.declared.buffers.at(std::string(name));
+          description = fmt::format("buffer {} ({} at {:#x})", in_quotes(name),
+                                    count_text(whole.size, "byte"), whole.address);
+        } else if (groups.size() > 1) {
+          description.insert(0, "a part without a name of ");
+        }
+        // A skipped stage may have marked some as scratch, and then the starts have nothing to compare.
+        const digest which =
+            digest_of({reinterpret_cast<const char*>(group.data()), group.size() * sizeof(range)});
+        digest contents;
+        for (const range& part : group)
+          contents = digest_at(process_.device_of(part.address), part, contents);
+        journal_.append(contents_seen{fmt::format("{:#x} {}", group.front().address, which.hex()),
+                                      std::move(description), moment, contents});
+      }
     } catch (const error&) {
       // Another thread may free it meanwhile, and the program's own mappings may be closed to the GPU.
       if (one.kind() != memory_kind::reservation && process_.memory.snapshot()->has(one)) throw;
