@@ -1,5 +1,6 @@
 """Starts the programs in `programs/` normally, under `medusa capture` and under `medusa run`."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRAMS = ROOT / "tests/torch/programs"
 MEDUSA = Path(os.environ.get("MEDUSA_BUILD_DIR", ROOT / "build")) / "bin/medusa"
 
 
@@ -28,7 +30,7 @@ class Start:
 
 class Program:
     def __init__(self, folder, script, *arguments, **variables):
-        self.command = [sys.executable, str(Path(__file__).parent / "programs" / script), *arguments]
+        self.command = [sys.executable, str(PROGRAMS / script), *arguments]
         self.archive = folder / "test.medusa"
         self.report = folder / "report.json"
         self.variables = variables
@@ -43,14 +45,15 @@ class Program:
             timeout=900,
             check=False,
         )
-        assert done.returncode == 0, done.stdout + done.stderr
-        lines = [
-            line.removeprefix("result ") for line in done.stdout.splitlines() if line.startswith("result ")
-        ]
+        return self._read(done.returncode, done.stdout, done.stderr)
+
+    def _read(self, status, output, log):
+        assert status == 0, output + log
+        lines = [line.removeprefix("result ") for line in output.splitlines() if line.startswith("result ")]
         results = sorted(map(json.loads, lines), key=lambda result: result.get("rank", 0))
         ranks = json.loads(self.report.read_text())["ranks"] if self.report.exists() else []
         ranks.sort(key=lambda rank: rank["rank"])
-        return Start(done.stderr, results, [{one["name"]: one for one in rank["stages"]} for rank in ranks])
+        return Start(log, results, [{one["name"]: one for one in rank["stages"]} for rank in ranks])
 
     def normal(self, variant="", **more):
         return self._start([], variant, **more)
@@ -60,6 +63,36 @@ class Program:
 
     def restore(self, variant="", **more):
         return self._start([MEDUSA, "run", self.archive, "--report", self.report, "--"], variant, **more)
+
+    @contextlib.contextmanager
+    def forking(self):
+        """Gives a quicker `restore`, for variables that are not read while PyTorch is imported."""
+        python, script, *fixed = self.command
+        outputs = [self.report.with_name(name) for name in ("output", "log")]
+        command = [
+            MEDUSA,
+            "run",
+            self.archive,
+            "--report",
+            self.report,
+            "--",
+            python,
+            PROGRAMS / "forking.py",
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=os.environ | self.variables, text=True, **pipes) as parent:
+
+            def restore(variant="", arguments=(), **variables):
+                self.report.unlink(missing_ok=True)
+                request = {
+                    "arguments": [script, *fixed, *arguments],
+                    "variables": variables | {"VARIANT": variant},
+                    "outputs": list(map(str, outputs)),
+                }
+                print(json.dumps(request), file=parent.stdin, flush=True)
+                return self._read(int(parent.stdout.readline()), *(one.read_text() for one in outputs))
+
+            yield restore
 
     def verify(self, variant="", **more):
         return self._start([MEDUSA, "verify", self.archive, "--"], variant, **more)

@@ -3,8 +3,11 @@
 import pytest
 
 MODEL = """
+import os
 import torch
 from edited_constants import SHIFT
+
+SLOPE = float(os.environ.get("SLOPE", 1))
 
 class Model(torch.nn.Module):
     def __init__(self, scale):
@@ -12,23 +15,27 @@ class Model(torch.nn.Module):
         self.scale = scale
         self.bias = torch.nn.Parameter(torch.arange(16.0))
 
+    @torch.no_grad()
     def forward(self, x):
         from edited_later import LATE
 
-        return (x * self.scale + self.bias) * 1.5 + SHIFT + LATE
+        return (x * self.scale * SLOPE + self.bias) * 1.5 + SHIFT + LATE
 """
 SOURCES = {
     "edited_model.py": MODEL,
     "edited_constants.py": "SHIFT = 1.5\n",
     "edited_later.py": "LATE = 1.5\n",
+    "apart/edited_listed.py": "OFFSET = 1.5\n",
+    "apart/edited_unlisted.py": "class Head:\n    def __call__(self, x):\n        return x + 1.5\n",
 }
 
 pytestmark = pytest.mark.xdist_group("drift")
 
 
 def model_folder(folder, edited=None):
+    (folder / "apart").mkdir()
     for name, text in SOURCES.items():
-        (folder / name).write_text(text.replace("1.5", "2.5") if name == edited else text)
+        (folder / name).write_text(text.replace("1.5", "2.5") if name.endswith(f"{edited}.py") else text)
     return str(folder)
 
 
@@ -37,6 +44,12 @@ def captured(program, tmp_path_factory):
     starts = program("drift.py", MODEL_FOLDER=model_folder(tmp_path_factory.mktemp("model")))
     assert "warning" not in starts.capture().log
     return starts
+
+
+@pytest.fixture(scope="module")
+def restore(captured):
+    with captured.forking() as start:
+        yield start
 
 
 def expect_miss(start, stage, reason, text):
@@ -51,10 +64,8 @@ def expect_miss(start, stage, reason, text):
 
 
 @pytest.mark.parametrize("variant", ["unrelated", "garbage"])
-def test_other_tensors_and_a_moved_source_folder_change_nothing(captured, variant, tmp_path):
-    assert captured.restore(variant, MODEL_FOLDER=model_folder(tmp_path)).results == [
-        {"restored": [True] * 3}
-    ]
+def test_other_tensors_and_a_moved_source_folder_change_nothing(restore, variant, tmp_path):
+    assert restore(variant, MODEL_FOLDER=model_folder(tmp_path)).results == [{"restored": [True] * 3}]
 
 
 @pytest.mark.parametrize(
@@ -68,32 +79,50 @@ def test_other_tensors_and_a_moved_source_folder_change_nothing(captured, varian
         ("hidden shifted by its twin", "second", "condition_failed", "1 at capture, 2 now"),
         ("output kept", "second", "condition_failed", "would overwrite the output"),
         ("attribute", "first", "condition_failed", "Model#0.scale was 2.0 at capture, and is now 3.0"),
+        ("untied", "second", "condition_failed", "tensor tied[0] was float32[24]"),
+        ("word", "first", "condition_failed", "Model#0.activation.approximate was 'none'"),
+        ("tuple", "first", "condition_failed", "Model#0.pooling.kernel_size was (2, 2)"),
+        ("number", "second", "condition_failed", "variable gain was 2 at capture, and is now 3"),
+        ("default", "third", "condition_failed", "was 7 at capture, and is now 8"),
+        (
+            "no seam",
+            "first",
+            "config_changed",
+            "has no torch.distributed.distributed_c10d._update_default_pg",
+        ),
         ("tf32", "first", "condition_failed", "precision was highest at capture, and is now high"),
     ],
 )
-def test_a_difference_in_tensors_or_settings_is_a_miss(captured, variant, stage, reason, text):
-    expect_miss(captured.restore(variant), stage, reason, text)
+def test_a_difference_in_tensors_or_settings_is_a_miss(restore, variant, stage, reason, text):
+    expect_miss(restore(variant), stage, reason, text)
+
+
+def test_a_number_that_a_model_takes_from_the_environment_is_checked(restore):
+    expect_miss(restore(SLOPE="2"), "first", "condition_failed", "variable SLOPE was 1.0")
 
 
 @pytest.mark.parametrize(
-    ("edited", "stage", "reason"),
+    ("edited", "stage", "reason", "text"),
     [
-        ("edited_model", "first", "config_changed"),
-        ("edited_constants", "first", "condition_failed"),
-        ("edited_later", "second", "condition_failed"),
+        ("edited_model", "first", "config_changed", "edited_model"),
+        ("edited_constants", "first", "condition_failed", "edited_constants"),
+        ("edited_later", "second", "condition_failed", "edited_later"),
+        ("edited_listed", "first", "condition_failed", "edited_listed"),
+        ("edited_unlisted", "first", "config_changed", "source of Head"),
     ],
 )
-def test_an_edited_constant_is_a_miss(captured, tmp_path, edited, stage, reason):
-    start = captured.restore(MODEL_FOLDER=model_folder(tmp_path, f"{edited}.py"))
-    expect_miss(start, stage, reason, edited)
+def test_an_edited_constant_is_a_miss(restore, tmp_path, edited, stage, reason, text):
+    start = restore(MODEL_FOLDER=model_folder(tmp_path, edited))
+    expect_miss(start, stage, reason, text)
 
 
-def test_the_arguments_are_config_until_the_program_gives_its_own(captured, program):
-    expect_miss(captured.restore(arguments=["--port=1"]), "first", "config_changed", "--port=1")
+def test_the_arguments_are_config_until_the_program_gives_its_own(captured, restore, program):
+    expect_miss(restore(arguments=["--port=1"]), "first", "config_changed", "--port=1")
     starts = program("drift.py", **captured.variables)
     starts.capture("configured")
-    assert starts.restore("configured", arguments=["--port=1"]).results == [{"restored": [True] * 3}]
-    expect_miss(starts.restore("configured otherwise"), "first", "config_changed", "width")
+    with starts.forking() as configured:
+        assert configured("configured", arguments=["--port=1"]).results == [{"restored": [True] * 3}]
+        expect_miss(configured("configured otherwise"), "first", "config_changed", "width")
 
 
 def test_a_second_recording_matches_the_archive(captured):

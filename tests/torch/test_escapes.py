@@ -12,6 +12,9 @@ REASONS = {
     "random": "its graph draws random numbers",
     "random, no warm-up": "its graph draws random numbers",
     "pinned": "pinned",
+    "pinned view": "a view of pinned memory",
+    "autograd": "autograd keeps its activations for Lazy#0.history",
+    "setting": "it changes flash attention from True to False",
     "local class": "cannot be pickled",
     "replaces": "it replaces Lazy#0.replaced",
     "frees": "it frees Lazy#0.dropped",
@@ -28,7 +31,9 @@ def test_only_the_stages_with_escapes_run(program, allocator):
     starts = program("escapes.py", PYTORCH_ALLOC_CONF=allocator)
     normal = starts.normal()
     assert ["lazy", [12.0] * 8] in normal.results[0]["shown"]
-    starts.capture()
+    warnings = [line for line in starts.capture().log.splitlines() if "warning" in line]
+    assert len(warnings) == 1, warnings
+    assert 'buffer "Lazy#0.count" (32 bytes' in warnings[0]
     restored = starts.restore()
     assert restored.results == normal.results
     running = {name: restored.message(name) for name, how in restored.outcomes().items() if how != "restored"}

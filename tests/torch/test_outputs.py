@@ -5,11 +5,12 @@ import pytest
 
 @pytest.mark.parametrize("allocator", ["expandable_segments:False", "expandable_segments:True"])
 def test_every_kind_of_output_restores_without_its_callable(program, allocator):
-    starts = program("outputs.py", PYTORCH_ALLOC_CONF=allocator)
+    starts = program("outputs.py", PYTORCH_ALLOC_CONF=allocator, MEDUSA_EMULATOR_DEVICES="2")
     (normal,) = starts.normal().results
     assert not any(normal["restored"].values())
     assert normal["called"].count("nested") == 3
     assert normal["shown"]["value"] == {"blocks": [300, None], "ratio": 0.5}
+    assert normal["shown"]["own pool"] == 1
 
     captured = starts.capture()
     assert "warning" not in captured.log

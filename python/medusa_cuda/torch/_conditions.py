@@ -24,6 +24,7 @@ class Condition(NamedTuple):
     tensors: list[tuple[Path, View, int]]  # the paths that lead into them, with their blocks' addresses
     namesakes: dict[int, list[int]]  # all ordinary blocks of those sizes
     vacant: list[Range]  # in shared pools, which its graphs may write
+    numbers: list[tuple[Path, str]]  # in the variables of the program's functions
 
 
 class Record(NamedTuple):
@@ -58,7 +59,13 @@ def switches() -> dict[str, str]:
 
 
 def record(
-    at_begin: dict[str, str], before: Layout, inventory: Inventory, roots: Roots, used: list[Range]
+    at_begin: dict[str, str],
+    before: Layout,
+    inventory: Inventory,
+    roots: Roots,
+    used: list[Range],
+    *,
+    has_graphs: bool,
 ) -> Condition:
     blocks = before.blocks_used(used)
     tensors = []
@@ -79,6 +86,8 @@ def record(
         tensors,
         {block.size: groups[block.size] for block in sorted(blocks) if not block.in_graph_pool},
         [free for one in touched for free in one.free if _layout.any_overlap([free], used)],
+        # A value often starts from a measurement, which no two starts share.
+        [one for one in inventory.numbers if has_graphs and _paths.number_at(roots, one[0]) == one[1]],
     )
 
 
@@ -87,14 +96,17 @@ def note_saved(condition: Condition) -> None:
     _recorded_facts.update(condition.facts)
 
 
-def _changed_setting(condition: Condition) -> str | None:
+def _changed_setting(condition: Condition, roots: Roots) -> str | None:
     for was, now in ((condition.switches, switches()), (condition.facts, _tracking.facts)):
         for name, text in was.items():
             if now.get(name) != text:
                 return f"{name} was {text} at capture, and is now {now.get(name, 'not there')}"
     for name, digest in condition.sources.items():
-        if _sources.module_digest(name) != digest:
+        if _sources.has_changed(name, digest):
             return f"the source of module {name} has changed"
+    for path, text in condition.numbers:
+        if (number := _paths.number_at(roots, path)) not in (text, None):
+            return f"variable {_paths.describe(path)} was {text} at capture, and is now {number}"
     return None
 
 
@@ -150,7 +162,7 @@ def why_not(saved: Record, roots: Roots) -> str | None:
         layout = Layout()
     _surplus = surplus_in(layout)
     return (
-        _changed_setting(condition)
+        _changed_setting(condition, roots)
         or _changed_memory(condition, layout, roots)
         or _missing_object(saved.result, roots)
     )

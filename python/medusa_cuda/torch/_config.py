@@ -3,22 +3,26 @@
 import argparse
 import dataclasses
 import enum
+import functools
 import json
 import os
 import sys
+import types
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _sources
+from medusa_cuda.torch import _sources, _support
 
 # Of what this package saves with a stage. An archive with another number is a miss, not an error.
-_FORMAT = "1"
+_FORMAT = "2"
 
 _declared: dict[str, str] = {}
 _wanted: dict[str, str] = {}
+_given: set[str] = set()  # to `configure` since the last stage
 _is_configured = False
 
 
@@ -31,8 +35,13 @@ def _as_json(thing: object) -> object:
         return thing.type  # the GPU's number may differ
     if isinstance(thing, (set, frozenset)):
         return sorted(map(_text, thing))
-    if isinstance(thing, argparse.Namespace):
+    if isinstance(thing, range):
+        return list(thing)
+    if isinstance(thing, (argparse.Namespace, types.SimpleNamespace)):
         return vars(thing)
+    # transformers' configs, and NumPy's numbers
+    if (convert := getattr(thing, "to_dict", None) or getattr(thing, "tolist", None)) is not None:
+        return convert()
     if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
         return {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
     if isinstance(thing, Mapping):
@@ -50,33 +59,48 @@ def configure(*values: object, **settings: object) -> None:
     Give settings by name, or as mappings, dataclasses or argparse's namespace. Calls add up.
     """
     global _is_configured
-    entries: dict[str, object] = {}
+    entries: list[tuple[str, object]] = []
     for one in values:
         is_table = isinstance(one, (Mapping, argparse.Namespace)) or dataclasses.is_dataclass(one)
         table = _as_json(one) if is_table else None
-        if isinstance(table, dict):
-            entries.update({str(key): item for key, item in table.items()})
-        else:
-            entries[f"value {sum(key.startswith('setting value ') for key in _wanted) + len(entries)}"] = one
-    texts = {}
-    for key, item in {**entries, **settings}.items():
+        entries += (
+            [(str(key), item) for key, item in table.items()] if isinstance(table, dict) else [("value", one)]
+        )
+    texts = []
+    for key, item in (*entries, *settings.items()):
         try:
-            texts[f"setting {key}"] = _text(item)
+            texts.append((f"setting {key}", _text(item)))
         except (TypeError, ValueError) as error:
             raise TypeError(f"setting {key!r}: {error}") from None
-    _wanted.update(texts)
+    for key, text in texts:
+        # Two models' settings have the same names.
+        _wanted[key] = f"{_wanted[key]} and {text}" if key in _given else text
+        _given.add(key)
     _is_configured = True
 
 
-def cover_modules(names: Iterable[str]) -> None:
-    """Adds the source of these Python modules. PyTorch's own is covered by its version."""
-    for name in names:
-        if f"source of {name}" not in _wanted and name.partition(".")[0] not in (
-            "torch",
-            "__main__",
-            "__mp_main__",
-        ):
+def cover(things: Iterable[Any]) -> None:
+    """Adds the source of these classes and callables, and their packages' versions."""
+    for thing in things:
+        code = thing
+        while isinstance(code, functools.partial):
+            code = code.func
+        name = getattr(code, "__module__", None)
+        package = name.partition(".")[0] if isinstance(name, str) else "__main__"
+        # PyTorch's own is covered by its version.
+        if package in ("torch", "__main__", "__mp_main__") or f"source of {name}" in _wanted:
+            continue
+        if name in sys.modules:
             _wanted[f"source of {name}"] = _sources.module_digest(name) or "no file"
+            if isinstance(version := getattr(sys.modules.get(package), "__version__", None), str):
+                _wanted[f"version of {package}"] = version
+        elif isinstance(code, types.FunctionType):
+            _wanted[f"source of {code.__qualname__}"] = (
+                _sources.file_digest(code.__code__.co_filename) or "no file"
+            )
+        else:
+            kind = code if isinstance(code, type) else type(code)
+            _wanted[f"source of {kind.__qualname__}"] = _sources.class_digest(kind) or "no file"
 
 
 def uncovered() -> str | None:
@@ -89,9 +113,11 @@ def uncovered() -> str | None:
 def declare() -> None:
     """Tells the library, before a stage."""
     _wanted["medusa_cuda format"] = _FORMAT
-    _wanted["PyTorch"] = f"{torch.__version__} ({torch.version.git_version}) for CUDA {torch.version.cuda}"
+    release = f"{torch.__version__} ({torch.version.git_version}) for CUDA {torch.version.cuda}"
+    _wanted["PyTorch"] = _support.obstacle() or release  # so nothing restores where nothing can be checked
     _wanted["source of the script"] = _sources.script_digest() or "no file"
     _wanted["arguments"] = "replaced by medusa.configure" if _is_configured else _text(sys.argv[1:])
+    _given.clear()
     for key, text in _wanted.items():
         if _declared.get(key) != text:
             api.set_config(key, text)
@@ -109,6 +135,11 @@ _SWITCHES: dict[str, Callable[[], object]] = {
     "matmul fp16 reduction": lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
     "matmul bf16 reduction": lambda: torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
     "matmul fp16 accumulation": lambda: torch.backends.cuda.matmul.allow_fp16_accumulation,
+    "matmul fp16 split": lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction_split_k,
+    "matmul bf16 split": lambda: torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction_split_k,
+    "cuBLAS's workspace size": lambda: torch._C._cuda_getCublasWorkspaceSize(),
+    "cuBLASLt's workspace size": lambda: torch._C._cuda_getCublasLtWorkspaceSize(),
+    "math attention's reduction": lambda: torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed(),
     "BLAS library": lambda: torch._C._get_blas_preferred_backend(),
     "flash attention": torch.backends.cuda.flash_sdp_enabled,
     "memory-efficient attention": torch.backends.cuda.mem_efficient_sdp_enabled,
@@ -126,6 +157,7 @@ _VARIABLES = (
     "PYTORCH_CUDA_ALLOC_CONF",
     "CUBLAS_WORKSPACE_CONFIG",
     "CUBLASLT_WORKSPACE_SIZE",
+    "TORCH_CUBLAS_WORKSPACE_CACHE",
     "DISABLE_ADDMM_CUDA_LT",
     "NVIDIA_TF32_OVERRIDE",
     "PYTORCH_TUNABLEOP_ENABLED",
@@ -142,6 +174,10 @@ def switches() -> dict[str, str]:
         for name, read in _SWITCHES.items():
             try:
                 found[name] = str(read())
-            except (AttributeError, RuntimeError):  # this release lacks it, or has a newer one in use
+            except (
+                AttributeError,
+                RuntimeError,
+                TypeError,
+            ):  # this release lacks it, or has a newer one in use
                 found[name] = "unknown"
     return found

@@ -30,12 +30,14 @@ class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
     def __init__(self, keep_graph: bool = False, *more: Any, **named: Any) -> None:
         super().__init__(keep_graph or _watch.is_recording, *more, **named)
         self.medusa_pool: Pool | None = None
+        self.medusa_device: int | None = None
         self._medusa_instantiates = _watch.is_recording and not keep_graph
 
     def capture_begin(self, pool: Any = None, *more: Any, **named: Any) -> None:
         if _watch.pool_for is not None:
             self.medusa_pool = _watch.pool_for(pool)
             self.medusa_pool.graphs.add(self)
+            self.medusa_device = torch.cuda.current_device()
             pool = self.medusa_pool.generation
         super().capture_begin(pool, *more, **named)
 

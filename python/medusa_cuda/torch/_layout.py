@@ -14,6 +14,8 @@ PoolId = tuple[int, int]
 
 # The allocator's pools that stages have captured into. All other memory is "ordinary".
 graph_pools: set[PoolId] = set()
+# Those that hold nothing but cuBLAS's workspaces, which are no tensors.
+workspace_pools: set[PoolId] = set()
 
 
 class Block(NamedTuple):
@@ -54,7 +56,7 @@ class Layout:
             free = []
             address = segment["address"]
             for block in segment["blocks"]:
-                if block["state"] == "active_allocated":
+                if block["state"] == "active_allocated" and pool not in workspace_pools:
                     self.blocks[address] = Block(
                         address,
                         block["requested_size"],
@@ -109,10 +111,6 @@ def release_cache(*, collect: bool) -> None:
     release_pinned = getattr(torch._C, "_host_emptyCache", None)
     if release_pinned is not None:
         release_pinned()
-
-
-def can_be_read() -> bool:
-    return bool(torch.cuda.get_allocator_backend() == "native")
 
 
 def any_overlap(ranges: Iterable[Range], sorted_ranges: list[Range]) -> Range | None:

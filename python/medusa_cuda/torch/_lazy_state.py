@@ -1,9 +1,12 @@
 """What PyTorch creates at first use and then keeps. It is created here, before a stage, at every start, so
 that it does not look like something that escaped from the stage."""
 
+import contextlib
+import functools
 import gc
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -12,11 +15,6 @@ from medusa_cuda.torch import _layout, _paths
 from medusa_cuda.torch._layout import Block, Layout
 
 _side_streams: dict[int, torch.cuda.Stream] = {}
-_primed: set[tuple[int, int, int]] = set()
-_workspaces: set[Block] = set()
-# A graph that is never captured. While one is registered, the generator keeps the same two tensors.
-_anchors: dict[int, torch.cuda.CUDAGraph] = {}
-_seed_blocks: dict[int, list[Block]] = {}
 
 
 def side_stream() -> torch.cuda.Stream:
@@ -27,62 +25,128 @@ def side_stream() -> torch.cuda.Stream:
     return _side_streams[device]
 
 
-def _blocks_left_by(work: Callable[[], None]) -> list[Block]:
-    if api.get_mode() not in (api.Mode.RECORD, api.Mode.CHECK) or not _layout.can_be_read():
-        work()
-        return []
-    before = Layout()
-    work()
-    return Layout().added_since(before)
+@contextlib.contextmanager
+def capturing_on_side_stream() -> Iterator[None]:
+    """Meanwhile that is the default of `torch.cuda.graph`, whose own would get a workspace in mid-stage."""
+    earlier = getattr(torch.cuda.graph, "default_capture_stream", None)
+    torch.cuda.graph.default_capture_stream = side_stream()
+    try:
+        yield
+    finally:
+        torch.cuda.graph.default_capture_stream = earlier
 
 
-def _multiply() -> None:
-    square = torch.empty(16, 16, dtype=torch.float32, device="cuda")
-    torch.mm(square, square)
-    torch.addmm(square[0], square, square)  # cuBLASLt has a workspace of its own
+def _is_capturing_start() -> bool:
+    return api.get_mode() in (api.Mode.RECORD, api.Mode.CHECK)
 
 
-def _anchor() -> None:
-    device = torch.cuda.current_device()
-    anchor = _anchors[device] = torch.cuda.CUDAGraph()
-    if torch.__version__ < "2.13":  # later ones give each capture that needs them its own
-        anchor.register_generator_state(torch.cuda.default_generators[device])
+class _Workspaces:
+    """Those of cuBLAS on one device: one or two for each thread and stream.
 
+    Some releases free a stream's whenever a graph of that stream is destroyed, though other graphs use them.
+    In a pool of their own, that memory stays mapped, is given to no tensor, and is where they come back.
+    """
 
-def _earlier_workspaces(stream: torch.cuda.Stream) -> list[Block]:
-    """Those that the program's own matrix products created: of the same sizes, and no tensor's."""
-    sizes = {block.size for block in _workspaces}
-    if not sizes:
-        return []
-    tensors = (one for one in gc.get_objects() if _paths.is_tensor(one) and _paths.view_of(one))
-    taken = {one.untyped_storage().data_ptr() for one in tensors}
-    return [
-        block
-        for block in Layout().blocks.values()
-        if block.size in sizes and block.stream == stream.cuda_stream and block.address not in taken
-    ]
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._primed: set[tuple[int, int]] = set()  # threads and streams
+        self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+        self._sizes: list[int] | None = None  # of those in the pool, when one was last added
+        self.earlier: set[Block] = set()  # that the program's own matrix products created
+        _layout.workspace_pools.add(tuple(self._pool))
 
+    def _live_sizes(self) -> list[int]:
+        blocks = (block for one in torch.cuda.memory_snapshot(self._pool) for block in one["blocks"])
+        return [block["requested_size"] for block in blocks if block["state"] == "active_allocated"]
 
-def prime(*streams: torch.cuda.Stream) -> None:
-    device = torch.cuda.current_device()
-    for stream in (side_stream(), *streams):
-        key = (threading.get_ident(), device, stream.cuda_stream)
-        if key in _primed:
-            continue
-        _primed.add(key)
+    def prime(self, streams: Iterable[torch.cuda.Stream]) -> None:
+        if self._sizes and len(self._live_sizes()) < len(self._sizes):
+            self._primed.clear()
+        thread = threading.get_ident()
+        self._streams.update(
+            ((thread, one.cuda_stream), one) for one in streams if one.device_index == self._device
+        )
+        for key, stream in self._streams.items():
+            if key[0] == thread and key not in self._primed:
+                self._primed.add(key)
+                self._multiply(stream)
+                if self._sizes and _is_capturing_start():
+                    self._find_earlier(stream, self._sizes)
+
+    def _multiply(self, stream: torch.cuda.Stream) -> None:
         with torch.inference_mode(False), torch.autocast("cuda", enabled=False), torch.cuda.stream(stream):
-            _workspaces.update(_blocks_left_by(_multiply))
-            _workspaces.update(_earlier_workspaces(stream))
-            if device not in _anchors:
-                _seed_blocks[device] = _blocks_left_by(_anchor)
+            square, product = torch.empty(2, 16, 16, dtype=torch.float32, device="cuda")
+            torch._C._cuda_beginAllocateCurrentThreadToPool(self._device, self._pool)
+            try:
+                # The program's settings may forbid cuBLAS, and then it makes no use of it.
+                with contextlib.suppress(RuntimeError):
+                    torch.mm(square, square, out=product)
+                    torch.addmm(square[0], square, square, out=product)  # cuBLASLt has its own
+            finally:
+                torch._C._cuda_endAllocateToPool(self._device, self._pool)
+        self._sizes = self._live_sizes()
+        if not self._sizes:  # this release gives each product a workspace, and keeps none
+            torch._C._cuda_releasePool(self._device, self._pool)
+            self._pool = torch.cuda.graph_pool_handle()
+            _layout.workspace_pools.add(tuple(self._pool))
+
+    def _find_earlier(self, stream: torch.cuda.Stream, sizes: list[int]) -> None:
+        """They have the same sizes, and are no tensor's."""
+        blocks = Layout().blocks.values()
+        found = [one for one in blocks if one.size in sizes and one.stream == stream.cuda_stream]
+        if found:
+            tensors = (one for one in gc.get_objects() if _paths.view_of(one))
+            taken = {one.untyped_storage().data_ptr() for one in tensors}
+            self.earlier.update(one for one in found if one.address not in taken)
+
+
+class _Seeds:
+    """The seed and offset of one device's generator, which a graph reads if it draws random numbers."""
+
+    def __init__(self, device: int) -> None:
+        self.blocks: list[Block] = []
+        # Newer releases give each capture that needs them its own.
+        if torch.__version__ >= "2.13" or not hasattr(torch.cuda.CUDAGraph, "register_generator_state"):
+            return
+        before = Layout() if _is_capturing_start() else None
+        # While a graph is registered, the generator keeps the same two tensors. This one is never captured.
+        with torch.inference_mode(False), torch.cuda.stream(side_stream()):
+            self._anchor = torch.cuda.CUDAGraph()
+            self._anchor.register_generator_state(torch.cuda.default_generators[device])
+        if before is not None:
+            self.blocks = Layout().added_since(before)
+
+
+_workspaces: dict[int, _Workspaces] = {}
+_seeds: dict[int, _Seeds] = {}
+
+
+@functools.cache
+def _settle_attention() -> None:
+    """On some GPUs, the first choice of an attention kernel changes the order of preference for good."""
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        query = torch.empty(1, 1, 1, 8, dtype=torch.float32, device="cuda")
+        torch._fused_sdp_choice(query, query, query)
+
+
+def prime(stream: torch.cuda.Stream) -> None:
+    device = torch.cuda.current_device()
+    if device not in _workspaces:
+        _workspaces[device], _seeds[device] = _Workspaces(device), _Seeds(device)
+    _workspaces[device].prime((side_stream(), stream))
+    _settle_attention()
 
 
 def seed_blocks() -> list[Block]:
-    """The generator's seed and offset, which a graph reads if it draws random numbers."""
-    return _seed_blocks[torch.cuda.current_device()]
+    return _seeds[torch.cuda.current_device()].blocks
 
 
 def own_blocks(layout: Layout) -> list[Block]:
-    """Those of all these blocks that are still there. Nothing reads them before writing them."""
-    _workspaces.intersection_update(layout.blocks.values())
-    return [*_workspaces, *(block for blocks in _seed_blocks.values() for block in blocks)]
+    """Those of all these blocks that are among the tensors. Nothing reads them before writing them."""
+    blocks = [block for one in _seeds.values() for block in one.blocks]
+    for one in _workspaces.values():
+        one.earlier.intersection_update(layout.blocks.values())
+        blocks += one.earlier
+    return blocks

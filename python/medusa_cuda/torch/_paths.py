@@ -5,6 +5,7 @@ Only stored references are followed: no property or other code of the program ru
 """
 
 import collections
+import dis
 import enum
 import functools
 import itertools
@@ -25,6 +26,7 @@ MISSING = object()
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _OPAQUE = (*SCALARS, type, types.ModuleType, torch.dtype, torch.device, enum.Enum)
 _MOST_OBJECTS = 200_000
+_METHODS = ("forward", "__call__")
 
 
 class View(NamedTuple):
@@ -82,11 +84,34 @@ def _slots(kind: Any) -> dict[str, Any]:
     }
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+@functools.cache
+def _variables_in(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The globals that it reads, and the globals and cells that it assigns."""
+    read, assigned = [], set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            read.append(instruction.argval)
+        elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            assigned.add(instruction.argval)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            inner = _variables_in(constant)
+            read += inner[0]
+            assigned |= inner[1]
+    return tuple(dict.fromkeys([*read, *sorted(assigned)])), frozenset(assigned)
+
+
+def is_own_function(thing: Any) -> bool:
+    return type(thing) is types.FunctionType and not is_installed(thing.__code__.co_filename)
+
+
+def _method(kind: type, name: str) -> object:
+    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), MISSING)
+
+
+@functools.cache
+def _methods(kind: Any) -> list[Step]:
+    return [("method", name) for name in _METHODS if type(_method(kind, name)) is types.FunctionType]
 
 
 def _is_plain_key(key: object) -> bool:
@@ -97,8 +122,8 @@ def _steps(thing: Any, *, is_root: bool) -> Iterator[Step]:
     kind: Any = type(thing)
     if kind is types.FunctionType:
         yield from (("cell", name) for name in thing.__code__.co_freevars)
-        if is_root or not is_installed(thing.__code__.co_filename):
-            yield from (("global", name) for name in dict.fromkeys(_names_in(thing.__code__)))
+        if is_root or is_own_function(thing):
+            yield from (("global", name) for name in _variables_in(thing.__code__)[0])
     elif issubclass(kind, dict):
         for place, (key, item) in enumerate(list(dict.items(thing))):
             if type(item) not in SCALARS:
@@ -126,6 +151,8 @@ def _take(thing: Any, step: Step) -> object:
                 return next(itertools.islice(dict.values(thing), key, None), MISSING)
             case "slot":
                 return _slots(cast(Any, type(thing)))[key].__get__(thing)
+            case "method":
+                return _method(type(thing), key)
             case "cell":
                 return thing.__closure__[thing.__code__.co_freevars.index(key)].cell_contents
             case "global":
@@ -144,19 +171,22 @@ def resolve(roots: Roots, path: Path) -> object:
     return thing
 
 
-def walk(roots: Roots) -> Iterator[tuple[Path, object]]:
-    """Each object once, by its shortest path."""
+def walk(roots: Roots, *, into_methods: bool = False) -> Iterator[tuple[Path, object]]:
+    """Each object once, by its shortest path. A tensor comes once for each holder: tied ones may part."""
     waiting: collections.deque[tuple[Path, object]] = collections.deque(
         ((("root", name),), thing) for name, thing in roots.items()
     )
     seen: set[int] = set()
     while waiting and len(seen) < _MOST_OBJECTS:
         path, thing = waiting.popleft()
+        if id(thing) in seen and is_tensor(thing):
+            yield path, thing
         if thing is MISSING or id(thing) in seen or issubclass(type(thing), _OPAQUE):
             continue
         seen.add(id(thing))
         yield path, thing
-        for step in _steps(thing, is_root=len(path) == 1):
+        methods = _methods(cast(Any, type(thing))) if into_methods else ()
+        for step in (*_steps(thing, is_root=len(path) == 1), *methods):
             child = _take(thing, step)
             # Each module has a dozen empty tables of hooks.
             if type(child) is not collections.OrderedDict or child:
@@ -173,12 +203,33 @@ def describe(path: Path) -> str:
         elif how == "attribute" and key in ("_modules", "_parameters", "_buffers"):
             in_module_table = True
             continue
-        elif how in ("attribute", "slot") or in_module_table:
+        elif how in ("attribute", "slot", "method") or in_module_table:
             text += f".{key}"
         else:
             text += f"[{key!r}]" if how != "place" else f"[item {key}]"
         in_module_table = False
     return text
+
+
+def _number_steps(thing: Any) -> Iterator[Path]:
+    """Where a function of the program's own, or a partial one, may have been given a number."""
+    if is_own_function(thing):
+        assigned = _variables_in(thing.__code__)[1]  # such as a count of its calls
+        for step in _steps(thing, is_root=False):
+            if step[0] in ("cell", "global") and step[1] not in assigned:
+                yield (step,)
+        ordered, named = ("slot", "__defaults__"), ("slot", "__kwdefaults__")
+    elif type(thing) is functools.partial and is_own_function(thing.func):
+        ordered, named = ("slot", "args"), ("slot", "keywords")
+    else:
+        return
+    yield from ((ordered, ("index", index)) for index in range(len(cast(Any, _take(thing, ordered)) or ())))
+    yield from ((named, ("key", key)) for key in cast(Any, _take(thing, named)) or ())
+
+
+def number_at(roots: Roots, path: Path) -> str | None:
+    found = resolve(roots, path)
+    return repr(found) if type(found) in (int, float) else None
 
 
 class ReachableTensor(NamedTuple):
@@ -195,8 +246,12 @@ class Inventory:
         self._paths: dict[int, Path] = {}
         self.tensors: list[ReachableTensor] = []
         self.generators: list[tuple[Path, torch.Generator]] = []
-        for path, thing in walk(roots):
-            self._paths[id(thing)] = path
+        self.numbers: list[tuple[Path, str]] = []
+        for path, thing in walk(roots, into_methods=True):
+            self._paths.setdefault(id(thing), path)
+            for steps in _number_steps(thing):
+                if (number := number_at(roots, path + steps)) is not None:
+                    self.numbers.append((path + steps, number))
             if (view := view_of(thing)) is not None:
                 self.tensors.append(ReachableTensor(path, view, weakref.ref(thing)))
             elif type(thing) is torch.Generator:

@@ -15,6 +15,8 @@ import torch
 from medusa_cuda import _driver, api
 from medusa_cuda.torch import _layout
 
+PoolId = _layout.PoolId
+
 _shared: "weakref.WeakValueDictionary[Hashable, Pool]" = weakref.WeakValueDictionary()
 _for_good: list["Pool"] = []
 
@@ -58,8 +60,8 @@ class Pool:
         weakref.finalize(self, torch._C._cuda_releasePool, device, self.generation).atexit = False
 
 
-def key_of(pool: Any) -> Any:
-    if isinstance(pool, torch.cuda.MemPool):
+def key_of(pool: Any) -> PoolId | None:
+    if hasattr(torch.cuda, "MemPool") and isinstance(pool, torch.cuda.MemPool):
         pool = pool.id
     if pool is not None and not (isinstance(pool, tuple) and len(pool) == 2):
         raise TypeError(
@@ -68,5 +70,53 @@ def key_of(pool: Any) -> Any:
     return pool
 
 
-def find(key: Any) -> Pool | None:
-    return _shared.get(key)
+class StagePools:
+    """Those that one stage captures into. `key` is that of the one which it has declared."""
+
+    def __init__(self, key: PoolId | None, *, is_recording: bool) -> None:
+        self._key = key
+        self._is_recording = is_recording
+        self._used: dict[PoolId, Pool] = {}
+        self._will_run = False
+        self._is_unforeseen = False  # if it runs after all, it captures elsewhere in a restore
+
+    def is_shared(self) -> bool:
+        return self._key is not None and self._key in _shared
+
+    def declared(self) -> Pool:
+        return _shared.get(self._key) or Pool(self._key)
+
+    def shares_with_skippable(self) -> bool:
+        return self.is_shared() and self.declared().has_skippable
+
+    def note_will_run(self) -> None:
+        """Its warm-up has shown that it cannot be saved."""
+        self._will_run = True
+
+    def for_capture(self, given: Any) -> Pool:
+        key = key_of(given)
+        if key in self._used:
+            return self._used[key]
+        # A restore knows only of the pool that was declared, so no other is shared with other stages.
+        pool = self.declared() if key == self._key else Pool()
+        if pool.has_skippable:
+            self._is_unforeseen |= not self._will_run
+            if self._will_run or not self._is_recording:
+                pool.advance()
+        self._used.update({one: pool for one in (key, pool.key) if one is not None})
+        return pool
+
+    def with_graphs(self) -> list[Pool]:
+        """Graphs that the stage has dropped, and their pools, must be free to go."""
+        return [pool for pool in self._used.values() if pool.graphs]
+
+    def note_saved(self) -> None:
+        for pool in self._used.values():
+            pool.has_skippable = True
+
+    def leave_unforeseen(self) -> bool:
+        """For a stage that always runs. Returns whether it was captured among stages that will restore."""
+        if self._is_unforeseen:
+            for pool in self._used.values():
+                pool.advance()
+        return self._is_unforeseen

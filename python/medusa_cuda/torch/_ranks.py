@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as distributed
 
 from medusa_cuda import api
+from medusa_cuda.torch import _support
 
 _members: list[int] = []  # of the default group, in the order of Medusa's ranks
 _rank = 0
@@ -34,6 +35,8 @@ def set_ranks(rank: int, members: int | Sequence[int]) -> None:
     listed = list(range(members)) if isinstance(members, int) else list(members)
     if listed.count(rank) != 1:
         raise ValueError(f"rank {rank} must be among the members once, and they are {listed}")
+    if _support.missing_seam() is not None:  # no stage restores, so there is nothing to agree on
+        return
     api.set_ranks(listed.index(rank), len(listed), allgather)
     _members[:] = listed
     _rank = listed.index(rank)
@@ -50,7 +53,7 @@ def _take_from(group: Any) -> None:
 
 def follow_default_group() -> None:
     """The library must know the rank before the first allocation, which comes long before the first stage."""
-    if not api.is_preloaded() or not distributed.is_available():
+    if not api.is_preloaded() or not distributed.is_available() or _support.missing_seam() is not None:
         return
     module = distributed.distributed_c10d
     _take_from(distributed.group.WORLD)

@@ -44,6 +44,7 @@ class Recording:
         self._switches = _conditions.switches()
         self._seed, self._offset = generator().initial_seed(), generator().get_offset()
         others = [("the CPU's generator", torch.default_generator)]
+        others += ((f"the generator of {one.device}", one) for one in torch.cuda.default_generators)
         others += ((f"generator {_paths.describe(path)}", one) for path, one in self._inventory.generators)
         self._generators = [(name, one, one.get_state()) for name, one in others if one is not generator()]
         self._writes_at_begin = self._writes_after_warm_up = self._count_writes()
@@ -72,8 +73,8 @@ class Recording:
                 and not _scratch.is_scratch(tensor)
             ):
                 raise UnsaveableError(
-                    f"state escapes from it: it writes {_paths.describe(one.path)}, and no graph repeats that. "
-                    "Write it before the stage, or call medusa.scratch if nothing reads it"
+                    f"state escapes from it: it writes {_paths.describe(one.path)}, and no graph repeats "
+                    "that. Write it before the stage, or call medusa.scratch if nothing reads it"
                 )
 
     def save(self, holder: list[Any], pools: list[Pool], key_of: Callable[[int], str], key: str) -> None:
@@ -87,6 +88,7 @@ class Recording:
         )
         self._check_earlier_tensors(after)
         self._check_generators()
+        self._check_switches()
 
         writer = _results.Writer(self._inventory, self._before, after)
         result = writer.write(holder[0])
@@ -117,7 +119,9 @@ class Recording:
         allocated = api.memory_allocated()
         self._check_allocations(allocated, sorted(one.addresses for one in segments))
 
-        self.condition = _conditions.record(self._switches, self._before, self._inventory, self._roots, used)
+        self.condition = _conditions.record(
+            self._switches, self._before, self._inventory, self._roots, used, has_graphs=bool(writer.graphs)
+        )
         record = _conditions.Record(
             self.condition,
             result,
@@ -140,11 +144,30 @@ class Recording:
         now = Inventory(self._roots)
         named = ((now.name_at((one.address, one.span)), one) for one in blocks)
         name, block = next((pair for pair in named if pair[0]), (None, blocks[0]))
+        if name is None:
+            self._check_for_known_keepers(blocks, now)
         more = f" and {len(blocks) - 1} more" if len(blocks) > 1 else ""
         raise UnsaveableError(
             f"state escapes from it: {name or 'a tensor'} ({block.size} bytes){more}, which it "
             "creates and the program keeps. Create that before the stage"
         )
+
+    @staticmethod
+    def _check_for_known_keepers(blocks: list[Block], now: Inventory) -> None:
+        for one in now.tensors:
+            if (tensor := one.tensor()) is not None and tensor.grad_fn is not None:
+                raise UnsaveableError(
+                    f"state escapes from it: autograd keeps its activations for {_paths.describe(one.path)}. "
+                    "Run it under torch.no_grad()"
+                )
+        # Newer releases give such a graph a seed and an offset of its own.
+        if not _lazy_state.seed_blocks() and [one.size for one in blocks] == [8, 8]:
+            raise UnsaveableError("its graph draws random numbers, or it leaves two other numbers behind")
+
+    def _check_switches(self) -> None:
+        for name, now in _conditions.switches().items():
+            if now != self._switches[name]:
+                raise UnsaveableError(f"it changes {name} from {self._switches[name]} to {now}")
 
     def _check_earlier_tensors(self, after: Layout) -> None:
         for block in self._before.added_since(after):

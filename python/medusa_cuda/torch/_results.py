@@ -38,6 +38,12 @@ class Saved(NamedTuple):
     graphs: int
 
 
+def _is_on_pinned_memory(thing: Any) -> bool:
+    while type(thing).__name__ == "ndarray":
+        thing = thing.base
+    return _paths.view_of(thing) is not None and not thing.is_cuda
+
+
 class Writer(pickle.Pickler):
     """Holds the result's graphs and storages, and nothing else of it."""
 
@@ -76,10 +82,16 @@ class Writer(pickle.Pickler):
             self._objects.append((path, type(thing).__qualname__))
             return ("object", len(self._objects) - 1)
         if isinstance(thing, CapturedGraph) and thing.medusa_pool is not None:
+            if thing.medusa_device != torch.cuda.current_device():
+                raise UnsaveableError(
+                    f"it has a graph on cuda:{thing.medusa_device}, which is not the current device"
+                )
             self.graphs.append(thing)
             return ("graph", len(self.graphs) - 1)
         if isinstance(thing, torch.UntypedStorage) and thing.device.type == "cuda":
             raise UnsaveableError("its result has a bare storage; return a tensor")
+        if _is_on_pinned_memory(thing):  # a copy would not see what the graphs write there
+            raise UnsaveableError("its result has a view of pinned memory; take the view outside the stage")
         if not _paths.is_tensor(thing) or not thing.is_cuda:
             return None
         if (

@@ -5,7 +5,7 @@ import weakref
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _layout, _lazy_state, _paths
+from medusa_cuda.torch import _layout, _lazy_state, _paths, _support
 
 # A storage's Python object lives as long as any tensor on it.
 _storages: list["weakref.ref[torch.UntypedStorage]"] = []
@@ -15,9 +15,9 @@ def scratch(*things: object) -> None:
     """Says that nothing depends on what stages leave in the memory of these tensors, as in a KV cache that is
     written before it is read. Objects that hold tensors will do too. It covers each tensor's whole storage.
     """
-    tensors: list[torch.Tensor] = [one for _, one in _paths.walk({"": things}) if _paths.is_tensor(one)]
-    if api.get_mode() in (api.Mode.RECORD, api.Mode.CHECK):
-        _storages.extend(weakref.ref(one.untyped_storage()) for one in tensors if _paths.view_of(one))
+    if api.get_mode() in (api.Mode.RECORD, api.Mode.CHECK) and _support.missing_seam() is None:
+        tensors: list[torch.Tensor] = [one for _, one in _paths.walk({"": things}) if _paths.view_of(one)]
+        _storages.extend(weakref.ref(one.untyped_storage()) for one in tensors)
 
 
 def is_scratch(tensor: torch.Tensor) -> bool:

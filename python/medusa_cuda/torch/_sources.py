@@ -6,8 +6,12 @@ import importlib.machinery
 import os
 import sys
 import sysconfig
+import types
 
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+# The script is config, and PyTorch generates modules in folders that a later start lacks.
+_NOT_OWN = ("__main__", "__mp_main__", "torch.", "_remote_module_")
+_IF_LOADED = "if loaded: "  # for a module that cannot be found by its name
 _examined: set[str] = set()
 
 
@@ -68,18 +72,31 @@ def script_digest() -> str | None:
     return file_digest(path) if path else None
 
 
+def class_digest(kind: type) -> str | None:
+    """Of the file with its methods, for a class whose module was run without being imported."""
+    functions = (one for one in vars(kind).values() if isinstance(one, types.FunctionType))
+    return next(filter(None, (file_digest(one.__code__.co_filename) for one in functions)), None)
+
+
 def own_modules() -> dict[str, str]:
-    """The digests of the program's own modules that are loaded, and that a later start can find by name."""
+    """The digests of the program's own modules that are loaded."""
     found = {}
     for name in sorted(sys.modules.keys() - _examined):
         path = _loaded_file(name)
-        if (
-            path
-            and not is_installed(path)
-            and _importable_file(name) == path
-            and (digest := file_digest(path))
-        ):
+        digest = (
+            file_digest(path) if path and not is_installed(path) and not name.startswith(_NOT_OWN) else None
+        )
+        if path and digest and _importable_file(name) == path:
             found[name] = digest
+        elif path and digest and path.endswith(".py"):
+            found[name] = _IF_LOADED + digest
         else:
             _examined.add(name)
     return found
+
+
+def has_changed(name: str, digest: str) -> bool:
+    """`digest` is from `own_modules`."""
+    if digest.startswith(_IF_LOADED) and name not in sys.modules:
+        return False
+    return module_digest(name) != digest.removeprefix(_IF_LOADED)

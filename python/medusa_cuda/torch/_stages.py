@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _layout, _lazy_state, _scratch
-from medusa_cuda.torch._run import StageRun
+from medusa_cuda.torch import _layout, _lazy_state, _pools, _scratch, _support
+from medusa_cuda.torch._run import Stage, perform
 
 T = TypeVar("T")
 
@@ -31,6 +31,17 @@ class Graph(Generic[T]):
         return self._graph.pool()
 
 
+def _checked(name: str, function: object, warm_up: object = None) -> dict[str, Any]:
+    """Returns the callables by the names that messages give them."""
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise ValueError(f"a stage's name must be text, and not empty or with a zero character: {name!r}")
+    callables = {"the callable": function} | ({} if warm_up is None else {"the warm-up": warm_up})
+    for one in callables.values():
+        if not callable(one):
+            raise TypeError(f"stage {name!r} needs a callable, and was given a {type(one).__name__}")
+    return callables
+
+
 def graph(
     name: str,
     function: Callable[[], T],
@@ -46,6 +57,7 @@ def graph(
     """
     if isinstance(warmup, bool) or not isinstance(warmup, int) or warmup < 0:
         raise ValueError(f"warmup must be a whole number from 0 up, and is {warmup!r}")
+    callables, handle = _checked(name, function), _pools.key_of(pool)
     side = stream or _lazy_state.side_stream()
 
     def warm_up() -> None:
@@ -57,16 +69,15 @@ def graph(
 
     def capture() -> tuple[Any, T]:
         captured = torch.cuda.CUDAGraph()
-        handle = pool.id if isinstance(pool, torch.cuda.MemPool) else pool
         with torch.cuda.graph(captured, pool=handle, stream=side, capture_error_mode=capture_error_mode):
             outputs = function()
         return captured, outputs
 
-    run = StageRun(
-        name, capture, {"the callable": function}, warm_up=warm_up, warm_ups=warmup, pool=pool, stream=side
-    )
-    captured, outputs = run.result()
-    return Graph(name, captured, outputs, run.restored)
+    with torch.cuda.device(side.device):
+        (captured, outputs), restored = perform(
+            Stage(name, capture, callables, warm_up, warmup, handle, stream=side)
+        )
+    return Graph(name, captured, outputs, restored)
 
 
 def value(name: str, function: Callable[[], Any]) -> Any:
@@ -79,7 +90,8 @@ def value(name: str, function: Callable[[], Any]) -> Any:
         except (TypeError, ValueError) as error:
             raise TypeError(f"value {name!r} is not JSON: {error}") from None
 
-    return json.loads(StageRun(name, as_json, {"the callable": function}, is_value=True).result())
+    text, _ = perform(Stage(name, as_json, _checked(name, function), is_value=True))
+    return json.loads(text)
 
 
 def stage(
@@ -91,10 +103,9 @@ def stage(
     outputs. It must be the only place that keeps them. A restore gives a `RestoredGraph` for each.
     Declare the `pool` that the graphs share with those of other stages.
     """
-    callables: dict[str, Any] = {"the callable": function}
-    if warm_up is not None:
-        callables["the warm-up"] = warm_up
-    return cast(T, StageRun(name, function, callables, warm_up=warm_up, pool=pool).result())
+    callables, handle = _checked(name, function, warm_up), _pools.key_of(pool)
+    result, _ = perform(Stage(name, function, callables, warm_up, pool=handle))
+    return cast(T, result)
 
 
 def ready() -> None:
@@ -102,7 +113,7 @@ def ready() -> None:
     if (
         api.get_mode() in (api.Mode.RECORD, api.Mode.CHECK)
         and torch.cuda.is_initialized()
-        and _layout.can_be_read()
+        and _support.obstacle() is None
     ):
         _scratch.mark(_layout.Layout())
     api.ready()

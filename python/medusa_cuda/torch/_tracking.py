@@ -1,5 +1,7 @@
 """The modules and tensors that the program has asked to be watched."""
 
+import collections
+import types
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,7 +9,9 @@ from typing import Any
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _config, _paths
+from medusa_cuda.torch import _config, _paths, _support
+
+_ATTENTION = "_attn_implementation_internal"  # of the configs of transformers' models
 
 _tracked: dict[str, "weakref.ref[Any]"] = {}
 _unnamed: list[str] = []  # their buffers are named at the next stage, by when they are on the GPU
@@ -18,7 +22,7 @@ facts: dict[str, str] = {}
 
 
 def _leaves(name: str, thing: object) -> Iterator[tuple[str, object]]:
-    if type(thing) in (list, tuple, dict):
+    if type(thing) in (list, tuple, dict, collections.OrderedDict, types.GeneratorType):
         items = thing.items() if isinstance(thing, Mapping) else enumerate(thing)  # type: ignore[arg-type]
         for key, item in items:
             if item is not None:
@@ -35,35 +39,54 @@ def track(*things: object, **named: object) -> None:
     """
     global _positions
     given = {f"{type(thing).__name__}#{_positions + i}": thing for i, thing in enumerate(things)} | named
+    leaves = dict(leaf for item in given.items() for leaf in _leaves(*item))
     references = {}
-    for name, leaf in (leaf for item in given.items() for leaf in _leaves(*item)):
+    for name, leaf in leaves.items():
         try:
             references[name] = weakref.ref(leaf)
         except TypeError:
             raise TypeError(f"{name} is a {type(leaf).__name__}, which cannot be tracked") from None
     _positions += len(things)
-    if api.get_mode() == api.Mode.NORMAL:
+    if api.get_mode() == api.Mode.NORMAL or _support.missing_seam() is not None:
         return
     _tracked.update(references)
     _unnamed.extend(references)
-    for name, reference in references.items():
-        _note_facts(name, reference())
+    for name, leaf in leaves.items():
+        _name_buffer(name, leaf)  # a view that was made for this call is gone by the next stage
+        _note_facts(name, leaf)
+
+
+def _name_buffer(name: str, thing: object) -> None:
+    view = _paths.view_of(thing)
+    if view is not None and view.address != 0:
+        api.name_buffer(name, view.address, extent(thing))
+
+
+def _settings_of(thing: object, numbers: tuple[type, ...]) -> Iterator[tuple[str, str]]:
+    words = (*getattr(type(thing), "__constants__", ()), _ATTENTION)  # other text may be a path
+    for key, item in _paths.attributes(thing).items():
+        kind = type(item)
+        if (kind is str and key in words) or (
+            (kind in numbers or (kind is tuple and item and all(type(one) in numbers for one in item)))  # type: ignore[attr-defined]
+            and not key.startswith("_")
+            and key != "training"
+        ):
+            yield key, repr(item)
 
 
 def _note_facts(name: str, thing: object) -> None:
     # A whole number may count calls, which a skipped stage does not make.
     numbers = (bool, float) if _has_staged else (bool, float, int)
     kinds = {type(thing)}
-    for path, module in _paths.walk({name: thing}):
-        if not issubclass(type(module), torch.nn.Module):
-            continue
-        kinds.add(type(module))
-        where = _paths.describe(path)
-        facts[f"the class of {where}"] = type(module).__qualname__
-        for key, item in _paths.attributes(module).items():
-            if type(item) in numbers and not key.startswith("_") and key != "training":
-                facts[f"{where}.{key}"] = repr(item)
-    _config.cover_modules(sorted({base.__module__ for kind in kinds for base in kind.__mro__[:-1]}))
+    for path, one in _paths.walk({name: thing}):
+        is_module = issubclass(type(one), torch.nn.Module)
+        if is_module or _ATTENTION in _paths.attributes(one):
+            where = _paths.describe(path)
+            facts[f"the class of {where}"] = type(one).__qualname__
+            facts.update((f"{where}.{key}", text) for key, text in _settings_of(one, numbers))
+        if is_module:
+            kinds.add(type(one))
+    _config.cover(sorted({base for kind in kinds for base in kind.__mro__[:-1]}, key=repr))
 
 
 def roots() -> dict[str, object]:
@@ -82,9 +105,8 @@ def declare() -> None:
     live = roots()
     for name in _unnamed:
         for path, thing in _paths.walk({name: live.get(name)}):
-            view = _paths.view_of(thing)
-            if view is not None and view.address != 0:
-                api.name_buffer(_paths.describe(path), view.address, extent(thing))
+            if _paths.is_tensor(thing):
+                _name_buffer(_paths.describe(path), thing)
     _unnamed.clear()
 
 

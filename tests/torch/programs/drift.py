@@ -1,10 +1,14 @@
-"""Two stages, and the ways in which a later start can differ. It checks its graphs against eager runs."""
+"""Three stages, and the ways in which a later start can differ. It checks its graphs against eager runs."""
 
+import importlib.util
 import json
 import os
 import sys
 
 import torch
+
+if os.environ["VARIANT"] == "no seam":
+    del torch.distributed.distributed_c10d._update_default_pg
 
 import medusa_cuda.torch as medusa
 
@@ -31,8 +35,18 @@ class Hidden:
     tensor = None
 
 
+def load(name):
+    spec = importlib.util.spec_from_file_location(name, f"{os.environ['MODEL_FOLDER']}/apart/{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def step():
-    return (model(x) * a.sum() - b.sum()) * left.sum() - right.sum() + Hidden.tensor.sum()
+    global calls
+    calls += 1
+    mixed = (model(x) * a.sum() - b.sum()) * left.sum() - right.sum() + Hidden.tensor.sum()
+    return head(mixed) * gain + tied[0].sum() + listed.OFFSET
 
 
 def one_then_other(name, first, second, size):
@@ -43,13 +57,19 @@ def one_then_other(name, first, second, size):
 
 
 if variant.startswith("configured"):
-    medusa.configure(width=32 if variant == "configured otherwise" else 16)
+    medusa.configure({"width": 32 if variant == "configured otherwise" else 16}, {"width": 16})
 if variant == "tf32":
     torch.set_float32_matmul_precision("high")
 model = Model(scale=3.0 if variant == "attribute" else 2.0).cuda()
+model.activation = torch.nn.GELU("tanh" if variant == "word" else "none")
+model.pooling = torch.nn.MaxPool2d((2, 3 if variant == "tuple" else 2))
+head = load("edited_unlisted").Head()
+listed = sys.modules["edited_listed"] = load("edited_listed")
+calls, gain = 0, 3 if variant == "number" else 2
 a, b = one_then_other("tracked swapped", 1, 2, 20)
-medusa.track(model, a, b)
+medusa.track(model, a.detach(), b, head)
 left, right = one_then_other("untracked swapped", 3, 4, 24)
+tied = [right if variant == "untied" else left]
 extra("shifted", 100)
 x = filled(5)
 x = x.view(1, 16) if variant == "reshaped" else x
@@ -57,6 +77,8 @@ extra("hidden shifted by its twin", 28)
 extra("hidden shifted", 100)
 Hidden.tensor = filled(6, 28)
 extra("unrelated", 200)
+if variant == "unrelated":
+    step()
 if variant == "garbage":
     cycle = [filled(0, 28)]
     cycle.append(cycle)
@@ -68,7 +90,8 @@ outputs = first.outputs
 if variant != "output kept":
     first.outputs = outputs = None
 second = medusa.graph("second", step, pool=pool)
-third = medusa.graph("third", lambda: x * 7, pool=pool)
+factor = 8 if variant == "default" else 7
+third = medusa.graph("third", lambda n=factor: x * n, pool=pool)
 for number in (1, 2):
     x.fill_(number)
     first.replay()
@@ -76,5 +99,5 @@ for number in (1, 2):
     assert torch.equal(second.outputs, step())
     assert outputs is None or torch.equal(outputs, model.bias * 2)
     third.replay()
-    assert torch.equal(third.outputs, x * 7)
+    assert torch.equal(third.outputs, x * factor)
 print("result", json.dumps({"restored": [one.restored for one in (first, second, third)]}))

@@ -1,11 +1,13 @@
 """Stages that cannot be skipped, each followed by one that can. All share a pool."""
 
+import gc
 import json
 
 import torch
 
 import medusa_cuda.torch as medusa
 
+gc.freeze()  # which makes the collections around each stage quick
 torch.manual_seed(3)
 torch.set_grad_enabled(False)
 
@@ -15,6 +17,8 @@ class Lazy(torch.nn.Module):
         super().__init__()
         self.offset = self.last = self.staging = self.late = None
         self.table = torch.zeros(8, device="cuda")
+        self.count = torch.zeros(8, device="cuda")
+        self.history = torch.zeros(8, device="cuda")
         self.is_filled = False
         self.replaced = torch.zeros(8, device="cuda")
         self.dropped = torch.zeros(9, device="cuda")
@@ -47,6 +51,11 @@ class Lazy(torch.nn.Module):
         self.replaced = None
         self.replaced = torch.ones(8, device="cuda")
 
+    def remember(self):
+        with torch.enable_grad():
+            self.history.copy_((x * weight).exp())
+        return x + 1
+
     def drop(self):
         self.dropped = None
 
@@ -66,6 +75,8 @@ def fails():
 
 model = Lazy()
 x = torch.ones(8, device="cuda")
+weight = torch.ones(8, device="cuda", requires_grad=True)
+host = torch.zeros(8).pin_memory()
 own_generator = torch.Generator(device="cuda").manual_seed(4)
 medusa.track(model)
 pool = torch.cuda.graph_pool_handle()
@@ -78,6 +89,7 @@ def add(name, function, **options):
 
 
 add("plain", lambda: x * 4)
+medusa.graph("counts", lambda: model.count.add_(1))
 add("lazy", lambda: model(x))
 add("lazy again", lambda: model(x) * 2)
 add("fills in", model.fill_in)
@@ -87,6 +99,8 @@ add("reads the last", lambda: graphs["kept under capture"].outputs + 1, warmup=0
 add("random", lambda: x + torch.rand(8, device="cuda"))
 add("random, no warm-up", lambda: torch.nn.functional.dropout(x, 0.5), warmup=0)
 add("pinned", model.pin)
+add("pinned view", lambda: host.copy_(x * 2, non_blocking=True)[:4])
+add("autograd", model.remember)
 add("local class", local_class)
 medusa.value("replaces", model.replace)
 medusa.value("writes", lambda: model.table.mul_(2).numel())
@@ -94,6 +108,7 @@ medusa.value("frees", model.drop)
 medusa.value("CPU random", lambda: torch.rand(1).item())
 medusa.value("own generator", lambda: torch.rand(1, device="cuda", generator=own_generator).item())
 medusa.value("seeds", lambda: torch.cuda.manual_seed(9))
+medusa.value("setting", lambda: torch.backends.cuda.enable_flash_sdp(False))
 try:
     medusa.graph("fails", fails)
 except KeyError:
@@ -108,6 +123,7 @@ for number in (2.0, 3.0):
         if name == "reads the last":
             graphs["kept under capture"].replay()
         graph.replay()
+        torch.cuda.synchronize()
         shown.append([name, getattr(graph.outputs, "value", graph.outputs).tolist()])
 
 # A restored graph outlives the captured one whose pool it shares.

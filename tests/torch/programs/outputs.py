@@ -1,7 +1,9 @@
 """Stages that all restore. It prints what they compute, and which callables ran."""
 
 import collections
+import concurrent.futures
 import dataclasses
+import gc
 import json
 import threading
 
@@ -64,6 +66,14 @@ def profile():
     return {"blocks": (noise.numel() // 1000, None), "ratio": 0.5}
 
 
+def own_pool():
+    """As torch.compile does, it makes a graph and then asks the allocator about that graph's pool."""
+    handle, made = torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(made, pool=handle):
+        x.neg()
+    return len(torch.cuda.memory_snapshot(handle))
+
+
 def nested():
     y = model(x)
     return {
@@ -98,12 +108,13 @@ def piecewise():
     """As an engine's own code captures: two graphs, of which the second reads the first's output."""
     first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(first, pool=pool):
-        middle = x + 1
+        middle = model(x) + 1
     with torch.cuda.graph(second, pool=pool):
         out = middle * middle
     return [first, second], out
 
 
+gc.freeze()  # which makes the collections around each stage quick
 torch.manual_seed(1)
 model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 8)).cuda()
 x = torch.ones(4, 8, device="cuda")
@@ -113,12 +124,15 @@ medusa.track(model)
 medusa.scratch(state)
 pool = torch.cuda.graph_pool_handle()
 shown = {"value": medusa.value("profile", noting("profile", profile))}
+shown["own pool"] = medusa.value("own pool", noting("own pool", own_pool))
 shown["random after the value"] = show(torch.rand(3, device="cuda"))
 
 graphs = {"with grad": graph("with grad", lambda: model(x))}
 with torch.inference_mode():
     graphs["inference"] = graph("inference", lambda: model(x), warmup=0)
 torch.set_grad_enabled(False)
+if not graphs["inference"].restored:
+    torch._C._cuda_clearCublasWorkspaces()  # as newer releases do when they destroy a graph
 graphs["nested"] = graph("nested", nested)
 graphs["views"] = graph("views", views)
 graphs["dtypes"] = graph("dtypes", lambda: [x.to(dtype) for dtype in DTYPES])
@@ -135,6 +149,11 @@ graphs["chained"] = graph(
     "chained", lambda: graphs["shared 4"].outputs * 3, pool=graphs["shared 4"].pool(), warmup=0
 )
 pieces, squared = medusa.stage("piecewise", noting("piecewise", piecewise), pool=pool)
+
+far = torch.ones(8, device="cuda:1")
+graphs["second GPU"] = graph("second GPU", lambda: far * 3, stream=torch.cuda.Stream(1))
+with concurrent.futures.ThreadPoolExecutor(1) as executor:
+    graphs["thread"] = executor.submit(graph, "thread", lambda: model(x)).result()
 
 for seed in (1, 2):
     x.copy_(torch.arange(32.0).view(4, 8) / 8 * seed)
