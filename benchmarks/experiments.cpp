@@ -92,6 +92,22 @@ rows archiving(runner& starts, const workload& work) {
            archiving_time(with_medusa) - exiting, without.at("capturing"), 3}};
 }
 
+rows unstaged(runner& starts, const sizes& size) {
+  rows found;
+  for (const bool has_garbage : {false, true}) {
+    const auto [normal, prepared] = starts.unstaged(size.paper, has_garbage);
+    const auto add = [&](const char* what, double measured, double baseline, unit of) {
+      found.push_back({fmt::format("{}{}", has_garbage ? "with garbage, " : "", what), measured, baseline, 0,
+                       of, judged::never});
+    };
+    add("graphs that were prepared / all", prepared.at("prepared"), size.paper.graphs, unit::count);
+    add("instantiating / without Medusa", prepared.at("instantiating"), normal.at("instantiating"),
+        unit::seconds);
+    add("all of capture / without Medusa", prepared.at("whole"), normal.at("whole"), unit::seconds);
+  }
+  return found;
+}
+
 rows launch_cost(runner& starts, const sizes&) {
   const readings found = starts.restored("launch-routes", tiny);
   return {{"routes to a launch that are hooked / all routes", found.at("hooked"), found.at("routes"), 0,
@@ -165,6 +181,7 @@ std::vector<experiment> all_experiments(bool quick) {
        },
        false},
       {"archiving_35", saving(size.paper)},
+      {"no_medusa_calls", sized(unstaged)},
       {"launch_cost", sized(launch_cost), false},
       {"allocation", sized(allocation)},
       {"device_memory", sized(device_memory), false},

@@ -18,6 +18,16 @@ inline void check(const char* call, CUresult status) {
   fail("{} failed with {}", call, name);
 }
 
+inline CUstream open_gpu() {
+  CUcontext context = nullptr;
+  CUstream stream = nullptr;
+  BENCH_CUDA(cuInit, 0);
+  BENCH_CUDA(cuDevicePrimaryCtxRetain, &context, 0);
+  BENCH_CUDA(cuCtxSetCurrent, context);
+  BENCH_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return stream;
+}
+
 inline CUdeviceptr allocate(std::size_t bytes) {
   CUdeviceptr address = 0;
   BENCH_CUDA(cuMemAlloc, &address, bytes);

@@ -143,6 +143,17 @@ launches model::launches_of(int graph) const {
   return made;
 }
 
+CUgraph capture(const launches& chain, CUstream stream) {
+  BENCH_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
+  for (const CUDA_KERNEL_NODE_PARAMS& node : chain.nodes) {
+    BENCH_CUDA(cuLaunchKernel, node.func, node.gridDimX, 1, 1, node.blockDimX, 1, 1, 0, stream,
+               node.kernelParams, nullptr);
+  }
+  CUgraph graph = nullptr;
+  BENCH_CUDA(cuStreamEndCapture, stream, &graph);
+  return graph;
+}
+
 std::uint64_t model::result_of(CUgraphExec exec, CUstream stream) const {
   std::uint64_t sum = 0;
   BENCH_CUDA(cuMemsetD8Async, sum_, 0, sizeof sum, stream);

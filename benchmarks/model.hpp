@@ -16,6 +16,8 @@ struct launches {
   std::vector<std::uint64_t> words;
 };
 
+[[nodiscard]] CUgraph capture(const launches& chain, CUstream stream);
+
 class model {
  public:
   explicit model(const workload& work);

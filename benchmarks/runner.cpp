@@ -123,6 +123,23 @@ std::string runner::capture_sample_engine(const command& options) const {
   return archive;
 }
 
+std::pair<readings, readings> runner::unstaged(const workload& work, bool has_garbage) const {
+  const command start{built("libexec/tests/bench_unstaged_start"), has_garbage ? "garbage" : "clean",
+                      std::to_string(work.graphs), std::to_string(work.nodes),
+                      std::to_string(work.topologies)};
+  const std::string archive = fmt::format("{}/unstaged-{}-{}.medusa", folder_, work.graphs, start[1]);
+  const std::string report = folder_ + "/report.json";
+  if (!fs::exists(archive)) static_cast<void>(run(capture_command(archive) + start));
+  const readings normal = read(start);
+  readings prepared =
+      read(command{built("bin/medusa"), "run", archive, "--strict", "--report", report, "--"} + start);
+  if (prepared.at("result") != normal.at("result")) fail("a prepared graph computes something else");
+  double& graphs = prepared["prepared"];
+  std::istringstream words(read_whole_file(report));
+  for (std::string word; words >> word;) graphs += word.starts_with("\"restored\"") ? 1 : 0;
+  return {normal, prepared};
+}
+
 std::string runner::archive_of(const workload& work) {
   if (!archives_.contains(work)) static_cast<void>(capture(work));
   return archives_.at(work);

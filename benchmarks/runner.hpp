@@ -30,6 +30,9 @@ class runner {
   [[nodiscard]] readings capture(const workload& work);
   [[nodiscard]] std::string capture_sample_engine(const command& options) const;
 
+  // A program with no stages: without Medusa, and under `medusa run`, which adds the graphs "prepared".
+  [[nodiscard]] std::pair<readings, readings> unstaged(const workload& work, bool has_garbage) const;
+
   // It is captured at the first use.
   [[nodiscard]] std::string archive_of(const workload& work);
   // "bytes" of graph data, and "nodes".

@@ -23,16 +23,6 @@ void describe_device(const start&) {
   fmt::print("{}", emulated ? "emulated" : fmt::format("measured on {}", name.data()));
 }
 
-CUstream open_gpu() {
-  CUcontext context = nullptr;
-  CUstream stream = nullptr;
-  BENCH_CUDA(cuInit, 0);
-  BENCH_CUDA(cuDevicePrimaryCtxRetain, &context, 0);
-  BENCH_CUDA(cuCtxSetCurrent, context);
-  BENCH_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  return stream;
-}
-
 void run(const std::vector<std::string>& words) {
   const std::map<std::string, void (*)(const start&)> tasks{{"device", describe_device},
                                                             {"capture", time_capture},

@@ -29,17 +29,6 @@ CUgraphExec instantiate(CUgraph graph) {
   return exec;
 }
 
-CUgraph capture(const launches& chain, CUstream stream) {
-  BENCH_CUDA(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_GLOBAL);
-  for (const CUDA_KERNEL_NODE_PARAMS& node : chain.nodes) {
-    BENCH_CUDA(cuLaunchKernel, node.func, node.gridDimX, 1, 1, node.blockDimX, 1, 1, 0, stream,
-               node.kernelParams, nullptr);
-  }
-  CUgraph graph = nullptr;
-  BENCH_CUDA(cuStreamEndCapture, stream, &graph);
-  return graph;
-}
-
 // A time counts only if the last graph computes what a captured one does. Returns the captured one.
 CUgraphExec compare_with_capture(const start& self, CUgraphExec last) {
   CUgraphExec captured = instantiate(capture(self.engine.launches_of(self.work.graphs - 1), self.stream));

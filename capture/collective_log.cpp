@@ -1,6 +1,7 @@
 #include "capture/collective_log.hpp"
 
 #include "capture/observations.hpp"
+#include "runtime/live_nodes.hpp"
 
 namespace medusa {
 namespace {
@@ -15,19 +16,11 @@ CUgraph capturing_graph(CUstream stream) {
 
 }  // namespace
 
-std::vector<CUgraphNode> nodes_of(CUgraph graph) {
-  std::size_t count = 0;
-  MEDUSA_CUDA(cuGraphGetNodes, graph, nullptr, &count);
-  std::vector<CUgraphNode> nodes(count);
-  if (count != 0) MEDUSA_CUDA(cuGraphGetNodes, graph, nodes.data(), &count);
-  return nodes;
-}
-
 void collective_log::add_call(const live_collective& call, CUstream stream) {
   CUgraph graph = capturing_graph(stream);
   if (target_.value_or(graph) != graph) fail<unsaveable>("an NCCL group has calls in more than one capture");
   if (!target_ && graph != nullptr) {
-    const std::vector<CUgraphNode> nodes = nodes_of(graph);
+    const std::vector<CUgraphNode> nodes = live::nodes_of(graph);
     earlier_nodes_ = {nodes.begin(), nodes.end()};
     MEDUSA_CUDA(cuStreamGetCtx, stream, &open_.context);
   }
@@ -41,7 +34,7 @@ bool collective_log::leave_group() {
   collective_group closed = std::exchange(open_, {});
   CUgraph graph = std::exchange(target_, std::nullopt).value_or(nullptr);
   if (graph == nullptr) return false;
-  closed.nodes = nodes_of(graph);
+  closed.nodes = live::nodes_of(graph);
   std::erase_if(closed.nodes, [&](CUgraphNode node) { return earlier_nodes_.contains(node); });
   if (!closed.nodes.empty()) groups_[graph].push_back(std::move(closed));
   return true;

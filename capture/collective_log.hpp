@@ -15,8 +15,6 @@ struct collective_group {
   std::vector<CUgraphNode> nodes;
 };
 
-[[nodiscard]] std::vector<CUgraphNode> nodes_of(CUgraph graph);
-
 class collective_log {
  public:
   // A call outside a group counts as a group of its own. NCCL adds the nodes when the outermost ends.

@@ -1,40 +1,19 @@
 #include "capture/kernel_nodes.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cstring>
+
+#include "runtime/live_nodes.hpp"
 
 namespace medusa {
 namespace {
-
-struct attribute_layout {
-  CUlaunchAttributeID id;
-  std::size_t bytes;  // without padding
-};
-
-// The launch attributes that are missing here belong to streams, or become edges.
-constexpr std::array<attribute_layout, 12> node_attributes{{
-    {CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW,
-     offsetof(CUaccessPolicyWindow, missProp) + sizeof(CUaccessProperty)},
-    {CU_LAUNCH_ATTRIBUTE_COOPERATIVE, sizeof(int)},
-    {CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 3 * sizeof(unsigned)},
-    {CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE, sizeof(CUclusterSchedulingPolicy)},
-    {CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, sizeof(int)},
-    {CU_LAUNCH_ATTRIBUTE_PRIORITY, sizeof(int)},
-    {CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP, sizeof(CUlaunchMemSyncDomainMap)},
-    {CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN, sizeof(CUlaunchMemSyncDomain)},
-    {CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION, 3 * sizeof(unsigned)},
-    {CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE, sizeof(int)},
-    {CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, sizeof(unsigned)},
-    {CU_LAUNCH_ATTRIBUTE_NVLINK_UTIL_CENTRIC_SCHEDULING, sizeof(unsigned)},
-}};
 
 bool is_zero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
 
 // Visits all that this driver and GPU have, with their ids and bytes.
 void visit_attributes(CUgraphNode handle, auto visit) {
   const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);
-  for (const auto& [id, bytes] : node_attributes) {
+  for (const auto& [id, bytes] : live::node_attributes) {
     CUlaunchAttributeValue value{};
     const CUresult status = call_driver(get, handle, id, &value);
     if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED) continue;
@@ -61,18 +40,9 @@ std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch, C
 }
 
 std::string packed_arguments(void** extra) {
-  const char* buffer = nullptr;
-  std::size_t size = 0;
-  for (; extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
-    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) {
-      buffer = static_cast<const char*>(extra[1]);
-    } else if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) {
-      size = *static_cast<const std::size_t*>(extra[1]);
-    } else {
-      fail<unsaveable>("it has an unknown kind of extra argument");
-    }
-  }
-  return buffer == nullptr ? std::string() : std::string(buffer, size);
+  const std::optional<std::string_view> packed = live::packed_arguments(extra);
+  if (!packed) fail<unsaveable>("it has an unknown kind of extra argument");
+  return std::string(*packed);
 }
 
 std::string listed_arguments(void** values, const std::vector<parameter>& parameters) {

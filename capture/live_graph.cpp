@@ -4,6 +4,7 @@
 #include <memory_resource>
 #include <unordered_map>
 
+#include "runtime/live_nodes.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -69,7 +70,7 @@ const char* why_not(CUgraphNodeType type) {
     case CU_GRAPH_NODE_TYPE_CONDITIONAL: return "it is a conditional node";
     case CU_GRAPH_NODE_TYPE_MEM_ALLOC:
     case CU_GRAPH_NODE_TYPE_MEM_FREE:
-      return "it is an allocation node that was built by hand, or captured outside the stage";
+      return "it is an allocation node that was built by hand, or captured outside a stage";
     case CU_GRAPH_NODE_TYPE_EXT_SEMAS_SIGNAL:
     case CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT: return "it uses an external semaphore";
     case CU_GRAPH_NODE_TYPE_BATCH_MEM_OP: return "it is a stream memory operation";
@@ -87,7 +88,7 @@ graph live_graph_reader::read(CUgraph handle, const std::string& key) {
 graph live_graph_reader::read_graph(CUgraph handle, const std::string& name, std::uint32_t depth) {
   if (depth >= limits::graph_nesting)
     fail<unsaveable>("graphs are nested more than {} deep", limits::graph_nesting);
-  const std::vector<CUgraphNode> handles = nodes_of(handle);
+  const std::vector<CUgraphNode> handles = live::nodes_of(handle);
   const std::vector<collective_group> groups =
       depth == 0 ? collectives_.groups_in(handle) : std::vector<collective_group>();
   std::unordered_set<CUgraphNode> added_by_nccl;

@@ -1,33 +1,16 @@
 #include "capture/stage_tables.hpp"
 
 #include <algorithm>
-#include <array>
 
+#include "runtime/live_nodes.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
 namespace {
 
-// The opt-in to large clusters comes before the sizes that need it.
-constexpr std::array settable_attributes{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                                         CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                                         CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
-                                         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH,
-                                         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT,
-                                         CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
-                                         CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE};
-
 std::vector<parameter> parameters_of(CUfunction function, CUcontext context) {
   const context_scope scope(context);
-  std::vector<parameter> parameters;
-  while (true) {
-    std::size_t offset = 0;
-    std::size_t size = 0;
-    const CUresult status = MEDUSA_TRY(cuFuncGetParamInfo, function, parameters.size(), &offset, &size);
-    if (status == CUDA_ERROR_INVALID_VALUE) return parameters;
-    check_status("cuFuncGetParamInfo", status);
-    parameters.push_back({static_cast<std::uint32_t>(offset), static_cast<std::uint32_t>(size)});
-  }
+  return live::parameters_of(function);
 }
 
 }  // namespace
@@ -102,7 +85,7 @@ void stage_tables::add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
   const module_pointer loaded = seen_.module_of(owner);
   if (!loaded)
     fail<unsaveable>(
-        "Medusa did not see its module load; NCCL's kernels are saved only as calls that the stage captures");
+        "Medusa did not see its module load; NCCL's kernels are saved only as calls that a stage captures");
   if (const auto part = seen_.library_of(launch.kern != nullptr ? launch.func : owner);
       part && context == nullptr)
     context = part->context;
@@ -191,7 +174,7 @@ std::vector<function_attribute> stage_tables::attributes_of(const live_kernel& l
                                                             std::uint32_t device) const {
   const context_scope scope(process_.devices.context(device));
   std::vector<function_attribute> attributes;
-  for (const CUfunction_attribute which : settable_attributes) {
+  for (const CUfunction_attribute which : live::settable_attributes) {
     int value = 0;
     const CUresult status = MEDUSA_TRY(cuFuncGetAttribute, &value, which, live.function);
     if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED)

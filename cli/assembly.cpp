@@ -57,11 +57,6 @@ std::uint64_t choose_capture(const std::vector<const process_story*>& processes)
 }  // namespace
 
 std::vector<const process_story*> choose_ranks(const stories& all) {
-  if (all.empty()) {
-    fail(
-        "nothing was recorded: no process began a stage. The program must call medusa_stage_begin, and "
-        "whatever starts it must pass on LD_PRELOAD and MEDUSA_JOURNAL");
-  }
   std::vector<const process_story*> processes;
   for (const process_story& story : all) {
     if (!story.stages.empty()) processes.push_back(&story);

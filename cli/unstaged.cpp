@@ -187,8 +187,8 @@ void log_graphs(const index_record& index, const stories* second) {
   } else {
     log_line(fmt::format("the second start got {} prepared", count_text(prepared, "graph")));
     log_line(fmt::format("time saved: {}: those took {} to instantiate and {} to compare and hand over",
-                         time_text(best.saved(), index.machine), time_text(best.instantiating),
-                         time_text(best.taking)));
+                         best.saved() == 0 ? "none" : time_text(best.saved()),
+                         time_text(best.instantiating, index.machine), time_text(best.taking)));
   }
   log_line(
       "kernels are loaded in the background too. The program's own host code, with its warm-up and capture, "

@@ -128,17 +128,21 @@ bool early_code::has_attributes(const kernel_need& need) const {
   return std::ranges::all_of(need.record.attributes, [&](const function_attribute& one) {
     const auto which = static_cast<CUfunction_attribute>(one.attribute);
     int value = 0;
-    const CUresult status =
-        one.of_kernel ? MEDUSA_TRY(cuKernelGetAttribute, &value, which, need.found.in_library, ordinal)
-                      : MEDUSA_TRY(cuFuncGetAttribute, &value, which, need.found.function);
-    return status == CUDA_SUCCESS && value == one.value;
+    if (one.of_kernel) {
+      MEDUSA_CUDA(cuKernelGetAttribute, &value, which, need.found.in_library, ordinal);
+    } else {
+      MEDUSA_CUDA(cuFuncGetAttribute, &value, which, need.found.function);
+    }
+    return value == one.value;
   });
 }
 
 const char* early_code::check_attributes(const needs& wanted) {
+  const std::uint64_t version = process_.modules.attributes_version();
   for (const std::uint32_t number : wanted.kernels) {
     kernel_need& need = kernels_[number];
-    if (std::exchange(need.round, round_) != round_) need.has_attributes = has_attributes(need);
+    if (need.version != version) need.has_attributes = has_attributes(need);
+    need.version = version;
     if (!need.has_attributes) return "the program had not given one of its kernels the recorded attributes";
   }
   return nullptr;
@@ -146,8 +150,7 @@ const char* early_code::check_attributes(const needs& wanted) {
 
 void early_code::resolve(const needs& wanted, restored_stage& stage) const {
   for (std::uint32_t device = 0; device < stage.record.devices.size(); ++device)
-    stage.contexts.push_back(process_.devices.has_context(device) ? process_.devices.context(device)
-                                                                  : nullptr);
+    stage.contexts.push_back(process_.devices.context_or_null(device));
   for (const std::uint32_t number : wanted.kernels) stage.kernels.push_back(kernels_[number].found);
   for (const global_record& global : stage.record.globals) {
     const std::optional<range> found = process_.modules.find_global(

@@ -57,7 +57,7 @@ class early_code {
     kernel_record record;
     restored_stage::kernel found;
     bool has_failed = false;
-    std::uint64_t round = 0;  // in which `has_attributes` was found
+    std::optional<std::uint64_t> version;  // of the attributes, when `has_attributes` was found
     bool has_attributes = false;
   };
 

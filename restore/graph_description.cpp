@@ -11,8 +11,12 @@ namespace {
 template <typename... Values>
 void add(std::string& bytes, const Values&... values) {
   static_assert((std::has_unique_object_representations_v<Values> && ...), "padding would be compared");
-  // NOLINTNEXTLINE(bugprone-sizeof-expression): a handle stands for itself
-  (bytes.append(reinterpret_cast<const char*>(&values), sizeof values), ...);
+  // NOLINTBEGIN(bugprone-sizeof-expression): a handle stands for itself
+  std::array<char, (sizeof values + ...)> packed{};
+  char* next = packed.data();
+  ((next = std::copy_n(reinterpret_cast<const char*>(&values), sizeof values, next)), ...);
+  // NOLINTEND(bugprone-sizeof-expression)
+  bytes.append(packed.data(), packed.size());
 }
 
 // A driver may know attributes that are newer than these headers.
@@ -30,7 +34,8 @@ std::vector<live::attribute_layout> attributes_in_driver(CUgraphNode kernel) {
 
 class describer {
  public:
-  explicit describer(graph_description& result) : result_(result), outline_(result.outline) {
+  describer(graph_description& result, bool is_whole)
+      : result_(result), outline_(result.outline), is_whole_(is_whole) {
     MEDUSA_CUDA(cuCtxGetDevice, &ordinal_);
     add(outline_, context_);
   }
@@ -39,6 +44,7 @@ class describer {
     const std::vector<CUgraphNode> nodes = live::nodes_of(graph);
     add(outline_, nodes.size());
     for (CUgraphNode one : nodes) add_node(one);
+    if (!is_whole_) return;
     const live::graph_edges edges = live::edges_of(graph, nodes);
     add(outline_, edges.all.size(), edges.joins.size());
     for (const edge& one : edges.all) add(outline_, one);
@@ -102,17 +108,18 @@ class describer {
       fail("the driver does not tell a kernel's arguments");
     }
     add(outline_, launch.kernelParams == nullptr && !parameters.empty(), contents.size());
-    add_attributes(handle);
+    if (is_whole_) add_attributes(handle);
   }
 
   // Most are zero, and are left out.
   void add_attributes(CUgraphNode handle) {
     static constexpr CUlaunchAttributeValue zero{};
+    const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);
     if (attributes_.empty()) attributes_ = attributes_in_driver(handle);
     for (const auto& [id, bytes] : attributes_) {
       CUlaunchAttributeValue value{};
-      const CUresult status = MEDUSA_TRY(cuGraphKernelNodeGetAttribute, handle, id, &value);
-      if (!live::has_attribute("cuGraphKernelNodeGetAttribute", status)) continue;
+      if (!live::has_attribute("cuGraphKernelNodeGetAttribute", call_driver(get, handle, id, &value)))
+        continue;
       if (std::equal(value.pad, value.pad + bytes, zero.pad)) continue;
       add(outline_, id);
       outline_.append(value.pad, bytes);
@@ -162,6 +169,7 @@ class describer {
 
   graph_description& result_;
   std::string& outline_;
+  bool is_whole_;
   CUcontext context_ = current_context();
   CUdevice ordinal_ = 0;
   std::vector<live::attribute_layout> attributes_;
@@ -174,9 +182,15 @@ class describer {
 graph_description describe_graph(CUgraph graph, std::uint64_t flags) {
   graph_description result;
   add(result.outline, flags);
-  describer(result).add_graph(graph);
+  describer(result, true).add_graph(graph);
   result.whole = chain(digest_of(result.outline), result.contents);
   return result;
+}
+
+std::string contents_of(CUgraph graph) {
+  graph_description result;
+  describer(result, false).add_graph(graph);
+  return std::move(result.contents);
 }
 
 }  // namespace medusa

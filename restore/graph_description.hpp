@@ -34,5 +34,7 @@ struct graph_description {
 
 // For instantiating in the current context. Throws for a kind of node that no prepared graph has.
 [[nodiscard]] graph_description describe_graph(CUgraph graph, std::uint64_t flags);
+// The `contents` alone, which takes a seventh of the driver calls.
+[[nodiscard]] std::string contents_of(CUgraph graph);
 
 }  // namespace medusa

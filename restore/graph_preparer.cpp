@@ -23,7 +23,7 @@ constexpr int most_failures = 3;
 // makes them, only a few more are tried.
 constexpr std::size_t futile_run = 4;
 constexpr std::size_t probe_step = 8;
-// Setting a function's attribute is part of many launches, so it is not hooked.
+// Setting a function's attribute is part of many launches, so it does not wake the thread.
 constexpr auto poll_period = 20ms;
 // For what is left once the program has instantiated as many graphs as were recorded.
 constexpr std::chrono::seconds last_patience = 5s;
@@ -308,12 +308,36 @@ void graph_preparer::explain(claim& result, const job* expected, const graph_des
   const graph_description& own = expected->prepared->description;
   if (live != nullptr && own.whole == live->whole)
     return miss(reason::graph_not_ready, "a buffer that it copies or fills has been allocated again");
+  const bool has_outline = live != nullptr ? own.outline == live->outline : is_futile();
   // One graph more or less than at capture must not cost all that follow theirs.
-  result.spares_job = live == nullptr || own.outline != live->outline || ever_prepared_.contains(live->whole);
+  result.spares_job = !has_outline || (live != nullptr && ever_prepared_.contains(live->whole));
   miss(reason::graph_changed,
-       live != nullptr && own.outline == live->outline
+       has_outline
            ? "its arguments have other bytes than at capture: addresses, numbers, or garbage in their padding"
            : "its nodes, kernels, attributes, edges or flags are not those of the capture");
+}
+
+// Nothing if it is plainly like no prepared graph. The lock is let go while the driver is asked.
+std::optional<graph_description> graph_preparer::describe(CUgraph graph, std::uint64_t flags,
+                                                          std::unique_lock<std::mutex>& lock) const {
+  if (prepared_.empty()) return std::nullopt;
+  const auto unlocked = [&](auto read) {
+    lock.unlock();
+    const scope_exit relock([&] { lock.lock(); });
+    return read();
+  };
+  try {
+    if (is_futile()) {
+      const std::string contents = unlocked([&] { return contents_of(graph); });
+      const auto has_them = [&](const auto& one) {
+        return jobs_[one.second].prepared->description.contents == contents;
+      };
+      if (std::ranges::none_of(prepared_, has_them)) return std::nullopt;
+    }
+    return unlocked([&] { return describe_graph(graph, flags); });
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
 }
 
 claim graph_preparer::take(CUgraph graph, std::uint64_t flags) {
@@ -331,15 +355,7 @@ claim graph_preparer::take(CUgraph graph, std::uint64_t flags) {
   // Instantiation does not scale across threads, so starting on the same graph would be no quicker.
   changed_.wait(lock, [&] { return instantiating_ == nullptr || instantiating_ != expected(); });
 
-  std::optional<graph_description> live;
-  if (!prepared_.empty() && (!is_futile() || (expected() != nullptr && expected()->prepared))) {
-    lock.unlock();
-    try {
-      live = describe_graph(graph, flags);
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is like no prepared graph
-    }
-    lock.lock();
-  }
+  std::optional<graph_description> live = describe(graph, flags, lock);
   job* const found = live ? find_identical(*live) : nullptr;
   if (found == nullptr) {
     explain(result, expected(), live ? &*live : nullptr);
@@ -378,6 +394,8 @@ void graph_preparer::conclude(const claim& result) {
   if (result.exec != nullptr) changed_in_a_row_ = 0;
   if (result.report.why == reason::graph_changed) ++changed_in_a_row_;
   if (instantiated_++ < graph_jobs_.size() || result.exec != nullptr) last_progress_ = clock::now();
+  // Waking the thread for nothing could take the processor from the program.
+  if (unsettled_ == prepared_.size() && trash_.empty() && instantiated_ < graph_jobs_.size()) return;
   has_news_ = true;
   changed_.notify_all();
 }

@@ -95,6 +95,8 @@ class graph_preparer {
   void discard(job& one);
   void settle(job& one);
   [[nodiscard]] bool is_futile() const;
+  [[nodiscard]] std::optional<graph_description> describe(CUgraph graph, std::uint64_t flags,
+                                                          std::unique_lock<std::mutex>& lock) const;
   [[nodiscard]] job* find_identical(const graph_description& live);
   void explain(claim& result, const job* expected, const graph_description* live) const;
 

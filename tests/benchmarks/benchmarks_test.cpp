@@ -32,6 +32,8 @@ TEST(benchmarks, every_target_gets_a_labelled_figure_and_a_verdict) {
   expect_row("nodes, with garbage", "16", judged);
   expect_row("nodes, sample engine", "16", judged);
   expect_row("analysing and writing", "3", judged);
+  expect_row("instantiating / without Medusa", "", "no target");
+  expect_row("with garbage, all of capture", "", "no target");
   expect_row("routes to a launch", "0", "met");
   expect_row("allocate and free", "1.2", judged);
   expect_row("device memory", "1.02", judged);

@@ -320,6 +320,22 @@ TEST(unstaged, a_graph_more_or_less_or_another_order_costs_at_most_one_other) {
   starts.expect_stages("restored,graph_changed,graph_changed,restored", "1923");
 }
 
+TEST(unstaged, an_identical_graph_is_still_found_after_many_that_differ) {
+  unstaged_scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    await(7);
+    for (unsigned number = 0; number < 7; ++number) {
+      const unsigned addend = engine.is("other") && number < 6 ? number + 100 : number;
+      run_and_show(engine, instantiate(engine.capture([&] { engine.mix(out, out, addend); })), out);
+    }
+  });
+  starts.expect_captured();
+  std::string stages;
+  for (int number = 0; number < 6; ++number) stages += "graph_changed,";
+  starts.expect_stages(stages + "restored", "other");
+}
+
 TEST(unstaged, a_graph_that_cannot_be_saved_is_listed_and_its_kernels_are_loaded) {
   unstaged_scenario starts([](program& engine) {
     engine.start();

@@ -161,6 +161,9 @@ TEST(unstaged, the_program_can_exit_fork_or_end_its_context_at_any_time) {
     if (engine.is("exit")) return;
     if (engine.is("fork")) {
       const pid_t child = fork();
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+      if (child == 0) _exit(0);  // what the parent's other threads held would count as leaked
+#endif
       if (child == 0) std::exit(0);
       int status = 1;
       MUST_HOLD(waitpid(child, &status, 0) == child && status == 0);
