@@ -51,7 +51,9 @@ def of(runner: Any) -> dict[str, str]:
     """Raises OSError or ValueError if the weights cannot be identified."""
     settings = runner.server_args.resolved_dict()
     config = {"weights": _weights(settings)} | {f"version of {name}": _version(name) for name in _PACKAGES}
-    config |= identity.settings("sglang", settings, [f"sglang.{one}" for one in _features.IRRELEVANT_SETTINGS])
+    config |= identity.settings(
+        "sglang", settings, [f"sglang.{one}" for one in _features.IRRELEVANT_SETTINGS]
+    )
     config |= identity.settings("model", runner.model_config.hf_config, ["*._name_or_path"])
     config |= identity.variables(_VARIABLES, _IRRELEVANT_VARIABLES)
     for name, text in config.items():

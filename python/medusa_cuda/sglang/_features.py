@@ -57,7 +57,7 @@ _UNSUPPORTED = {
     "startup_weight_load_mode": "it captures before the weights are loaded",
 }
 _UNSUPPORTED_VARIABLES = {"SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "it sizes the KV cache after the graphs"}
-_KNOWN_COMMUNICATORS = ("PyNcclCommunicator", "CustomAllReduceV2")
+_KNOWN_COMMUNICATORS = ("PyNcclCommunicator", _seams.ALL_REDUCE)
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:

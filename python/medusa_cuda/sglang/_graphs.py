@@ -11,21 +11,20 @@ import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.sglang import _features, _host_state, _seams
 
-_EVENT = "in_graph_metadata_prep_done"
-
 
 def _all_reduces() -> list[Any]:
     """Under capture, each call that reads its peers' inputs takes the next row of a table of pointers, and
     notes its input. After the last graph, SGLang exchanges those inputs and fills the rows."""
-    return [one for one in _features.communicators() if type(one).__name__ == "CustomAllReduceV2"]
+    return [one for one in _features.communicators() if type(one).__name__ == _seams.ALL_REDUCE]
 
 
-def _name(runner: Any, shape_key: Any) -> str:
+def _name(runner: Any, shape_key: Any = None) -> str:
     phase = type(runner).__name__.removesuffix("CudaGraphRunner").lower()
-    return "/".join([phase, *(str(part) for part in vars(shape_key).values() if part is not None)])
+    parts = vars(shape_key).values() if shape_key is not None else ()
+    return "/".join([phase, *(str(part) for part in parts if part is not None)])
 
 
-def prepare(backend: Any) -> None:
+def _prepare(backend: Any) -> None:
     """Once the backend's first shape has made what the others share."""
     runner = backend._cuda_graph_runner
     model_runner = runner.model_runner
@@ -43,11 +42,13 @@ def prepare(backend: Any) -> None:
         workspace = one._lease._workspace
         medusa.scratch(workspace.control.epoch, workspace.control.semaphores[one.rank])
     # Graphs record it, and the scheduler waits for it before it overwrites their inputs.
-    if (event := getattr(runner, _EVENT, None)) is not None:
-        api.bind_event(f"{type(runner).__name__}.{_EVENT}", event.cuda_event)
+    if (event := getattr(runner, _seams.EVENT, None)) is not None:
+        api.bind_event(f"{type(runner).__name__}.{_seams.EVENT}", event.cuda_event)
 
 
-def capture_or_restore(backend: Any, shape_key: Any, capture_inputs: Any, capture: Callable[[], None]) -> None:
+def _capture_or_restore(
+    backend: Any, shape_key: Any, capture_inputs: Any, capture: Callable[[], None]
+) -> None:
     all_reduces = _all_reduces()
     rows = [one._num_registered_rows + len(one._pending_graph_inputs) for one in all_reduces]
     medusa.configure({"next rows of the all-reduce's tables": rows})
@@ -68,9 +69,57 @@ def capture_or_restore(backend: Any, shape_key: Any, capture_inputs: Any, captur
             api.always_run(f"its forward pass changes {changed}")
         return result
 
-    graph, output, inputs = medusa.stage(_name(backend._cuda_graph_runner, shape_key), work, pool=backend._pool)
+    graph, output, inputs = medusa.stage(
+        _name(backend._cuda_graph_runner, shape_key), work, pool=backend._pool
+    )
     backend._graphs[shape_key] = graph
     backend._outputs[shape_key] = output
     backend._capture_inputs[shape_key] = capture_inputs
     for one, noted in zip(all_reduces, inputs, strict=True):
         one._pending_graph_inputs.extend(noted)
+
+
+class Graphs:
+    """Its methods take the place of SGLang's, and are given the originals."""
+
+    def __init__(self) -> None:
+        self._has_skippable = False
+
+    def _always_run(self, name: str, reason: str, backend: Any, capture: Callable[[], None]) -> None:
+        """As a stage, it shares its pool with later ones. A restore could not, after a skipped stage."""
+
+        def work() -> None:
+            api.always_run(reason)
+            capture()
+
+        if self._has_skippable:
+            capture()
+        else:
+            medusa.stage(name, work, pool=backend._pool)
+
+    def capture_phase(self, original: Callable[[Any], None], runner: Any) -> None:
+        if type(runner.backend) is _seams.find(_seams.FULL_BACKEND):
+            original(runner)
+        else:
+            reason = "SGLang's breakable graphs hold Python functions, which run between their pieces"
+            self._always_run(_name(runner), reason, runner.backend, lambda: original(runner))
+
+    def capture_one(
+        self,
+        original: Callable[..., None],
+        backend: Any,
+        shape_key: Any,
+        forward_fn: Callable[[], Any],
+        capture_inputs: Any = None,
+        **named: Any,
+    ) -> None:
+        def capture() -> None:
+            original(backend, shape_key, forward_fn, capture_inputs=capture_inputs, **named)
+
+        if backend._graphs:
+            self._has_skippable = True
+            _capture_or_restore(backend, shape_key, capture_inputs, capture)
+        else:
+            reason = "the first shape's forward pass creates what SGLang keeps for all of them"
+            self._always_run(_name(backend._cuda_graph_runner, shape_key), reason, backend, capture)
+            _prepare(backend)

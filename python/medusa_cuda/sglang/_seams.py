@@ -2,22 +2,30 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
+
+from medusa_cuda.engines import gate
 
 ENGINE = "SGLang"
 TESTED_VERSIONS = ("1.0.1",)
 
 SCHEDULER_MODULE = "sglang.srt.managers.scheduler"
-_BACKEND = "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend"
+_RUNNERS = "sglang.srt.model_executor.runner"
+FULL_BACKEND = "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend:FullCudaGraphBackend"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
+_COMMUNICATORS = "sglang.srt.distributed.device_communicators"
 
+ALL_REDUCE = "CustomAllReduceV2"
+EVENT = "in_graph_metadata_prep_done"
 LOAD_MODEL = f"{SCHEDULER_MODULE}:Scheduler.init_model_worker"
 BATCH_RESULT = f"{SCHEDULER_MODULE}:Scheduler.process_batch_result"
 KV_BUDGET = f"{_CONFIGURATOR}._profile_available_bytes"
-CAPTURE_SESSION = f"{_BACKEND}.capture_session"
-CAPTURE_ONE = f"{_BACKEND}.capture_one"
+CAPTURE_PREFILL = f"{_RUNNERS}.prefill_cuda_graph_runner:PrefillCudaGraphRunner._capture_one_stream"
+CAPTURE_DECODE = f"{_RUNNERS}.decode_cuda_graph_runner:DecodeCudaGraphRunner._capture_one_stream"
+CAPTURE_ONE = f"{FULL_BACKEND}.capture_one"
 SERVER_UP = "sglang.srt.entrypoints.http_server:_mark_server_up"
 REQUEST = f"{_TOKENIZER}.generate_request"
 OUTPUT = f"{_TOKENIZER}._handle_batch_output"
@@ -31,11 +39,12 @@ BEFORE_SCHEDULER: dict[str, tuple[str, ...]] = {LOAD_MODEL: ()}
 # The launcher checks the first seam too, so that it alone says if that is missing.
 IN_LAUNCHER = BEFORE_SCHEDULER | {SERVER_UP: (), REQUEST: (), OUTPUT: ()}
 # Some of these modules read the settings as they are imported, so they wait for the scheduler.
-IN_SCHEDULER: dict[str, tuple[str, ...]] = {
+_IN_SCHEDULER: dict[str, tuple[str, ...]] = {
     BATCH_RESULT: ("batch",),
     KV_BUDGET: ("pre_model_load_memory",),
     f"{_CONFIGURATOR}.config_from_budget": ("budget_bytes",),
-    CAPTURE_SESSION: (),
+    CAPTURE_PREFILL: (),
+    CAPTURE_DECODE: (),
     CAPTURE_ONE: ("shape_key", "forward_fn", "capture_inputs"),
     CONTEXT: (),
     GROUPS: (),
@@ -43,6 +52,16 @@ IN_SCHEDULER: dict[str, tuple[str, ...]] = {
     FIELDS: (),
     VARIABLES: (),
     "sglang.srt.server_args:ServerArgs.resolved_dict": (),
+}
+_ATTRIBUTES = {
+    FULL_BACKEND: ("_graphs", "_outputs", "_capture_inputs", "_output_buffer", "_pool", "_cuda_graph_runner"),
+    CAPTURE_DECODE.rpartition(".")[0]: ("backend", "model_runner", EVENT),
+    CAPTURE_PREFILL.rpartition(".")[0]: ("backend", "model_runner"),
+    f"{_COMMUNICATORS}.custom_all_reduce_v2:{ALL_REDUCE}": (
+        "_pending_graph_inputs",
+        "_num_registered_rows",
+        "_lease",
+    ),
 }
 
 
@@ -54,6 +73,18 @@ def _owner_of(seam: str) -> tuple[Any, str]:
 
 def find(seam: str) -> Any:
     return getattr(*_owner_of(seam))
+
+
+def missing_in_scheduler() -> str | None:
+    if (reason := gate.missing_seam(_IN_SCHEDULER | dict.fromkeys(_ATTRIBUTES, ()))) is not None:
+        return reason
+    for seam, names in _ATTRIBUTES.items():
+        kind = find(seam)
+        mentioned = inspect.unwrap(kind.__init__).__code__.co_names
+        for name in names:
+            if name not in mentioned:
+                return f"this version's {kind.__name__} has no attribute {name}"
+    return None
 
 
 def wrap(seam: str, wrapper: Callable[..., Any]) -> Callable[[], None]:

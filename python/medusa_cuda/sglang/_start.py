@@ -1,8 +1,7 @@
 """A scheduler's start, from loading the model to the end of its first request."""
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,31 +25,18 @@ def _decline(reason: str) -> None:
 
 
 class _Start:
-    """Between stages the engine works as usual. What it compiles there is carried in the archive."""
-
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
+        self._graphs = _graphs.Graphs()
         self._caches = caches.Caches(_cache_folders())
-        self._between_stages: contextlib.ExitStack | None = None
-        self._gaps = 0
+        self._caches.restore()
         self._undoers = [
             _seams.wrap(_seams.KV_BUDGET, self._kv_budget),
-            _seams.wrap(_seams.CAPTURE_SESSION, self._capture_session),
-            _seams.wrap(_seams.CAPTURE_ONE, self._capture_one),
+            _seams.wrap(_seams.CAPTURE_PREFILL, self._graphs.capture_phase),
+            _seams.wrap(_seams.CAPTURE_DECODE, self._graphs.capture_phase),
+            _seams.wrap(_seams.CAPTURE_ONE, self._graphs.capture_one),
             _seams.wrap(_seams.BATCH_RESULT, self._batch_result),
         ]
-        self._after_stages()
-
-    def _after_stages(self) -> None:
-        if self._between_stages is None:
-            self._gaps += 1
-            self._between_stages = contextlib.ExitStack()
-            self._between_stages.enter_context(self._caches.carried(f"compile-caches/{self._gaps}"))
-
-    def _before_stages(self) -> None:
-        if self._between_stages is not None:
-            self._between_stages.close()
-            self._between_stages = None
 
     def _withdraw(self) -> None:
         while self._undoers:
@@ -60,8 +46,7 @@ class _Start:
         if not self._undoers:
             return
         self._withdraw()
-        with torch.cuda.stream(torch.cuda.default_stream()):  # each new stream would cost a workspace
-            self._before_stages()
+        self._caches.save()
         medusa.ready()
 
     def _take_model(self) -> str | None:
@@ -76,47 +61,20 @@ class _Start:
                 reason = f"the weights cannot be identified: {error}"
         return next(filter(None, _seams.find(_seams.WORLD)().all_gather_object(reason)), None)
 
-    def _kv_budget(self, original: Callable[..., int], configurator: Any, pre_model_load_memory: float) -> int:
+    def _kv_budget(
+        self, original: Callable[..., int], configurator: Any, pre_model_load_memory: float
+    ) -> int:
         if (reason := self._take_model()) is not None:
             self._withdraw()
             _decline(reason)
             return original(configurator, pre_model_load_memory)
-        self._before_stages()
         fraction = self._scheduler.server_args.resolved_dict()["mem_fraction_static"]
-        budget = _kv_cache.settle(
+        return _kv_cache.settle(
             configurator,
             original(configurator, pre_model_load_memory),
             pre_model_load_memory * (1 - fraction) * 2**30,
             is_speaker=torch.distributed.get_rank() == 0,
         )
-        self._after_stages()
-        return budget
-
-    @contextlib.contextmanager
-    def _capture_session(self, original: Callable[..., Any], *arguments: Any, **named: Any) -> Iterator[Any]:
-        with original(*arguments, **named) as session:
-            yield session
-        self._after_stages()
-
-    def _capture_one(
-        self,
-        original: Callable[..., None],
-        backend: Any,
-        shape_key: Any,
-        forward_fn: Callable[[], Any],
-        capture_inputs: Any = None,
-        **named: Any,
-    ) -> None:
-        def capture() -> None:
-            original(backend, shape_key, forward_fn, capture_inputs=capture_inputs, **named)
-
-        if backend._graphs:
-            self._before_stages()
-            _graphs.capture_or_restore(backend, shape_key, capture_inputs, capture)
-        else:
-            # The first forward pass creates buffers, events and choices of kernel that Python keeps.
-            capture()
-            _graphs.prepare(backend)
 
     def _batch_result(
         self, original: Callable[..., Any], scheduler: Any, batch: Any, *arguments: Any, **named: Any
@@ -129,7 +87,7 @@ class _Start:
 
 
 def _load_model(original: Callable[..., None], scheduler: Any) -> None:
-    reason = gate.missing_seam(_seams.IN_SCHEDULER) or _features.why_not_settings(scheduler.server_args)
+    reason = _seams.missing_in_scheduler() or _features.why_not_settings(scheduler.server_args)
     if reason is not None:
         _decline(reason)
         original(scheduler)
