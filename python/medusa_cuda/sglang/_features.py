@@ -38,7 +38,7 @@ _KNOWN_SETTINGS = (
 )
 _KNOWN_VARIABLES = ("SGLANG_FORCE_FUSED_OP_BACKEND", "SGLANG_*CUSTOM_ALL_REDUCE_V2*")
 _GIVEN_VARIABLES = "MEDUSA_SGLANG_GIVEN_VARIABLES"  # for the processes that the launcher starts
-_TESTED_MODELS = ("LlamaForCausalLM",)
+_TESTED_MODELS = ("LlamaForCausalLM", "Qwen3ForCausalLM")
 _TESTED_ATTENTION = ("triton",)
 
 # These cannot work, so they are not tried on request either.

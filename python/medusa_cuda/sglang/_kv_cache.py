@@ -21,7 +21,9 @@ def settle(configurator: Any, budget: int, reserve: float, *, is_speaker: bool) 
     saved = api.get_condition(_STAGE)
     recorded = budget if saved is None else int(json.loads(saved))
     was, now = (tokens(recorded), tokens(budget)) if recorded != budget else (0, 0)
-    if was > now and recorded - budget > reserve * _SHARE_OF_RESERVE:
+    if saved is None:
+        api.fail_condition("the KV cache's size was not recorded")
+    elif was > now and recorded - budget > reserve * _SHARE_OF_RESERVE:
         api.fail_condition(f"the KV cache had {was} tokens at capture, and now only {now} fit")
     settled = int(medusa.value(_STAGE, lambda: budget))
     if settled != budget and was != now and is_speaker:

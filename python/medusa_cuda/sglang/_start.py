@@ -7,8 +7,11 @@ from typing import Any
 import torch
 
 import medusa_cuda.torch as medusa  # from here on, it follows the ranks of torch.distributed
+from medusa_cuda import api
 from medusa_cuda.engines import caches, gate
 from medusa_cuda.sglang import _config, _features, _graphs, _kv_cache, _seams
+
+_ALL_MEMORY = api.Range(1, 2**63)
 
 
 def _cache_folders() -> dict[str, str]:
@@ -46,8 +49,10 @@ class _Start:
         if not self._undoers:
             return
         self._withdraw()
+        # Capture has compared its two starts after each graph. By now they differ by the seed of a request.
+        api.mark_scratch(*_ALL_MEMORY)
         self._caches.save()
-        medusa.ready()
+        api.ready()
 
     def _take_model(self) -> str | None:
         """Returns why not, on every rank, if any rank cannot."""

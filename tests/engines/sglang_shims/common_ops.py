@@ -1,0 +1,21 @@
+"""sglang-kernel imports this when it cannot load its compiled library, which needs a newer PyTorch and has no
+PTX. Only one of its operators is defined here, and a call of another is an error."""
+
+import ctypes
+
+import torch
+
+# That package next loads the toolkit's runtime by its path. The stand-in must come before it.
+ctypes.CDLL("libcudart.so.13", mode=ctypes.RTLD_GLOBAL)
+
+
+def weak_ref_tensor(tensor):
+    """The same memory, without keeping it alive."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+_library = torch.library.Library("sgl_kernel", "FRAGMENT")
+_library.define("weak_ref_tensor(Tensor tensor) -> Tensor")
+_library.impl("weak_ref_tensor", weak_ref_tensor, "CUDA")

@@ -1,0 +1,150 @@
+"""The parts of SGLang's adapter that need no server."""
+
+import json
+import subprocess
+import sys
+import types
+
+import pytest
+from conftest import MEDUSA
+
+pytest.importorskip("sglang")
+
+import torch
+from sglang.srt.server_args import ServerArgs
+
+from medusa_cuda.sglang import _features, _host_state, _seams
+
+
+def python(folder, source, *medusa_arguments, arguments=()):
+    (folder / "program.py").write_text(source)
+    prefix = [MEDUSA, *medusa_arguments, "--"] if medusa_arguments else []
+    command = [*prefix, sys.executable, "program.py", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900, check=False)
+
+
+def test_without_medusa_the_plugin_imports_nothing_heavy(tmp_path):
+    source = """
+import importlib.metadata, os, sys
+before = dict(os.environ)
+importlib.metadata.entry_points(group="sglang.srt.plugins")["medusa"].load()()
+print(sorted({"torch", "sglang"} & set(sys.modules)), before == os.environ)
+"""
+    assert python(tmp_path, source).stdout == "[] True\n"
+
+
+KV_CACHE = """
+import sys, types, torch
+import medusa_cuda.torch as medusa
+from medusa_cuda.sglang import _kv_cache
+
+def config_from_budget(size):
+    return types.SimpleNamespace(max_total_num_tokens=min(size // 10, int(sys.argv[2])))
+
+torch.cuda.mem_get_info()
+medusa.configure(most=sys.argv[2])
+configurator = types.SimpleNamespace(config_from_budget=config_from_budget)
+print(_kv_cache.settle(configurator, int(sys.argv[1]), 1000, is_speaker=True))
+"""
+
+
+@pytest.fixture(scope="module")
+def archive_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kv-cache")
+    for most in ("1000", "50"):
+        done = python(folder, KV_CACHE, "capture", "--no-check", "-o", most, arguments=["1000", most])
+        assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("most_tokens", "budget", "settled", "line"),
+    [
+        (1000, 2000, 1000, "the KV cache has 100 tokens, as at capture. A normal start would give it 200"),
+        (1000, 980, 1000, "the KV cache has 100 tokens, as at capture. A normal start would give it 98"),
+        (1000, 979, 979, "the KV cache had 100 tokens at capture, and now only 97 fit"),
+        (50, 600, 1000, None),
+    ],
+)
+def test_the_kv_cache_keeps_its_size_while_that_fits(archive_folder, most_tokens, budget, settled, line):
+    done = python(
+        archive_folder, KV_CACHE, "run", str(most_tokens), arguments=[str(budget), str(most_tokens)]
+    )
+    assert json.loads(done.stdout) == settled
+    assert line in done.stderr if line else "KV cache" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "line"),
+    [
+        ("sglang.__version__ = '9.9'", "version 9.9 (unlike 1.0.1) has not been tested"),
+        (
+            "_seams.IN_LAUNCHER = {'sglang:renamed': ()}",
+            "this version has no sglang.renamed",
+        ),
+    ],
+)
+def test_another_release_starts_normally(archive_folder, change, line):
+    source = f"""
+import sglang
+from medusa_cuda.sglang import _seams, register
+{change}
+register()
+register()
+"""
+    folder = archive_folder / "elsewhere"
+    folder.mkdir(exist_ok=True)
+    done = python(folder, source, "run", "../50")
+    assert done.returncode == 0
+    assert done.stderr.count("medusa: SGLang") == 1
+    assert f"medusa: SGLang starts normally: {line}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "variables", "is_tried", "reason"),
+    [
+        ({"port": 1, "api_key": "k", "tp_size": 2, "random_seed": 3}, "SGLANG_HOST_IP", False, None),
+        ({}, "SGLANG_SERVICE_NAME", False, None),
+        ({"enable_lora": True}, "", False, "--enable-lora has not been tested"),
+        ({"enable_lora": True}, "", True, None),
+        ({}, "SGLANG_ENABLE_GRAPH_POOL_BORROW", False, "SGLANG_ENABLE_GRAPH_POOL_BORROW has not been tested"),
+        ({"dp_size": 2}, "", True, "--dp-size is not supported"),
+        ({"speculative_algorithm": "EAGLE"}, "", True, "--speculative-algorithm is not supported"),
+    ],
+)
+def test_features_are_chosen_by_an_allow_list(monkeypatch, settings, variables, is_tried, reason):
+    monkeypatch.setenv("MEDUSA_SGLANG_GIVEN_VARIABLES", variables)
+    monkeypatch.setenv("MEDUSA_TRY_UNTESTED", str(int(is_tried)))
+    found = _features.why_not_settings(ServerArgs(model_path="model", **settings))
+    assert found is None if reason is None else found.startswith(reason)
+
+
+def test_the_lists_name_settings_that_exist():
+    names = [field.name for field in _seams.find(_seams.FIELDS)(ServerArgs)]
+    for pattern in (*_features.IRRELEVANT_SETTINGS, *_features._KNOWN_SETTINGS, *_features._UNSUPPORTED):
+        assert any(_features._matches(name, [pattern]) for name in names), pattern
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [
+        (lambda layer: None, None),
+        (lambda layer: setattr(layer, "metadata", types.SimpleNamespace(splits=2)), None),
+        (lambda layer: setattr(layer, "calls", 1), "layer.calls"),
+        (lambda layer: setattr(layer, "plan", "new"), "layer.plan"),
+        (lambda layer: delattr(layer, "calls"), "layer.calls"),
+        (lambda layer: setattr(layer.metadata, "splits", 3), "layer.metadata.splits"),
+        (lambda layer: layer.plans.update({(1, 2): 3}), "layer.plans"),
+        (lambda layer: layer.plans.update(first=2), "layer.plans['first']"),
+        (lambda layer: layer.seen.add(4), "layer.seen"),
+        (lambda layer: layer.lengths.add_(1), "layer.lengths"),
+    ],
+)
+def test_a_change_to_the_hosts_state_is_named(change, path):
+    metadata = types.SimpleNamespace(splits=2)
+    layer = types.SimpleNamespace(
+        calls=0, metadata=metadata, plans={"first": 1}, seen=set(), lengths=torch.ones(3)
+    )
+    before = _host_state.take({"layer": layer})
+    change(layer)
+    assert _host_state.change_between(before, _host_state.take({"layer": layer})) == path
