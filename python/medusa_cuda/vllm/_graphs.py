@@ -17,6 +17,7 @@ from vllm.config import CUDAGraphMode
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
+from medusa_cuda.engines import host_state
 from medusa_cuda.vllm import _all_reduce, _kernels
 from medusa_cuda.vllm._patching import wrap, wrapped
 
@@ -26,6 +27,17 @@ Forward = Callable[[Any], None]
 def _name(batch: Any) -> str:
     requests = "" if batch.num_reqs is None else f"x{batch.num_reqs}"
     return f"{batch.cg_mode.name.lower()}/{batch.num_tokens}{requests}"
+
+
+@contextlib.contextmanager
+def _leaving_no_trace(forward: Forward) -> Iterator[None]:
+    """In a stage, which always runs if its pass changes an object that it can reach, such as the model."""
+    roots = {"the forward pass": forward}
+    before = host_state.take(roots) if api.get_mode() == api.Mode.RECORD else None
+    with _kernels.kept():
+        yield
+    if before is not None and (changed := host_state.change_between(before, host_state.take(roots))):
+        api.always_run(f"its forward pass changes {changed}")
 
 
 def _was_restored() -> bool:
@@ -114,22 +126,23 @@ class Graphs:
 
     def _warm_up(self, manager: Any, batch: Any, forward: Forward) -> None:
         def warm_up() -> None:
-            with _kernels.kept():
+            with _leaving_no_trace(forward):
                 forward(CUDAGraphMode.NONE)
 
         medusa.stage(f"warm-up/{_name(batch)}", warm_up)
         self._last_warm_up, self._was_warm_up_skipped = forward, _was_restored()
         medusa.scratch(manager.hidden_states)  # the first warm-up makes it, and each graph fills it
 
-    def _stage(self, manager: Any, batch: Any, work: Callable[[], Any]) -> tuple[Any, bool]:
+    def _stage(self, manager: Any, batch: Any, forward: Forward, work: Callable[[], Any]) -> tuple[Any, bool]:
         """Returns what `work` does, and whether that was restored."""
 
         def capture() -> tuple[Any, int]:
             self._table.catch_up()
             if self._last_warm_up is not None and self._was_warm_up_skipped:
                 self._last_warm_up(CUDAGraphMode.NONE)  # libraries cannot set themselves up under capture
-            with _kernels.kept():
-                return work(), self._table.register()
+            with _leaving_no_trace(forward):
+                result = work()
+            return result, self._table.register()
 
         result, rows = medusa.stage(_name(batch), capture, pool=manager.pool)
         self._last_warm_up = None
@@ -145,7 +158,7 @@ class Graphs:
                 forward(CUDAGraphMode.FULL)
             return graph
 
-        self._full[batch], is_restored = self._stage(manager, batch, work)
+        self._full[batch], is_restored = self._stage(manager, batch, forward, work)
         if is_restored:
             self._restored.append(self._full[batch])
 
@@ -165,7 +178,7 @@ class Graphs:
                 for table, keys in zip(tables, earlier, strict=True)
             ]
 
-        entries, is_restored = self._stage(manager, batch, work)
+        entries, is_restored = self._stage(manager, batch, forward, work)
         for piece, its_entries in zip(self._live_pieces(), entries, strict=False):
             for entry in its_entries:
                 piece.concrete_cudagraph_entries[entry.batch_descriptor] = entry

@@ -8,6 +8,8 @@ _ballast = []
 def register():
     if stage := os.environ.get("DISTURB_STAGE"):
         _miss_on_last_rank(stage)
+    if os.environ.get("DISTURB_HOST"):
+        _count_passes()
     if size := os.environ.get("DISTURB_MEMORY"):
         _hold_memory(int(size))
 
@@ -25,6 +27,19 @@ def _miss_on_last_rank(stage):
         return begin(name)
 
     api.stage_begin = stage_begin
+
+
+def _count_passes():
+    """As a model would that keeps state on the host."""
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    run = CudaGraphManager.run_pw_graph
+
+    def run_pw_graph(self, model, model_inputs):
+        model.passes = getattr(model, "passes", 0) + 1
+        return run(self, model, model_inputs)
+
+    CudaGraphManager.run_pw_graph = run_pw_graph
 
 
 def _hold_memory(size):
