@@ -108,10 +108,9 @@ std::shared_ptr<source_graph> source_builder::write(restored_stage& stage) {
       const std::lock_guard lock(found->second->mutex);
       rewrite_graph(found->second->built, model_, stage);
       return found->second;
-    } catch (
-        const driver_error&) {  // NOLINT(bugprone-empty-catch): it may accept in a new node what it refused
+    } catch (const driver_error&) {
+      by_shape_.erase(found);  // the driver may accept in a new node what it refused
     }
-    by_shape_.erase(found);
   }
   auto source = std::make_shared<source_graph>();
   source->built = build(stage);
