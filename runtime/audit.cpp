@@ -106,8 +106,10 @@ void contents_audit::examine(const std::string& moment, std::uint64_t budget) {
   std::ranges::sort(
       earlier, {}, [](const allocation& one) { return std::pair(one.addresses().size, one.record.address); });
   std::vector<named_range> names;
+  names.reserve(process_.declared.buffers.size());
   for (const auto& [name, addresses] : process_.declared.buffers) names.push_back({addresses, name});
-  std::ranges::stable_sort(names, {}, [](const named_range& one) { return one.addresses.address; });
+  std::ranges::sort(names, {},
+                    [](const named_range& one) { return std::pair(one.addresses.address, one.name); });
   for (const allocation& one : earlier) {
     const std::vector<range> parts = parts_of(one);
     std::uint64_t size = 0;
