@@ -21,7 +21,8 @@ class Condition(NamedTuple):
     facts: dict[str, str]
     totals: tuple[int, int]
     blocks: list[tuple[int, int]]  # that the stage uses
-    tensors: list[tuple[Path, View, int]]  # the paths that lead into them, with their blocks' addresses
+    paths: list[tuple[int, Path]]  # that lead into them, shortened
+    tensors: list[tuple[View, int]]  # at those paths, with their blocks' addresses
     namesakes: dict[int, list[int]]  # all ordinary blocks of those sizes
     vacant: list[Range]  # in shared pools, which its graphs may write
     numbers: list[tuple[Path, str]]  # in the variables of the program's functions
@@ -68,13 +69,14 @@ def record(
     has_graphs: bool,
 ) -> Condition:
     blocks = before.blocks_used(used)
-    tensors = []
+    paths, tensors = [], []
     for one in inventory.tensors:
         holders = before.overlapping(Range(one.view.address, 1))
         is_used = holders[0] in blocks if holders else any(part.address == one.view.address for part in used)
         # What the stage itself assigns to would be different after a skipped stage.
         if is_used and _paths.resolve(roots, one.path) is one.tensor():
-            tensors.append((one.path, one.view, holders[0].address if holders else 0))
+            paths.append(one.path)
+            tensors.append((one.view, holders[0].address if holders else 0))
     groups = before.addresses_by_size()
     touched = (one for one in before.segments if one.pool in _layout.graph_pools)
     return Condition(
@@ -83,6 +85,7 @@ def record(
         {name: fact for name, fact in _tracking.facts.items() if _recorded_facts.get(name) != fact},
         before.totals(),
         sorted((block.address, block.size) for block in blocks),
+        _paths.shorten(paths),
         tensors,
         {block.size: groups[block.size] for block in sorted(blocks) if not block.in_graph_pool},
         [free for one in touched for free in one.free if _layout.any_overlap([free], used)],
@@ -112,8 +115,9 @@ def _changed_setting(condition: Condition, roots: Roots) -> str | None:
 
 def _changed_memory(condition: Condition, layout: Layout, roots: Roots) -> str | None:
     identified = set()
-    for path, was, block_address in condition.tensors:
-        now = _paths.view_of(_paths.resolve(roots, path))
+    found = _paths.resolve_all(roots, condition.paths)
+    for (path, thing), (was, block_address) in zip(found, condition.tensors, strict=True):
+        now = _paths.view_of(thing)
         if now == was:
             identified.add(block_address)
         elif now is not None:  # with nothing there, a skipped stage may have been the one to put it there

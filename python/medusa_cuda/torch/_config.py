@@ -18,7 +18,7 @@ from medusa_cuda import api
 from medusa_cuda.torch import _sources, _support
 
 # Of what this package saves with a stage. An archive with another number is a miss, not an error.
-_FORMAT = "2"
+_FORMAT = "3"
 
 _declared: dict[str, str] = {}
 _wanted: dict[str, str] = {}

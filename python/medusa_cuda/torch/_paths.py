@@ -9,9 +9,10 @@ import dis
 import enum
 import functools
 import itertools
+import operator
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -169,6 +170,28 @@ def resolve(roots: Roots, path: Path) -> object:
     for step in path:
         thing = _take(thing, step)
     return thing
+
+
+def shorten(paths: Iterable[Path]) -> list[tuple[int, Path]]:
+    """Each as the number of steps that it shares with the one before, and the rest. A model's share most."""
+    shortened = []
+    previous: Path = ()
+    for path in paths:
+        shared = sum(itertools.takewhile(bool, map(operator.eq, previous, path)))
+        shortened.append((shared, path[shared:]))
+        previous = path
+    return shortened
+
+
+def resolve_all(roots: Roots, shortened: Iterable[tuple[int, Path]]) -> Iterator[tuple[Path, object]]:
+    path: Path = ()
+    things: list[object] = [roots]
+    for shared, rest in shortened:
+        path = path[:shared] + rest
+        del things[shared + 1 :]
+        for step in rest:
+            things.append(_take(things[-1], step))
+        yield path, things[-1]
 
 
 def walk(roots: Roots, *, into_methods: bool = False) -> Iterator[tuple[Path, object]]:

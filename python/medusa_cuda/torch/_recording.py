@@ -155,7 +155,7 @@ class Recording:
     @staticmethod
     def _check_for_known_keepers(blocks: list[Block], now: Inventory) -> None:
         for one in now.tensors:
-            if (tensor := one.tensor()) is not None and tensor.grad_fn is not None:
+            if (tensor := one.tensor()) is not None and tensor.grad_fn is not None and tensor._version:
                 raise UnsaveableError(
                     f"state escapes from it: autograd keeps its activations for {_paths.describe(one.path)}. "
                     "Run it under torch.no_grad()"

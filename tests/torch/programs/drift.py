@@ -1,5 +1,6 @@
 """Three stages, and the ways in which a later start can differ. It checks its graphs against eager runs."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -35,6 +36,12 @@ class Hidden:
     tensor = None
 
 
+@functools.cache
+def prefer_cudnn():
+    """What newer releases do on Hopper, when they first choose an attention kernel."""
+    torch._C._set_sdp_priority_order([3, 1, 2, 0, 4])
+
+
 def load(name):
     spec = importlib.util.spec_from_file_location(name, f"{os.environ['MODEL_FOLDER']}/apart/{name}.py")
     module = importlib.util.module_from_spec(spec)
@@ -45,6 +52,7 @@ def load(name):
 def step():
     global calls
     calls += 1
+    torch._fused_sdp_choice(x, x, x)
     mixed = (model(x) * a.sum() - b.sum()) * left.sum() - right.sum() + Hidden.tensor.sum()
     return head(mixed) * gain + tied[0].sum() + listed.OFFSET
 
@@ -56,6 +64,7 @@ def one_then_other(name, first, second, size):
     return filled(first, size), filled(second, size)
 
 
+torch._fused_sdp_choice = lambda *_: prefer_cudnn()
 if variant.startswith("configured"):
     medusa.configure({"width": 32 if variant == "configured otherwise" else 16}, {"width": 16})
 if variant == "tf32":
