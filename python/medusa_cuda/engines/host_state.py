@@ -14,7 +14,9 @@ _MOST_ELEMENTS = 4096  # of a tensor on the host, for its contents to be compare
 
 def _members(thing: Any) -> Iterable[tuple[_paths.Step, object]]:
     if issubclass(type(thing), dict):
-        yield from ((("key", key), one) for key, one in list(dict.items(thing)) if type(key) in _paths.SCALARS)
+        yield from (
+            (("key", key), one) for key, one in list(dict.items(thing)) if type(key) in _paths.SCALARS
+        )
     elif type(thing) in (list, tuple):
         yield from ((("index", index), one) for index, one in enumerate(thing))
     yield from ((("attribute", name), one) for name, one in list(_paths.attributes(thing).items()))

@@ -14,10 +14,12 @@ import torch
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu import cudagraph_utils
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.engines import host_state
+from medusa_cuda.torch._lazy_state import side_stream
 from medusa_cuda.vllm import _all_reduce, _kernels
 from medusa_cuda.vllm._patching import wrap, wrapped
 
@@ -40,6 +42,11 @@ def _leaving_no_trace(forward: Forward) -> Iterator[None]:
         api.always_run(f"its forward pass changes {changed}")
 
 
+def _on_side_stream(original: Any, device: Any, stream: Any = None) -> Any:
+    """vLLM would take a new stream for each capture, whose cuBLAS workspace would outlive a trial one."""
+    return original(device, stream or side_stream())
+
+
 def _was_restored() -> bool:
     return api.get_outcome() == api.Outcome.RESTORED
 
@@ -56,7 +63,10 @@ class Graphs:
         self._last_warm_up: Forward | None = None
         self._was_warm_up_skipped = False
         self._table = _all_reduce.Table()
-        self._stop_noting = wrap(CUDAGraphWrapper, "__init__", self._note_piece)
+        self._undo = [
+            wrap(CUDAGraphWrapper, "__init__", self._note_piece),
+            wrap(cudagraph_utils, "graph_capture", _on_side_stream),
+        ]
 
     def _note_piece(self, original: Any, piece: Any, *arguments: Any, **named: Any) -> None:
         original(piece, *arguments, **named)
@@ -65,16 +75,15 @@ class Graphs:
     @contextlib.contextmanager
     def in_stages(self) -> Iterator[None]:
         """Around the worker's warm-up, once the KV cache is there."""
-        from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-
         runner = self._runner
         medusa.track(block_tables=runner.block_tables, kv_caches=runner.kv_caches)
         medusa.scratch(runner.kv_caches)
         try:
-            with wrapped(CudaGraphManager, "capture", self._capture):
+            with wrapped(cudagraph_utils.CudaGraphManager, "capture", self._capture):
                 yield
         finally:
-            self._stop_noting()
+            while self._undo:
+                self._undo.pop()()
             self._restored.clear()
 
     def build_all(self) -> None:

@@ -50,6 +50,7 @@ def _graph_estimate(run: Callable[[], int], runner: Any) -> int:
             delattr(runner, name)
         return size
 
+    medusa.scratch(runner.input_buffers)  # the real capture's loop writes the same dummy batches again
     return int(medusa.value("graph-memory-estimate", estimate))
 
 
