@@ -22,8 +22,10 @@ void visit_attributes(CUgraphNode handle, auto visit) {
   }
 }
 
+class fresh_node_refused : public std::exception {};
+
 // Defaults are not all zeros, and depend on the GPU. So they are read from a fresh node, which is what
-// a restore starts from. If the driver refuses such a node, all attributes count as changed.
+// a restore starts from.
 std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch, CUcontext context) {
   const context_scope scope(context);
   CUgraph handle = nullptr;
@@ -31,8 +33,10 @@ std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch, C
   const owned_graph probe(handle);
   if (launch.kern != nullptr) launch.func = nullptr;
   if (launch.kernelParams != nullptr) launch.extra = nullptr;
+  launch.sharedMemBytes = 0;  // the program may have lowered the limit since it made its node
   CUgraphNode fresh = nullptr;
-  if (MEDUSA_TRY(cuGraphAddKernelNode, &fresh, handle, nullptr, 0, &launch) != CUDA_SUCCESS) return {};
+  if (MEDUSA_TRY(cuGraphAddKernelNode, &fresh, handle, nullptr, 0, &launch) != CUDA_SUCCESS)
+    throw fresh_node_refused();
   std::vector<node_attribute> defaults;
   visit_attributes(
       fresh, [&](std::uint32_t id, std::string_view value) { defaults.push_back({id, std::string(value)}); });
@@ -63,8 +67,13 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
                                                                    const describer& user) {
   if (defaults_.size() <= kernel) defaults_.resize(kernel + 1);
   if (!defaults_[kernel]) {
-    defaults_[kernel] =
-        tables_.node_defaults(kernel, [&](CUcontext context) { return default_attributes(launch, context); });
+    try {
+      defaults_[kernel] = tables_.node_defaults(
+          kernel, [&](CUcontext context) { return default_attributes(launch, context); });
+    } catch (const fresh_node_refused&) {
+      // That may be due to this node alone, so later stages ask again.
+      defaults_[kernel] = std::make_shared<const std::vector<node_attribute>>();
+    }
   }
   const std::vector<node_attribute>& defaults = *defaults_[kernel];
   auto next = defaults.begin();  // they come in the same order
@@ -73,7 +82,9 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
                            ? next++
                            : std::ranges::find(defaults, id, &node_attribute::id);
     // A cluster's size may come from the kernel. It is kept, so that only like graphs share a builder.
-    if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION || defaults.empty()) return is_zero(value);
+    if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return is_zero(value);
+    // With no fresh node to compare, zero is taken as the default, which for the domains' map it is not.
+    if (defaults.empty()) return id != CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP && is_zero(value);
     return found != defaults.end() && found->value == value;
   };
   std::vector<node_attribute> attributes;

@@ -120,6 +120,45 @@ TEST(later_stages, leave_the_attributes_that_they_left_at_capture) {
   }
 }
 
+// Once the limit is lowered, the driver refuses to make a fresh node like the first graph's.
+TEST(later_stages, keep_a_zero_attribute_after_a_kernels_limit_was_lowered) {
+  scenario starts([](program& engine) {
+    constexpr CUfunction_attribute limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    engine.start();
+    CUdeviceptr out = engine.buffer(1);
+    unsigned addend = 3;
+    CUfunction mix = engine.function("mix");
+    const auto capture = [&](unsigned shared_bytes) {
+      CUlaunchAttribute one_domain{.id = CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP};
+      const CUlaunchConfig config{1, 1, 1, words, 1, 1, shared_bytes, engine.stream, &one_domain, 1};
+      std::vector<void*> arguments{&out, &out, &addend};
+      return engine.capture([&] { MUST(cuLaunchKernelEx(&config, mix, arguments.data(), nullptr)); });
+    };
+    engine.stage("large", [&] {
+      MUST(cuFuncSetAttribute(mix, limit, 60'000));
+      CUgraph large = capture(60'000);
+      MUST(cuFuncSetAttribute(mix, limit, 1024));
+      MUST(medusa_put_graph("large", large, 0));
+    });
+    engine.stage("small", [&] { MUST(medusa_put_graph("small", capture(0), 0)); });
+    if (!engine.is("restored")) return;
+    for (const char* key : {"small", "large"}) {
+      CUgraph graph = nullptr;
+      CUgraphNode node = nullptr;
+      std::size_t count = 1;
+      CUlaunchAttributeValue value{};
+      MUST(medusa_copy_graph(key, &graph));
+      MUST(cuGraphGetNodes(graph, &node, &count));
+      MUST(cuGraphKernelNodeGetAttribute(node, CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP, &value));
+      engine.print(std::string(key) + ' ' + std::to_string(value.memSyncDomainMap.remote));
+    }
+  });
+  ONLY_ON_EMULATOR();  // older GPUs have one domain
+  starts.expect_captured();
+  const start restored = starts.restore("restored");
+  EXPECT_THAT(restored.results, ::testing::AllOf(HasSubstr("small 0"), HasSubstr("large 0"))) << restored;
+}
+
 TEST(later_stages, warn_of_a_race_and_a_freed_buffer_that_are_new) {
   scenario starts([](program& engine) {
     engine.start();
