@@ -87,9 +87,11 @@ std::string sample_engine_archive(const runner& starts, const sizes& size) {
 rows archiving(runner& starts, const workload& work) {
   const readings with_medusa = starts.capture(work);
   const readings without = starts.without_medusa("capture", work);
-  const double exiting = std::min(without.at("ending"), with_medusa.at("ending"));
-  return {{fmt::format("analysing and writing {} graphs / capturing them", work.graphs),
-           archiving_time(with_medusa) - exiting, without.at("capturing"), 3}};
+  return {{.what = fmt::format("analysing and writing {} graphs / capturing them", work.graphs),
+           .measured = archiving_time(with_medusa),
+           .baseline = without.at("capturing"),
+           .limit = 3,
+           .overhead = std::min(without.at("ending"), with_medusa.at("ending"))}};
 }
 
 rows unstaged(runner& starts, const sizes& size) {

@@ -10,7 +10,7 @@ namespace medusa::bench {
 enum class unit { seconds, bytes, count };
 enum class judged { anywhere, on_a_gpu, never };
 
-// Its figure is measured / baseline.
+// Its figure is (measured - overhead) / baseline.
 struct row {
   std::string what;
   double measured = 0;
@@ -19,6 +19,7 @@ struct row {
   unit of = unit::seconds;
   judged where = judged::anywhere;
   bool is_paired = false;  // so a side is comparable only with the other of its own repetition
+  double overhead = 0;     // a part of `measured` that does not count, and that is timed by itself
 };
 
 struct experiment {

@@ -20,6 +20,8 @@ std::string amount_text(double amount, unit of) {
   return amount < 1 ? fmt::format("{:.1f} ms", amount * 1e3) : fmt::format("{:.2f} s", amount);
 }
 
+double figure_of(const row& one) { return (one.measured - one.overhead) / one.baseline; }
+
 class table final : public benchmark::BenchmarkReporter {
  public:
   explicit table(std::string label) : label_(std::move(label)) {}
@@ -33,7 +35,7 @@ class table final : public benchmark::BenchmarkReporter {
         const double began = now();
         const std::vector<row>& found = repetitions_[chosen.name].emplace_back(chosen.run(starts));
         state.SetIterationTime(now() - began);
-        for (const row& one : found) state.counters[one.what] = one.measured / one.baseline;
+        for (const row& one : found) state.counters[one.what] = figure_of(one);
       } catch (const std::exception& failure) {
         std::fprintf(stderr, "error: %s: %s\n", chosen.name.c_str(), failure.what());
         state.SkipWithError(failure.what());
@@ -71,17 +73,18 @@ class table final : public benchmark::BenchmarkReporter {
     for (const std::vector<row>& found : repetitions) {
       best.measured = std::min(best.measured, found[index].measured);
       best.baseline = std::min(best.baseline, found[index].baseline);
-      ratios.push_back(found[index].measured / found[index].baseline);
+      best.overhead = std::min(best.overhead, found[index].overhead);
+      ratios.push_back(figure_of(found[index]));
     }
     for (const std::vector<row>& found : repetitions) {
       const row& one = found[index];
-      if (one.is_paired && one.measured / one.baseline == median(ratios)) best = one;
+      if (one.is_paired && figure_of(one) == median(ratios)) best = one;
     }
-    const double figure = best.measured / best.baseline;
+    const double figure = figure_of(best);
     const char* verdict = figure <= best.limit ? "met" : "MISSED";
     if (best.where == judged::on_a_gpu && is_emulated()) verdict = "needs a GPU";
     if (best.where == judged::never) verdict = "no target";
-    fmt::print(columns, name, best.what, amount_text(best.measured, best.of),
+    fmt::print(columns, name, best.what, amount_text(best.measured - best.overhead, best.of),
                amount_text(best.baseline, best.of), fmt::format("{:.3f}", figure),
                fmt::format("{:.3f}", median(ratios)),
                best.where == judged::never ? "" : fmt::format("{}", best.limit),
