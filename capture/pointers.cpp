@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 namespace medusa {
 namespace {
@@ -31,6 +32,19 @@ unsigned may_be_mappable(const std::string& bytes, std::uint64_t first) {
 }
 
 }  // namespace
+
+void pointer_finder::recent_addresses::insert(std::uint64_t address) {
+  if (bits_ != most_bits && inserted_ == 1 << (least_bits - 1)) {
+    bits_ = most_bits;
+    clear();
+  }
+  ++inserted_;
+  places_[place_of(address)] = address;
+}
+
+void pointer_finder::recent_addresses::clear() {
+  if (std::exchange(inserted_, 0) != 0) std::fill_n(places_.begin(), 1 << bits_, 0);
+}
 
 void pointer_finder::refresh() {
   fixed_ = process_.memory.addresses();

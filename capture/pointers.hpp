@@ -6,6 +6,7 @@
 // real arguments are full of padding that looks like host pointers.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 
@@ -48,19 +49,29 @@ class pointer_finder {
   [[nodiscard]] const std::vector<std::uint64_t>& pointed_at() const { return pointed_at_; }
 
  private:
-  // Remembers addresses other than 0, and forgets one when another needs its place.
+  // Remembers addresses other than 0, and forgets one when another needs its place. It starts small, since a
+  // small stage would spend longer in clearing a large table than in using it.
   class recent_addresses {
    public:
+    recent_addresses() { std::fill_n(places_.begin(), 1 << bits_, 0); }
+
     [[nodiscard]] bool contains(std::uint64_t address) const {
       return address != 0 && places_[place_of(address)] == address;
     }
-    void insert(std::uint64_t address) { places_[place_of(address)] = address; }
-    void clear() { places_.fill(0); }
+    void insert(std::uint64_t address);
+    void clear();
 
    private:
-    static constexpr int bits = 12;
-    static std::size_t place_of(std::uint64_t address) { return address * 0x9E3779B97F4A7C15 >> (64 - bits); }
-    std::array<std::uint64_t, 1 << bits> places_{};
+    static constexpr int least_bits = 9;
+    static constexpr int most_bits = 12;
+
+    [[nodiscard]] std::size_t place_of(std::uint64_t address) const {
+      return address * 0x9E3779B97F4A7C15 >> (64 - bits_);
+    }
+
+    int bits_ = least_bits;
+    std::size_t inserted_ = 0;
+    std::array<std::uint64_t, 1 << most_bits> places_;  // of which only those in use are set
   };
 
   // Whether the word at `offset` is a pointer.

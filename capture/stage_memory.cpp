@@ -5,6 +5,18 @@
 #include "support/text.hpp"
 
 namespace medusa {
+namespace {
+
+range_set mapped_in_both(const mapping_snapshot& first, const mapping_snapshot& second) {
+  range_set both;
+  for (const mapping& one : second.all) {
+    const mapping* before = first.at(one.addresses.address);
+    if (before != nullptr && before->serial == one.serial) both.add(one.addresses);
+  }
+  return both;
+}
+
+}  // namespace
 
 stage_memory_saver::stage_memory_saver(process_state& process, observations& seen, stage_tables& tables,
                                        pointer_finder& pointers, chunk_sink& chunks,
@@ -17,7 +29,7 @@ stage_memory_saver::stage_memory_saver(process_state& process, observations& see
       record_(record),
       contents_(process.devices, pointers, chunks, record),
       at_end_(process.memory.snapshot()),
-      mapped_at_end_(process.mappings.all()) {}
+      mapped_at_end_(process.mappings.snapshot()) {}
 
 std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
   pointers_.refresh();
@@ -25,7 +37,7 @@ std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
   for (const logged_copy& clone : writes.clones()) save_clone(clone);
   const bool has_allocated = at_end_->newest_serial != history_.at_begin->newest_serial;
   if (has_allocated) save_allocations();
-  save_mappings();
+  if (mapped_at_end_ != history_.mapped_at_begin) save_mappings();
   save_fresh_globals();
   for (const range& written : writes.written()) {
     for (range rest : process_.memory.not_scratch(written)) {
@@ -99,7 +111,7 @@ void stage_memory_saver::save_fresh_globals() {
 }
 
 void stage_memory_saver::save_mappings() {
-  for (const mapping& one : mapped_at_end_) {
+  for (const mapping& one : mapped_at_end_->all) {
     if (one.scope != history_.scope) continue;
     const auto created =
         std::find_if(history_.created.rbegin(), history_.created.rend(), [&](const created_memory& memory) {
@@ -175,7 +187,7 @@ std::uint64_t stage_memory_saver::save_written(range written) {
     if (buffer->kind() == memory_kind::imported)
       fail<unsaveable>("it writes into another process's memory, {}", describe(buffer->record));
     if (buffer->kind() == memory_kind::reservation) {
-      const mapping* mapped = mapping_at(mapped_at_end_, written.address);
+      const mapping* mapped = mapped_at_end_->at(written.address);
       const std::uint64_t granule = process_.devices.at(0).granule;
       part = up_to(mapped != nullptr ? mapped->addresses.end() : round_up(written.address + 1, granule));
       if (mapped == nullptr || mapped->scope == history_.scope) return part.size;
@@ -205,13 +217,12 @@ std::uint64_t stage_memory_saver::save_written(range written) {
 
 // A buffer may run on through several mappings, so all that touch the one pointed at count.
 std::vector<range> stage_memory_saver::mappings_used(const buffer_use& use) const {
-  range_set earlier;
-  for (const mapping& one : mapped_at_end_) {
-    const mapping* before = mapping_at(history_.mapped_at_begin, one.addresses.address);
-    if (before != nullptr && before->serial == one.serial) earlier.add(one.addresses);
-  }
+  const bool has_changed = mapped_at_end_ != history_.mapped_at_begin;
+  const range_set unchanged =
+      has_changed ? mapped_in_both(*history_.mapped_at_begin, *mapped_at_end_) : range_set();
+  const range_set& earlier = has_changed ? unchanged : mapped_at_end_->covered;
   for (const std::uint64_t address : use.addresses) {
-    const mapping* mapped = mapping_at(mapped_at_end_, address);
+    const mapping* mapped = mapped_at_end_->at(address);
     if (mapped != nullptr && mapped->scope != history_.scope && !earlier.covers(mapped->addresses)) {
       fail<unsaveable>("it uses memory at {:#x} that another thread mapped during the stage", address);
     }

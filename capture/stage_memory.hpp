@@ -19,7 +19,7 @@ struct created_memory {
 struct memory_history {
   std::uint32_t scope = 0;
   std::shared_ptr<const memory_snapshot> at_begin;
-  std::vector<mapping> mapped_at_begin;
+  std::shared_ptr<const mapping_snapshot> mapped_at_begin;
   std::vector<ballot> ballots;
   const stage_setting* setting = nullptr;
   std::vector<created_memory> created;
@@ -57,7 +57,7 @@ class stage_memory_saver {
   stage_record& record_;
   contents_saver contents_;
   std::shared_ptr<const memory_snapshot> at_end_;
-  std::vector<mapping> mapped_at_end_;
+  std::shared_ptr<const mapping_snapshot> mapped_at_end_;
 
   std::vector<std::string> warnings_;
 };

@@ -12,7 +12,7 @@ stage_recorder::stage_recorder(recording_context& context, std::string name, std
                                std::vector<ballot> ballots, const void* caller)
     : context_(context),
       process_(context.process),
-      history_{scope, process_.memory.snapshot(), process_.mappings.all(), std::move(ballots)},
+      history_{scope, process_.memory.snapshot(), process_.mappings.snapshot(), std::move(ballots)},
       writes_(process_, scope) {
   result_.entry.name = std::move(name);
   result_.entry.memory.held_at_begin = process_.memory.held();

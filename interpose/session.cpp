@@ -96,8 +96,8 @@ void session::set_config(const std::string& key, const std::string& value) {
     out_of_order("config {} is set inside stage {}, which a restore skips; set it before", in_quotes(key),
                  in_quotes(*open_stage_));
   }
-  process.declared.config[key] = value;
-  ++process.declared.version;
+  const auto [entry, is_new] = process.declared.config.try_emplace(key, value);
+  if (is_new || std::exchange(entry->second, value) != value) ++process.declared.version;
 }
 
 void session::name_buffer(const std::string& name, range addresses) {

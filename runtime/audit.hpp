@@ -5,6 +5,7 @@
 #pragma once
 
 #include <map>
+#include <span>
 
 #include "runtime/process.hpp"
 #include "serialization/journal.hpp"
@@ -26,7 +27,16 @@ class contents_audit {
     std::vector<global_variable> globals;
   };
 
+  struct buffer {
+    const allocation* live = nullptr;
+    std::vector<range> parts;  // that are not scratch
+  };
+
   void examine(const std::string& moment, std::uint64_t budget);
+  [[nodiscard]] std::vector<buffer> choose_buffers(const memory_snapshot& memory, std::uint64_t budget) const;
+  [[nodiscard]] bool are_close(const allocation& first, const allocation& second) const;
+  void examine_neighbours(std::span<const buffer> neighbours, const std::vector<named_buffer>& names,
+                          const std::string& moment);
   [[nodiscard]] std::vector<range> parts_of(const allocation& one) const;
   [[nodiscard]] digest digest_at(std::uint32_t device, range addresses, digest so_far);
 

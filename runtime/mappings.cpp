@@ -4,15 +4,16 @@
 
 namespace medusa {
 
-const mapping* mapping_at(const std::vector<mapping>& sorted, std::uint64_t address) {
+const mapping* mapping_snapshot::at(std::uint64_t address) const {
   const auto found =
-      std::ranges::upper_bound(sorted, address, {}, [](const mapping& one) { return one.addresses.end(); });
-  return found != sorted.end() && found->addresses.holds(address) ? &*found : nullptr;
+      std::ranges::upper_bound(all, address, {}, [](const mapping& one) { return one.addresses.end(); });
+  return found != all.end() && found->addresses.holds(address) ? &*found : nullptr;
 }
 
 void mapping_table::add(range addresses, std::uint32_t scope) {
   const std::lock_guard lock(mutex_);
   by_end_[addresses.end()] = {addresses, scope, ++serials_};
+  snapshot_.reset();
   memory_.count_mapped(static_cast<std::int64_t>(addresses.size));
 }
 
@@ -23,6 +24,7 @@ std::vector<mapping> mapping_table::remove(range addresses) {
     if (by_end_.erase(one.addresses.end()) != 0)
       memory_.count_mapped(-static_cast<std::int64_t>(one.addresses.size));
   }
+  snapshot_.reset();
   // This ends the memory's snapshot, and with it what stages have concluded from the mappings.
   memory_.unmark_scratch(addresses);
   return removed;
@@ -36,6 +38,18 @@ std::vector<mapping> mapping_table::inside(range addresses) const {
     found.push_back(next->second);
   }
   return found;
+}
+
+std::shared_ptr<const mapping_snapshot> mapping_table::snapshot() {
+  const std::lock_guard lock(mutex_);
+  if (snapshot_) return snapshot_;
+  auto taken = std::make_shared<mapping_snapshot>();
+  taken->all.reserve(by_end_.size());
+  for (const auto& [end, one] : by_end_) {
+    taken->all.push_back(one);
+    taken->covered.add(one.addresses);
+  }
+  return snapshot_ = taken;
 }
 
 bool mapping_table::covers(range addresses) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "runtime/memory.hpp"
@@ -14,8 +15,14 @@ struct mapping {
   std::uint64_t serial = 0;
 };
 
-// The mapping in `sorted` that holds this address, or null.
-[[nodiscard]] const mapping* mapping_at(const std::vector<mapping>& sorted, std::uint64_t address);
+// The mappings at one moment. A caching allocator has thousands.
+struct mapping_snapshot {
+  std::vector<mapping> all;  // by address
+  range_set covered;
+
+  // The one that holds this address, or null.
+  [[nodiscard]] const mapping* at(std::uint64_t address) const;
+};
 
 class mapping_table {
  public:
@@ -25,13 +32,15 @@ class mapping_table {
   // Returns the mappings that were there.
   std::vector<mapping> remove(range addresses);
   [[nodiscard]] std::vector<mapping> inside(range addresses) const;
-  [[nodiscard]] std::vector<mapping> all() const { return inside({0, UINT64_MAX}); }
+  // It is the same one for as long as nothing is mapped or unmapped.
+  [[nodiscard]] std::shared_ptr<const mapping_snapshot> snapshot();
   [[nodiscard]] bool covers(range addresses) const;
 
  private:
   memory_manager& memory_;
   mutable std::mutex mutex_;
   std::map<std::uint64_t, mapping> by_end_;
+  std::shared_ptr<const mapping_snapshot> snapshot_;  // null once it is out of date
   std::uint64_t serials_ = 0;
 };
 

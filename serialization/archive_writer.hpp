@@ -1,8 +1,8 @@
 // Writes an archive file. pending_file.hpp puts one in its place.
 #pragma once
 
-#include <set>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 #include "serialization/container.hpp"
@@ -30,7 +30,7 @@ class archive_writer final : public chunk_sink {
   const file& out_;
   std::string unwritten_;  // small frames wait for company
   std::string table_;
-  std::set<chunk_id> stored_;
+  std::unordered_set<chunk_id, digest_hash> stored_;
   std::uint64_t size_ = sizeof(archive_header);
 };
 

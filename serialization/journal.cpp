@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <mutex>
-#include <set>
+#include <unordered_set>
 
 #include "serialization/journal_format.hpp"
 #include "serialization/schema.hpp"
@@ -31,10 +31,11 @@ file create_in(const std::string& folder) {
   }
 }
 
-std::string record_of(std::uint64_t kind, const packed_chunk& chunk) {
-  journal_record_header header{.row = chunk.row, .kind = kind};
+void add_record(std::string& records, std::uint64_t kind, const chunk_row& row, std::string_view frame) {
+  journal_record_header header{.row = row, .kind = kind};
   header.checksum = checksum_for(header);
-  return std::string(bytes_of(header)) + chunk.frame;
+  records.reserve(records.size() + sizeof header + frame.size());
+  records.append(bytes_of(header)).append(frame);
 }
 
 }  // namespace
@@ -42,7 +43,7 @@ std::string record_of(std::uint64_t kind, const packed_chunk& chunk) {
 struct journal_writer::state {
   file out;
   std::mutex mutex;
-  std::set<chunk_id> stored;
+  std::unordered_set<chunk_id, digest_hash> stored;
   std::string failure;
 
   // The caller of these two holds the mutex.
@@ -78,22 +79,27 @@ chunk_id journal_writer::put(std::string_view bytes) {
   std::unique_lock lock(state_->mutex);
   if (state_->failure.empty() && state_->stored.contains(id)) return id;
   lock.unlock();
-  const std::string record = record_of(0, pack(bytes, id));
+  const packed_chunk chunk = pack(bytes, id);
+  std::string record;
+  add_record(record, 0, chunk.row, chunk.frame);
   lock.lock();
-  if (!state_->failure.empty() || !state_->stored.contains(id)) state_->write(record);
-  state_->stored.insert(id);
+  if (state_->stored.insert(id).second || !state_->failure.empty()) state_->write(record);
   return id;
 }
 
-void journal_writer::append(const journal_entry& entry) {
+void journal_writer::append_all(std::span<const journal_entry> entries) {
   try {
-    const std::string bytes = std::visit([](const auto& typed) { return wire::encode(typed); }, entry);
-    if (bytes.size() > limits::chunk_bytes)
-      fail("an entry of {} bytes is too large for a journal", bytes.size());
-    const auto size = static_cast<std::uint32_t>(bytes.size());
-    const std::string record = record_of(entry.index() + 1, {{{}, size, size, checksum_of(bytes)}, bytes});
+    std::string records;
+    std::string bytes;
+    for (const journal_entry& entry : entries) {
+      bytes = std::visit([&](const auto& typed) { return wire::encode(typed, std::move(bytes)); }, entry);
+      if (bytes.size() > limits::chunk_bytes)
+        fail("an entry of {} bytes is too large for a journal", bytes.size());
+      const auto size = static_cast<std::uint32_t>(bytes.size());
+      add_record(records, entry.index() + 1, {{}, size, size, checksum_of(bytes)}, bytes);
+    }
     const std::lock_guard lock(state_->mutex);
-    state_->write(record);
+    state_->write(records);
   } catch (const std::exception& problem) {
     // However an entry is lost, the journal is no longer that of its start.
     const std::lock_guard lock(state_->mutex);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <variant>
 #include <vector>
@@ -77,7 +78,8 @@ class journal_writer final : public chunk_sink {
   ~journal_writer() override;
 
   chunk_id put(std::string_view bytes) override;
-  void append(const journal_entry& entry);
+  void append(const journal_entry& entry) { append_all({&entry, 1}); }
+  void append_all(std::span<const journal_entry> entries);  // in one write
 
  private:
   struct state;

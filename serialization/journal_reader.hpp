@@ -1,8 +1,8 @@
 // Reads journals, while their processes may still be writing them.
 #pragma once
 
-#include <map>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "serialization/container.hpp"
@@ -30,7 +30,7 @@ class journal_reader final : public chunk_source {
   file in_;
   std::uint64_t next_;
   bool ends_in_a_part_ = false;
-  std::map<chunk_id, chunk_location> chunks_;
+  std::unordered_map<chunk_id, chunk_location, digest_hash> chunks_;
 };
 
 // The paths of a folder's journals, sorted. Throws if a process could not create its journal.

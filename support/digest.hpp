@@ -16,6 +16,10 @@ struct digest {
   [[nodiscard]] std::string hex() const;
 };
 
+struct digest_hash {
+  [[nodiscard]] std::size_t operator()(const digest& one) const noexcept { return one.low; }
+};
+
 [[nodiscard]] digest digest_of(std::string_view bytes);
 
 // The digest of a sequence: of `bytes` after whatever `so_far` stands for.

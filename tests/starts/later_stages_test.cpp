@@ -44,6 +44,8 @@ TEST(later_stages, miss_when_what_earlier_ones_checked_has_changed) {
       if (engine.is("freed")) MUST(cuMemFree(in));
       if (engine.is("unmapped")) MUST(cuMemUnmap(segment, two_mebibytes));
       if (engine.is("config")) MUST(medusa_set_config("model", "large"));
+      if (engine.is("same config")) MUST(medusa_set_config("model", "small"));
+      if (engine.is("empty config")) MUST(medusa_set_config("cache", ""));
       if (engine.is("renamed")) MUST(medusa_name_buffer("in", in + 128, 128));
     });
     engine.show(out);
@@ -55,6 +57,8 @@ TEST(later_stages, miss_when_what_earlier_ones_checked_has_changed) {
   starts.expect_miss(three + "buffer_changed", "buffer \"in\"", "freed");
   starts.expect_miss(three + "buffer_changed", "not all there", "unmapped");
   starts.expect_miss(three + "config_changed", "\"large\"", "config");
+  starts.expect_stages(all_four, "same config");
+  starts.expect_miss(three + "config_changed", "\"cache\"", "empty config");
   starts.expect_miss(three + "name_changed", "\"in\"", "renamed");
 
   starts.expect_captured("renamed");
@@ -176,6 +180,25 @@ TEST(later_stages, warn_of_a_race_and_a_freed_buffer_that_are_new) {
   EXPECT_THAT(
       starts.expect_captured().err,
       ::testing::AllOf(HasSubstr("2 threads race"), HasSubstr("of graph \"1\" uses the buffer of 128")));
+}
+
+TEST(later_stages, warn_of_the_one_small_buffer_among_many_that_a_kernel_changed) {
+  scenario starts([](program& engine) {
+    engine.start();
+    std::vector<CUdeviceptr> buffers;
+    for (unsigned i = 0; i < 40; ++i) buffers.push_back(engine.buffer(i, 512 * (1 + i % 3)));
+    MUST(medusa_name_buffer("changed", buffers[20], 128));
+    MUST(medusa_mark_scratch(buffers[21], 64));
+    MUST(medusa_mark_scratch(buffers[22], 128));
+    engine.stage("piece", [&] {
+      engine.mix(buffers[20], buffers[0]);
+      engine.mix(buffers[22], buffers[0]);
+      engine.put("1", [&] { engine.mix(buffers[1], buffers[0]); });
+    });
+  });
+  const std::string log = starts.expect_captured().err;
+  EXPECT_THAT(log, HasSubstr("warning: buffer \"changed\""));
+  EXPECT_EQ(log.find("differs between"), log.rfind("differs between")) << log;
 }
 
 TEST(later_stages, ask_the_driver_nothing_about_known_kernels_and_are_built_unasked) {
