@@ -71,6 +71,7 @@ TEST(conditions, those_of_the_last_stage_can_be_read_before_the_first) {
     }
     for (const char* name : {"first", "second", "last"})
       engine.stage(name, [&] { MUST(medusa_put_condition(name, name, std::strlen(name))); });
+    engine.print("started");
   });
   starts.expect_captured();
   EXPECT_THAT(starts.expect_stages("restored,restored,restored").err, HasSubstr("found first;found last;"));
