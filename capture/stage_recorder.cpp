@@ -217,7 +217,7 @@ recorded_stage stage_recorder::finish(bool succeeded) {
   // The GPU's share of the warm-up belongs to the stage's time.
   const std::uint64_t own_until_now = own_microseconds_;
   attempt([&] { process_.settle(); });
-  result_.entry.microseconds = clock_.microseconds() - own_until_now;
+  result_.entry.microseconds = stated_microseconds_.value_or(clock_.microseconds() - own_until_now);
   const std::uint64_t held = process_.memory.held();
   result_.entry.memory.temporary = std::max(process_.memory.take_peak(), held) - held;
   attempt([&] { save(); });

@@ -42,6 +42,7 @@ class stage_recorder {
   void put_graph(const std::string& key, CUgraph handle, std::uint64_t instantiate_flags);
   void put_value(const std::string& key, std::string_view bytes);
   void put_condition(const std::string& key, std::string_view bytes);
+  void set_time(std::uint64_t microseconds) { stated_microseconds_ = microseconds; }
   void note_name(const named_buffer& named) { record_.new_names.push_back(named); }
   void note_write(const written_box& box);
   void note_gone(range addresses) { writes_.forget_clones_in(addresses); }
@@ -84,6 +85,7 @@ class stage_recorder {
   std::optional<live_graph_reader> reader_;
   stopwatch clock_;
   std::uint64_t own_microseconds_ = 0;
+  std::optional<std::uint64_t> stated_microseconds_;
 };
 
 }  // namespace medusa

@@ -228,3 +228,7 @@ medusa_status medusa_get_condition(const char* key, const void** data, size_t* b
 medusa_status medusa_fail_condition(const char* reason) {
   return guarded(__func__, [&](session& medusa) { medusa.fail_condition(name_from(reason, "reason")); });
 }
+
+medusa_status medusa_set_stage_time(unsigned long long microseconds) {
+  return guarded(__func__, [&](session& medusa) { medusa.set_stage_time(microseconds); });
+}

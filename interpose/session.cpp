@@ -269,6 +269,13 @@ void session::fail_condition(const std::string& reason) {
   if (restorer_) restorer_->fail_condition(reason);
 }
 
+void session::set_stage_time(std::uint64_t microseconds) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  if (stage_recorder* stage = recording_stage()) stage->set_time(microseconds);
+  if (is_restored_) restorer_->set_restore_time(microseconds);
+}
+
 void session::ready() {
   const std::lock_guard lock(mutex_);
   if (open_stage_)

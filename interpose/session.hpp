@@ -68,6 +68,7 @@ class session {
   void put_condition(const std::string& key, std::string_view bytes);
   [[nodiscard]] const std::optional<std::string>& next_condition(const std::string& key);
   void fail_condition(const std::string& reason);
+  void set_stage_time(std::uint64_t microseconds);
 
  private:
   session();

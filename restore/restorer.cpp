@@ -258,7 +258,7 @@ void restorer::deactivate() {
 
 outcome restorer::end_stage(bool succeeded, const digest& values) {
   stage_report& stage = report_.stages.back();
-  stage.total_microseconds = clock_.microseconds();
+  stage.total_microseconds = std::max(clock_.microseconds(), stage.microseconds);
   if (restored_ && !succeeded) owned_library_->withdraw(*restored_);
   if (!earlier_ && entry_ && report_.stages.size() <= recorded_stages_) {
     const char* difference = nullptr;

@@ -41,6 +41,7 @@ class restorer {
 
   // The stage, if it is restored.
   [[nodiscard]] const restored_stage* begin_stage(const std::string& name, std::uint32_t number);
+  void set_restore_time(std::uint64_t microseconds) { report_.stages.back().microseconds = microseconds; }
   [[nodiscard]] outcome end_stage(bool succeeded, const digest& values);
   void ready();
   void at_exit();

@@ -128,6 +128,10 @@ MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data
 /* Outside stages: the next stage is a miss, if it would have restored. `reason` says what differs. */
 MEDUSA_API medusa_status medusa_fail_condition(const char* reason);
 
+/* In a stage: what its work took without the engine's own checks, or what restoring it took with them. That
+ * replaces Medusa's measurement, in capture's time saved and in the report. */
+MEDUSA_API medusa_status medusa_set_stage_time(unsigned long long microseconds);
+
 #ifndef MEDUSA_BUILDING_LIBRARY
 /* NOLINTBEGIN(modernize-use-nullptr,bugprone-macro-parentheses): this is C. */
 
@@ -275,6 +279,11 @@ MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data
 
 MEDUSA_API medusa_status medusa_fail_condition(const char* reason) {
   MEDUSA_FORWARD_(medusa_fail_condition, (reason))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_set_stage_time(unsigned long long microseconds) {
+  MEDUSA_FORWARD_(medusa_set_stage_time, (microseconds))
   return MEDUSA_OK;
 }
 

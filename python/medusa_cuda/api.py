@@ -67,6 +67,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "ready": (),
     "set_config": (c_char_p, c_char_p),
     "set_ranks": (c_int, c_int, _Allgather, c_void_p),
+    "set_stage_time": (c_ulonglong,),
     "stage_begin": (c_char_p, POINTER(c_int)),
     "stage_end": (c_int,),
     "unmark_scratch": (c_ulonglong, c_size_t),
@@ -243,3 +244,7 @@ def get_condition(key: str) -> bytes | None:
 
 def fail_condition(reason: str) -> None:
     _call("fail_condition", _text(reason))
+
+
+def set_stage_time(seconds: float) -> None:
+    _call("set_stage_time", round(max(seconds, 0) * 1e6))

@@ -96,6 +96,18 @@ TEST(conditions, a_stage_that_always_runs_needs_no_condition_and_fails_none) {
   EXPECT_THAT(starts.expect_stages("always_runs,restored").err, HasSubstr("mode 2, outcome 3, mode 2"));
 }
 
+TEST(conditions, the_engine_can_state_a_stages_times) {
+  scenario starts([](program& engine) {
+    engine.start();
+    int restored = 0;
+    MUST(medusa_stage_begin("timed", &restored));
+    MUST(medusa_put_value("value", "a", 1));
+    MUST(medusa_set_stage_time(restored != 0 ? 2'000'000 : 7'000'000));
+    MUST(medusa_stage_end(1));
+  });
+  EXPECT_THAT(starts.expect_captured().err, HasSubstr("time saved: 5"));
+}
+
 TEST(conditions, the_lists_have_pointers_writes_and_allocations) {
   scenario starts([](program& engine) {
     engine.start();

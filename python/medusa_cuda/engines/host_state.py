@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from medusa_cuda.torch import _paths
+from medusa_cuda.torch import _clock, _paths
 
 State = dict[_paths.Path, object]
 
@@ -36,11 +36,13 @@ def _summary(thing: Any) -> object:
 
 def take(roots: Mapping[str, object]) -> State:
     """It keeps none of the objects alive."""
-    things = ((path, thing) for path, thing in _paths.walk(roots) if _OWN not in path)
-    return {(*path, step): _summary(one) for path, thing in things for step, one in _members(thing)}
+    with _clock.examining():
+        things = ((path, thing) for path, thing in _paths.walk(roots) if _OWN not in path)
+        return {(*path, step): _summary(one) for path, thing in things for step, one in _members(thing)}
 
 
 def change_between(before: State, after: State) -> str | None:
-    changed = (path for path in after | before if before.get(path) != after.get(path))
-    path = min(changed, key=len, default=None)
+    with _clock.examining():
+        changed = (path for path in after | before if before.get(path) != after.get(path))
+        path = min(changed, key=len, default=None)
     return None if path is None else _paths.describe(path)

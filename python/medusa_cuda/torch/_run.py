@@ -12,6 +12,7 @@ import torch
 from medusa_cuda import api
 from medusa_cuda.api import Mode, Outcome
 from medusa_cuda.torch import (
+    _clock,
     _conditions,
     _config,
     _graphs,
@@ -88,6 +89,7 @@ class _Run:
         self._key = stage.name + (f"#{_times_used[stage.name]}" if _times_used[stage.name] > 1 else "")
 
     def perform(self) -> tuple[Any, bool]:
+        began = _clock.now()
         if self._mode != Mode.NORMAL:
             _config.cover(self._stage.callables.values())
             _config.declare()
@@ -99,6 +101,7 @@ class _Run:
         try:
             if is_restored and saved:
                 result = self._restore(saved)
+                api.set_stage_time(_clock.now() - began)
             else:
                 result = self._run_watched() if self._is_watched else self._run_plainly()
             if self._is_watched and self._mode in (Mode.RECORD, Mode.CHECK):
@@ -166,20 +169,27 @@ class _Run:
         before, offset = Layout(), generator().get_offset()
         if self._mode == Mode.RECORD:
             self._recording = Recording(self._roots, before)
+        began = _clock.now()
         with self._watching_graphs():
             if self._stage.warm_up is not None:
                 self._stage.warm_up()
-                if self._recording is not None:
-                    self._recording.note_warmed_up()
-                if self._pools.shares_with_skippable():
-                    _layout.release_cache(collect=True)
-                    if generator().get_offset() != offset or Layout().blocks != before.blocks:
-                        self._pools.note_will_run()
+                with _clock.examining():
+                    self._after_warm_up(before, offset)
             holder = [self._put_value(self._stage.work())]
         if self._recording is not None:
+            torch.cuda.synchronize()
+            api.set_stage_time(_clock.now() - began)
             self._save(self._recording, holder)
         _layout.release_cache(collect=self._recording is None)
         return holder[0]
+
+    def _after_warm_up(self, before: Layout, random_offset: int) -> None:
+        if self._recording is not None:
+            self._recording.note_warmed_up()
+        if self._pools.shares_with_skippable():
+            _layout.release_cache(collect=True)
+            if generator().get_offset() != random_offset or Layout().blocks != before.blocks:
+                self._pools.note_will_run()
 
     def _save(self, recording: Recording, holder: list[Any]) -> None:
         try:
