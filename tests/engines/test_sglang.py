@@ -151,6 +151,22 @@ def stage_begin(name, begin=api.stage_begin):
 
 api.stage_begin = stage_begin
 """
+UNREADABLE_ON_ONE_RANK = """
+from medusa_cuda.engines import identity
+
+def weights(files, digest=identity.weights):
+    import torch
+    if torch.distributed.get_rank() == 1:
+        raise OSError("the test says so")
+    return digest(files)
+
+identity.weights = weights
+"""
+
+
+def sitecustomize(folder, source):
+    (folder / "sitecustomize.py").write_text(source)
+    return folder
 
 
 @pytest.fixture(scope="module", params=["custom", "nccl"])
@@ -185,9 +201,19 @@ def test_two_ranks_restore(two_ranks):
 
 def test_two_ranks_capture_the_rest_after_a_miss_on_one(two_ranks, tmp_path):
     server, normal = two_ranks
-    (tmp_path / "sitecustomize.py").write_text(MISS_ON_ONE_RANK)
-    start = server.restore(*SEED, PYTHONPATH=tmp_path)
+    start = server.restore(*SEED, PYTHONPATH=sitecustomize(tmp_path, MISS_ON_ONE_RANK))
     for stages in start.stages:
         assert [stages[f"decode/{size}"]["outcome"] for size in (6, 5, 2)] == ["restored", "miss", "miss"]
     assert len(start.stages) == 2
+    assert start.answers == normal.answers
+
+
+def test_two_ranks_start_normally_together(two_ranks, tmp_path):
+    """This is decided once the model has loaded, and only one rank finds the cause."""
+    server, normal = two_ranks
+    start = server.restore(*SEED, PYTHONPATH=sitecustomize(tmp_path, UNREADABLE_ON_ONE_RANK))
+    assert start.lines("SGLang starts normally") == [
+        "SGLang starts normally: the weights cannot be identified: the test says so."
+    ]
+    assert not any(start.stages)
     assert start.answers == normal.answers

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 import types
 
 import pytest
@@ -13,7 +14,8 @@ pytest.importorskip("sglang")
 import torch
 from sglang.srt.server_args import ServerArgs
 
-from medusa_cuda.sglang import _features, _host_state, _seams
+from medusa_cuda.engines import caches
+from medusa_cuda.sglang import _features, _host_state, _seams, _start
 
 
 def python(folder, source, *medusa_arguments, arguments=()):
@@ -98,6 +100,9 @@ register()
     assert done.returncode == 0
     assert done.stderr.count("medusa: SGLang") == 1
     assert f"medusa: SGLang starts normally: {line}" in done.stderr
+    captured = python(folder, source + "import time; time.sleep(600)", "capture", "-o", "new")
+    assert captured.returncode != 0
+    assert f"medusa: SGLang starts normally: {line}" in captured.stderr
 
 
 @pytest.mark.parametrize(
@@ -117,6 +122,30 @@ def test_features_are_chosen_by_an_allow_list(monkeypatch, settings, variables, 
     monkeypatch.setenv("MEDUSA_TRY_UNTESTED", str(int(is_tried)))
     found = _features.why_not_settings(ServerArgs(model_path="model", **settings))
     assert found is None if reason is None else found.startswith(reason)
+
+
+def test_the_seams_are_there(monkeypatch):
+    assert _seams.missing_in_scheduler() is None
+    monkeypatch.setitem(_seams._ATTRIBUTES, _seams.FULL_BACKEND, ("_renamed",))
+    assert _seams.missing_in_scheduler() == "this version's FullCudaGraphBackend has no attribute _renamed"
+
+
+def test_caches_go_where_this_start_has_them(monkeypatch, tmp_path):
+    def caches_in(root, triton, jit):
+        monkeypatch.setenv("SGLANG_CACHE_DIR", str(tmp_path / root))
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / triton))
+        monkeypatch.setenv("SGLANG_JIT_CACHE_DIR", str(tmp_path / jit))
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "none"))
+        return caches.Caches(_start._cache_folders())
+
+    captured = caches_in("old", "old/triton", "old/jit")
+    time.sleep(0.05)  # files have a coarser clock
+    for name in ("triton/a", "jit/b", "other/c"):
+        (tmp_path / "old" / name).parent.mkdir(parents=True)
+        (tmp_path / "old" / name).write_text(name)
+    caches_in("new/root", "new/t", "new/j").unpack(captured.pack())
+    files = {str(one.relative_to(tmp_path / "new")) for one in (tmp_path / "new").rglob("*") if one.is_file()}
+    assert files == {"t/a", "j/b", "root/other/c"}
 
 
 def test_the_lists_name_settings_that_exist():

@@ -34,6 +34,7 @@ GROUPS = "sglang.srt.distributed.parallel_state:_groups"
 WORLD = "sglang.srt.distributed.parallel_state:get_world_group"
 FIELDS = "sglang.srt.arg_groups.arg_utils:record_fields"
 VARIABLES = "sglang.srt.environ:envs"
+KERNEL_CACHE = "sglang.kernels.jit.utils.compile.cache:cache_root"
 
 BEFORE_SCHEDULER: dict[str, tuple[str, ...]] = {LOAD_MODEL: ()}
 # The launcher checks the first seam too, so that it alone says if that is missing.
@@ -50,7 +51,8 @@ _IN_SCHEDULER: dict[str, tuple[str, ...]] = {
     GROUPS: (),
     WORLD: (),
     FIELDS: (),
-    VARIABLES: (),
+    f"{VARIABLES}.SGLANG_CACHE_DIR": (),
+    KERNEL_CACHE: (),
     "sglang.srt.server_args:ServerArgs.resolved_dict": (),
 }
 _ATTRIBUTES = {

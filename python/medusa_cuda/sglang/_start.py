@@ -15,12 +15,11 @@ _ALL_MEMORY = api.Range(1, 2**63)
 
 
 def _cache_folders() -> dict[str, str]:
-    """SGLang moves the other compilers' caches into its own, unless the user has placed them."""
-    variables = _seams.find(_seams.VARIABLES)
-    root = os.path.expanduser(variables.SGLANG_CACHE_DIR.get())
-    others = caches.compiler_folders() | {"jit": variables.SGLANG_JIT_CACHE_DIR.get() or root}
-    apart = {name: one for name, one in others.items() if not (one + os.sep).startswith(root + os.sep)}
-    return {"sglang": root} | {name: os.path.expanduser(one) for name, one in apart.items()}
+    """The last one holds the others unless the user has moved them, and a file is packed under the first."""
+    return caches.compiler_folders() | {
+        "jit": str(_seams.find(_seams.KERNEL_CACHE)()),
+        "sglang": os.path.expanduser(_seams.find(_seams.VARIABLES).SGLANG_CACHE_DIR.get()),
+    }
 
 
 def _decline(reason: str) -> None:
