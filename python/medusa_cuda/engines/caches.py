@@ -25,7 +25,7 @@ from medusa_cuda import api
 
 _TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "tmp.pid_*/*")
 _MOST_BYTES = 1 << 30
-_STAGE = "compile-caches"
+_KEY = "compile-caches#files"
 
 
 def compiler_folders() -> dict[str, str]:
@@ -115,27 +115,20 @@ class Caches:
                 partial.write_bytes(data)
                 partial.replace(path)
 
-    def restore(self, name: str = _STAGE) -> None:
+    def restore(self) -> None:
         """Call it once a CUDA context is current, before the engine compiles anything."""
         try:
-            if (packed := api.get_condition(f"{name}#files")) is not None:
+            if (packed := api.get_condition(_KEY)) is not None:
                 self.unpack(packed)
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
             api.log(f"the archive's compile caches are not unpacked, so the engine compiles: {error}")
 
-    def save(self, name: str = _STAGE) -> None:
+    def save(self) -> None:
         """It must be the last stage before `ready`, in every start."""
         is_recording = api.get_mode() == api.Mode.RECORD
-        api.stage_begin(name)
+        api.stage_begin("compile-caches")
         try:
             if is_recording:
-                api.put_condition(f"{name}#files", self.pack())
+                api.put_condition(_KEY, self.pack())
         finally:
             api.stage_end()
-
-    @contextlib.contextmanager
-    def carried(self, name: str) -> Iterator[None]:
-        """For one stretch of work that compiles, and begins no stage."""
-        self.restore(name)
-        yield
-        self.save(name)

@@ -8,37 +8,21 @@ from medusa_cuda import api
 
 
 @contextlib.contextmanager
-def _noted() -> Iterator[list[tuple[Any, Any]]]:
+def kept() -> Iterator[None]:
+    """In a stage, which then always runs if it loads one."""
     from triton import knobs
 
-    loaded: list[tuple[Any, Any]] = []
     earlier = knobs.runtime.jit_post_compile_hook
+    loaded: list[str] = []
 
     def note(**details: Any) -> Any:
-        loaded.append((details["fn"].jit_function, details["key"]))
+        loaded.append(details["fn"].name)
         return earlier(**details) if earlier is not None else None
 
     knobs.runtime.jit_post_compile_hook = note
     try:
-        yield loaded
+        yield
     finally:
         knobs.runtime.jit_post_compile_hook = earlier
-
-
-@contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """In a stage, which then always runs if it loads one."""
-    with _noted() as loaded:
-        yield
     if loaded:
-        api.always_run(f"it is the first to use a form of Triton kernel {loaded[0][0].__name__}")
-
-
-@contextlib.contextmanager
-def forgotten() -> Iterator[None]:
-    """Later stages load them again, as they do when this one is skipped."""
-    with _noted() as loaded:
-        yield
-    for function, key in loaded:
-        for kernels, *_ in function.device_caches.values():
-            kernels.pop(key, None)
+        api.always_run(f"it is the first to use a form of Triton kernel {loaded[0]}")

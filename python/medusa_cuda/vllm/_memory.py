@@ -41,9 +41,15 @@ def install(worker: Any) -> None:
 def _graph_estimate(run: Callable[[], int], runner: Any) -> int:
     """vLLM captures its graphs once with a small cache, only to see how much memory they take."""
 
+    # Otherwise a Triton kernel that nothing else warms up is loaded from the carried cache at its first use.
+    forbids_late_kernels = runner.vllm_config.observability_config.jit_monitor_mode == "error"
+
     def estimate() -> int:
         attributes = set(vars(runner))
-        with _all_reduce.unregistered(), _kernels.forgotten():
+        with (
+            _all_reduce.unregistered(),
+            _kernels.kept() if forbids_late_kernels else contextlib.nullcontext(),
+        ):
             size = run()
         # Setting up the real cache makes these again, and until then nothing reads them.
         for name in set(vars(runner)) - attributes:
