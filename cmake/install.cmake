@@ -20,10 +20,17 @@ install(DIRECTORY "${package_directory}" DESTINATION "${root}lib/cmake")
 install(DIRECTORY include/medusa DESTINATION "${root}include")
 install(FILES serialization/schema.proto DESTINATION "${root}share/medusa")
 
+# A file of each project whose code is compiled into Medusa's programs and libraries.
+set(built_in
+    "${MEDUSA_INCLUDE_cli11}/CLI/CLI.hpp" "${MEDUSA_INCLUDE_fmt_headers}/fmt/format.h" "${MEDUSA_CHART_LIBRARY}"
+    "${MEDUSA_LIBRARY_lz4}" "${MEDUSA_INCLUDE_protozero}/protozero/pbf_reader.hpp"
+    "${MEDUSA_INCLUDE_xxhash}/xxhash.h" "${MEDUSA_LIBRARY_zstd}" "${MEDUSA_INCLUDE_json}/nlohmann/json.hpp")
+
 if(MEDUSA_BUILD_SAMPLES)
+  list(APPEND built_in "${MEDUSA_INCLUDE_httplib}/httplib.h")
   # `medusa eval` runs them from its own folder.
   set(samples medusa-sample-llm medusa-sample-all-reduce)
-  install(TARGETS ${samples} RUNTIME DESTINATION "${root}bin" OPTIONAL)
+  install(TARGETS ${samples} medusa-sample-plain RUNTIME DESTINATION "${root}bin" OPTIONAL)
 endif()
 
 if(MEDUSA_BUILD_SAMPLES AND SKBUILD)
@@ -35,3 +42,11 @@ if(MEDUSA_BUILD_SAMPLES AND SKBUILD)
                 set(folder \"${root}lib/medusa/carried\")")
   install(SCRIPT cmake/carry_libraries.cmake)
 endif()
+
+set(notices "\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/share/medusa/notices")
+if(SKBUILD)
+  set(notices "${root}share/medusa/notices")
+endif()
+install(SCRIPT cmake/copy_notices.cmake)
+install(CODE "set(others \"${built_in}\" \${carried})
+              medusa_copy_notices(\"${notices}\" \"\${others}\")")

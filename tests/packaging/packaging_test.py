@@ -140,6 +140,18 @@ class Installation(unittest.TestCase):
         self.assertTrue(normal["completions"][0]["tokens"])
         self.assertEqual(restored["completions"][0]["tokens"], normal["completions"][0]["tokens"])
 
+    def test_the_sample_with_no_medusa_calls_runs(self) -> None:
+        normal, restored = starts(self.prefix, "medusa-sample-plain", "2")
+        self.assertIn("batch 2: ", normal)
+        self.assertEqual(restored, normal)
+
+    def test_it_has_the_notices_of_the_code_that_is_built_in(self) -> None:
+        notices = self.prefix / "share/medusa/notices"
+        for project in ("chart", "cli11", "fmt", "httplib", "json", "lz4", "protozero", "xxhash", "zstd"):
+            found = [path.read_text() for path in notices.glob(f"*{project}*.txt")]
+            self.assertIn("Copyright", "".join(found), project)
+        self.assertIn("Apache License", (notices / "common-licenses/Apache-2.0").read_text())
+
     def test_an_outside_project_finds_the_package_and_restores(self) -> None:
         configured = self.configure_outside_project(
             "outside", f"-DWANTED_VERSION={setting('CMAKE_PROJECT_VERSION')}"
@@ -188,6 +200,16 @@ class Wheel(Installation):
     def test_it_has_each_of_the_emulators_libraries_once(self) -> None:
         built = [path.name for path in (BUILD / "lib/medusa/emulator").iterdir() if not path.is_symlink()]
         self.assertCountEqual(os.listdir(self.prefix / "lib/medusa/emulator"), built)
+
+    def test_it_has_the_notice_of_each_library_that_it_carries(self) -> None:
+        carried = os.listdir(self.prefix / "lib/medusa/carried")
+        self.assertTrue(carried)
+        for library in carried:
+            package = run("dpkg-query", "--search", f"*/{library}").split(":")[0]
+            self.assertEqual(
+                (self.prefix / f"share/medusa/notices/{package}.txt").read_bytes(),
+                Path(f"/usr/share/doc/{package}/copyright").read_bytes(),
+            )
 
     def test_it_needs_only_common_libraries(self) -> None:
         emulator = self.prefix / "lib/medusa/emulator"
