@@ -66,6 +66,11 @@ void graph_recorder::note_free_memory(std::uint64_t bytes) {
   open_queries_[process_.memory.held() + bytes / 8] = ++queries_;
 }
 
+void graph_recorder::note_limit() {
+  const std::lock_guard lock(mutex_);
+  sizing_query_ = ++queries_;
+}
+
 void graph_recorder::find_sizing_query() {
   const std::uint64_t held = process_.memory.held();
   while (!open_queries_.empty() && open_queries_.begin()->first < held)

@@ -16,6 +16,7 @@ class graph_recorder {
   void record(CUgraph handle, std::uint64_t flags, std::uint64_t microseconds);
   void note_loaded(void* module_or_library);
   void note_free_memory(std::uint64_t bytes);
+  void note_limit();
   // The program calls the C API, so its stages are what counts.
   void withdraw();
 
@@ -45,7 +46,7 @@ class graph_recorder {
 
   // Calls of cuMemGetInfo. Each maps from what the program holds once it has taken much of the answer.
   std::map<std::uint64_t, std::uint64_t> open_queries_;
-  std::uint64_t queries_ = 0;
+  std::uint64_t queries_ = 0;  // with the calls of cuCtxSetLimit
   std::uint64_t sizing_query_ = 0;
 };
 

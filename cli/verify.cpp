@@ -79,7 +79,8 @@ void report(const archive& archived, const comparison& totals) {
 void compare_with_command(const std::list<archive>& all, const options& chosen, const std::string& folder) {
   if (all.size() == 1) adopt_range(all.front());
   starter command(chosen, folder);
-  log_line("recording: the command runs its stages, to compare them with the archive's");
+  log_line(fmt::format("recording: the command {}, to compare them with the archive's",
+                       unstaged::is_in(all.front().index()) ? "makes its graphs" : "runs its stages"));
   const std::string path = folder + "/live.medusa";
   const stories staged = command.record();
   stories others = command.take_unstaged();

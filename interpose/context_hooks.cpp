@@ -1,6 +1,7 @@
 #include "interpose/context_hooks.hpp"
 
 #include "interpose/hook_state.hpp"
+#include "interpose/write_hooks.hpp"
 
 namespace medusa {
 namespace {
@@ -52,6 +53,16 @@ void capture_has_ended(CUstream stream) {
 }
 
 }  // namespace
+
+CUresult on_set_limit(const original<PFN_cuCtxSetLimit_v3010>& real, CUlimit limit, std::size_t value) {
+  const CUresult status = with_room([&] { return real.call(limit, value); });
+  if (status != CUDA_SUCCESS) return status;
+  session& medusa = session::using_cuda();
+  note_unrepeatable(real);
+  if (graph_recorder* recording = medusa.recording_graphs()) recording->note_limit();
+  if (unstaged_start* start = medusa.unstaged()) start->note_limit(limit, value);
+  return status;
+}
 
 CUresult on_destroy_context(const original<PFN_cuCtxDestroy_v4000>& real, CUcontext context) {
   return end_context(context, [&] { return real.call(context); }, [] { return true; });

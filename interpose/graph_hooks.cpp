@@ -94,6 +94,15 @@ CUresult on_clone_graph(const original<PFN_cuGraphClone_v10000>& real, CUgraph* 
   return status;
 }
 
+// A child node's graph is a clone, and can be instantiated by itself.
+CUresult on_child_graph(const original<PFN_cuGraphChildGraphNodeGetGraph_v10000>& real, CUgraphNode node,
+                        CUgraph* child) {
+  const CUresult status = real.call(node, child);
+  if (handed_graphs* graphs = handed(); graphs != nullptr && status == CUDA_SUCCESS)
+    graphs->note_clone(*child);
+  return status;
+}
+
 CUresult on_retain_user_object(const original<PFN_cuGraphRetainUserObject_v11030>& real, CUgraph graph,
                                CUuserObject object, unsigned count, unsigned flags) {
   const CUresult status = real.call(graph, object, count, flags);

@@ -19,6 +19,8 @@ CUresult on_destroy_exec(const original<PFN_cuGraphExecDestroy_v10000>& real, CU
 CUresult on_destroy_graph(const original<PFN_cuGraphDestroy_v10000>& real, CUgraph graph);
 CUresult on_destroy_node(const original<PFN_cuGraphDestroyNode_v10000>& real, CUgraphNode node);
 CUresult on_clone_graph(const original<PFN_cuGraphClone_v10000>& real, CUgraph* clone, CUgraph graph);
+CUresult on_child_graph(const original<PFN_cuGraphChildGraphNodeGetGraph_v10000>& real, CUgraphNode node,
+                        CUgraph* child);
 CUresult on_retain_user_object(const original<PFN_cuGraphRetainUserObject_v11030>& real, CUgraph graph,
                                CUuserObject object, unsigned count, unsigned flags);
 

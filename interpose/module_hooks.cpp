@@ -72,6 +72,13 @@ CUresult load(const call_site& site, Handle* handle, load_request request, const
   return with_room([&] { return load_once(site, handle, request, call); });
 }
 
+CUresult note_cache_config(CUresult status, const void* owner, CUdevice ordinal, CUfunc_cache config) {
+  note_attribute_set();
+  if (unstaged_start* start = session::using_cuda().unstaged(); start != nullptr && status == CUDA_SUCCESS)
+    start->note_cache_config(owner, ordinal, config);
+  return status;
+}
+
 observations& seen() { return session::using_cuda().recording()->seen(); }
 
 }  // namespace
@@ -167,6 +174,23 @@ CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& re
   if (device && medusa.process.devices.has_context(*device))
     stage->note_attribute(nullptr, kernel, medusa.process.devices.context(*device));
   return status;
+}
+
+CUresult on_cache_config(const original<PFN_cuFuncSetCacheConfig_v3000>& real, CUfunction function,
+                         CUfunc_cache config) {
+  return note_cache_config(real.call(function, config), function, 0, config);
+}
+
+CUresult on_cache_config(const original<PFN_cuKernelSetCacheConfig_v12000>& real, CUkernel kernel,
+                         CUfunc_cache config, CUdevice ordinal) {
+  return note_cache_config(real.call(kernel, config, ordinal), kernel, ordinal, config);
+}
+
+CUresult on_cache_config(const original<PFN_cuCtxSetCacheConfig_v3020>& real, CUfunc_cache config) {
+  const CUresult status = real.call(config);
+  if (status != CUDA_SUCCESS) return status;
+  static_cast<void>(session::using_cuda());
+  return note_cache_config(status, current_context(), 0, config);
 }
 
 CUresult unload(void* module_or_library, const driver_call& call) {

@@ -38,13 +38,11 @@ CUresult on_unload(const original<Function>& real, Handle handle) {
   return unload(handle, [&] { return real.call(handle); });
 }
 
-// The driver may show it as a kernel's carveout.
-template <typename Function, typename... Arguments>
-CUresult on_cache_config(const original<Function>& real, Arguments... arguments) {
-  const CUresult status = real.call(arguments...);
-  note_attribute_set();
-  return status;
-}
+CUresult on_cache_config(const original<PFN_cuFuncSetCacheConfig_v3000>& real, CUfunction function,
+                         CUfunc_cache config);
+CUresult on_cache_config(const original<PFN_cuKernelSetCacheConfig_v12000>& real, CUkernel kernel,
+                         CUfunc_cache config, CUdevice ordinal);
+CUresult on_cache_config(const original<PFN_cuCtxSetCacheConfig_v3020>& real, CUfunc_cache config);
 
 template <typename Function, typename Handle>
 CUresult on_get_global(const original<Function>& real, CUdeviceptr* address, std::size_t* size, Handle handle,

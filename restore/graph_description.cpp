@@ -1,6 +1,7 @@
 #include "restore/graph_description.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <map>
 
 #include "runtime/live_nodes.hpp"
@@ -34,24 +35,58 @@ std::vector<live::attribute_layout> attributes_in_driver(CUgraphNode kernel) {
 
 class describer {
  public:
-  describer(graph_description& result, bool is_whole)
-      : result_(result), outline_(result.outline), is_whole_(is_whole) {
+  describer(graph_description& result, const std::function<bool(const digest&)>& is_wanted)
+      : result_(result), outline_(result.outline), is_wanted_(is_wanted) {
     MEDUSA_CUDA(cuCtxGetDevice, &ordinal_);
     add(outline_, context_);
   }
 
-  void add_graph(CUgraph graph) {
-    const std::vector<CUgraphNode> nodes = live::nodes_of(graph);
+  // A kernel's attributes take six times the driver calls of all else, so they come last.
+  void describe(CUgraph graph) {
+    add_nodes(graph);
+    end_step();
+    if (has_stopped_) return;
+    for (const auto& [one, nodes] : graphs_) add_edges(one, nodes);
+    end_step();
+    for (std::size_t done = 0; done < kernels_.size() && !has_stopped_;) {
+      add_attributes(kernels_[done++]);
+      if (std::has_single_bit(done)) end_step();
+    }
+    end_step();
+    if (!has_stopped_) result_.whole = result_.steps.back();
+  }
+
+ private:
+  void end_step() {
+    if (has_stopped_) return;
+    const auto news = [](std::string_view bytes, std::size_t& seen) {
+      return bytes.substr(std::exchange(seen, bytes.size()));
+    };
+    const digest so_far = result_.steps.empty() ? digest{} : result_.steps.back();
+    result_.steps.push_back(
+        chain(chain(so_far, news(outline_, outline_seen_)), news(result_.contents, contents_seen_)));
+    has_stopped_ = !is_wanted_(result_.steps.back());
+  }
+
+  // Each step is as long as all before it, so at most twice the nodes up to a difference are read.
+  void add_nodes(CUgraph graph) {
+    std::vector<CUgraphNode> nodes = live::nodes_of(graph);
     add(outline_, nodes.size());
-    for (CUgraphNode one : nodes) add_node(one);
-    if (!is_whole_) return;
+    for (CUgraphNode one : nodes) {
+      if (std::has_single_bit(result_.nodes.size())) end_step();
+      if (has_stopped_) return;
+      add_node(one);
+    }
+    graphs_.emplace_back(graph, std::move(nodes));
+  }
+
+  void add_edges(CUgraph graph, const std::vector<CUgraphNode>& nodes) {
     const live::graph_edges edges = live::edges_of(graph, nodes);
     add(outline_, edges.all.size(), edges.joins.size());
     for (const edge& one : edges.all) add(outline_, one);
     for (const std::uint32_t number : edges.joins) add(outline_, number);
   }
 
- private:
   void add_node(CUgraphNode handle) {
     CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
     MEDUSA_CUDA(cuGraphNodeGetType, handle, &type);
@@ -108,15 +143,15 @@ class describer {
       fail("the driver does not tell a kernel's arguments");
     }
     add(outline_, launch.kernelParams == nullptr && !parameters.empty(), contents.size());
-    if (is_whole_) add_attributes(handle);
+    kernels_.push_back(handle);
   }
 
   // Most are zero, and are left out.
   void add_attributes(CUgraphNode handle) {
     static constexpr CUlaunchAttributeValue zero{};
     const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);
-    if (attributes_.empty()) attributes_ = attributes_in_driver(handle);
-    for (const auto& [id, bytes] : attributes_) {
+    static const auto& attributes = *new std::vector(attributes_in_driver(handle));
+    for (const auto& [id, bytes] : attributes) {
       CUlaunchAttributeValue value{};
       if (!live::has_attribute("cuGraphKernelNodeGetAttribute", call_driver(get, handle, id, &value)))
         continue;
@@ -164,33 +199,31 @@ class describer {
     CUgraph child = nullptr;
     MEDUSA_CUDA(cuGraphChildGraphNodeGetGraph, handle, &child);
     result_.has_children = true;
-    add_graph(child);
+    add_nodes(child);
   }
 
   graph_description& result_;
   std::string& outline_;
-  bool is_whole_;
+  const std::function<bool(const digest&)>& is_wanted_;
+  bool has_stopped_ = false;
+  std::size_t outline_seen_ = 0;
+  std::size_t contents_seen_ = 0;
+  std::vector<std::pair<CUgraph, std::vector<CUgraphNode>>> graphs_;
+  std::vector<CUgraphNode> kernels_;
   CUcontext context_ = current_context();
   CUdevice ordinal_ = 0;
-  std::vector<live::attribute_layout> attributes_;
   std::map<std::pair<CUfunction, CUkernel>, std::vector<parameter>> parameters_;
   std::map<CUevent, std::size_t> event_numbers_;
 };
 
 }  // namespace
 
-graph_description describe_graph(CUgraph graph, std::uint64_t flags) {
+graph_description describe_graph(CUgraph graph, std::uint64_t flags,
+                                 const std::function<bool(const digest&)>& is_wanted) {
   graph_description result;
   add(result.outline, flags);
-  describer(result, true).add_graph(graph);
-  result.whole = chain(digest_of(result.outline), result.contents);
+  describer(result, is_wanted).describe(graph);
   return result;
-}
-
-std::string contents_of(CUgraph graph) {
-  graph_description result;
-  describer(result, false).add_graph(graph);
-  return std::move(result.contents);
 }
 
 }  // namespace medusa

@@ -5,6 +5,7 @@
 // So nothing in the archive has to be believed: a stale one only prepares graphs that nobody asks for.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,11 +15,13 @@
 namespace medusa {
 
 struct graph_description {
-  // The context and flags; node types, kernels and their attributes, shapes and sizes; edges.
+  // The context and flags; node types, kernels, shapes and sizes; then edges; then the nodes' attributes.
   std::string outline;
   // Arguments with their padding, and the operands of copies and fills.
   std::string contents;
-  digest whole;
+  // Digests of ever more of both. Graphs that have one in common are alike up to there.
+  std::vector<digest> steps;
+  digest whole;  // the last step, or zero if the description stops short
 
   std::vector<CUgraphNode> nodes;  // with those of child graphs
   bool has_children = false;
@@ -33,8 +36,8 @@ struct graph_description {
 };
 
 // For instantiating in the current context. Throws for a kind of node that no prepared graph has.
-[[nodiscard]] graph_description describe_graph(CUgraph graph, std::uint64_t flags);
-// The `contents` alone, which takes a seventh of the driver calls.
-[[nodiscard]] std::string contents_of(CUgraph graph);
+// The cheapest parts come first, and it stops short at the first step that is not wanted.
+[[nodiscard]] graph_description describe_graph(CUgraph graph, std::uint64_t flags,
+                                               const std::function<bool(const digest&)>& is_wanted);
 
 }  // namespace medusa

@@ -122,7 +122,7 @@ void graph_preparer::drop_if(const std::function<bool(const job&)>& is_unwanted)
 
 // Instantiating may tie a copy or fill to the memory that is at its address, which a later buffer is not.
 std::optional<std::vector<std::uint64_t>> graph_preparer::stamp_of(const job& one) const {
-  std::vector<std::uint64_t> stamp;
+  std::vector<std::uint64_t> stamp{settings_};
   for (const std::uint64_t address : *one.operands) {
     const std::optional<allocation> holder = process_.memory.find(address);
     if (!holder) return std::nullopt;
@@ -189,7 +189,7 @@ const char* graph_preparer::build(job& one, std::optional<stage_record> record) 
   lock.lock();
   held_[prepared.context] += graph_bytes(one.entry->nodes);
   prepared_.emplace(prepared.description.whole, &one - jobs_.data());
-  ever_prepared_.insert(prepared.description.whole);
+  ever_prepared_.insert(prepared.description.steps.begin(), prepared.description.steps.end());
   one.prepared = std::move(prepared);
   one.stamp = std::move(*stamp);
   if (one.is_settled) discard(one);
@@ -207,8 +207,9 @@ const char* graph_preparer::advance(job& one) {
     one.device = record->device;
     one.needs = code_.add(*record);
   }
-  // Kernels and graphs take memory, and the program is going to size something by what is free.
-  if (queries_ < one.queries) return "the program had not yet asked how much memory is free, as at capture";
+  // Kernels and graphs take memory, and the program is going to size something by what is free. Or it is
+  // going to set a limit, which a driver may refuse once it has loaded a kernel that the limit is for.
+  if (queries_ < one.queries) return "the program had not yet set its limits or asked for the free memory";
   if (!process_.devices.has_context(one.device)) return "the program had not used its GPU";
 
   const std::uint64_t kernels_before = code_.kernels_loaded();
@@ -307,34 +308,29 @@ void graph_preparer::explain(claim& result, const job* expected, const graph_des
 
   const graph_description& own = expected->prepared->description;
   if (live != nullptr && own.whole == live->whole)
-    return miss(reason::graph_not_ready, "a buffer that it copies or fills has been allocated again");
-  const bool has_outline = live != nullptr ? own.outline == live->outline : is_futile();
+    return miss(reason::graph_not_ready, "its buffers, limits or cache preferences have just changed");
+  if (live != nullptr && live->whole == digest{} && ever_prepared_.contains(live->steps.back()))
+    return miss(reason::graph_not_ready, expected->obstacle);  // it was prepared during the comparison
+  const bool has_outline = live != nullptr && own.outline.starts_with(live->outline);
   // One graph more or less than at capture must not cost all that follow theirs.
-  result.spares_job = !has_outline || (live != nullptr && ever_prepared_.contains(live->whole));
+  result.spares_job = !has_outline || ever_prepared_.contains(live->whole);
   miss(reason::graph_changed,
        has_outline
            ? "its arguments have other bytes than at capture: addresses, numbers, or garbage in their padding"
            : "its nodes, kernels, attributes, edges or flags are not those of the capture");
 }
 
-// Nothing if it is plainly like no prepared graph. The lock is let go while the driver is asked.
+// It stops short once the graph is like none that has been prepared. The lock is let go meanwhile.
 std::optional<graph_description> graph_preparer::describe(CUgraph graph, std::uint64_t flags,
                                                           std::unique_lock<std::mutex>& lock) const {
   if (prepared_.empty()) return std::nullopt;
-  const auto unlocked = [&](auto read) {
-    lock.unlock();
-    const scope_exit relock([&] { lock.lock(); });
-    return read();
-  };
+  lock.unlock();
+  const scope_exit relock([&] { lock.lock(); });
   try {
-    if (is_futile()) {
-      const std::string contents = unlocked([&] { return contents_of(graph); });
-      const auto has_them = [&](const auto& one) {
-        return jobs_[one.second].prepared->description.contents == contents;
-      };
-      if (std::ranges::none_of(prepared_, has_them)) return std::nullopt;
-    }
-    return unlocked([&] { return describe_graph(graph, flags); });
+    return describe_graph(graph, flags, [this](const digest& step) {
+      const std::lock_guard again(mutex_);
+      return ever_prepared_.contains(step);
+    });
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -408,14 +404,22 @@ void graph_preparer::note_progress() {
   changed_.notify_all();
 }
 
-void graph_preparer::unloading(void* module_or_library, const std::function<void()>& unload) {
+void graph_preparer::note_setting() {
+  ++settings_;
+  note_progress();
+}
+
+// Most unloads come from dlclose, which holds the loader's lock, and the driver may need that for the
+// thread's call. So one waits for the turn only if the thread has found its module, which it no longer can.
+void graph_preparer::unloading(void* module_or_library, const std::function<void()>& unlist) {
+  const std::weak_ptr<loaded_module> module = process_.modules.by_handle(module_or_library);
+  unlist();
+  if (module.expired()) return;
   const turn mine(*this);
-  if (!has_ended_) {
-    drop_if([&](const job& one) { return code_.uses(*one.needs, module_or_library); });
-    builder_.drop_sources();
-    code_.forget(module_or_library);
-  }
-  unload();
+  if (has_ended_) return;
+  drop_if([&](const job& one) { return code_.uses(*one.needs, module_or_library); });
+  builder_.drop_sources();
+  code_.forget(module_or_library);
 }
 
 // If the context lives on, as after most releases of a primary one, its graphs are prepared again.

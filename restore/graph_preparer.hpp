@@ -30,7 +30,7 @@ class graph_preparer {
     std::function<void()> on_end;     // unless `end` or `stop` was called
   };
 
-  // `queries` counts the program's calls of cuMemGetInfo. All the references outlive it.
+  // `queries` counts the program's calls of cuMemGetInfo and cuCtxSetLimit. The references outlive it.
   graph_preparer(process_state& process, const chunk_source& chunks, const rank_record& rank,
                  handed_graphs& handed, const std::atomic<std::uint64_t>& queries, options chosen);
 
@@ -47,9 +47,11 @@ class graph_preparer {
   // The program has allocated or loaded something.
   void note_progress();
   void note_unmapped() { ++unmaps_; }
-  // Each runs a call of the program's while nothing is being prepared. `end` says whether the context is
-  // gone.
-  void unloading(void* module_or_library, const std::function<void()>& unload);
+  // It has changed something that instantiating may depend on, and that no description holds.
+  void note_setting();
+  // Call before the driver unloads it. `unlist` takes it out of the module table.
+  void unloading(void* module_or_library, const std::function<void()>& unlist);
+  // Runs a call of the program's while nothing is being prepared. `end` says whether the context is gone.
   void ending_context(CUcontext context, const std::function<bool()>& end);
 
   // Releases all that the program has not taken, and prepares nothing more.
@@ -76,7 +78,7 @@ class graph_preparer {
     bool is_settled = false;
     std::string obstacle = "the program got to it first";
     std::optional<prepared_graph> prepared;
-    std::vector<std::uint64_t> stamp;  // of the operands when it was prepared
+    std::vector<std::uint64_t> stamp;  // of the settings and operands when it was prepared
   };
 
   void run();
@@ -107,6 +109,7 @@ class graph_preparer {
   options options_;
   std::atomic<bool> has_ended_ = false;
   std::atomic<std::uint64_t> unmaps_ = 0;
+  std::atomic<std::uint64_t> settings_ = 0;
 
   // These belong to the turn.
   early_code code_;
@@ -124,7 +127,7 @@ class graph_preparer {
   std::size_t instantiated_ = 0;
   std::size_t changed_in_a_row_ = 0;
   std::multimap<digest, std::size_t> prepared_;
-  std::set<digest> ever_prepared_;
+  std::set<digest> ever_prepared_;  // the steps of their descriptions
   std::map<CUcontext, std::uint64_t> held_;
   std::vector<std::pair<prepared_graph, std::uint64_t>> trash_;  // with their bytes
   const job* instantiating_ = nullptr;

@@ -126,7 +126,8 @@ void source_builder::forget_context(CUcontext context) {
 prepared_graph prepare_graph(const std::shared_ptr<source_graph>& source, std::uint64_t flags) {
   const std::lock_guard lock(source->mutex);
   CUgraph graph = source->built.graph.get();
-  prepared_graph prepared{nullptr, current_context(), source, describe_graph(graph, flags)};
+  prepared_graph prepared{nullptr, current_context(), source,
+                          describe_graph(graph, flags, [](const digest&) { return true; })};
   MEDUSA_CUDA(cuGraphInstantiateWithFlags, &prepared.exec, graph, flags);
   return prepared;
 }

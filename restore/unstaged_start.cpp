@@ -9,6 +9,7 @@
 #include "restore/archive_choice.hpp"
 #include "runtime/identity.hpp"
 #include "serialization/unstaged.hpp"
+#include "support/file.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -45,6 +46,22 @@ const rank_record& choose_process(const archive& file, const device_table& devic
            file_name(program_path()), program);
   }
   return *best;
+}
+
+// medusa.h looks its functions up by name, so a program that is compiled to begin a stage holds this one.
+bool program_begins_stages() {
+  constexpr std::string_view name = "medusa_stage_begin";
+  constexpr std::uint64_t piece = 1 << 20;
+  try {
+    const file program = file::open_regular(program_path());
+    for (std::uint64_t offset = 0, size = program.size(); offset < size; offset += piece) {
+      if (program.read_at(offset, std::min(piece + name.size(), size - offset)).find(name) !=
+          std::string::npos)
+        return true;
+    }
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch): a program may be executable and not readable
+  }
+  return false;
 }
 
 // Nothing if it cannot be read.
@@ -134,6 +151,24 @@ void unstaged_start::note_free_memory_query() {
   if (graph_preparer* active = preparer()) active->note_progress();
 }
 
+void unstaged_start::note_limit(CUlimit limit, std::size_t value) {
+  note_setting(current_context(), -1 - limit, value);
+  note_free_memory_query();
+}
+
+void unstaged_start::note_cache_config(const void* owner, CUdevice device, CUfunc_cache config) {
+  note_setting(owner, device, config);
+}
+
+// Some programs repeat theirs before each launch, which must not cost them their graphs.
+void unstaged_start::note_setting(const void* owner, int which, std::uint64_t value) {
+  graph_preparer* const active = preparer();
+  if (active == nullptr) return;
+  const std::lock_guard lock(settings_mutex_);
+  const auto [known, is_new] = settings_.try_emplace({owner, which}, value);
+  if (std::exchange(known->second, value) != value || is_new) active->note_setting();
+}
+
 // The caller of these four holds the mutex.
 void unstaged_start::announce() {
   if (is_silent_ || !failure_ || std::exchange(is_announced_, true)) return;
@@ -185,7 +220,7 @@ void unstaged_start::examine_archive() {
   if (std::exchange(is_examined_, true) || is_silent_) return;
   report_.machine = process_.machine();
   const std::optional<bool> is_staged = has_stages(source_.opened(), options_.archive);
-  if (is_staged.value_or(false)) {
+  if (is_staged ? *is_staged : program_begins_stages()) {
     is_silent_ = true;
     return;
   }

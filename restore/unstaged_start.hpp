@@ -31,6 +31,9 @@ class unstaged_start {
   [[nodiscard]] bool is_over() const { return preparer_ != nullptr && preparer() == nullptr; }
   [[nodiscard]] handed_graphs& handed() { return handed_; }
   void note_free_memory_query();
+  void note_limit(CUlimit limit, std::size_t value);
+  // `owner` is a function, kernel or context, and `device` a kernel's.
+  void note_cache_config(const void* owner, CUdevice device, CUfunc_cache config);
 
   // Gives the program a prepared graph, or else calls `as_usual`.
   CUresult instantiate(const instantiation& call, const std::function<CUresult()>& as_usual);
@@ -41,6 +44,7 @@ class unstaged_start {
 
  private:
   void begin(const archive& file);
+  void note_setting(const void* owner, int which, std::uint64_t value);
   void examine_archive();
   void announce();
   void add(stage_report graph);
@@ -56,6 +60,9 @@ class unstaged_start {
   std::atomic<bool> is_prepared_ = false;
   std::atomic<bool> is_silent_ = false;
   std::atomic<graph_preparer*> preparer_ = nullptr;
+
+  std::mutex settings_mutex_;
+  std::map<std::pair<const void*, int>, std::uint64_t> settings_;
 
   std::mutex mutex_;
   std::optional<graph_preparer> owned_preparer_;

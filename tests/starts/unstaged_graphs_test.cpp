@@ -288,18 +288,21 @@ TEST(unstaged, a_user_object_lives_as_long_as_the_executable_graph) {
     MUST(cuGraphRetainUserObject(graph, object, 1, CU_GRAPH_USER_OBJECT_MOVE));
     CUgraph holder = graph;
     if (engine.is("clone")) MUST(cuGraphClone(&holder, graph));
-    if (CUgraphNode parent = nullptr; engine.is("child"))
+    CUgraphNode parent = nullptr;
+    if (engine.is("child") || engine.is("inside"))
       MUST(cuGraphAddChildGraphNode(&parent, holder = new_graph(), nullptr, 0, graph));
     if (holder != graph) MUST(cuGraphDestroy(graph));
     await(1);
-    CUgraphExec exec = instantiate(holder);
+    CUgraph chosen = holder;
+    if (engine.is("inside")) MUST(cuGraphChildGraphNodeGetGraph(parent, &chosen));
+    CUgraphExec exec = instantiate(chosen);
     MUST(cuGraphDestroy(holder));
     run_and_show(engine, exec, out);
     MUST_HOLD(!is_destroyed);
     MUST(cuGraphExecDestroy(exec));
     while (!is_destroyed) std::this_thread::yield();
   });
-  for (const char* variant : {"", "clone", "child"}) {
+  for (const char* variant : {"", "clone", "child", "inside"}) {
     EXPECT_THAT(starts.expect_captured(variant).err, HasSubstr("it may retain user objects"));
     starts.expect_stages("always_runs", variant);
   }
@@ -334,6 +337,48 @@ TEST(unstaged, an_identical_graph_is_still_found_after_many_that_differ) {
   std::string stages;
   for (int number = 0; number < 6; ++number) stages += "graph_changed,";
   starts.expect_stages(stages + "restored", "other");
+}
+
+TEST(unstaged, comparing_stops_soon_after_the_first_difference) {
+  unstaged_scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const unsigned changed = engine.is("") ? 100 : std::stoi(engine.variant());
+    CUgraph graph = engine.capture([&] {
+      for (unsigned node = 0; node < 100; ++node) engine.mix(out, out, node == changed ? 2 : 1);
+    });
+    await(1);
+    const bool counts = is_run() && on_emulator() && !engine.is("");
+    const unsigned long long nodes = counts ? call_count("cuGraphNodeGetType") : 0;
+    const unsigned long long attributes = counts ? call_count("cuGraphKernelNodeGetAttribute") : 0;
+    run_and_show(engine, instantiate(graph), out);
+    if (counts) MUST_HOLD(call_count("cuGraphNodeGetType") - nodes <= 2 * changed + 1);
+    if (counts) MUST_HOLD(call_count("cuGraphKernelNodeGetAttribute") == attributes);
+  });
+  starts.expect_captured();
+  starts.expect_stages("restored");
+  for (const char* changed : {"0", "5", "64", "99"}) starts.expect_stages("graph_changed", changed);
+}
+
+TEST(unstaged, a_graph_is_prepared_again_when_a_limit_or_cache_preference_changes) {
+  unstaged_scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const auto prefer = [&] { MUST(cuFuncSetCacheConfig(engine.function("mix"), CU_FUNC_CACHE_PREFER_L1)); };
+    await(1);
+    prefer();
+    await(2);
+    MUST(cuCtxSetCacheConfig(CU_FUNC_CACHE_PREFER_SHARED));
+    await(3);
+    if (is_run()) MUST(cuCtxSetLimit(CU_LIMIT_STACK_SIZE, 2048));
+    await(4);
+    CUgraph graph = engine.capture([&] { engine.mix(out, out); });
+    prefer();  // which changes nothing
+    run_and_show(engine, instantiate(graph), out);
+    if (is_run()) MUST_HOLD(times_in_timeline("prepare graph") == 4);
+  });
+  starts.expect_captured();
+  starts.expect_stages("restored");
 }
 
 TEST(unstaged, a_graph_that_cannot_be_saved_is_listed_and_its_kernels_are_loaded) {

@@ -86,6 +86,31 @@ TEST(unstaged, a_graph_waits_for_the_attributes_and_buffers_that_the_program_giv
   starts.expect_stages("restored");
 }
 
+TEST(unstaged, unloading_a_module_that_no_graph_uses_leaves_the_background_alone) {
+  ONLY_ON_EMULATOR();
+  unstaged_scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const auto copy_from = [&](CUdeviceptr in) {
+      return engine.capture([&] { MUST(cuMemcpyDtoDAsync(out, in, buffer_bytes, engine.stream)); });
+    };
+    CUgraph first = copy_from(engine.buffer(2));
+    await(1);
+    MUST(cuGraphExecDestroy(instantiate(first)));
+    MUST(cuGraphDestroy(first));
+    CUmodule other = nullptr;
+    MUST(cuModuleLoadData(&other, starts_rebuilt_fatbin));
+    MUST(cuModuleUnload(other));
+    // An unload that waits for the thread also destroys the graph that it keeps for rewriting.
+    if (is_run()) MUST_HOLD(live_count("graphs") == 1);
+    CUgraph second = copy_from(engine.buffer(3));
+    await(2);
+    run_and_show(engine, instantiate(second), out);
+  });
+  starts.expect_captured();
+  starts.expect_stages("restored,restored");
+}
+
 TEST(unstaged, preparing_during_a_capture_leaves_it_valid) {
   unstaged_scenario starts([](program& engine) {
     engine.start(nullptr);
@@ -137,7 +162,7 @@ TEST(unstaged, unclaimed_graphs_are_bounded_hidden_and_given_up_for_the_programs
   starts.expect_stages("", "idle");
 }
 
-TEST(unstaged, nothing_takes_memory_before_the_program_has_sized_its_cache) {
+TEST(unstaged, nothing_takes_memory_before_the_program_has_sized_its_cache_or_its_heap) {
   ONLY_ON_EMULATOR();
   unstaged_scenario starts([](program& engine) {
     engine.start();
@@ -145,12 +170,15 @@ TEST(unstaged, nothing_takes_memory_before_the_program_has_sized_its_cache) {
     if (is_run()) std::this_thread::sleep_for(std::chrono::milliseconds(200));
     MUST_HOLD(live_count("execs") == 0 && call_count("cuFuncLoad") == 0);
     CUdeviceptr cache = 0;
-    MUST(cuMemAlloc(&cache, free_memory() / 2));
+    if (engine.is("cache")) MUST(cuMemAlloc(&cache, free_memory() / 2));
+    if (engine.is("heap")) MUST(cuCtxSetLimit(CU_LIMIT_MALLOC_HEAP_SIZE, 16 << 20));
     await(1);
     one_graph(engine, out);
   });
-  starts.expect_captured();
-  starts.expect_stages("restored");
+  for (const char* variant : {"cache", "heap"}) {
+    starts.expect_captured(variant);
+    starts.expect_stages("restored", variant);
+  }
 }
 
 TEST(unstaged, the_program_can_exit_fork_or_end_its_context_at_any_time) {
@@ -230,7 +258,6 @@ TEST(unstaged, an_archive_that_cannot_be_used_gives_one_line_and_ends_a_strict_s
     EXPECT_EQ(strict.stages, code);
     starts.options = {};
   };
-  expect_miss("archive_missing");
   starts.expect_captured();
   starts.expect_miss("stage_changed", "a program with no Medusa calls", "stage");
   EXPECT_THAT(starts.verify("stage").err,
@@ -264,7 +291,15 @@ TEST(unstaged, a_program_with_stages_is_as_it_was) {
     one_graph(engine, out);
     engine.run("graph");
   });
-  EXPECT_THAT(starts.expect_stages("archive_missing").err, HasSubstr("stage \"graphs\" runs normally"));
+  // With no archive to tell, only its stage may speak for such a program, or end it.
+  EXPECT_THAT(
+      starts.expect_stages("archive_missing").err,
+      ::testing::MatchesRegex("medusa: stage \"graphs\" runs normally[^\n]*\n(medusa: restored 0[^\n]*\n)?"));
+  starts.options = {"--strict"};
+  const start without_stage = starts.restore("no stage");
+  EXPECT_EQ(without_stage.status, 0);
+  EXPECT_EQ(without_stage.err, "");
+  starts.options = {};
   EXPECT_THAT(starts.expect_captured().err, Not(HasSubstr("Medusa calls")));
   EXPECT_THAT(starts.expect_stages("restored").err,
               ::testing::MatchesRegex("medusa: restored 1 of 1 stage, with 1 graph[^\n]*\n"));
