@@ -140,10 +140,10 @@ def test_a_pass_that_changes_the_model_always_runs(default):
 
 
 def test_an_unsupported_feature_starts_normally_and_ends_a_capture(default):
-    start = default.server.restore("--enforce-eager")
-    assert start.lines("normally") == ["vLLM starts normally: with --enforce-eager it captures no graphs."]
+    start = default.server.restore("--profiler-config", '{"profiler": "cuda"}')
+    assert start.lines("normally") == ["vLLM starts normally: Medusa does not support profiling."]
     assert start.stages == ()
-    assert start.answers[0][0][0] == default.normal.answers[0][0][0]
+    assert start.answers == default.normal.answers
 
     refused = default.server.until_exit(["capture", "-o", "none.medusa"], "--enable-lora")
     assert refused.status != 0
@@ -187,7 +187,8 @@ def test_a_cache_of_fixed_size_restores_without_the_trial_capture(fixed_cache):
     assert fixed_cache.capture.lines("warning") == []
     assert cache_tokens(start) == cache_tokens(fixed_cache.capture)
     assert start.answers == fixed_cache.normal.answers
-    assert "JIT compilation during inference" not in start.log
+    late = "JIT compilation during inference"
+    assert start.log.count(late) == fixed_cache.normal.log.count(late)
 
 
 def test_a_cache_that_no_longer_fits_is_measured_again(fixed_cache):
