@@ -182,6 +182,9 @@ class Server:
         assert start.status == 0, start.log[-8000:]
         return start
 
+    def inspect(self):
+        return subprocess.check_output([MEDUSA, "inspect", self.archive, "--json"], text=True)
+
     def restore(self, *arguments, **variables):
         prefix = [MEDUSA, "run", self.archive, "--report", self.report, "--"]
         return self._serve("restore", prefix, arguments, variables)

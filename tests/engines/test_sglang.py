@@ -194,6 +194,7 @@ def test_two_ranks_restore(two_ranks):
     server, normal = two_ranks
     start = server.restore(*SEED)
     assert [start.outcomes(rank) for rank in (0, 1)] == [ALL_RESTORED] * 2
+    assert re.search(r'"setting communicators": .*PyNcclCommunicator', server.inspect())
     assert replayed_sizes(start) == {2, 5, 6, 8}
     assert start.answers == normal.answers
     assert server.captured.lines("warning") == []

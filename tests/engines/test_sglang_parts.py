@@ -14,8 +14,8 @@ pytest.importorskip("sglang")
 import torch
 from sglang.srt.server_args import ServerArgs
 
-from medusa_cuda.engines import caches
-from medusa_cuda.sglang import _features, _host_state, _seams, _start
+from medusa_cuda.engines import caches, host_state, identity
+from medusa_cuda.sglang import _features, _seams, _start
 
 
 def python(folder, source, *medusa_arguments, arguments=()):
@@ -151,7 +151,7 @@ def test_caches_go_where_this_start_has_them(monkeypatch, tmp_path):
 def test_the_lists_name_settings_that_exist():
     names = [field.name for field in _seams.find(_seams.FIELDS)(ServerArgs)]
     for pattern in (*_features.IRRELEVANT_SETTINGS, *_features._KNOWN_SETTINGS, *_features._UNSUPPORTED):
-        assert any(_features._matches(name, [pattern]) for name in names), pattern
+        assert any(identity.matches(name, [pattern]) for name in names), pattern
 
 
 @pytest.mark.parametrize(
@@ -174,6 +174,6 @@ def test_a_change_to_the_hosts_state_is_named(change, path):
     layer = types.SimpleNamespace(
         calls=0, metadata=metadata, plans={"first": 1}, seen=set(), lengths=torch.ones(3)
     )
-    before = _host_state.take({"layer": layer})
+    before = host_state.take({"layer": layer})
     change(layer)
-    assert _host_state.change_between(before, _host_state.take({"layer": layer})) == path
+    assert host_state.change_between(before, host_state.take({"layer": layer})) == path

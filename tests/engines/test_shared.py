@@ -12,7 +12,7 @@ import tarfile
 import pytest
 from conftest import MEDUSA
 
-from medusa_cuda.engines import caches, gate, identity
+from medusa_cuda.engines import caches, gate, identity, timing
 
 
 def test_an_untested_version_needs_the_variable(monkeypatch):
@@ -30,6 +30,22 @@ def test_a_missing_seam_is_named():
     assert "json.JSONDecoder.undo" in gate.missing_seam({"json:JSONDecoder.undo": []})
     assert "no parameter text" in gate.missing_seam({"json:JSONDecoder.decode": ["text"]})
     assert "json.gone" in gate.missing_seam({"json.gone:thing": []})
+
+
+def test_a_check_that_fails_is_a_reason():
+    assert gate.reason_from(lambda: None) is None
+    assert "KeyError('renamed')" in gate.reason_from(lambda: {}["renamed"])
+
+
+def test_the_first_token_is_reported_without_the_gpus_name(capfd, monkeypatch):
+    def no_gpu():
+        raise RuntimeError("no GPU is visible")
+
+    monkeypatch.setenv("MEDUSA_ENGINE_STARTED", "0")
+    clock = timing.FirstToken("engine", no_gpu)
+    clock.request()
+    clock.token()
+    assert "engine's time to first token on this GPU was" in capfd.readouterr().err
 
 
 DECLINE = """
@@ -122,6 +138,17 @@ def test_caches_carry_new_files_once_and_replace_none(tmp_path):
     }
     with tarfile.open(fileobj=io.BytesIO(packer.pack())) as again:
         assert again.getnames() == []
+
+
+def test_caches_carry_no_weights_tokens_or_pipes(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    packer = caches.Caches({"all": str(tmp_path)})
+    (tmp_path / "hub/models").mkdir(parents=True)
+    for name in ("k.cubin", "model.safetensors", "hub/token", "hub/models/config.json"):
+        (tmp_path / name).write_text("data")
+    os.mkfifo(tmp_path / "pipe")
+    with tarfile.open(fileobj=io.BytesIO(packer.pack())) as packed:
+        assert packed.getnames() == ["all/k.cubin"]
 
 
 def test_a_file_outside_the_caches_is_refused(tmp_path):

@@ -159,6 +159,7 @@ def two_ranks(serve, make_model):
 def test_two_ranks_restore_with_the_custom_all_reduce(two_ranks):
     start = two_ranks.server.restore()
     assert "CUSTOM" in start.log
+    assert re.search(r'"setting all_reduce": .*multicast', two_ranks.server.inspect())
     assert two_ranks.capture.lines("warning") == []
     assert_restored(start, 0)
     assert_restored(start, 1)

@@ -72,8 +72,14 @@ def test_config_has_settings_and_variables(model, make_model, monkeypatch):
     assert "scheduler_config.max_num_seqs" in changes(model, max_num_seqs=3)
     assert "model_config.dtype" in changes(model, dtype="bfloat16")
     assert "model_config.hf_config.rms_norm_eps" in changes(make_model(rms_norm_eps=1e-3))
-    monkeypatch.setenv("VLLM_CUSTOM_ALLREDUCE_ALGO", "2stage")
-    assert changes(model) == {"VLLM_CUSTOM_ALLREDUCE_ALGO"}
+    variables = {
+        "VLLM_CUSTOM_ALLREDUCE_ALGO": "2stage",
+        "VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE": "0",
+        "FLASHINFER_CUDA_ARCH_LIST": "9.0",
+    }
+    for name, text in variables.items():
+        monkeypatch.setenv(name, text)
+    assert changes(model) == set(variables)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +93,7 @@ def test_config_has_settings_and_variables(model, make_model, monkeypatch):
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2", True),
         ({"kv_cache_dtype": "fp8"}, "cache_dtype=fp8", True),
         ({"load_format": "dummy"}, "load_format=dummy", True),
+        ({"linear_backend": "cutlass"}, "linear_backend=cutlass", True),
     ],
 )
 def test_features_off_the_list_are_declined(model, monkeypatch, options, reason, can_be_tried):
@@ -98,11 +105,15 @@ def test_features_off_the_list_are_declined(model, monkeypatch, options, reason,
     assert (_support.objection_to_config(config) is None) == can_be_tried
 
 
-def test_breakable_graphs_are_declined(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("variable", "reason"),
+    [("VLLM_USE_BREAKABLE_CUDAGRAPH", "breakable"), ("VLLM_ENABLE_STARTUP_PLAN", "STARTUP_PLAN")],
+)
+def test_features_that_a_variable_turns_on_are_declined(model, monkeypatch, variable, reason):
     from medusa_cuda.vllm import _support
 
-    monkeypatch.setenv("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
-    assert "breakable" in _support.objection_to_config(configure(model))
+    monkeypatch.setenv(variable, "1")
+    assert reason in _support.objection_to_config(configure(model))
 
 
 def test_a_missing_seam_is_declined(model, monkeypatch):

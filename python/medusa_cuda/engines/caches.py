@@ -24,6 +24,7 @@ from typing import Any
 from medusa_cuda import api
 
 _TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "tmp.pid_*/*")
+_WEIGHTS = ("*.safetensors", "*.gguf")
 _MOST_BYTES = 1 << 30
 _KEY = "compile-caches#files"
 
@@ -35,11 +36,18 @@ def compiler_folders() -> dict[str, str]:
     except (KeyError, OSError):
         user = f"uid_{os.getuid()}"
     triton = os.path.join(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
-    inductor = os.path.join(tempfile.gettempdir(), f"torchinductor_{user}")
     return {
         "triton": os.environ.get("TRITON_CACHE_DIR") or triton,
-        "inductor": os.environ.get("TORCHINDUCTOR_CACHE_DIR") or inductor,
+        "inductor": os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+        or os.path.join(tempfile.gettempdir(), f"torchinductor_{user}"),
     }
+
+
+def _hub_folders() -> set[str]:
+    """Hugging Face's, with models and access tokens. They may lie inside a cache's folder."""
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folders = (usual, os.environ.get("HF_HOME"), os.environ.get("HF_HUB_CACHE"))
+    return {os.path.realpath(os.path.expanduser(one)) for one in folders if one}
 
 
 class Caches:
@@ -63,13 +71,17 @@ class Caches:
 
     def _new_files(self) -> Iterator[tuple[str, Path]]:
         """Not the whole cache, which may serve many models. Compilers also write from other processes."""
+        hub = _hub_folders()
         for name, root in self._folders.items():
-            for folder, _, files in os.walk(root):
+            for folder, inner, files in os.walk(root):
+                if os.path.realpath(folder) in hub:
+                    inner.clear()
+                    continue
                 for path in (Path(folder, file) for file in sorted(files)):
-                    if path in self._packed or any(map(path.match, _TRANSIENT)):
+                    if path in self._packed or any(map(path.match, _TRANSIENT + _WEIGHTS)):
                         continue
                     with contextlib.suppress(OSError):  # another rank has renamed it
-                        if folder in self._used or path.stat().st_mtime >= self._began:
+                        if path.is_file() and (folder in self._used or path.stat().st_mtime >= self._began):
                             yield f"{name}/{path.relative_to(root)}", path
 
     def pack(self) -> bytes:
@@ -78,10 +90,10 @@ class Caches:
         with tarfile.open(fileobj=packed, mode="w") as tar:
             for name, path in self._new_files():
                 with contextlib.suppress(OSError):
-                    data = path.read_bytes()
-                    if packed.tell() + len(data) > _MOST_BYTES:
+                    if packed.tell() + path.stat().st_size > _MOST_BYTES:
                         api.log(f"{path} is not carried in the archive: the caches are over 1 GiB.")
                         continue
+                    data = path.read_bytes()
                     member = tarfile.TarInfo(name)
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))

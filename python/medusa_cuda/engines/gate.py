@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from medusa_cuda import api
 
@@ -54,6 +54,14 @@ def missing_seam(seams: Mapping[str, Collection[str]]) -> str | None:
             if parameter not in present:
                 return f"this version's {module}.{members} has no parameter {parameter}"
     return None
+
+
+def reason_from(check: Callable[[], str | None]) -> str | None:
+    """A check reads the engine's own objects. If that fails, the start must still go on."""
+    try:
+        return check()
+    except Exception as error:
+        return f"Medusa could not check this start ({error!r})"
 
 
 def decline(engine: str, reason: str, *, is_speaker: bool = True) -> None:

@@ -17,7 +17,7 @@ _LARGEST_HEADER = 100 << 20  # safetensors' own limit
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 
 
-def _matches(name: str, patterns: Collection[str]) -> bool:
+def matches(name: str, patterns: Collection[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
@@ -46,7 +46,7 @@ def settings(name: str, thing: object, omit: Collection[str] = ()) -> dict[str, 
 
     So a setting that a later release adds is covered, and a miss names the one that differs.
     """
-    if _matches(name, omit):
+    if matches(name, omit):
         return {}
     parts = list(_parts(thing))
     if not parts:
@@ -59,7 +59,7 @@ def variables(patterns: Collection[str], omit: Collection[str] = ()) -> dict[str
     return {
         name: text
         for name, text in sorted(os.environ.items())
-        if _matches(name, patterns) and not _matches(name, omit)
+        if matches(name, patterns) and not matches(name, omit)
     }
 
 

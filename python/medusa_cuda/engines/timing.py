@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 
 from medusa_cuda import api
 
@@ -32,8 +33,12 @@ def since_start() -> float:
 class FirstToken:
     """Logs one line, in the process that sees requests come and tokens go."""
 
-    def __init__(self, engine: str, gpu: str) -> None:
-        self._engine, self._gpu = engine, gpu
+    def __init__(self, engine: str, gpu_name: Callable[[], str]) -> None:
+        self._engine = engine
+        try:
+            self._gpu = gpu_name()
+        except Exception:  # this process need not have a GPU
+            self._gpu = "this GPU"
         self._ready = self._request = 0.0
         self.is_reported = False
 

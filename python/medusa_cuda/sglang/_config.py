@@ -47,6 +47,14 @@ def _weights(settings: dict[str, Any]) -> str:
     return identity.weights(files)
 
 
+def _communicators() -> list[str]:
+    """They follow the node's links, and each kind, multicast too, adds in an order of its own."""
+    return sorted(
+        f"{type(one).__name__} with multicast" if getattr(one, "has_multicast", False) else type(one).__name__
+        for one in _features.communicators()
+    )
+
+
 def of(runner: Any) -> dict[str, str]:
     """Raises OSError or ValueError if the weights cannot be identified."""
     settings = runner.server_args.resolved_dict()
@@ -55,6 +63,7 @@ def of(runner: Any) -> dict[str, str]:
         "sglang", settings, [f"sglang.{one}" for one in _features.IRRELEVANT_SETTINGS]
     )
     config |= identity.settings("model", runner.model_config.hf_config, ["*._name_or_path"])
+    config["communicators"] = ", ".join(_communicators())
     config |= identity.variables(_VARIABLES, _IRRELEVANT_VARIABLES)
     for name, text in config.items():
         if any(word in name.lower() for word in ("_key", "secret", "password", "watermark_config")):

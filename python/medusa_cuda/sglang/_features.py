@@ -1,12 +1,12 @@
 """Which starts the adapter takes part in. It decides by allow-lists, since a feature may keep state that a
 skipped forward pass would have made. The tables hold shell patterns."""
 
-import fnmatch
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from medusa_cuda.engines import gate, identity
+from medusa_cuda.engines.identity import matches
 from medusa_cuda.sglang import _seams
 
 # These shape no stage, so they are not config either.
@@ -60,10 +60,6 @@ _UNSUPPORTED_VARIABLES = {"SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "it sizes the 
 _KNOWN_COMMUNICATORS = ("PyNcclCommunicator", _seams.ALL_REDUCE)
 
 
-def _matches(name: str, patterns: Collection[str]) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-
-
 def note_variables() -> None:
     """In each process, as the plugin loads. The launcher goes on to set more of them, for this GPU."""
     os.environ.setdefault(_GIVEN_VARIABLES, " ".join(identity.variables(["SGLANG_*"])))
@@ -113,8 +109,8 @@ def why_not_settings(arguments: Any) -> str | None:
             )
         if type(one).__name__ not in _KNOWN_COMMUNICATORS:
             return f"its communicator {type(one).__name__} is not supported"
-    unknown = [_flag(name) for name in given if not _matches(name, IRRELEVANT_SETTINGS + _KNOWN_SETTINGS)]
-    unknown += (name for name in variables if not _matches(name, IRRELEVANT_VARIABLES + _KNOWN_VARIABLES))
+    unknown = [_flag(name) for name in given if not matches(name, IRRELEVANT_SETTINGS + _KNOWN_SETTINGS)]
+    unknown += (name for name in variables if not matches(name, IRRELEVANT_VARIABLES + _KNOWN_VARIABLES))
     return gate.untested(" with ".join(unknown)) if unknown else None
 
 

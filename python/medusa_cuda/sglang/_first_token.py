@@ -11,7 +11,7 @@ from medusa_cuda.sglang import _seams
 
 def _server_up(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """It comes after SGLang's own warm-up request, so the next request is a client's."""
-    first = timing.FirstToken(_seams.ENGINE, torch.cuda.get_device_name(0))
+    first = timing.FirstToken(_seams.ENGINE, lambda: torch.cuda.get_device_name(0))
     first.ready()
 
     def request(generate: Callable[..., Any], *given: Any, **by_name: Any) -> Any:

@@ -9,7 +9,8 @@ from typing import Any
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
-from medusa_cuda.sglang import _features, _host_state, _seams
+from medusa_cuda.engines import host_state
+from medusa_cuda.sglang import _features, _seams
 
 
 def _all_reduces() -> list[Any]:
@@ -55,7 +56,7 @@ def _capture_or_restore(
     roots = {"backend": backend, "context": _seams.find(_seams.CONTEXT)()}
 
     def work() -> tuple[Any, Any, list[list[tuple[int, int]]]]:
-        before = _host_state.take(roots) if api.get_mode() == api.Mode.RECORD else None
+        before = host_state.take(roots) if api.get_mode() == api.Mode.RECORD else None
         counts = [len(one._pending_graph_inputs) for one in all_reduces]
         capture()
         # All that the pass is known to leave is taken out here, and put back as after a restore.
@@ -65,7 +66,7 @@ def _capture_or_restore(
             inputs.append(one._pending_graph_inputs[count:])
             del one._pending_graph_inputs[count:]
         result = backend._graphs.pop(shape_key), backend._outputs.pop(shape_key), inputs
-        if before is not None and (changed := _host_state.change_between(before, _host_state.take(roots))):
+        if before is not None and (changed := host_state.change_between(before, host_state.take(roots))):
             api.always_run(f"its forward pass changes {changed}")
         return result
 

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from medusa_cuda.engines import gate
+from medusa_cuda.engines import gate, patching
 
 ENGINE = "SGLang"
 TESTED_VERSIONS = ("1.0.1",)
@@ -91,12 +91,4 @@ def missing_in_scheduler() -> str | None:
 
 def wrap(seam: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
     """`wrapper` is given the original, and then its arguments. Returns the function that undoes this."""
-    owner, name = _owner_of(seam)
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*arguments: Any, **named: Any) -> Any:
-        return wrapper(original, *arguments, **named)
-
-    setattr(owner, name, wrapped)
-    return functools.partial(setattr, owner, name, original)
+    return patching.wrap(*_owner_of(seam), wrapper)

@@ -53,8 +53,7 @@ class _Start:
         self._caches.save()
         api.ready()
 
-    def _take_model(self) -> str | None:
-        """Returns why not, on every rank, if any rank cannot."""
+    def _take_own_model(self) -> str | None:
         runner = self._scheduler.tp_worker.model_runner
         reason = _features.why_not_model(runner)
         if reason is None:
@@ -63,6 +62,11 @@ class _Start:
                 medusa.track(model=runner.model)
             except (OSError, ValueError) as error:
                 reason = f"the weights cannot be identified: {error}"
+        return reason
+
+    def _take_model(self) -> str | None:
+        """Returns why not, on every rank, if any rank cannot."""
+        reason = gate.reason_from(self._take_own_model)
         return next(filter(None, _seams.find(_seams.WORLD)().all_gather_object(reason)), None)
 
     def _kv_budget(
@@ -91,7 +95,9 @@ class _Start:
 
 
 def _load_model(original: Callable[..., None], scheduler: Any) -> None:
-    reason = _seams.missing_in_scheduler() or _features.why_not_settings(scheduler.server_args)
+    reason = gate.reason_from(
+        lambda: _seams.missing_in_scheduler() or _features.why_not_settings(scheduler.server_args)
+    )
     if reason is not None:
         _decline(reason)
         original(scheduler)

@@ -13,13 +13,25 @@ import torch
 from vllm import _custom_ops as ops
 from vllm.distributed import get_tp_group
 
+import medusa_cuda.torch as medusa
 from medusa_cuda import api
-from medusa_cuda.vllm._patching import wrapped
+from medusa_cuda.engines.patching import wrapped
 
 
 def _communicator() -> Any:
     found = getattr(get_tp_group().device_communicator, "ca_comm", None)
     return None if found is None or found.disabled else found
+
+
+def _set_up(communicator: Any) -> dict[str, object] | None:
+    """It follows the node's links. It chooses kernels, and multicast takes rows of the table."""
+    if communicator is None:
+        return None
+    return {
+        "largest": communicator.max_size,
+        "fully connected": communicator.fully_connected,
+        "multicast": bool(getattr(communicator, "mnnvl_multicast_ptr", 0)),
+    }
 
 
 @contextlib.contextmanager
@@ -38,6 +50,7 @@ class Table:
     def __init__(self) -> None:
         self._communicator = own = _communicator()
         self._skipped_rows = 0
+        medusa.configure(all_reduce=_set_up(own))
         if own is not None:
             # Its counters need only agree among the ranks, which all skip the same calls.
             api.mark_scratch(own.meta_ptrs[own.rank], ops.meta_size() + own.max_size)

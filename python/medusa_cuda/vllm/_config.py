@@ -23,11 +23,12 @@ _NAMES_AND_PLACES = """
     *_transfer_config.engine_id *_transfer_config.*_ip *_transfer_config.*_port
 """
 _PACKAGES = ("transformers", "triton", "flashinfer-python")  # they make or choose kernels
-_VARIABLES = ("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*")
+_VARIABLES = ("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*", "FLASHINFER_*")
 # Kubernetes adds the first three for each Service whose name begins with vllm or triton.
 _OTHER_VARIABLES = """
     *_PORT *_PORT_* *_SERVICE_HOST
-    *_HOST *_IP *_PATH *_DIR *_ROOT *_HOME *_URL *_CACHE *_TIMEOUT *_TIMEOUT_* *_BUFFER_NAME
+    *_HOST *_IP *_PATH *_DIR *_ROOT *_HOME *_URL *_TIMEOUT *_TIMEOUT_* *_BUFFER_NAME *_WORKSPACE_BASE
+    TORCHINDUCTOR_*_CACHE VLLM_ASSETS_CACHE VLLM_MEDIA_CACHE VLLM_*_COMPILE_CACHE VLLM_*_OUTLINES_CACHE
     VLLM_API_KEY VLLM_LOG_* VLLM_*LOGGING* VLLM_*USAGE* VLLM_DO_NOT_TRACK VLLM_PROCESS_NAME_PREFIX
     VLLM_WORKER_MULTIPROC_METHOD VLLM_BUILD_* VLLM_IMAGE_TAG
 """

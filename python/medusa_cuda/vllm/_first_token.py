@@ -3,8 +3,8 @@
 import sys
 from typing import Any
 
+from medusa_cuda.engines.patching import wrap
 from medusa_cuda.engines.timing import FirstToken
-from medusa_cuda.vllm._patching import wrap
 
 
 def install() -> None:
@@ -13,7 +13,7 @@ def install() -> None:
 
     # Without NVML, asking for the name would give the front end a CUDA context.
     has_name = type(current_platform).__name__ == "NvmlCudaPlatform"
-    clock = FirstToken("vLLM", current_platform.get_device_name() if has_name else "this GPU")
+    clock = FirstToken("vLLM", lambda: current_platform.get_device_name() if has_name else "this GPU")
 
     def add_request(original: Any, *arguments: Any, **named: Any) -> Any:
         clock.request()

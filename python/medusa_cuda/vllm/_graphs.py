@@ -19,9 +19,9 @@ from vllm.v1.worker.gpu import cudagraph_utils
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.engines import host_state
+from medusa_cuda.engines.patching import wrap, wrapped
 from medusa_cuda.torch._lazy_state import side_stream
 from medusa_cuda.vllm import _all_reduce, _kernels
-from medusa_cuda.vllm._patching import wrap, wrapped
 
 Forward = Callable[[Any], None]
 

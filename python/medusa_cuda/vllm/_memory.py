@@ -10,8 +10,8 @@ from typing import Any
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
+from medusa_cuda.engines.patching import wrap, wrapped
 from medusa_cuda.vllm import _all_reduce, _kernels
-from medusa_cuda.vllm._patching import wrap, wrapped
 
 _SIZE = "kv-cache-size"
 # Two starts measure a little differently. So much of the saved size may lie beyond the new measurement.
@@ -33,7 +33,10 @@ def install(worker: Any) -> None:
         saved = api.get_condition(_SIZE)
         if saved is not None and not is_extensible and int(saved) * (1 - _SLACK) > measured:
             api.fail_condition(f"the KV cache had {int(saved)} bytes at capture, and only {measured} fit now")
-        return int(medusa.value(_SIZE, lambda: measured))
+        size = int(medusa.value(_SIZE, lambda: measured))
+        if size < measured * (1 - _SLACK):
+            api.log(f"the KV cache is limited to {size} bytes, as at capture, though {measured} fit now.")
+        return size
 
     undo = wrap(worker, "determine_available_memory", determine_available_memory)
 

@@ -73,6 +73,8 @@ _TESTED: dict[str, tuple[object, ...]] = {
     "parallel_config.distributed_executor_backend": ("uni", "mp"),
     "parallel_config.worker_cls": ("vllm.v1.worker.gpu_worker.Worker",),
     "compilation_config.pass_config.fuse_allreduce_rms": (False, None),
+    "kernel_config.linear_backend": ("auto",),
+    "kernel_config.monokernel": (False,),
     "kv_transfer_config": (None,),
     "ec_transfer_config": (None,),
     "weight_transfer_config": (None,),
@@ -81,6 +83,8 @@ _TESTED: dict[str, tuple[object, ...]] = {
     "engram_config": (None,),
 }
 _TESTED_ATTENTION = ("FLASH_ATTN", "TRITON_ATTN")
+# Version 3 has not been run. The state that it adds is scheduler metadata, which no forward pass makes.
+_FLASH_VERSIONS = (None, 2, 3)
 # Those other than NCCL and vLLM's own, with the variables that turn them off.
 _OTHER_ALL_REDUCES = {
     "fi_ar_comm": "VLLM_ALLREDUCE_USE_FLASHINFER",
@@ -112,6 +116,8 @@ def _config_objections(config: Any) -> Iterator[str | None]:
         features.add("breakable CUDA graphs")
     if envs.VLLM_USE_NCCL_SYMM_MEM:
         features.add("NCCL's symmetric memory")
+    if envs.VLLM_ENABLE_STARTUP_PLAN:  # it would be saved before restored graphs have taken their memory
+        features.add("VLLM_ENABLE_STARTUP_PLAN")
     if features:
         yield f"Medusa does not support {' or '.join(sorted(features))}"
     for path, tested in _TESTED.items():
@@ -126,6 +132,8 @@ def _model_objections(config: Any) -> Iterator[str | None]:
         name = layer.get_attn_backend().get_name() if hasattr(layer, "get_attn_backend") else None
         if name not in _TESTED_ATTENTION:
             yield gate.untested(f"attention backend {name}" if name else f"layer {type(layer).__name__}")
+        elif (version := getattr(layer.impl, "vllm_flash_attn_version", None)) not in _FLASH_VERSIONS:
+            yield gate.untested(f"FlashAttention {version}")
     for name, variable in _OTHER_ALL_REDUCES.items():
         other = getattr(get_tp_group().device_communicator, name, None)
         if other is not None and not getattr(other, "disabled", False):
@@ -133,10 +141,7 @@ def _model_objections(config: Any) -> Iterator[str | None]:
 
 
 def _first(objections: Iterator[str | None]) -> str | None:
-    try:
-        return next(filter(None, objections), None)
-    except (AttributeError, ImportError) as error:
-        return f"this version lacks something that Medusa checks ({error})"
+    return gate.reason_from(lambda: next(filter(None, objections), None))
 
 
 def objection_to_config(config: Any) -> str | None:

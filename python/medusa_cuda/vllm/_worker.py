@@ -3,8 +3,8 @@
 from typing import Any
 
 from medusa_cuda.engines import caches, gate, identity
+from medusa_cuda.engines.patching import wrap, wrapped
 from medusa_cuda.vllm import _config, _support
-from medusa_cuda.vllm._patching import wrap, wrapped
 
 _has_worker = False
 

@@ -1,4 +1,4 @@
-"""Puts a function around one of vLLM's, on a class or on one object."""
+"""Puts a function around one of an engine's, on a class or on one object."""
 
 import contextlib
 import functools
