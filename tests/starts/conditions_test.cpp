@@ -121,7 +121,7 @@ TEST(conditions, the_lists_have_pointers_writes_and_allocations) {
       engine.put("graph", [&] { engine.mix(block(0), block(1)); });
       const CUdeviceptr pointer = block(3);
       MUST(cuMemcpyHtoD(block(2), &pointer, sizeof pointer));
-      MUST(cuMemsetD8(block(5), 1, 2 * buffer_bytes));
+      MUST(cuMemsetD8Async(block(5), 1, 2 * buffer_bytes, engine.stream));
       const auto used = listed(MEDUSA_MEMORY_USED);
       const auto allocated = listed(MEDUSA_MEMORY_ALLOCATED);
       if (mode() != MEDUSA_MODE_RECORD) return MUST_HOLD(used.empty() && allocated.empty());

@@ -185,8 +185,8 @@ TEST(later_stages, warn_of_a_race_and_a_freed_buffer_that_are_new) {
 TEST(later_stages, warn_of_the_one_small_buffer_among_many_that_a_kernel_changed) {
   scenario starts([](program& engine) {
     engine.start();
-    std::vector<CUdeviceptr> buffers;
-    for (unsigned i = 0; i < 40; ++i) buffers.push_back(engine.buffer(i, 512 * (1 + i % 3)));
+    std::vector<CUdeviceptr> buffers(40);
+    for (unsigned i = 0; i < buffers.size(); ++i) buffers[i] = engine.buffer(i, 512 * (1 + i % 3));
     MUST(medusa_name_buffer("changed", buffers[20], 128));
     MUST(medusa_mark_scratch(buffers[21], 64));
     MUST(medusa_mark_scratch(buffers[22], 128));
