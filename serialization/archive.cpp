@@ -18,7 +18,7 @@ archive_header read_header(const file& in) {
     fail<damaged_archive>("{} is not a Medusa archive, or its first bytes are damaged", in.path());
   }
   if (size < sizeof(archive_header)) fail_as_damaged(in, "it is truncated inside its header");
-  const auto header = from_bytes<archive_header>(bytes.data());
+  const auto header = from_bytes<archive_header>(bytes);
   if (header.checksum != checksum_for(header)) fail_as_damaged(in, "its header does not match its checksum");
   if (header.version != archive_format_version) {
     fail<unknown_archive_version>("{} has format version {}, and Medusa {} reads version {}", in.path(),
@@ -48,7 +48,7 @@ std::vector<chunk_location> read_table(const file& in, const archive_header& hea
   chunks.reserve(header.chunks);
   std::uint64_t offset = sizeof header;
   for (std::size_t start = 0; start < size; start += sizeof(chunk_row)) {
-    const auto row = from_bytes<chunk_row>(table.data() + start);
+    const auto row = from_bytes<chunk_row>(std::string_view(table).substr(start));
     check_limits(in, row);
     chunks.push_back({row, offset});
     offset += row.frame_size;

@@ -97,7 +97,7 @@ std::string read_chunk(const file& in, const chunk_location& chunk) {
   };
   const std::string frame = read_packed(in, chunk).frame;
   // The magic number keeps out zstd's early formats, whose decoders are old code.
-  require(frame.size() > 4 && from_bytes<std::uint32_t>(frame.data()) == ZSTD_MAGICNUMBER &&
+  require(frame.size() > 4 && from_bytes<std::uint32_t>(frame) == ZSTD_MAGICNUMBER &&
               ZSTD_getFrameContentSize(frame.data(), frame.size()) == chunk.row.size &&
               ZSTD_findFrameCompressedSize(frame.data(), frame.size()) == frame.size(),
           "is not one zstd frame of its size");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cassert>
 #include <cstring>
 #include <string>
 #include <string_view>
@@ -52,9 +53,10 @@ template <typename Plain>
 }
 
 template <typename Plain>
-[[nodiscard]] Plain from_bytes(const char* bytes) {
+[[nodiscard]] Plain from_bytes(std::string_view bytes) {
+  assert(bytes.size() >= sizeof(Plain));
   Plain value;
-  std::memcpy(&value, bytes, sizeof value);
+  std::memcpy(&value, bytes.data(), sizeof value);
   return value;
 }
 

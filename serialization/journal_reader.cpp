@@ -47,8 +47,7 @@ std::vector<journal_entry> journal_reader::read_new_entries() {
   std::vector<journal_entry> entries;
   read_window window(in_, size);
   while (next_ + sizeof(journal_record_header) <= size) {
-    const auto header =
-        from_bytes<journal_record_header>(window.at(next_, sizeof(journal_record_header)).data());
+    const auto header = from_bytes<journal_record_header>(window.at(next_, sizeof(journal_record_header)));
     if (header.checksum != checksum_for(header)) {
       fail_as_damaged(in_, fmt::format("the record at byte {} does not match its checksum", next_));
     }

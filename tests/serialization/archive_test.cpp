@@ -57,9 +57,9 @@ class archive_file : public ::testing::Test {
 
   // With right checksums. The row is that of the first chunk.
   [[nodiscard]] std::string forged(const std::function<void(archive_header&, chunk_row&)>& change) const {
-    auto header = from_bytes<archive_header>(good.data());
+    auto header = from_bytes<archive_header>(good);
     const std::size_t table = good.size() - header.chunks * sizeof(chunk_row);
-    auto row = from_bytes<chunk_row>(good.data() + table);
+    auto row = from_bytes<chunk_row>(good.substr(table));
     change(header, row);
     std::string bytes = good;
     bytes.replace(0, sizeof header, bytes_of(header)).replace(table, sizeof row, bytes_of(row));

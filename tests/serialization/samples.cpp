@@ -176,12 +176,12 @@ void write_archive(const std::string& path, const std::function<index_record(chu
 void repair_checksums(std::string& archive_bytes) {
   const std::string_view all = archive_bytes;
   if (all.size() < sizeof(archive_header)) return;
-  auto header = from_bytes<archive_header>(archive_bytes.data());
+  auto header = from_bytes<archive_header>(archive_bytes);
   if (const std::size_t size = header.chunks * sizeof(chunk_row); size <= all.size() - sizeof header) {
     const std::size_t table = all.size() - size;
     std::size_t frame = sizeof header;
     for (std::size_t at = table; at < all.size() && frame <= table; at += sizeof(chunk_row)) {
-      auto row = from_bytes<chunk_row>(all.data() + at);
+      auto row = from_bytes<chunk_row>(all.substr(at));
       row.checksum = checksum_of(all.substr(frame, row.frame_size));
       std::memcpy(archive_bytes.data() + at, &row, sizeof row);
       frame += row.frame_size;
