@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <cassert>
 #include <cstring>
 #include <string>
 #include <string_view>
@@ -10,6 +9,7 @@
 #include <vector>
 
 #include "serialization/chunks.hpp"
+#include "support/error.hpp"
 #include "support/file.hpp"
 
 namespace medusa {
@@ -54,7 +54,7 @@ template <typename Plain>
 
 template <typename Plain>
 [[nodiscard]] Plain from_bytes(std::string_view bytes) {
-  assert(bytes.size() >= sizeof(Plain));
+  if (bytes.size() < sizeof(Plain)) fail("{} bytes cannot hold a record of {}", bytes.size(), sizeof(Plain));
   Plain value;
   std::memcpy(&value, bytes.data(), sizeof value);
   return value;
