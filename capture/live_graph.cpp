@@ -41,13 +41,8 @@ std::string node_name(CUgraphNode handle, std::size_t number, const std::string&
 
 // Edges within a group of collectives go with its nodes. Those at its border become full dependencies.
 std::vector<edge> read_edges(CUgraph handle, const node_numbers& numbers, std::uint32_t first_collective) {
-  std::size_t count = 0;
-  MEDUSA_CUDA(cuGraphGetEdges, handle, nullptr, nullptr, nullptr, &count);
-  std::vector<CUgraphNode> from(count);
-  std::vector<CUgraphNode> to(count);
-  std::vector<CUgraphEdgeData> data(count);
-  if (count != 0) MEDUSA_CUDA(cuGraphGetEdges, handle, from.data(), to.data(), data.data(), &count);
-
+  const auto [from, to, data] = live::list_edges(handle);
+  const std::size_t count = from.size();
   std::vector<edge> edges;
   edges.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {

@@ -68,14 +68,19 @@ std::optional<std::string_view> packed_arguments(void** extra) {
   return buffer == nullptr ? std::string_view() : std::string_view(buffer, size);
 }
 
-graph_edges edges_of(CUgraph graph, const std::vector<CUgraphNode>& nodes) {
+listed_edges list_edges(CUgraph graph) {
   std::size_t count = 0;
   MEDUSA_CUDA(cuGraphGetEdges, graph, nullptr, nullptr, nullptr, &count);
-  std::vector<CUgraphNode> from(count);
-  std::vector<CUgraphNode> to(count);
-  std::vector<CUgraphEdgeData> data(count);
-  if (count != 0) MEDUSA_CUDA(cuGraphGetEdges, graph, from.data(), to.data(), data.data(), &count);
+  listed_edges edges{std::vector<CUgraphNode>(count), std::vector<CUgraphNode>(count),
+                     std::vector<CUgraphEdgeData>(count)};
+  if (count != 0)
+    MEDUSA_CUDA(cuGraphGetEdges, graph, edges.from.data(), edges.to.data(), edges.data.data(), &count);
+  return edges;
+}
 
+graph_edges edges_of(CUgraph graph, const std::vector<CUgraphNode>& nodes) {
+  auto [from, to, data] = list_edges(graph);
+  const std::size_t count = from.size();
   graph_edges edges;
   edges.all.reserve(count);
   node_numbers number(nodes);

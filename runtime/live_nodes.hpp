@@ -50,6 +50,15 @@ inline constexpr std::array settable_attributes{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SH
 // The buffer in a launch's `extra`, or nothing if that holds an unknown kind of argument.
 [[nodiscard]] std::optional<std::string_view> packed_arguments(void** extra);
 
+// As the driver lists them.
+struct listed_edges {
+  std::vector<CUgraphNode> from;
+  std::vector<CUgraphNode> to;
+  std::vector<CUgraphEdgeData> data;
+};
+
+[[nodiscard]] listed_edges list_edges(CUgraph graph);
+
 struct graph_edges {
   std::vector<edge> all;  // sorted
   // `from` and `to` of the edges into nodes with several, in the order in which each such node lists them.
