@@ -2,6 +2,7 @@
 
 #include <netinet/in.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
 #include <fstream>
@@ -393,7 +394,9 @@ TEST(unstaged, a_server_that_goes_on_instantiating_is_left_to_the_driver) {
     const unsigned long long calls = on_emulator() ? call_count("cuGraphGetNodes") : 0;
     for (int i = 0; i < 100; ++i) MUST(cuGraphExecDestroy(instantiate(graph)));
     if (on_emulator()) MUST_HOLD(call_count("cuGraphGetNodes") == calls);
-    _exit(0);  // so the summary and the report cannot have waited for the exit
+    // So the summary and the report cannot have waited for the exit. ThreadSanitizer intercepts _exit, and
+    // would object to the thread that an exit handler joins.
+    syscall(SYS_exit_group, 0);
   });
   starts.expect_captured();
   EXPECT_THAT(starts.expect_stages("restored", "serving").err, HasSubstr("prepared 1 of 1 graph"));
