@@ -4,6 +4,7 @@ PTX. Only one of its operators is defined here, and a call of another is an erro
 import ctypes
 
 import torch
+from torch.distributed import _symmetric_memory
 
 # That package next loads the toolkit's runtime by its path. The stand-in must come before it.
 ctypes.CDLL("libcudart.so.13", mode=ctypes.RTLD_GLOBAL)
@@ -19,3 +20,13 @@ def weak_ref_tensor(tensor):
 _library = torch.library.Library("sgl_kernel", "FRAGMENT")
 _library.define("weak_ref_tensor(Tensor tensor) -> Tensor")
 _library.impl("weak_ref_tensor", weak_ref_tensor, "CUDA")
+
+
+def rendezvous(tensor, group, original=_symmetric_memory.rendezvous):
+    """PyTorch takes its tables of peers from the current stream's free blocks, and fills them on the default
+    stream. A kernel that is still queued, as the emulator's often are, then overwrites them."""
+    torch.cuda.current_stream().synchronize()
+    return original(tensor, group)
+
+
+_symmetric_memory.rendezvous = rendezvous
