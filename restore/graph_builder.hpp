@@ -25,6 +25,9 @@ class graph_builder {
                                   graph* decoded = nullptr);
   [[nodiscard]] CUgraph copy(const restored_stage& stage, const graph_entry& entry);
 
+  // `reader` reads the same chunks.
+  void use(graph_reader reader) { reader_ = std::move(reader); }
+
   [[nodiscard]] bool has_builder_graphs() const { return !by_shape_.empty(); }
   void drop_builder_graphs() {
     by_shape_.clear();

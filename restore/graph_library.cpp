@@ -60,8 +60,10 @@ class graph_library::builder_turn {
 };
 
 void graph_library::add(const std::shared_ptr<const restored_stage>& stage,
-                        const std::vector<collective_exec>& built, std::vector<medusa::graph> decoded) {
+                        const std::vector<collective_exec>& built, std::vector<medusa::graph> decoded,
+                        std::optional<graph_reader> reader) {
   const std::lock_guard lock(mutex_);
+  if (reader && jobs_.empty()) builder_.use(std::move(*reader));  // with no job, nothing is being read
   stages_.push_back(stage);
   events_.insert(stage->events.begin(), stage->events.end());
   for (std::size_t i = 0; i < stage->values.size(); ++i)

@@ -33,9 +33,9 @@ class graph_library {
   graph_library(const chunk_source& chunks, device_table& devices) : builder_(chunks, devices) {}
 
   // `built` is empty, or has an entry for each of the stage's graphs, which is null unless it is built
-  // already. `decoded` holds any number of its first graphs.
+  // already. `decoded` holds any number of its first graphs, and `reader` what the others share.
   void add(const std::shared_ptr<const restored_stage>& stage, const std::vector<collective_exec>& built,
-           std::vector<medusa::graph> decoded = {});
+           std::vector<medusa::graph> decoded = {}, std::optional<graph_reader> reader = {});
   // Its keys are no longer found. What has been handed out stays valid.
   void withdraw(const restored_stage& stage);
 

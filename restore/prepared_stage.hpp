@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "restore/restored_stage.hpp"
+#include "serialization/graph_store.hpp"
 
 namespace medusa {
 
@@ -15,7 +17,8 @@ struct prepared_stage {
   digest code;          // of its devices, files, modules and kernels
   digest dependencies;  // of those
   bool has_exports = false;
-  std::vector<graph> graphs;  // its first ones, as far as they are decoded
+  std::vector<graph> graphs;           // its first ones, as far as they are decoded
+  std::optional<graph_reader> reader;  // has what the others share
 };
 
 }  // namespace medusa

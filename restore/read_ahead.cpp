@@ -11,6 +11,7 @@ namespace {
 
 // A stage is handed over once its graphs are decoded, and the next stage's images wait for that too.
 constexpr std::uint64_t most_nodes_of_a_stage = 1 << 15;
+constexpr std::size_t most_shared_bases = 32;
 
 }  // namespace
 
@@ -85,6 +86,7 @@ void read_ahead::read_stage(std::uint32_t number) {
   for (const chunk_id& id : pieces) read_piece(number, id);
   prepared_stage prepared(std::move(record));
   read_graphs(number, prepared);
+  read_shared_parts(number, prepared);
   if (const std::lock_guard lock(mutex_); number >= first_untaken_) prepared_[number] = std::move(prepared);
 }
 
@@ -100,6 +102,21 @@ void read_ahead::read_graphs(std::uint32_t number, prepared_stage& prepared) {
     graph_budget_ -= size;
     prepared.graphs.push_back(reader_->get(entry, record));
   }
+}
+
+// The program may launch any graph first, and waits while that one is decoded. So this is for the first stage
+// with graphs, whose reader becomes the builder's.
+void read_ahead::read_shared_parts(std::uint32_t number, prepared_stage& prepared) {
+  const std::vector<graph_entry>& graphs = prepared.stage->record.graphs;
+  if (graphs.empty() || std::exchange(has_met_graphs_, true) || prepared.graphs.size() == graphs.size())
+    return;
+  std::set<chunk_id> bases;
+  for (std::size_t i = prepared.graphs.size(); i < graphs.size() && bases.size() < most_shared_bases; ++i) {
+    if (!bases.insert(graphs[i].base).second) continue;
+    if (!is_awaited(number) || !pay_for(graphs[i].base)) break;
+    reader_->keep_shared_parts(graphs[i]);
+  }
+  prepared.reader = std::exchange(*reader_, graph_reader(file_));
 }
 
 void read_ahead::read_piece(std::uint32_t stage, const chunk_id& id) {

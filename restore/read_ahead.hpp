@@ -40,6 +40,7 @@ class read_ahead final : public chunk_source {
  private:
   void read_stage(std::uint32_t number);
   void read_graphs(std::uint32_t number, prepared_stage& prepared);
+  void read_shared_parts(std::uint32_t number, prepared_stage& prepared);
   void read_piece(std::uint32_t stage, const chunk_id& id);
   [[nodiscard]] bool is_awaited(std::uint32_t stage) const;
   [[nodiscard]] bool pay_for(const chunk_id& id);
@@ -53,6 +54,7 @@ class read_ahead final : public chunk_source {
   std::set<chunk_id> seen_;
   std::set<std::string> identified_;
   std::optional<graph_reader> reader_;
+  bool has_met_graphs_ = false;
 
   mutable std::mutex mutex_;
   std::uint32_t first_untaken_ = 0;

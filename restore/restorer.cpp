@@ -191,7 +191,8 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
 void restorer::commit(const std::string& name, attempt& tried) {
   restored_ = tried.installation->commit();
   memo_.remember(*tried.prepared, tried.recalled, tried.installation->modules());
-  owned_library_->add(restored_, build_collective_graphs(name, tried), std::move(tried.prepared->graphs));
+  owned_library_->add(restored_, build_collective_graphs(name, tried), std::move(tried.prepared->graphs),
+                      std::move(tried.prepared->reader));
 }
 
 const restored_stage* restorer::begin_stage(const std::string& name, std::uint32_t number) {

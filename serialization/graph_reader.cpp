@@ -220,6 +220,13 @@ struct graph_reader::state {
 
 graph_reader::graph_reader(const chunk_source& source) : state_(new state{source}) {}
 graph_reader::~graph_reader() = default;
+graph_reader::graph_reader(graph_reader&&) noexcept = default;
+graph_reader& graph_reader::operator=(graph_reader&&) noexcept = default;
+
+void graph_reader::keep_shared_parts(const graph_entry& entry) {
+  state_->shapes.get(state_->source, entry.shape, "a graph's shape");
+  state_->bases.get(state_->source, entry.base, "a graph's base");
+}
 
 graph graph_reader::get(const graph_entry& entry, const stage_record& stage) {
   graph result;

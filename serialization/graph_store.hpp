@@ -29,6 +29,11 @@ class graph_reader {
  public:
   explicit graph_reader(const chunk_source& source);
   ~graph_reader();
+  graph_reader(graph_reader&&) noexcept;
+  graph_reader& operator=(graph_reader&&) noexcept;
+
+  // Decodes the entry's shape and base, which other graphs share, so that reading any of them is quicker.
+  void keep_shared_parts(const graph_entry& entry);
 
   // The graph is consistent with the entry and the stage: indices are in range, edges form no cycle,
   // arguments hold their kernel's parameters and their patches, and no child graph has a collective.

@@ -58,6 +58,23 @@ TEST_F(reading_ahead, graphs_are_decoded_within_their_budget) {
   EXPECT_EQ(tight.take_stage(0).graphs, std::vector{small});
 }
 
+TEST_F(reading_ahead, the_first_stage_with_graphs_has_what_its_undecoded_ones_share) {
+  graph large{{empty_node{}, empty_node{}}, {{0, 1}}};
+  large.nodes.resize(20'000);
+  graph other = large;
+  other.nodes.emplace_back(empty_node{});
+  stages_ = {put_stage(store_, "none", record_, {}), put_stage(store_, "first", record_, {large, other}),
+             put_stage(store_, "later", record_, {large, other})};
+  read_ahead ahead(store_, stages_);
+  ahead.run();
+  store_.chunks.clear();
+  prepared_stage first = ahead.take_stage(1);
+  ASSERT_EQ(first.graphs.size(), 1);
+  ASSERT_TRUE(first.reader);
+  EXPECT_TRUE(first.reader->get(first.stage->record.graphs.at(1), first.stage->record) == other);
+  EXPECT_FALSE(ahead.take_stage(2).reader);
+}
+
 TEST_F(reading_ahead, stages_share_a_digest_only_if_they_ask_the_same) {
   const prepared_stage first(record_);
   record_.values.clear();
