@@ -56,7 +56,7 @@ template <typename Plain>
 [[nodiscard]] Plain from_bytes(std::string_view bytes) {
   if (bytes.size() < sizeof(Plain)) fail("{} bytes cannot hold a record of {}", bytes.size(), sizeof(Plain));
   Plain value;
-  std::memcpy(&value, bytes.data(), sizeof value);
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 
