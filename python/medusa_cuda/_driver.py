@@ -1,10 +1,10 @@
-"""The few driver calls that restored graphs need."""
+"""The few driver calls that the package makes itself, mostly for restored graphs."""
 
 import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_ulonglong, c_void_p
+from ctypes import byref, c_char_p, c_size_t, c_ubyte, c_ulonglong, c_void_p
 
 from medusa_cuda.api import MedusaError
 
@@ -49,6 +49,10 @@ def instantiate_flags(executable: int) -> int:
     flags = c_ulonglong()
     _call("cuGraphExecGetFlags", c_void_p(executable), byref(flags))
     return flags.value
+
+
+def zero(address: int, size: int, stream: int) -> None:
+    _call("cuMemsetD8Async", c_ulonglong(address), c_ubyte(0), c_size_t(size), c_void_p(stream))
 
 
 def free(context: int, address: int) -> None:

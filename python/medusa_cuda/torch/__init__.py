@@ -11,18 +11,21 @@ Without `medusa capture` or `medusa run`, the same code runs and captures as usu
 """
 
 from medusa_cuda.api import MedusaError
+from medusa_cuda.torch._answers import answer, begin_answers, ready
 from medusa_cuda.torch._config import configure
 from medusa_cuda.torch._graphs import RestoredGraph
 from medusa_cuda.torch._ranks import follow_default_group as _follow_default_group
 from medusa_cuda.torch._ranks import set_ranks
 from medusa_cuda.torch._scratch import scratch
-from medusa_cuda.torch._stages import Graph, graph, ready, stage, value
+from medusa_cuda.torch._stages import Graph, graph, stage, value
 from medusa_cuda.torch._tracking import track
 
 __all__ = [
     "Graph",
     "MedusaError",
     "RestoredGraph",
+    "answer",
+    "begin_answers",
     "configure",
     "graph",
     "ready",

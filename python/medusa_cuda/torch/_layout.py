@@ -12,6 +12,7 @@ from medusa_cuda.api import Range
 
 PoolId = tuple[int, int]
 
+DEFAULT_POOL = (0, 0)
 # The allocator's pools that stages have captured into. All other memory is "ordinary".
 graph_pools: set[PoolId] = set()
 # Those that hold nothing but cuBLAS's workspaces, which are no tensors.
@@ -31,6 +32,7 @@ class Segment(NamedTuple):
     pool: PoolId
     is_expandable: bool
     free: list[Range]
+    device: int
 
 
 class RestoredBlock:
@@ -68,7 +70,7 @@ class Layout:
                     free.append(Range(address, block["size"]))
                 address += block["size"]
             addresses = Range(segment["address"], segment["total_size"])
-            self.segments.append(Segment(addresses, pool, segment["is_expandable"], free))
+            self.segments.append(Segment(addresses, pool, segment["is_expandable"], free, segment["device"]))
         self._addresses = sorted(self.blocks)
 
     def overlapping(self, wanted: Range) -> list[Block]:

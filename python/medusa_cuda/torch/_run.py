@@ -42,6 +42,7 @@ class Stage(NamedTuple):
     pool: PoolId | None = None
     stream: torch.cuda.Stream | None = None  # that it captures on, if that is known
     is_value: bool = False
+    is_replayable: bool = True  # each of its graphs can run alone
 
     def do_work(self) -> Any:
         if self.warm_up is not None:
@@ -55,6 +56,8 @@ def perform(stage: Stage) -> tuple[Any, bool]:
     with _lock:
         # Inside another stage or a capture, it is part of that one's work.
         if _is_open or not torch.cuda.is_available() or torch.cuda.is_current_stream_capturing():
+            if _is_open and not stage.is_replayable and hasattr(api, "skip_replays"):
+                api.skip_replays()
             return stage.do_work(), False
         _is_open = True
         try:
@@ -98,13 +101,16 @@ class _Run:
         if saved is None:
             _layout.release_cache(collect=self._is_watched)
         is_restored = api.stage_begin(self._stage.name)
+        is_compared = self._is_watched and self._mode in (Mode.RECORD, Mode.CHECK)
         try:
+            if not self._stage.is_replayable and hasattr(api, "skip_replays"):
+                api.skip_replays()
             if is_restored and saved:
                 result = self._restore(saved)
                 api.set_stage_time(_clock.now() - began)
             else:
                 result = self._run_watched() if self._is_watched else self._run_plainly()
-            if self._is_watched and self._mode in (Mode.RECORD, Mode.CHECK):
+            if is_compared:
                 _scratch.mark(Layout())
         except BaseException:
             api.stage_end(False)
@@ -112,6 +118,8 @@ class _Run:
         api.stage_end(True)
         if not is_restored:
             self._after_running()
+        if is_compared:
+            _scratch.zero_free_blocks()
         return result, is_restored
 
     def _check(self) -> _conditions.Record | None:

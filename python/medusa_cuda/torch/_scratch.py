@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from medusa_cuda import api
+from medusa_cuda import _driver, api
 from medusa_cuda.torch import _layout, _lazy_state, _paths, _support
 
 # A storage's Python object lives as long as any tensor on it.
@@ -36,3 +36,22 @@ def mark(layout: _layout.Layout) -> None:
     for one in ranges:
         if one.size != 0:
             api.mark_scratch(*one)
+
+
+def _allocation_count() -> int:
+    return int(torch.cuda.memory_stats_as_nested_dict()["allocation"]["all"]["allocated"])
+
+
+def zero_free_blocks() -> None:
+    """Erases what a stage's temporaries left on the current device. A later `torch.empty` would inherit that
+    in a normal start and not in a restored one, and capture would have a difference to explain."""
+    torch.cuda.synchronize()
+    device, stream, count = torch.cuda.current_device(), torch.cuda.current_stream(), _allocation_count()
+    segments = _layout.Layout().segments
+    if _allocation_count() != count:  # another thread is making tensors, and may be given these blocks
+        return
+    for segment in segments:
+        if segment.pool == _layout.DEFAULT_POOL and segment.device == device:
+            for block in segment.free:
+                _driver.zero(block.address, block.size, stream.cuda_stream)
+    stream.synchronize()

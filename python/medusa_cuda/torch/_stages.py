@@ -1,4 +1,4 @@
-"""The three kinds of stage, and the end of start-up."""
+"""The three kinds of stage."""
 
 import json
 from collections.abc import Callable
@@ -6,8 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import torch
 
-from medusa_cuda import api
-from medusa_cuda.torch import _layout, _lazy_state, _pools, _scratch, _support
+from medusa_cuda.torch import _lazy_state, _pools
 from medusa_cuda.torch._run import Stage, perform
 
 T = TypeVar("T")
@@ -95,25 +94,20 @@ def value(name: str, function: Callable[[], Any]) -> Any:
 
 
 def stage(
-    name: str, function: Callable[[], T], *, warm_up: Callable[[], object] | None = None, pool: Any = None
+    name: str,
+    function: Callable[[], T],
+    *,
+    warm_up: Callable[[], object] | None = None,
+    pool: Any = None,
+    replayable: bool = True,
 ) -> T:
     """Runs `warm_up` and `function`, or restores what that returned. For engines with their own capture code.
 
     The result may have any number of graphs that `function` made with `torch.cuda.CUDAGraph()`, and their
     outputs. It must be the only place that keeps them. A restore gives a `RestoredGraph` for each.
-    Declare the `pool` that the graphs share with those of other stages.
+    Declare the `pool` that the graphs share with those of other stages. Pass `replayable=False` if the graphs
+    are pieces that cannot run alone, so that `medusa capture` does not launch them to compare them.
     """
     callables, handle = _checked(name, function, warm_up), _pools.key_of(pool)
-    result, _ = perform(Stage(name, function, callables, warm_up, pool=handle))
+    result, _ = perform(Stage(name, function, callables, warm_up, pool=handle, is_replayable=replayable))
     return cast(T, result)
-
-
-def ready() -> None:
-    """Start-up is over. `medusa capture` stops the program once every rank has called this."""
-    if (
-        api.get_mode() in (api.Mode.RECORD, api.Mode.CHECK)
-        and torch.cuda.is_initialized()
-        and _support.obstacle() is None
-    ):
-        _scratch.mark(_layout.Layout())
-    api.ready()

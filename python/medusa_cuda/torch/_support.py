@@ -23,7 +23,7 @@ _DISTRIBUTED_SEAMS = (
     "distributed.distributed_c10d._get_default_store",
     "distributed.distributed_c10d._update_default_pg",
 )
-_SEGMENT_FIELDS = {"address", "blocks", "is_expandable", "segment_pool_id", "stream", "total_size"}
+_SEGMENT_FIELDS = {"address", "blocks", "device", "is_expandable", "segment_pool_id", "stream", "total_size"}
 _BLOCK_FIELDS = {"requested_size", "size", "state"}
 
 

@@ -93,6 +93,21 @@ def roots() -> dict[str, object]:
     return {name: thing for name, reference in _tracked.items() if (thing := reference()) is not None}
 
 
+def weights() -> Iterator[torch.Tensor]:
+    """The parameters and registered buffers that can be reached from tracked objects."""
+    found: list[Any] = []
+    for _, thing in _paths.walk(roots()):
+        if issubclass(type(thing), torch.nn.Parameter):
+            found.append(thing)
+        elif issubclass(type(thing), torch.nn.Module):
+            tables: Any = _paths.attributes(thing)
+            found += (one for name in ("_parameters", "_buffers") for one in tables.get(name, {}).values())
+    for tensor in {id(one): one for one in found if _paths.is_tensor(one)}.values():
+        yield tensor
+        if _paths.view_of(tensor) is None:  # a quantized weight may keep its bytes in tensors that it wraps
+            yield from (one for one in _paths.attributes(tensor).values() if isinstance(one, torch.Tensor))
+
+
 def training() -> str:
     """Which tracked modules are in training mode. Their children nearly always follow them."""
     return str([name for name, thing in roots().items() if _paths.attributes(thing).get("training") is True])
