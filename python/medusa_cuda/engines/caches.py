@@ -6,6 +6,10 @@
     caches.save()
 
 The files are a condition of the last stage, which a later start can read before its first.
+
+Tuners keep their choices in these caches, and two tunings can choose differently. Restored graphs hold the
+kernels that were chosen at capture, so a restored start must find the capture's files and no others in their
+place. Otherwise its eager passes would compute with other kernels than its graphs.
 """
 
 import contextlib
@@ -13,17 +17,16 @@ import getpass
 import io
 import json
 import os
-import sys
 import tarfile
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from medusa_cuda import api
+from medusa_cuda.engines.opened import OpenedFolders
 
-_TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "tmp.pid_*/*")
+_TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "*.log", "tmp.pid_*/*")
 _WEIGHTS = ("*.safetensors", "*.gguf")
 _MOST_BYTES = 1 << 30
 _KEY = "compile-caches#files"
@@ -43,6 +46,20 @@ def compiler_folders() -> dict[str, str]:
     }
 
 
+def _usual_variables() -> dict[str, str]:
+    """The variable that moves each known cache, and leaves the engine's use of it as it is.
+
+    Engines and Inductor put Triton's files into their own caches unless TRITON_CACHE_DIR is set. Setting it
+    only for a checking start would make that start look for them in another place than a pod does.
+    """
+    return {
+        "triton": "TRITON_CACHE_DIR" if os.environ.get("TRITON_CACHE_DIR") else "TRITON_HOME",
+        "inductor": "TORCHINDUCTOR_CACHE_DIR",
+        "vllm": "VLLM_CACHE_ROOT",
+        "sglang": "SGLANG_CACHE_DIR",
+    }
+
+
 def _hub_folders() -> set[str]:
     """Hugging Face's, with models and access tokens. They may lie inside a cache's folder."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
@@ -51,38 +68,55 @@ def _hub_folders() -> set[str]:
 
 
 class Caches:
-    """`folders` gives each cache a name, which means the same in another start wherever the cache is."""
+    """`folders` gives each cache a name, which means the same in another start wherever the cache is.
 
-    def __init__(self, folders: Mapping[str, str]) -> None:
+    `variables` gives, by the same names, the environment variable that moves a cache, or None if it has none.
+    Capture points those at empty folders in its checking start. The usual names need no entry.
+    """
+
+    def __init__(self, folders: Mapping[str, str], variables: Mapping[str, str | None] | None = None) -> None:
         self._folders = {name: os.path.abspath(folder) for name, folder in folders.items()}
-        self._prefixes = tuple(folder + os.sep for folder in self._folders.values())
-        self._used: set[str] = set()  # the folders of files that this process has opened
+        self._variables = {**_usual_variables(), **(variables or {})}
         self._packed: set[Path] = set()
         self._began = time.time() - 1  # files' times come from a coarser clock
+        self._earlier: set[Path] = set()  # the files that a recording start found
+        self._opened: OpenedFolders | None = None
         if api.get_mode() == api.Mode.RECORD:
-            sys.addaudithook(self._note)
+            found = {folder: files for _, folder, files in self._walk()}
+            self._earlier.update(*found.values())
+            self._opened = OpenedFolders(found)
 
-    def _note(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event in ("open", "import"):
-            path = arguments[0 if event == "open" else 1]
-            path = os.fspath(path) if isinstance(path, os.PathLike) else path
-            if isinstance(path, str) and path.startswith(self._prefixes):
-                self._used.add(os.path.dirname(path))
-
-    def _new_files(self) -> Iterator[tuple[str, Path]]:
-        """Not the whole cache, which may serve many models. Compilers also write from other processes."""
+    def _walk(self) -> Iterator[tuple[str, str, list[Path]]]:
+        """Yields each folder of each cache: the cache's name, the folder, and its files that may be carried."""
         hub = _hub_folders()
         for name, root in self._folders.items():
             for folder, inner, files in os.walk(root):
                 if os.path.realpath(folder) in hub:
                     inner.clear()
                     continue
-                for path in (Path(folder, file) for file in sorted(files)):
-                    if path in self._packed or any(map(path.match, _TRANSIENT + _WEIGHTS)):
-                        continue
-                    with contextlib.suppress(OSError):  # another rank has renamed it
-                        if path.is_file() and (folder in self._used or path.stat().st_mtime >= self._began):
-                            yield f"{name}/{path.relative_to(root)}", path
+                paths = (Path(folder, file) for file in sorted(files))
+                yield name, folder, [one for one in paths if not any(map(one.match, _TRANSIENT + _WEIGHTS))]
+
+    def _new_files(self) -> Iterator[tuple[str, Path]]:
+        """Those that this start wrote, and all of each folder that it read in. A cache serves many models."""
+        used = self._opened.so_far() if self._opened is not None else set()
+        for name, folder, paths in self._walk():
+            for path in paths:
+                if path in self._packed:
+                    continue
+                with contextlib.suppress(OSError):  # another rank has renamed it
+                    if path.is_file() and (folder in used or path.stat().st_mtime >= self._began):
+                        yield f"{name}/{path.relative_to(self._folders[name])}", path
+
+    def _filled(self) -> set[str]:
+        """The caches that have gained a file. Rewriting one does not count, since warm starts do that too."""
+        filled = set()
+        for name, _, paths in self._walk():
+            for path in paths:
+                with contextlib.suppress(OSError):
+                    if path not in self._earlier and path.stat().st_size > 0:
+                        filled.add(name)
+        return filled
 
     def pack(self) -> bytes:
         """The files that this start has used, and that no earlier call has returned."""
@@ -100,8 +134,11 @@ class Caches:
                     self._packed.add(path)
         return packed.getvalue()
 
-    def unpack(self, packed: bytes) -> None:
-        """It replaces no file, and each appears whole, since ranks and replicas share these folders."""
+    def unpack(self, packed: bytes, *, replace: bool = False) -> None:
+        """Each file appears whole, since ranks and replicas share these folders.
+
+        A file that is there already stays, unless `replace` is set and its contents are not the packed ones.
+        """
         with tarfile.open(fileobj=io.BytesIO(packed)) as tar:
             for member in tar:
                 name, _, rest = member.name.partition("/")
@@ -114,14 +151,14 @@ class Caches:
                 ):
                     raise ValueError(f"{member.name} is not a file of a cache")
                 path = Path(self._folders[name], rest)
-                if path.exists():
-                    continue
                 data = file.read()
                 if path.name.startswith("__grp__"):  # Triton's list of a kernel's files, by absolute path
                     listed = json.loads(data)["child_paths"]
                     data = json.dumps(
                         {"child_paths": {one: str(path.parent / one) for one in listed}}
                     ).encode()
+                if path.exists() and (not replace or path.read_bytes() == data):
+                    continue
                 path.parent.mkdir(parents=True, exist_ok=True)
                 partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
                 partial.write_bytes(data)
@@ -131,9 +168,9 @@ class Caches:
         """Call it once a CUDA context is current, before the engine compiles anything."""
         try:
             if (packed := api.get_condition(_KEY)) is not None:
-                self.unpack(packed)
+                self.unpack(packed, replace=True)
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
-            api.log(f"the archive's compile caches are not unpacked, so the engine compiles: {error}")
+            api.fail_condition(f"the archive's compile caches cannot be unpacked ({error})")
 
     def save(self) -> None:
         """It must be the last stage before `ready`, in every start."""
@@ -142,5 +179,10 @@ class Caches:
         try:
             if is_recording:
                 api.put_condition(_KEY, self.pack())
+                filled = self._filled()
+                for name in self._folders:
+                    api.note_cache(self._variables.get(name), was_filled=name in filled)
         finally:
+            if self._opened is not None:
+                self._opened.close()
             api.stage_end()

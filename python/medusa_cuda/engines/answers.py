@@ -1,0 +1,78 @@
+"""An adapter's own answers, which `medusa capture` compares between a normal start and a restored one.
+
+def batches():                                   # it runs only in a start that is compared
+    for number, size in enumerate(sizes):
+        prompt = answers.tokens(number, size, vocabulary)
+        yield answers.Answer(f"prefill/{size}", log_probabilities(prompt))
+
+answers.give("engine", batches(), gather)
+"""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Generator, Sequence
+from typing import NamedTuple
+
+from medusa_cuda import api
+
+# Takes this rank's reason for a failure, or None, and returns those of every rank.
+Gather = Callable[[str | None], Sequence[str | None]]
+
+
+class Answer(NamedTuple):
+    """Yield it straight after its batch: the graphs launched since the previous answer count as its own."""
+
+    key: str
+    numbers: Sequence[float]
+    is_eager: bool = False  # whether its batch ran without graphs
+
+
+def tokens(number: int, length: int, vocabulary: int) -> list[int]:
+    """Returns the token sequence of that number, which is the same in every start and on every rank.
+
+    The first tokens spell the number, lowest digit first. So the sequences numbered below `vocabulary`
+    differ in their first token, and a prefix cache cannot answer one from another.
+    """
+    sequence = []
+    while True:
+        number, digit = divmod(number, vocabulary)
+        sequence.append(digit)
+        if number == 0:
+            break
+    noise = hashlib.shake_128(repr(sequence).encode()).digest(4 * length)
+    sequence += (int.from_bytes(noise[at : at + 4], "little") % vocabulary for at in range(0, len(noise), 4))
+    return sequence[:length]
+
+
+def give(
+    engine: str,
+    answers: Generator[Answer, None, None],
+    gather: Gather = lambda failure: [failure],
+    *,
+    is_speaker: bool = True,
+) -> None:
+    """Runs `answers` and hands each in, if capture compares this start. Every rank calls it.
+
+    Call it outside stages, once scratch is marked, and before the caches are saved. If a batch fails on any
+    rank, no rank hands in that answer or a later one, the speaker logs one line, and the start goes on.
+    """
+    import medusa_cuda.torch as medusa
+
+    if not medusa.begin_answers():
+        return
+    given = 0
+    while True:
+        try:
+            answer, failure = next(answers, None), None
+        except Exception as error:  # the engine's code can raise anything
+            answer, failure = None, repr(error)
+        failure = next(filter(None, gather(failure)), None)
+        if failure is not None or answer is None:
+            break
+        medusa.answer(answer.key, answer.numbers, eager=answer.is_eager)
+        given += 1
+    with contextlib.suppress(Exception):  # the line below gives the first failure
+        answers.close()
+    if failure is not None and is_speaker:
+        which = f"only its first {given}" if given else "none of its"
+        api.log(f"{engine} could not run a batch, so capture compares {which} answers: {failure}")
