@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "emulator/driver/settings.hpp"
+
 namespace medusa::emulator {
 namespace {
 
@@ -97,6 +99,7 @@ class listing {
   }
 
   void add(const node& first, const node* second = nullptr, const CUgraphEdgeData& data = {}) {
+    if (first.is_lost() || (second != nullptr && second->is_lost())) return;
     if (first_ != nullptr) {
       if (total_ == count_) return;
       require(data_ != nullptr || is_plain(data), "an edge has data, which the caller did not ask for",
@@ -128,8 +131,10 @@ void list_edges(const std::vector<edge>& edges, listing result) {
 }
 
 void list_nodes(CUgraph handle, bool roots_only, listing result) {
+  const auto from_lost_node = [](const edge& incoming) { return incoming.other->is_lost(); };
   for (const node* one : find_graph(handle)->nodes) {
-    if (one != nullptr && (!roots_only || one->dependencies.empty())) result.add(*one);
+    if (one != nullptr && (!roots_only || std::ranges::all_of(one->dependencies, from_lost_node)))
+      result.add(*one);
   }
   result.finish();
 }
@@ -142,6 +147,15 @@ void node::on_retire() {
   if (content->type != CU_GRAPH_NODE_TYPE_GRAPH && content->type != CU_GRAPH_NODE_TYPE_CONDITIONAL) return;
   for (CUgraph nested : static_cast<const nested_work&>(*content).graphs)
     retire(reinterpret_cast<std::uint64_t>(nested));
+}
+
+bool node::is_dropped() const {
+  return is_lost() ||
+         (home->last_added_kernel == handle() && settings().misbehaves == misbehaviour::dropped_node);
+}
+
+bool node::is_lost() const {
+  return home->last_added_kernel == handle() && settings().misbehaves == misbehaviour::lost_node;
 }
 
 node& graph::add(shared_work content, const CUgraphNode* dependencies, const CUgraphEdgeData* edges,
@@ -185,6 +199,7 @@ std::shared_ptr<graph> graph::clone() const {
       content = make_child(*find_graph(one->as<nested_work>(content->type).graphs[0]));
     copies[one->position] = &copy->add(content, nullptr, nullptr, 0);
     copies[one->position]->original = one->handle();
+    if (one->handle() == last_added_kernel) copy->last_added_kernel = copies[one->position]->handle();
   }
   for (const node* one : nodes) {
     if (one == nullptr) continue;

@@ -24,6 +24,10 @@ struct node : object_of<object_kind::node, CUgraphNode> {
 
   void on_retire() override;
 
+  // What MEDUSA_EMULATOR_MISBEHAVE does to this node.
+  [[nodiscard]] bool is_dropped() const;  // it never runs
+  [[nodiscard]] bool is_lost() const;     // it is also in no list of nodes or edges
+
   graph* home = nullptr;
   std::size_t position = 0;  // in home->nodes
   shared_work content;
@@ -51,6 +55,7 @@ struct graph : object_of<object_kind::graph, CUgraph> {
   std::vector<user_reference> user_objects;
   bool being_captured = false;
   CUgraphExec last_exec = nullptr;
+  CUgraphNode last_added_kernel = nullptr;  // by cuGraphAddKernelNode, and so never by a capture
 };
 
 // Graph calls report a bad handle as an invalid value.

@@ -38,7 +38,7 @@ void add_step(const node& added, snapshot& into) {
   if (type == CU_GRAPH_NODE_TYPE_GRAPH) return add_child(added, into);
   if (type == CU_GRAPH_NODE_TYPE_KERNEL) added.as<kernel_work>().validate();
   into.needs_preparation |= type >= CU_GRAPH_NODE_TYPE_WAIT_EVENT;
-  into.steps.push_back({added.handle(), added.content});
+  into.steps.push_back({.source = added.handle(), .content = added.content, .dropped = added.is_dropped()});
 }
 
 // The order of a node's dependencies counts, as it does for NVIDIA's driver.
@@ -127,7 +127,7 @@ void run_steps(const snapshot& contents, const std::vector<shared_milestone>& ev
       case CU_GRAPH_NODE_TYPE_EVENT_RECORD: (*next_event++)->reach(); break;
       case CU_GRAPH_NODE_TYPE_EMPTY: break;
       default:
-        if (one.enabled) execute(*one.content, runner);
+        if (one.enabled && !one.dropped) execute(*one.content, runner);
     }
   }
 }

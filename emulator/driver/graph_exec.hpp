@@ -11,6 +11,7 @@ struct step {
   CUgraphNode source = nullptr;
   shared_work content;
   bool enabled = true;
+  bool dropped = false;  // by MEDUSA_EMULATOR_MISBEHAVE, which no getter shows
 };
 
 // What an update cannot change about a node. A graph's nodes follow an entry that has their number.

@@ -4,6 +4,7 @@
 
 #include "emulator/driver/graph.hpp"
 #include "emulator/driver/module.hpp"
+#include "emulator/driver/settings.hpp"
 #include "emulator/driver/stream.hpp"
 
 namespace medusa::emulator {
@@ -81,6 +82,13 @@ void replace_attributes(node& target, const kernel_attributes& attributes) {
   changed->attributes = attributes;
   changed->validate();
   target.content = changed;
+}
+
+// The arguments of another function might not fit, so a change of function gets the new ones.
+shared_work with_arguments_of(const kernel_work& before, const shared_work& after) {
+  const auto result = std::make_shared<kernel_work>(static_cast<const kernel_work&>(*after));
+  if (result->target == before.target) result->arguments = before.arguments;
+  return result;
 }
 
 }  // namespace
@@ -165,6 +173,7 @@ void graph_add_empty_node(CUgraphNode* result, CUgraph target, const CUgraphNode
 void graph_add_kernel_node(CUgraphNode* result, CUgraph target, const CUgraphNode* after, size_t count,
                            const CUDA_KERNEL_NODE_PARAMS* parameters) {
   insertion(result, target, after, count).add(make_kernel_node(given(parameters), nullptr));
+  find_graph(target)->last_added_kernel = *result;
 }
 
 void graph_kernel_node_get_params(CUgraphNode handle, CUDA_KERNEL_NODE_PARAMS* parameters) {
@@ -188,7 +197,10 @@ void graph_kernel_node_get_params(CUgraphNode handle, CUDA_KERNEL_NODE_PARAMS* p
 
 void graph_kernel_node_set_params(CUgraphNode handle, const CUDA_KERNEL_NODE_PARAMS* parameters) {
   const auto target = find_node(handle);
-  target->content = make_kernel_node(given(parameters), &target->as<kernel_work>());
+  const auto& before = target->as<kernel_work>();
+  shared_work changed = make_kernel_node(given(parameters), &before);
+  if (settings().misbehaves == misbehaviour::stale_argument) changed = with_arguments_of(before, changed);
+  target->content = std::move(changed);
 }
 
 void graph_kernel_node_get_attribute(CUgraphNode handle, CUkernelNodeAttrID id,

@@ -210,15 +210,17 @@ void kernel_work::run(context& runner) const {
   if (cluster == dimensions{}) cluster = implied_cluster;
   const launch_memory memory(*target->owner);
   try {
-    target->placed->code->run({.kernel = target->index,
-                               .grid = grid,
-                               .block = block,
-                               .cluster = cluster == dimensions{} ? dimensions{1, 1, 1} : cluster,
-                               .dynamic_shared_bytes = shared_bytes,
-                               .parameters = std::span(arguments->bytes).first(info.parameter_bytes),
-                               .variable_addresses = target->placed->variables,
-                               .memory = &memory,
-                               .cancel = &runner.stopped});
+    target->placed->code->run(
+        {.kernel = target->index,
+         .grid = grid,
+         .block = block,
+         .cluster = cluster == dimensions{} ? dimensions{1, 1, 1} : cluster,
+         .dynamic_shared_bytes = shared_bytes,
+         .parameters = std::span(arguments->bytes).first(info.parameter_bytes),
+         .variable_addresses = target->placed->variables,
+         .memory = &memory,
+         .cancel = &runner.stopped,
+         .order_seed = settings().untidy ? std::optional(random_number()) : std::nullopt});
   } catch (const ptx::fault& error) {
     const std::string name = "kernel " + info.name;
     const std::string reason = error.what();

@@ -39,7 +39,19 @@ std::uint64_t file_bytes(std::uint64_t size) {
   return data_bytes(size) + chunk_count(size) + sizeof(file_trailer);
 }
 
+// Each word is a hash of its position, which is fast enough to cost little more than the page faults.
+void fill_at_random(std::byte* bytes, std::uint64_t size) {
+  std::uint64_t counter = random_number();
+  for (std::uint64_t at = 0; at < size; at += sizeof counter) {
+    counter += 0x9e3779b97f4a7c15;
+    std::uint64_t word = (counter ^ counter >> 32) * 0xd6e8feb86659fd93;
+    word ^= word >> 32;
+    std::memcpy(bytes + at, &word, sizeof word);
+  }
+}
+
 void fill_with_poison(std::byte* bytes, std::uint64_t size) {
+  if (settings().untidy) return fill_at_random(bytes, size);
   static_assert(sizeof(wchar_t) == sizeof poison);
   std::wmemset(reinterpret_cast<wchar_t*>(bytes), static_cast<wchar_t>(poison), size / sizeof poison);
 }

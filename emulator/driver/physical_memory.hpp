@@ -12,7 +12,8 @@ namespace medusa::emulator {
 
 constexpr std::uint64_t granularity = 2 << 20;
 
-// Not a number as fp32, fp16 or bf16.
+// What fresh memory holds, unless MEDUSA_EMULATOR_UNTIDY makes that random. It is a NaN as fp32, fp16 and
+// bf16.
 constexpr std::uint32_t poison = 0xffdeffad;
 
 [[nodiscard]] constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {

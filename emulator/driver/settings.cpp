@@ -39,6 +39,13 @@ std::optional<std::uint64_t> architecture(std::string_view text) {
   return major && minor ? std::optional(*major * 10 + *minor) : std::nullopt;
 }
 
+std::optional<std::uint64_t> misbehaviour_named(std::string_view text) {
+  if (text == "stale-argument") return static_cast<std::uint64_t>(misbehaviour::stale_argument);
+  if (text == "dropped-node") return static_cast<std::uint64_t>(misbehaviour::dropped_node);
+  if (text == "lost-node") return static_cast<std::uint64_t>(misbehaviour::lost_node);
+  return std::nullopt;
+}
+
 const char* variable(const std::string& suffix) {
   const char* value = std::getenv(("MEDUSA_EMULATOR_" + suffix).c_str());
   return value != nullptr && *value != '\0' ? value : nullptr;
@@ -72,6 +79,8 @@ machine_settings read_settings() {
   read("DRIVER_VERSION", result.driver_version, "a CUDA version such as 12080", between(11030, 99990));
   read("NO_VMM", no_virtual_memory, "0 or 1", between(0, 1));
   read("NVLINK", result.nvlink, "0 or 1", between(0, 1));
+  read("UNTIDY", result.untidy, "0 or 1", between(0, 1));
+  read("MISBEHAVE", result.misbehaves, "stale-argument, dropped-node or lost-node", misbehaviour_named);
   read("FAIL_CALL", result.fail_call, "the number of a call", between(0, INT64_MAX));
   read("DEBUG", result.debug, "0 or 1", between(0, 1));
   result.virtual_memory = !no_virtual_memory;

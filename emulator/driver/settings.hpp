@@ -8,6 +8,14 @@ namespace medusa::emulator {
 
 constexpr int max_devices = 16;
 
+// Faults that a test can ask for, to see that they are caught. They affect only graphs built node by node.
+enum class misbehaviour {
+  none,
+  stale_argument,  // cuGraphKernelNodeSetParams keeps the old arguments
+  dropped_node,    // the last node from cuGraphAddKernelNode never runs
+  lost_node,       // the same, and the lists of the graph's nodes and edges lack it
+};
+
 struct machine_settings {
   int devices = 1;
   std::string name = "Medusa emulated GPU";
@@ -16,6 +24,8 @@ struct machine_settings {
   int driver_version = 13000;
   bool virtual_memory = true;
   bool nvlink = false;  // what NVML says of each pair of devices
+  bool untidy = false;  // fresh memory is random, and so is the order of floating-point atomics
+  misbehaviour misbehaves = misbehaviour::none;
   std::uint64_t fail_call = 0;
   int call_log = -1;
   bool debug = false;

@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <random>
 
 #include "emulator/ptx/machine.hpp"
 
@@ -31,6 +33,11 @@ void fill_lanes(const warp& w, value where, u64 bits) {
 
 }  // namespace
 
+void shuffle(std::span<u8> order, u64 seed) {
+  std::iota(order.begin(), order.end(), u8{0});
+  std::ranges::shuffle(order, std::minstd_rand(seed * 0x9e3779b97f4a7c15 >> 32));
+}
+
 block::block(const program& kernel, const launch& work)
     : kernel(kernel),
       work(work),
@@ -43,6 +50,8 @@ block::block(const program& kernel, const launch& work)
                 fmt::format("kernel {} needs {} bytes of local and {} of shared memory, more than a GPU has",
                             kernel.name, kernel.local_bytes, shared_bytes_));
   }
+  std::iota(lane_order.begin(), lane_order.end(), u8{0});
+  std::iota(warp_order_.begin(), warp_order_.end(), u8{0});
   const u64 warp_bytes = kernel.register_bytes + local_stride_ * warp_size;
   const u64 shared_offset = warp_bytes * warps_.size();
   const u64 parameter_offset = round_up(shared_offset + shared_bytes_, sizeof(cache_line));
@@ -110,6 +119,11 @@ void block::start(u64 linear_index) {
   const u64 row = linear_index / work.grid[0];
   index_ = {static_cast<unsigned>(linear_index % work.grid[0]), static_cast<unsigned>(row % work.grid[1]),
             static_cast<unsigned>(row / work.grid[1])};
+  if (is_shuffled(kernel, work)) {
+    const u64 seed = work.order_seed.value_or(0) + 2 * linear_index;
+    shuffle(lane_order, seed);
+    shuffle(std::span(warp_order_).first(warps_.size()), seed + 1);
+  }
   std::memset(shared_, poison, shared_bytes_);
   for_each_lane(open_barriers_, [&](unsigned id) { barriers_[id] = {}; });
   open_barriers_ = 0;

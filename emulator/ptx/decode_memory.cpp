@@ -147,6 +147,7 @@ void decode_atomic(decoder& d) {
   const unsigned count = width ? 2U << *width : 1;
   if (mode.where > space::shared || mode.where == space::constant) d.unsupported();
   mode.flush = mode.as == type::f32 && mode.where != space::shared;
+  if (is_float(mode.as) || index == 0) d.note_atomic_rounding();
   const std::size_t first = returns ? 1 : 0;
   const decoder::address target = d.address_at(first, mode.where);
   take_cache_policy(d, first + (index == 0 ? 3 : 2));

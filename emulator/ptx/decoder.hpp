@@ -30,6 +30,8 @@ class decoder {
   decoder(const syntax& source, const kernel_layout& layout);
   [[nodiscard]] program finish() &&;
 
+  void note_atomic_rounding() { out_.rounds_atomically = true; }
+
   // The statement's opcode and modifiers. Lists are separated by spaces.
   [[nodiscard]] std::string_view name() const { return name_; }
   [[nodiscard]] bool has_type(std::string_view list) const;

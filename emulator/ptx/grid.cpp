@@ -28,6 +28,7 @@ constexpr auto never = clock::time_point::max();
 constexpr unsigned yields_before_sleep = 16;
 constexpr unsigned waits_before_next_block = 48;
 constexpr std::size_t most_resident_blocks = 1024;
+constexpr u64 blocks_per_wave = 256;
 
 // A kernel rounds to nearest and keeps subnormals, whatever the program has set for its thread.
 class default_arithmetic {
@@ -55,7 +56,13 @@ void back_off(unsigned waits) {
 class grid {
  public:
   grid(const program& kernel, const launch& work)
-      : kernel_(kernel), work_(work), blocks_(u64{work.grid[0]} * work.grid[1] * work.grid[2]) {}
+      : kernel_(kernel), work_(work), blocks_(u64{work.grid[0]} * work.grid[1] * work.grid[2]) {
+    if (!is_shuffled(kernel, work)) return;
+    wave_order_.resize(blocks_per_wave);
+    last_wave_order_.resize(blocks_ % blocks_per_wave);
+    shuffle(wave_order_, work.order_seed.value_or(0) - 1);
+    shuffle(last_wave_order_, work.order_seed.value_or(0) - 2);
+  }
 
   [[nodiscard]] bool has_blocks() const { return next_ < blocks_ && !failed_; }
 
@@ -77,10 +84,18 @@ class grid {
   unsigned helpers = 0;  // guarded by the pool's mutex
 
  private:
+  // Blocks are shuffled only within a wave, as on a GPU. One that waits for an earlier block then
+  // needs no more than a wave of them to be resident.
+  [[nodiscard]] u64 block_for(u64 turn) const {
+    if (wave_order_.empty()) return turn;
+    const u64 first = turn - turn % blocks_per_wave;
+    return first + (blocks_ - first < blocks_per_wave ? last_wave_order_ : wave_order_)[turn - first];
+  }
+
   bool start_next(block& slot) {
-    const u64 index = next_++;
-    if (index < blocks_) slot.start(index);
-    return index < blocks_;
+    const u64 turn = next_++;
+    if (turn < blocks_) slot.start(block_for(turn));
+    return turn < blocks_;
   }
 
   void admit(std::vector<std::unique_ptr<block>>& resident) {
@@ -134,6 +149,8 @@ class grid {
   const program& kernel_;
   const launch& work_;
   const u64 blocks_;
+  std::vector<u8> wave_order_;  // empty unless the blocks are shuffled
+  std::vector<u8> last_wave_order_;
   std::atomic<u64> next_ = 0;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;

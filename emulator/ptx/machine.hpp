@@ -57,6 +57,13 @@ struct lane_group {
   u8 barrier = 0;
 };
 
+[[nodiscard]] inline bool is_shuffled(const program& kernel, const launch& work) {
+  return work.order_seed.has_value() && kernel.rounds_atomically;
+}
+
+// Puts the numbers from 0 up into `order`, in an order that the seed chooses.
+void shuffle(std::span<u8> order, u64 seed);
+
 class block;
 
 struct warp {
@@ -136,7 +143,8 @@ class block {
 
   const program& kernel;
   const launch& work;
-  bool saw_change = false;  // a poll saw something new; cleared by whoever backs off
+  bool saw_change = false;                 // a poll saw something new; cleared by whoever backs off
+  std::array<u8, warp_size> lane_order{};  // in which the lanes of an atomic instruction take effect
 
  private:
   struct barrier {
@@ -172,6 +180,7 @@ class block {
   unsigned threads_ = 0;
   std::array<unsigned, 3> index_{};
   std::vector<warp> warps_;
+  std::array<u8, 32> warp_order_{};  // in which the warps take their turns
   unsigned live_warps_ = 0;
   std::array<barrier, 16> barriers_;
   unsigned open_barriers_ = 0;  // a bit for each that has arrivals

@@ -248,7 +248,8 @@ handler find_matrix_store(vector_level level) { return compiled_for<move_matrice
 void run_atomic(const instruction& step, warp& w, u32 lanes) {
   const unsigned size = bytes_of(step.mode.as);
   u64 digest = 0;
-  for_each_lane(lanes, [&](unsigned lane) {
+  for (const unsigned lane : w.owner->lane_order) {
+    if ((lanes & lane_bits[lane]) == 0) continue;
     const u64 address = address_in(w, step.operands[step.outputs], step.offset, lane);
     if (step.mode.where == space::generic && address >> window_shift == static_cast<u8>(space::local)) {
       w.owner->fail(fault_kind::illegal_address, step, w, lane, "an atomic operation on local memory");
@@ -263,7 +264,7 @@ void run_atomic(const instruction& step, warp& w, u32 lanes) {
     if (size == 8) update_atomically<u64>(host, step, inputs);
     if (step.outputs != 0) w.write(step.operands[0], lane, inputs[0]);
     digest = mix(mix(digest, address), inputs[0]);
-  });
+  }
   if (step.outputs != 0) w.note_poll(digest);
 }
 

@@ -124,6 +124,8 @@ struct program {
   u64 local_bytes = 0;
   u64 parameter_bytes = 0;
   u64 dynamic_shared_offset = 0;
+  bool rounds_atomically =
+      false;  // it has a floating-point atomic, or the compare-and-swap that can make one
 };
 
 struct virtual_register {

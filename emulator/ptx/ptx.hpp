@@ -97,6 +97,9 @@ struct launch {
   std::span<const std::uint64_t> variable_addresses;  // one for each of module::variables()
   const global_memory* memory = nullptr;
   const std::atomic<bool>* cancel = nullptr;  // ends a kernel that spins, when its context goes
+  // If given, a kernel whose result can depend on the order of its atomics runs its blocks, warps and
+  // lanes in an order that this number chooses.
+  std::optional<std::uint64_t> order_seed;
 };
 
 // One module can serve several contexts and launches at once.

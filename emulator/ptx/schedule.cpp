@@ -93,7 +93,7 @@ void warp::note_poll(u64 digest) {
 
 block::progress block::run_slice() {
   ran_ = spun_ = worked_ = false;
-  for (warp& w : warps_) run_warp(w);
+  for (std::size_t turn = 0; turn < warps_.size(); ++turn) run_warp(warps_[warp_order_[turn]]);
   if (live_warps_ == 0) return progress::finished;
   if (!ran_) fail_deadlocked();
   return spun_ && !worked_ ? progress::spinning : progress::working;

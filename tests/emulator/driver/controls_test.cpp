@@ -86,6 +86,8 @@ TEST(Variables, ABadValueFailsInitAndIsNamed) {
                                                        {"COMPUTE_CAPABILITY", "90"},
                                                        {"DRIVER_VERSION", "580.159"},
                                                        {"NO_VMM", "yes"},
+                                                       {"UNTIDY", "2"},
+                                                       {"MISBEHAVE", "badly"},
                                                        {"FAIL_CALL", "first"},
                                                        {"CALL_LOG", "/dev/null/log"}};
   for (const auto& [name, value] : cases) {
