@@ -1,5 +1,6 @@
 """The parts of SGLang's adapter that need no server."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -14,8 +15,8 @@ pytest.importorskip("sglang")
 import torch
 from sglang.srt.server_args import ServerArgs
 
-from medusa_cuda.engines import caches, host_state, identity
-from medusa_cuda.sglang import _features, _seams, _start
+from medusa_cuda.engines import gate, host_state, identity
+from medusa_cuda.sglang import _batches, _caches, _features, _seams
 
 
 def python(folder, source, *medusa_arguments, arguments=()):
@@ -125,6 +126,8 @@ def test_features_are_chosen_by_an_allow_list(monkeypatch, settings, variables, 
 
 
 def test_the_seams_are_there(monkeypatch):
+    for_answers = {_seams.MAKE_REQUESTS: ("custom_inputs",), _seams.PREFILL: (), _seams.DECODE: ()}
+    assert gate.missing_seam(_seams.IN_LAUNCHER | for_answers) is None
     assert _seams.missing_in_scheduler() is None
     monkeypatch.setitem(_seams._ATTRIBUTES, _seams.FULL_BACKEND, ("_renamed",))
     assert _seams.missing_in_scheduler() == "this version's FullCudaGraphBackend has no attribute _renamed"
@@ -136,7 +139,7 @@ def test_caches_go_where_this_start_has_them(monkeypatch, tmp_path):
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / triton))
         monkeypatch.setenv("SGLANG_JIT_CACHE_DIR", str(tmp_path / jit))
         monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "none"))
-        return caches.Caches(_start._cache_folders())
+        return _caches.find()
 
     captured = caches_in("old", "old/triton", "old/jit")
     time.sleep(0.05)  # files have a coarser clock
@@ -146,6 +149,49 @@ def test_caches_go_where_this_start_has_them(monkeypatch, tmp_path):
     caches_in("new/root", "new/t", "new/j").unpack(captured.pack())
     files = {str(one.relative_to(tmp_path / "new")) for one in (tmp_path / "new").rglob("*") if one.is_file()}
     assert files == {"t/a", "j/b", "root/other/c"}
+
+
+ROOMY = _batches.Limits(requests=512, prompt_tokens=4090, prefill_tokens=8192, pages=100_000, page_tokens=1)
+TIGHT = [
+    _batches.Limits(requests, prompt, prefill, tokens // page, page)
+    for requests, prompt, prefill, tokens, page in itertools.product(
+        (1, 7, 512), (1, 10, 4090), (2, 64, 8192), (128, 1024), (1, 2, 16, 64)
+    )
+]
+
+
+def test_answers_fill_each_graph_exactly():
+    for size in (1, 2, 160, 512):
+        lengths = _batches.for_decode(size, ROOMY)
+        assert len(lengths) == size
+        assert max(lengths) > 256
+    for tokens in (4, 4090, 4091, 8192):
+        assert sum(_batches.for_prefill(tokens, ROOMY)) == tokens
+
+
+@pytest.mark.parametrize("size", [1, 5, 64, 512])
+def test_decode_answers_stay_within_the_limits(size):
+    for limits in TIGHT:
+        lengths = _batches.for_decode(size, limits)
+        pages = sum(limits.pages_for(one + _batches.DECODE_STEPS) for one in lengths)
+        assert pages <= limits.pages
+        assert 1 <= min(lengths) <= max(lengths) <= limits.prompt_tokens
+        # Prompts are shortened before a request is dropped, since the count chooses the graph.
+        fitting = limits.pages // limits.pages_for(1 + _batches.DECODE_STEPS)
+        assert len(lengths) == min(size, limits.requests, fitting)
+        passes = [lengths[rows] for rows in _batches.passes(lengths, limits)]
+        assert list(itertools.chain(*passes)) == lengths
+        assert all(0 < sum(one) <= limits.prefill_tokens for one in passes)
+
+
+@pytest.mark.parametrize("tokens", [4, 48, 8192])
+def test_prefill_answers_stay_within_the_limits(tokens):
+    for limits in TIGHT:
+        lengths = _batches.for_prefill(tokens, limits)
+        assert 1 <= len(lengths) <= limits.requests
+        assert 1 <= min(lengths) <= max(lengths) <= limits.prompt_tokens
+        assert sum(lengths) <= min(tokens, limits.prefill_tokens)
+        assert sum(map(limits.pages_for, lengths)) <= limits.pages
 
 
 def test_the_lists_name_settings_that_exist():

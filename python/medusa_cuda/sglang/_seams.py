@@ -17,9 +17,11 @@ FULL_BACKEND = "sglang.srt.model_executor.runner_backend.full_cuda_graph_backend
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _COMMUNICATORS = "sglang.srt.distributed.device_communicators"
+_BENCHMARK = "sglang.benchmark.model_batch"
 
 ALL_REDUCE = "CustomAllReduceV2"
 EVENT = "in_graph_metadata_prep_done"
+MAKE_GROUPS = "sglang.srt.distributed.bootstrap:initialize_model_parallel"
 LOAD_MODEL = f"{SCHEDULER_MODULE}:Scheduler.init_model_worker"
 BATCH_RESULT = f"{SCHEDULER_MODULE}:Scheduler.process_batch_result"
 KV_BUDGET = f"{_CONFIGURATOR}._profile_available_bytes"
@@ -35,9 +37,18 @@ WORLD = "sglang.srt.distributed.parallel_state:get_world_group"
 FIELDS = "sglang.srt.arg_groups.arg_utils:record_fields"
 VARIABLES = "sglang.srt.environ:envs"
 KERNEL_CACHE = "sglang.kernels.jit.utils.compile.cache:cache_root"
+# Only a capture imports these, for its answers. If one is missing, it says so and goes on without answers.
+MAKE_REQUESTS = f"{_BENCHMARK}:prepare_synthetic_inputs_for_latency_test"
+PREFILL = f"{_BENCHMARK}:extend"
+DECODE = f"{_BENCHMARK}:decode"
 
-BEFORE_SCHEDULER: dict[str, tuple[str, ...]] = {LOAD_MODEL: ()}
-# The launcher checks the first seam too, so that it alone says if that is missing.
+BEFORE_SCHEDULER: dict[str, tuple[str, ...]] = {
+    MAKE_GROUPS: (),
+    LOAD_MODEL: (),
+    f"{VARIABLES}.SGLANG_CACHE_DIR": (),
+    KERNEL_CACHE: (),
+}
+# The launcher checks the scheduler's first seams too, so that it alone says if one is missing.
 IN_LAUNCHER = BEFORE_SCHEDULER | {SERVER_UP: (), REQUEST: (), OUTPUT: ()}
 # Some of these modules read the settings as they are imported, so they wait for the scheduler.
 _IN_SCHEDULER: dict[str, tuple[str, ...]] = {
@@ -51,8 +62,6 @@ _IN_SCHEDULER: dict[str, tuple[str, ...]] = {
     GROUPS: (),
     WORLD: (),
     FIELDS: (),
-    f"{VARIABLES}.SGLANG_CACHE_DIR": (),
-    KERNEL_CACHE: (),
     "sglang.srt.server_args:ServerArgs.resolved_dict": (),
 }
 _ATTRIBUTES = {

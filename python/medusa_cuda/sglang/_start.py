@@ -1,6 +1,6 @@
-"""A scheduler's start, from loading the model to the end of its first request."""
+"""A scheduler's start, from making its communicators to the end of its first request."""
 
-import os
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,30 +8,28 @@ import torch
 
 import medusa_cuda.torch as medusa  # from here on, it follows the ranks of torch.distributed
 from medusa_cuda import api
-from medusa_cuda.engines import caches, gate
-from medusa_cuda.sglang import _config, _features, _graphs, _kv_cache, _seams
-
-_ALL_MEMORY = api.Range(1, 2**63)
+from medusa_cuda.engines import answers, caches, gate
+from medusa_cuda.sglang import _answers, _caches, _config, _features, _graphs, _kv_cache, _seams
 
 
-def _cache_folders() -> dict[str, str]:
-    """The last one holds the others unless the user has moved them, and a file is packed under the first."""
-    return caches.compiler_folders() | {
-        "jit": str(_seams.find(_seams.KERNEL_CACHE)()),
-        "sglang": os.path.expanduser(_seams.find(_seams.VARIABLES).SGLANG_CACHE_DIR.get()),
-    }
+def _is_speaker() -> bool:
+    return bool(torch.distributed.get_rank() == 0)
+
+
+def _gather(reason: str | None) -> list[str | None]:
+    """Returns every rank's."""
+    return list(_seams.find(_seams.WORLD)().all_gather_object(reason))
 
 
 def _decline(reason: str) -> None:
-    gate.decline(_seams.ENGINE, reason, is_speaker=torch.distributed.get_rank() == 0)
+    gate.decline(_seams.ENGINE, reason, is_speaker=_is_speaker())
 
 
 class _Start:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, carried: caches.Caches) -> None:
         self._scheduler = scheduler
         self._graphs = _graphs.Graphs()
-        self._caches = caches.Caches(_cache_folders())
-        self._caches.restore()
+        self._caches = carried
         self._undoers = [
             _seams.wrap(_seams.KV_BUDGET, self._kv_budget),
             _seams.wrap(_seams.CAPTURE_PREFILL, self._graphs.capture_phase),
@@ -44,12 +42,18 @@ class _Start:
         while self._undoers:
             self._undoers.pop()()
 
+    def give_answers(self) -> None:
+        """Capture compares memory as it is now: every graph is made, and no request has run."""
+        if not self._undoers:
+            return
+        _graphs.mark_scratch(self._scheduler.tp_worker.model_runner)
+        answers.give(_seams.ENGINE, _answers.of(self._scheduler), _gather, is_speaker=_is_speaker())
+
     def finish(self) -> None:
+        """It follows SGLang's warm-up request, so that the archive carries what that request compiles."""
         if not self._undoers:
             return
         self._withdraw()
-        # Capture has compared its two starts after each graph. By now they differ by the seed of a request.
-        api.mark_scratch(*_ALL_MEMORY)
         self._caches.save()
         api.ready()
 
@@ -66,8 +70,7 @@ class _Start:
 
     def _take_model(self) -> str | None:
         """Returns why not, on every rank, if any rank cannot."""
-        reason = gate.reason_from(self._take_own_model)
-        return next(filter(None, _seams.find(_seams.WORLD)().all_gather_object(reason)), None)
+        return next(filter(None, _gather(gate.reason_from(self._take_own_model))), None)
 
     def _kv_budget(
         self, original: Callable[..., int], configurator: Any, pre_model_load_memory: float
@@ -81,7 +84,7 @@ class _Start:
             configurator,
             original(configurator, pre_model_load_memory),
             pre_model_load_memory * (1 - fraction) * 2**30,
-            is_speaker=torch.distributed.get_rank() == 0,
+            is_speaker=_is_speaker(),
         )
 
     def _batch_result(
@@ -94,7 +97,7 @@ class _Start:
         return result
 
 
-def _load_model(original: Callable[..., None], scheduler: Any) -> None:
+def _load_model(carried: caches.Caches, original: Callable[..., None], scheduler: Any) -> None:
     reason = gate.reason_from(
         lambda: _seams.missing_in_scheduler() or _features.why_not_settings(scheduler.server_args)
     )
@@ -102,11 +105,23 @@ def _load_model(original: Callable[..., None], scheduler: Any) -> None:
         _decline(reason)
         original(scheduler)
         return
-    start = _Start(scheduler)
+    start = _Start(scheduler, carried)
     original(scheduler)
+    start.give_answers()
     if scheduler.server_args.skip_server_warmup:
         start.finish()
 
 
 def install() -> None:
-    _seams.wrap(_seams.LOAD_MODEL, _load_model)
+    """It runs as the plugin loads, so the caches are watched before SGLang compiles or loads a kernel."""
+    carried = _caches.find()
+
+    def make_groups(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
+        """The rank and its GPU are known by now, and the custom all-reduce is about to compile."""
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # makes the GPU's context current
+            carried.restore()
+        original(*arguments, **named)
+
+    _seams.wrap(_seams.MAKE_GROUPS, make_groups)
+    _seams.wrap(_seams.LOAD_MODEL, functools.partial(_load_model, carried))
