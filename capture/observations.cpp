@@ -2,17 +2,12 @@
 
 namespace medusa {
 
-void observations::note_library_part(void* handle, const library_part& part) {
-  const std::lock_guard lock(mutex_);
-  parts_[handle] = part;
-}
-
 void observations::note_global(void* module_or_library, const global_variable& variable) {
-  const module_pointer module = module_of(module_or_library);
+  const module_pointer module = process_.modules.owner_of(module_or_library);
   if (!module) return;
   std::optional<std::uint32_t> device = module->device;
   if (module->is_library()) {
-    const std::optional<library_part> part = library_of(module_or_library);
+    const std::optional<library_part> part = process_.modules.library_of(module_or_library);
     device = process_.devices.known_context(part ? part->context : current_context());
   }
   if (!device) return;
@@ -40,18 +35,6 @@ void observations::search_for_globals(const module_pointer& module, std::uint32_
   for (const global_variable& variable : process_.modules.globals(*module, device)) {
     globals_[variable.addresses.address] = {module, device, variable};
   }
-}
-
-std::optional<library_part> observations::library_of(void* handle) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = parts_.find(handle);
-  return found == parts_.end() ? std::nullopt : std::optional(found->second);
-}
-
-module_pointer observations::module_of(void* module_or_library) const {
-  if (module_pointer module = process_.modules.by_handle(module_or_library)) return module;
-  const std::optional<library_part> part = library_of(module_or_library);
-  return part ? process_.modules.by_handle(part->library) : nullptr;
 }
 
 std::optional<known_global> observations::global_at(std::uint64_t address) const {

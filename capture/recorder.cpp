@@ -35,6 +35,11 @@ void recorder::note_loaded(void* module_or_library) {
                   in_quotes(module->origin)));
 }
 
+void recorder::note_write_elsewhere(range written) {
+  const std::lock_guard lock(mutex_);
+  written_elsewhere_.add(written);
+}
+
 void recorder::note_progress() {
   const std::lock_guard lock(mutex_);
   for (std::string& warning : std::exchange(freed_, {})) warnings_.push_back(std::move(warning));

@@ -16,6 +16,8 @@ class recorder {
   [[nodiscard]] observations& seen() { return seen_; }
   void note_loaded(void* module_or_library);
   void note_freed(const allocation& freed);
+  // A thread that has no stage open has copied to this memory, or filled it.
+  void note_write_elsewhere(range written);
   // The program goes on, so what it has freed was not part of its shutdown.
   void note_progress();
   // From now on no stage can be saved.
@@ -56,6 +58,7 @@ class recorder {
   std::string memory_failure_;
   std::string refusal_;
   std::map<std::uint64_t, std::string> graph_buffers_;
+  range_set written_elsewhere_;
   std::vector<std::string> freed_;
   std::vector<std::string> warnings_;
 };

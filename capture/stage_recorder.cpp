@@ -54,6 +54,10 @@ void stage_recorder::refuse(const std::string& reason) {
   if (result_.entry.always_runs.empty()) result_.entry.always_runs = reason;
 }
 
+void stage_recorder::must_run(const std::string& reason) {
+  if (result_.objection.empty()) result_.objection = reason;
+}
+
 void stage_recorder::attempt(const std::function<void()>& work) {
   if (!result_.entry.always_runs.empty()) return;
   const stopwatch own;
@@ -221,6 +225,11 @@ recorded_stage stage_recorder::finish(bool succeeded) {
   const std::uint64_t held = process_.memory.held();
   result_.entry.memory.temporary = std::max(process_.memory.take_peak(), held) - held;
   attempt([&] { save(); });
+  if (result_.entry.always_runs.empty() && !result_.objection.empty()) {
+    result_.entry.always_runs = result_.objection;
+    result_.entry.record = {};
+    result_.was_saveable = true;
+  }
   return std::move(result_);
 }
 

@@ -26,6 +26,12 @@ struct recorded_stage {
   std::vector<std::string> warnings;
   std::map<std::uint64_t, std::string> graph_buffers;  // by serial, the first node that uses it
   std::set<std::pair<module_pointer, std::uint32_t>> modules;
+  std::string objection;      // the first reason that `must_run` was given
+  bool was_saveable = false;  // it always runs for that reason alone
+  // Earlier device and pinned memory from which the stage copied bytes that it has saved. They are right only
+  // in a start where this memory holds what it holds at the stage's end.
+  std::vector<range> copy_sources;
+  std::vector<range> pinned_copy_sources;
 };
 
 class stage_recorder {
@@ -34,8 +40,11 @@ class stage_recorder {
   stage_recorder(recording_context& context, std::string name, std::uint32_t scope,
                  std::vector<ballot> ballots, const void* caller);
 
-  // The stage will always run. The first reason is kept.
+  // The stage cannot be saved, so it will always run. The first reason is kept.
   void refuse(const std::string& reason);
+  // The stage could be saved, but skipping it would change what the program computes. It will always run too,
+  // but recording goes on, and a capture does not fail for having only such stages. The first reason is kept.
+  void must_run(const std::string& reason);
   // Runs Medusa's side of something that the program did. A failure refuses the stage, not the call.
   void attempt(const std::function<void()>& work);
 

@@ -66,12 +66,12 @@ void* stage_tables::owner_of(const CUDA_KERNEL_NODE_PARAMS& launch) const {
   }
   CUmodule holder = nullptr;
   MEDUSA_CUDA(cuFuncGetModule, &holder, launch.func);
-  return seen_.module_of(holder) ? static_cast<void*>(holder) : launch.func;
+  return process_.modules.owner_of(holder) ? static_cast<void*>(holder) : launch.func;
 }
 
 // If a stage loaded the module, whoever loads it again in a restored start also sets its attributes again.
 void stage_tables::keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch) {
-  const module_pointer loaded = seen_.module_of(owner_of(launch));
+  const module_pointer loaded = process_.modules.owner_of(owner_of(launch));
   if (!loaded)
     fail<unsaveable>("it sets an attribute of kernel {}, whose module Medusa did not see load",
                      in_quotes(kernel_name(launch)));
@@ -82,11 +82,11 @@ void stage_tables::add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {
   live_kernel live{launch.func, launch.kern};
   CUcontext context = launch.ctx;
   void* const owner = owner_of(launch);
-  const module_pointer loaded = seen_.module_of(owner);
+  const module_pointer loaded = process_.modules.owner_of(owner);
   if (!loaded)
     fail<unsaveable>(
         "Medusa did not see its module load; NCCL's kernels are saved only as calls that a stage captures");
-  if (const auto part = seen_.library_of(launch.kern != nullptr ? launch.func : owner);
+  if (const auto part = process_.modules.library_of(launch.kern != nullptr ? launch.func : owner);
       part && context == nullptr)
     context = part->context;
 

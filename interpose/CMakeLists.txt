@@ -4,6 +4,7 @@ add_library(
   api.cpp
   context_hooks.cpp
   dlsym.cpp
+  driver_memory_hooks.cpp
   graph_hooks.cpp
   hook_table.cpp
   mode.cpp

@@ -1,5 +1,6 @@
 #include "interpose/allocation_hooks.hpp"
 
+#include "interpose/driver_memory_hooks.hpp"
 #include "interpose/hook_state.hpp"
 
 namespace medusa {
@@ -76,7 +77,10 @@ void note_release(const allocation& released) {
 
 CUresult on_allocate(const original<PFN_cuMemAlloc_v3020>& real, CUdeviceptr* address, std::size_t size) {
   const std::uint64_t taken = address == nullptr ? 0 : try_allocate(real, {.size = size});
-  if (taken == 0) return with_room([&] { return real.call(address, size); });
+  if (taken == 0) {
+    const CUresult status = with_room([&] { return real.call(address, size); });
+    return note_obtained(real, status, driver_memory_kind::device, address, size);
+  }
   *address = taken;
   return CUDA_SUCCESS;
 }
@@ -90,7 +94,11 @@ CUresult on_allocate_pitched(const original<PFN_cuMemAllocPitch_v3020>& real, CU
                         (element_size == 4 || element_size == 8 || element_size == 16) &&
                         !__builtin_mul_overflow(row, height, &size);
   const std::uint64_t taken = is_valid ? try_allocate(real, {.size = size}) : 0;
-  if (taken == 0) return with_room([&] { return real.call(address, pitch, width, height, element_size); });
+  if (taken == 0) {
+    const CUresult status = with_room([&] { return real.call(address, pitch, width, height, element_size); });
+    if (status != CUDA_SUCCESS) return status;
+    return note_obtained(real, status, driver_memory_kind::device, address, *pitch * height);
+  }
   *address = taken;
   *pitch = row;
   return CUDA_SUCCESS;
@@ -98,22 +106,23 @@ CUresult on_allocate_pitched(const original<PFN_cuMemAllocPitch_v3020>& real, CU
 
 CUresult on_free(const original<PFN_cuMemFree_v3020>& real, CUdeviceptr address) {
   const std::optional<CUresult> status = try_free(address, memory_kind::device);
-  return status ? *status : real.call(address);
+  return status ? *status : give_back({address, 1}, [&] { return real.call(address); });
 }
 
 CUresult on_allocate_host(const original<PFN_cuMemAllocHost_v3020>& real, void** pointer, std::size_t size) {
-  return try_allocate_pinned(real, pointer, size, 0) != 0 ? CUDA_SUCCESS : real.call(pointer, size);
+  if (try_allocate_pinned(real, pointer, size, 0) != 0) return CUDA_SUCCESS;
+  return note_obtained(real, real.call(pointer, size), driver_memory_kind::pinned, pointer, size);
 }
 
 CUresult on_allocate_host(const original<PFN_cuMemHostAlloc_v2020>& real, void** pointer, std::size_t size,
                           unsigned flags) {
-  return try_allocate_pinned(real, pointer, size, flags) != 0 ? CUDA_SUCCESS
-                                                              : real.call(pointer, size, flags);
+  if (try_allocate_pinned(real, pointer, size, flags) != 0) return CUDA_SUCCESS;
+  return note_obtained(real, real.call(pointer, size, flags), driver_memory_kind::pinned, pointer, size);
 }
 
 CUresult on_free_host(const original<PFN_cuMemFreeHost_v2000>& real, void* pointer) {
   const std::optional<CUresult> status = try_free(address_of(pointer), memory_kind::pinned);
-  return status ? *status : real.call(pointer);
+  return status ? *status : give_back({address_of(pointer), 1}, [&] { return real.call(pointer); });
 }
 
 // In a normal start a stage's graphs would have their memory by now, so the program must not plan on it.
@@ -136,21 +145,22 @@ CUresult on_memory_info(const original<PFN_cuMemGetInfo_v3020>& real, std::size_
 
 CUresult on_allocate_async(const original<PFN_cuMemAllocAsync_v11020>& real, CUdeviceptr* address,
                            std::size_t size, CUstream stream) {
-  return try_allocate_for_graph(real, address, size, stream)
-             ? CUDA_SUCCESS
-             : with_room([&] { return real.call(address, size, stream); });
+  if (try_allocate_for_graph(real, address, size, stream)) return CUDA_SUCCESS;
+  const CUresult status = with_room([&] { return real.call(address, size, stream); });
+  return note_obtained_in_stream(real, status, address, size, stream);
 }
 
 CUresult on_allocate_async(const original<PFN_cuMemAllocFromPoolAsync_v11020>& real, CUdeviceptr* address,
                            std::size_t size, CUmemoryPool pool, CUstream stream) {
-  return try_allocate_for_graph(real, address, size, stream)
-             ? CUDA_SUCCESS
-             : with_room([&] { return real.call(address, size, pool, stream); });
+  if (try_allocate_for_graph(real, address, size, stream)) return CUDA_SUCCESS;
+  const CUresult status = with_room([&] { return real.call(address, size, pool, stream); });
+  return note_obtained_in_stream(real, status, address, size, stream);
 }
 
 CUresult on_free_async(const original<PFN_cuMemFreeAsync_v11020>& real, CUdeviceptr address, CUstream given) {
   session& medusa = session::using_cuda();
-  if (!medusa.process.memory.addresses().holds(address)) return real.call(address, given);
+  if (!medusa.process.memory.addresses().holds(address))
+    return give_back({address, 1}, [&] { return real.call(address, given); });
   CUstream stream = real.stream(given);
   const std::optional<stream_capture> capture = capture_of(stream);
   if (!capture || !capture->is_active) return try_free(address, memory_kind::device).value();

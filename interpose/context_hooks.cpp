@@ -1,6 +1,7 @@
 #include "interpose/context_hooks.hpp"
 
 #include "interpose/hook_state.hpp"
+#include "interpose/mode.hpp"
 #include "interpose/write_hooks.hpp"
 
 namespace medusa {
@@ -9,7 +10,12 @@ namespace {
 // A context does not take mapped memory with it, so Medusa frees that once the context is gone.
 CUresult end_context(CUcontext context, const driver_call& call, const std::function<bool()>& is_gone) {
   const std::optional<std::uint32_t> device = process().devices.known_context(context);
-  if (!device) return call();
+  if (!device) {
+    const CUresult status = call();
+    if (status == CUDA_SUCCESS && context != nullptr && is_gone())
+      process().driver_memory.forget_context(context);
+    return status;
+  }
   CUresult status = CUDA_SUCCESS;
   const auto end = [&]() -> std::optional<std::uint32_t> {
     status = call();
@@ -35,10 +41,11 @@ bool is_primary_active(CUdevice ordinal) {
   return active != 0;
 }
 
-// Null unless it is alive and Medusa has used its GPU.
+// Null unless it is alive, and Medusa may know of memory in it.
 CUcontext primary_context(CUdevice ordinal) {
   CUcontext context = nullptr;
-  if (!process().devices.known_ordinal(ordinal) || !is_primary_active(ordinal)) return nullptr;
+  const bool matters = process().devices.known_ordinal(ordinal) || is_capture_start();
+  if (!matters || !is_primary_active(ordinal)) return nullptr;
   if (MEDUSA_TRY(cuDevicePrimaryCtxRetain, &context, ordinal) != CUDA_SUCCESS) return nullptr;
   MEDUSA_CLEAN(cuDevicePrimaryCtxRelease, ordinal);
   return context;
@@ -65,7 +72,8 @@ CUresult on_set_limit(const original<PFN_cuCtxSetLimit_v3010>& real, CUlimit lim
 }
 
 CUresult on_destroy_context(const original<PFN_cuCtxDestroy_v4000>& real, CUcontext context) {
-  return end_context(context, [&] { return real.call(context); }, [] { return true; });
+  return end_context(
+      context, [&] { return real.call(context); }, [] { return true; });
 }
 
 CUresult on_release_primary(const original<PFN_cuDevicePrimaryCtxRelease_v11000>& real, CUdevice ordinal) {
@@ -75,7 +83,8 @@ CUresult on_release_primary(const original<PFN_cuDevicePrimaryCtxRelease_v11000>
 }
 
 CUresult on_reset_primary(const original<PFN_cuDevicePrimaryCtxReset_v11000>& real, CUdevice ordinal) {
-  return end_context(primary_context(ordinal), [&] { return real.call(ordinal); }, [] { return true; });
+  return end_context(
+      primary_context(ordinal), [&] { return real.call(ordinal); }, [] { return true; });
 }
 
 CUresult begin_capture(CUstream stream, const driver_call& begin) {

@@ -5,6 +5,7 @@
 
 #include "interpose/allocation_hooks.hpp"
 #include "interpose/context_hooks.hpp"
+#include "interpose/driver_memory_hooks.hpp"
 #include "interpose/graph_hooks.hpp"
 #include "interpose/mode.hpp"
 #include "interpose/module_hooks.hpp"
@@ -137,7 +138,8 @@ struct entry<Row, Status (*)(Parameters...)> {
 
 bool hook::is_active() const noexcept {
   const mode now = current_mode();
-  return now == mode::record || (now == mode::restore && when == hooked::always);
+  if (now != mode::restore) return now == mode::record;
+  return when == hooked::always || (when == hooked::capturing && is_capture_start());
 }
 
 hook* hook_named(const char* symbol) noexcept {

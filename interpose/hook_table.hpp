@@ -5,7 +5,7 @@
 
 namespace medusa {
 
-enum class hooked { always, recording };
+enum class hooked { always, capturing, recording };
 
 struct hook {
   lazy_symbol real;

@@ -11,6 +11,8 @@ enum class mode {
 };
 
 [[nodiscard]] mode current_mode() noexcept;
+// Whether this is a start of `medusa capture`, which either records or checks.
+[[nodiscard]] bool is_capture_start() noexcept;
 void turn_off() noexcept;
 
 }  // namespace medusa

@@ -1,6 +1,8 @@
 #include "interpose/module_hooks.hpp"
 
 #include "interpose/hook_state.hpp"
+#include "interpose/mode.hpp"
+#include "interpose/write_hooks.hpp"
 
 namespace medusa {
 namespace {
@@ -57,7 +59,8 @@ CUresult load_once(const call_site& site, Handle* handle, load_request& request,
   }
   const CUresult status = call();
   try {
-    if (status == CUDA_SUCCESS && medusa.is_tracking() && !is_called_by_nccl(site.caller)) {
+    if (status == CUDA_SUCCESS && (medusa.is_tracking() || is_capture_start()) &&
+        !is_called_by_nccl(site.caller)) {
       medusa.process.modules.add(*handle, request);
       if (recorder* recording = medusa.recording()) recording->note_loaded(*handle);
       if (graph_recorder* recording = medusa.recording_graphs()) recording->note_loaded(*handle);
@@ -80,6 +83,11 @@ CUresult note_cache_config(CUresult status, const void* owner, CUdevice ordinal,
 }
 
 observations& seen() { return session::using_cuda().recording()->seen(); }
+
+CUresult note_use(CUresult status, void* module_or_library) {
+  if (status == CUDA_SUCCESS) process().modules.note_use(module_or_library, session::scope());
+  return status;
+}
 
 }  // namespace
 
@@ -128,11 +136,26 @@ CUresult on_load_library(const original<PFN_cuLibraryLoadFromFile_v12000>& real,
   });
 }
 
+CUresult on_library_kernel(const original<PFN_cuLibraryGetKernel_v12000>& real, CUkernel* kernel,
+                           CUlibrary library, const char* name) {
+  return note_use(real.call(kernel, library, name), library);
+}
+
+CUresult on_library_kernels(const original<PFN_cuLibraryEnumerateKernels_v12040>& real, CUkernel* kernels,
+                            unsigned count, CUlibrary library) {
+  return note_use(real.call(kernels, count, library), library);
+}
+
+CUresult on_get_managed(const original<PFN_cuLibraryGetManaged_v12000>& real, CUdeviceptr* address,
+                        std::size_t* size, CUlibrary library, const char* name) {
+  return note_use(on_unrepeatable(real, address, size, library, name), library);
+}
+
 CUresult on_library_module(const original<PFN_cuLibraryGetModule_v12000>& real, CUmodule* module,
                            CUlibrary library) {
   const CUresult status = real.call(module, library);
-  if (status == CUDA_SUCCESS) seen().note_library_part(*module, {library, current_context()});
-  return status;
+  if (status == CUDA_SUCCESS) process().modules.note_library_part(*module, {library, current_context()});
+  return note_use(status, library);
 }
 
 CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real, CUfunction* function,
@@ -143,8 +166,9 @@ CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real
   if (status != CUDA_SUCCESS || MEDUSA_TRY(cuKernelGetLibrary, &library, kernel) != CUDA_SUCCESS)
     return status;
   const library_part part{library, current_context()};
-  seen().note_library_part(*function, part);
-  if (MEDUSA_TRY(cuFuncGetModule, &module, *function) == CUDA_SUCCESS) seen().note_library_part(module, part);
+  process().modules.note_library_part(*function, part);
+  if (MEDUSA_TRY(cuFuncGetModule, &module, *function) == CUDA_SUCCESS)
+    process().modules.note_library_part(module, part);
   return status;
 }
 
@@ -152,13 +176,15 @@ CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& rea
                                CUfunction_attribute attribute, int value) {
   const CUresult status = real.call(function, attribute, value);
   note_attribute_set();
-  stage_recorder* stage = stage_of(real);
-  if (status != CUDA_SUCCESS || stage == nullptr) return status;
+  if (status != CUDA_SUCCESS || !is_capture_start()) return status;
   // Newer drivers take a CUkernel in place of a function.
   CUmodule module = nullptr;
-  const bool is_function = MEDUSA_TRY(cuFuncGetModule, &module, function) == CUDA_SUCCESS;
-  stage->note_attribute(is_function ? function : nullptr,
-                        is_function ? nullptr : reinterpret_cast<CUkernel>(function), current_context());
+  CUkernel kernel = nullptr;
+  if (MEDUSA_TRY(cuFuncGetModule, &module, function) != CUDA_SUCCESS)
+    kernel = reinterpret_cast<CUkernel>(std::exchange(function, nullptr));
+  if (CUdevice ordinal = 0; MEDUSA_TRY(cuCtxGetDevice, &ordinal) == CUDA_SUCCESS)
+    process().modules.note_configured(function, kernel, ordinal);
+  if (stage_recorder* stage = stage_of(real)) stage->note_attribute(function, kernel, current_context());
   return status;
 }
 
@@ -166,9 +192,11 @@ CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& re
                              CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal) {
   const CUresult status = real.call(attribute, value, kernel, ordinal);
   note_attribute_set();
+  if (status != CUDA_SUCCESS || !is_capture_start()) return status;
   session& medusa = session::using_cuda();
+  medusa.process.modules.note_configured(nullptr, kernel, ordinal);
   stage_recorder* stage = stage_of(real);
-  if (status != CUDA_SUCCESS || stage == nullptr) return status;
+  if (stage == nullptr) return status;
   // Libraries set them for every GPU, and those that the process has not used do not matter.
   const std::optional<std::uint32_t> device = medusa.process.devices.known_ordinal(ordinal);
   if (device && medusa.process.devices.has_context(*device))
@@ -209,7 +237,8 @@ CUresult unload(void* module_or_library, const driver_call& call) {
 void note_attribute_set() { session::using_cuda().process.modules.note_attribute_set(); }
 
 void note_global(void* module_or_library, const char* name, CUdeviceptr address, std::size_t size) {
-  seen().note_global(module_or_library, {name, {address, size}});
+  note_use(CUDA_SUCCESS, module_or_library);
+  if (session::get().recording() != nullptr) seen().note_global(module_or_library, {name, {address, size}});
 }
 
 }  // namespace medusa

@@ -19,6 +19,12 @@ CUresult on_load_library(const original<PFN_cuLibraryLoadData_v12000>& real, CUl
 CUresult on_load_library(const original<PFN_cuLibraryLoadFromFile_v12000>& real, CUlibrary* library,
                          const char* path, CUjit_option* options, void** values, unsigned count,
                          CUlibraryOption* library_options, void** library_values, unsigned library_count);
+CUresult on_library_kernel(const original<PFN_cuLibraryGetKernel_v12000>& real, CUkernel* kernel,
+                           CUlibrary library, const char* name);
+CUresult on_library_kernels(const original<PFN_cuLibraryEnumerateKernels_v12040>& real, CUkernel* kernels,
+                            unsigned count, CUlibrary library);
+CUresult on_get_managed(const original<PFN_cuLibraryGetManaged_v12000>& real, CUdeviceptr* address,
+                        std::size_t* size, CUlibrary library, const char* name);
 CUresult on_library_module(const original<PFN_cuLibraryGetModule_v12000>& real, CUmodule* module,
                            CUlibrary library);
 CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real, CUfunction* function,

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "interpose/allocation_hooks.hpp"
+#include "interpose/driver_memory_hooks.hpp"
 #include "interpose/hook_state.hpp"
 #include "interpose/write_hooks.hpp"
 
@@ -63,7 +64,8 @@ CUresult on_get_ipc_handle(const original<PFN_cuIpcGetMemHandle_v4010>& real, CU
 
 CUresult on_open_ipc_handle(const original<PFN_cuIpcOpenMemHandle_v11000>& real, CUdeviceptr* address,
                             CUipcMemHandle handle, unsigned flags) {
-  if (!peer_memory::is_medusa_handle(handle)) return real.call(address, handle, flags);
+  if (!peer_memory::is_medusa_handle(handle))
+    return note_imported(real, real.call(address, handle, flags), address);
   if (address == nullptr || (flags & ~CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) != 0)
     return CUDA_ERROR_INVALID_VALUE;
   const std::optional<std::uint32_t> device = process().devices.current();
@@ -83,7 +85,7 @@ CUresult on_open_ipc_handle(const original<PFN_cuIpcOpenMemHandle_v11000>& real,
 
 CUresult on_close_ipc_handle(const original<PFN_cuIpcCloseMemHandle_v4010>& real, CUdeviceptr address) {
   const std::optional<allocation> holder = process().memory.find(address);
-  if (!holder) return real.call(address);
+  if (!holder) return give_back({address, 1}, [&] { return real.call(address); });
   if (holder->kind() != memory_kind::imported || holder->record.address != address)
     return CUDA_ERROR_INVALID_VALUE;
   if (!is_called_by_nccl(real.caller)) note_release(*holder);

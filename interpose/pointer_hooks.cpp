@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "interpose/driver_memory_hooks.hpp"
 #include "interpose/hook_state.hpp"
 
 namespace medusa {
@@ -93,8 +94,8 @@ CUresult on_host_flags(const original<PFN_cuMemHostGetFlags_v2030>& real, unsign
 }
 
 CUresult on_host_unregister(const original<PFN_cuMemHostUnregister_v4000>& real, void* pointer) {
-  return process().memory.addresses().holds(address_of(pointer)) ? CUDA_ERROR_INVALID_VALUE
-                                                                 : real.call(pointer);
+  if (process().memory.addresses().holds(address_of(pointer))) return CUDA_ERROR_INVALID_VALUE;
+  return give_back({address_of(pointer), 1}, [&] { return real.call(pointer); });
 }
 
 }  // namespace medusa

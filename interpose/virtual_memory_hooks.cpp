@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "interpose/allocation_hooks.hpp"
+#include "interpose/driver_memory_hooks.hpp"
 #include "interpose/hook_state.hpp"
 
 namespace medusa {
@@ -63,13 +64,15 @@ CUresult on_map(const original<PFN_cuMemMap_v10020>& real, CUdeviceptr address, 
   const CUresult status = real.call(address, size, offset, handle, flags);
   if (status != CUDA_SUCCESS) return status;
   if (is_fixed) process().mappings.add({address, size}, session::scope());
+  if (!is_fixed) note_obtained(real, status, driver_memory_kind::mapped, &address, size);
   if (graph_preparer* preparer = session::get().preparer()) preparer->note_progress();
   if (stage_recorder* stage = session::get().recording_stage()) stage->note_mapped(handle, {address, size});
   return status;
 }
 
 CUresult on_unmap(const original<PFN_cuMemUnmap_v10020>& real, CUdeviceptr address, std::size_t size) {
-  if (!process().memory.addresses().holds(address)) return real.call(address, size);
+  if (!process().memory.addresses().holds(address))
+    return give_back({address, size}, [&] { return real.call(address, size); });
   if (!is_reserved({address, size})) return CUDA_ERROR_INVALID_VALUE;
   const CUresult status = real.call(address, size);
   if (status == CUDA_SUCCESS) refuse_changes_to(process().mappings.remove({address, size}), "unmaps");

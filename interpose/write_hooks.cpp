@@ -3,20 +3,42 @@
 #include "interpose/hook_state.hpp"
 
 namespace medusa {
+namespace {
+
+// A box with very many rows counts as all that lies between its first byte and its last.
+void note_write_elsewhere(recorder& recording, const written_box& box) {
+  constexpr std::uint64_t most_rows = 4096;
+  if (box.width == 0 || box.height == 0 || box.depth == 0) return;
+  const auto row = [&](std::uint64_t y, std::uint64_t z) {
+    return box.address + z * box.slice_pitch + y * box.pitch;
+  };
+  if (box.height * box.depth > most_rows) {
+    return recording.note_write_elsewhere(
+        {box.address, row(box.height - 1, box.depth - 1) + box.width - box.address});
+  }
+  for (std::uint64_t z = 0; z < box.depth; ++z) {
+    for (std::uint64_t y = 0; y < box.height; ++y) recording.note_write_elsewhere({row(y, z), box.width});
+  }
+}
+
+}  // namespace
 
 CUresult note_write(const call_site& site, CUresult status, const written_box& box) {
-  if (stage_recorder* stage = stage_of(site); stage != nullptr && status == CUDA_SUCCESS)
-    stage->note_write(box);
+  recorder* recording = session::using_cuda().recording();
+  if (recording == nullptr || status != CUDA_SUCCESS) return status;
+  if (session::scope() == 0) note_write_elsewhere(*recording, box);
+  if (stage_recorder* stage = stage_of(site)) stage->note_write(box);
   return status;
 }
 
 CUresult note_write(const call_site& site, CUresult status, const written_box& box, CUstream stream) {
-  stage_recorder* stage = stage_of(site);
-  if (stage == nullptr || status != CUDA_SUCCESS) return status;
-  stage->attempt([&] {
-    if (!capture_of(site.stream(stream))) stage->note_write(box);
-  });
-  return status;
+  if (session::using_cuda().recording() == nullptr || status != CUDA_SUCCESS) return status;
+  try {
+    if (capture_of(site.stream(stream))) return status;
+  } catch (const driver_error& failure) {
+    if (stage_recorder* stage = stage_of(site)) stage->refuse(failure.what());
+  }
+  return note_write(site, status, box);
 }
 
 void note_unrepeatable(const call_site& site) {

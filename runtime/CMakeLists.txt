@@ -12,6 +12,7 @@ add_library(
   devices.cpp
   diagnosis.cpp
   driver.cpp
+  driver_memory.cpp
   identity.cpp
   libraries.cpp
   live_nodes.cpp

@@ -94,6 +94,7 @@ void module_table::add(void* handle, const load_request& request) {
     const std::optional<std::uint32_t> device = devices_.current();
     if (!device) return;
     module->device = *device;
+    module->first_use = request.scope;
   }
 
   std::string contents;
@@ -125,8 +126,9 @@ void module_table::add(void* handle, const load_request& request) {
 void* module_table::adopt(const load_request& request) {
   const bool wants_library = request.call == load_call::library_data;
   const auto is_candidate = [&](const module_pointer& module) {
-    return module->archived_copy && !module->program_has_it && module->is_library() == wants_library &&
-           module->options == request.options && !request.has_host_options;
+    return module->archived_copy && !module->program_has_it && !module->is_retired &&
+           module->is_library() == wants_library && module->options == request.options &&
+           !request.has_host_options;
   };
   const std::lock_guard lock(mutex_);
   if (std::ranges::none_of(modules_, is_candidate)) return nullptr;
@@ -152,11 +154,8 @@ bool module_table::release(void* handle) {
     modules_.erase(found);
     return true;
   }
-  if ((*found)->archived_copy) {
-    (*found)->program_has_it = false;
-  } else {
-    (*found)->image = digest{};  // it no longer counts as a copy of its image
-  }
+  // Its globals and attributes may have changed, so it no longer counts as a copy of its image.
+  (*found)->is_retired = true;
   return false;
 }
 
@@ -174,6 +173,76 @@ module_pointer module_table::by_handle(void* handle) const {
   return found == modules_.end() ? nullptr : *found;
 }
 
+module_pointer module_table::owner_of(void* handle) const {
+  if (module_pointer module = by_handle(handle)) return module;
+  const std::optional<library_part> part = library_of(handle);
+  return part ? by_handle(part->library) : nullptr;
+}
+
+void module_table::note_library_part(void* handle, const library_part& part) {
+  const std::lock_guard lock(mutex_);
+  parts_[handle] = part;
+}
+
+std::optional<library_part> module_table::library_of(void* handle) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = parts_.find(handle);
+  return found == parts_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void module_table::note_use(void* module_or_library, std::uint32_t scope) {
+  const module_pointer module = by_handle(module_or_library);
+  const std::lock_guard lock(mutex_);
+  if (module && !module->first_use) module->first_use = scope;
+}
+
+void module_table::note_configured(CUfunction function, CUkernel kernel, CUdevice ordinal) {
+  CUmodule holder = nullptr;
+  CUlibrary library = nullptr;
+  const char* name = nullptr;
+  module_pointer module;
+  if (function != nullptr && MEDUSA_TRY(cuFuncGetModule, &holder, function) == CUDA_SUCCESS) {
+    module = owner_of(holder);
+    if (!module) module = owner_of(function);
+    MEDUSA_TRY(cuFuncGetName, &name, function);
+  } else if (kernel != nullptr && MEDUSA_TRY(cuKernelGetLibrary, &library, kernel) == CUDA_SUCCESS) {
+    module = by_handle(library);
+    MEDUSA_TRY(cuKernelGetName, &name, kernel);
+  }
+  const std::lock_guard lock(mutex_);
+  if (module && name != nullptr) module->configured.emplace(name, ordinal, library != nullptr);
+}
+
+std::vector<module_pointer> module_table::in_use() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<module_pointer> used;
+  std::ranges::copy_if(modules_, std::back_inserter(used), [](const module_pointer& module) {
+    return !module->is_retired && (module->first_use || module->archived_copy || module->graphs_need_it);
+  });
+  return used;
+}
+
+std::vector<module_pointer> module_table::first_used_in(std::uint32_t scope) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<module_pointer> used;
+  std::ranges::copy_if(modules_, std::back_inserter(used),
+                       [&](const module_pointer& module) { return module->first_use == scope; });
+  return used;
+}
+
+std::vector<configured_kernel> module_table::configured_kernels() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<configured_kernel> kernels;
+  for (const module_pointer& module : modules_) {
+    for (const auto& [name, ordinal, is_library_kernel] : module->configured) {
+      const std::optional<std::uint32_t> device = devices_.known_ordinal(ordinal);
+      if (!module->is_retired && device && devices_.has_context(*device))
+        kernels.push_back({module, name, *device, is_library_kernel});
+    }
+  }
+  return kernels;
+}
+
 image_view module_table::image_of(const loaded_module& module) const {
   if (module.copy) return module.copy->view();
   const std::optional<loaded_object> holder = module.holder ? holder_of(module.in_holder) : std::nullopt;
@@ -182,7 +251,7 @@ image_view module_table::image_of(const loaded_module& module) const {
 }
 
 bool module_table::has_image(loaded_module& module, const module_record& record) const {
-  if (module.image_size != record.image_size || module.device != record.device ||
+  if (module.is_retired || module.image_size != record.image_size || module.device != record.device ||
       module.is_library() != (record.call == load_call::library_data) || module.options != record.options) {
     return false;
   }

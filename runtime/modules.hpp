@@ -6,6 +6,8 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
+#include <tuple>
 
 #include "runtime/devices.hpp"
 #include "runtime/image.hpp"
@@ -55,9 +57,28 @@ struct loaded_module {
   std::optional<std::uint32_t> archived_copy;  // set if it came from the archive
   bool program_has_it = true;
   bool graphs_need_it = false;
+  bool is_retired = false;  // the program has unloaded it, and it stays only for restored graphs
+  // The scope in which the program loaded a CUmodule, or first asked a CUlibrary for something.
+  std::optional<std::uint32_t> first_use;
+  // The kernels with an attribute set: each one's name, its GPU, and whether it was named by a CUkernel.
+  std::set<std::tuple<std::string, CUdevice, bool>> configured;
 };
 
 using module_pointer = std::shared_ptr<loaded_module>;
+
+// Something that a library gave out: its module in a context, or the function of one of its kernels.
+struct library_part {
+  CUlibrary library = nullptr;
+  CUcontext context = nullptr;
+};
+
+// A kernel on which the program has set an attribute.
+struct configured_kernel {
+  module_pointer module;
+  std::string name;
+  std::uint32_t device = 0;
+  bool is_library_kernel = false;  // the program named it by a CUkernel, not by a CUfunction
+};
 
 class module_table {
  public:
@@ -81,7 +102,24 @@ class module_table {
   [[nodiscard]] bool release(void* handle);
   void forget_context(std::uint32_t device);
 
+  // Hooks call these three only in the starts of `medusa capture`, so the four after them are for those
+  // starts.
+  void note_library_part(void* handle, const library_part& part);
+  void note_use(void* module_or_library, std::uint32_t scope);
+  void note_configured(CUfunction function, CUkernel kernel, CUdevice ordinal);  // one of the two is null
+  [[nodiscard]] std::optional<library_part> library_of(void* handle) const;
+  // Every CUmodule, every module from the archive, and each CUlibrary that the program has asked for a
+  // kernel, a module or a global, oldest first. A runtime registers thousands of other libraries, and asking
+  // the driver anything about one of those would load it.
+  [[nodiscard]] std::vector<module_pointer> in_use() const;
+  // Those whose code cannot have run before this scope, so that their globals were fresh then.
+  [[nodiscard]] std::vector<module_pointer> first_used_in(std::uint32_t scope) const;
+  // Of live modules, on the GPUs that have a context.
+  [[nodiscard]] std::vector<configured_kernel> configured_kernels() const;
+
   [[nodiscard]] module_pointer by_handle(void* handle) const;
+  // The same, but it also takes a module or a function that a library gave out.
+  [[nodiscard]] module_pointer owner_of(void* handle) const;
   [[nodiscard]] module_pointer find(const module_record& record);
   // All but the saved image.
   [[nodiscard]] module_record describe(const module_pointer& module);
@@ -109,6 +147,7 @@ class module_table {
   std::atomic<std::uint64_t> attributes_set_ = 0;
   mutable std::mutex mutex_;
   std::vector<module_pointer> modules_;  // oldest first
+  std::map<void*, library_part> parts_;
 };
 
 }  // namespace medusa

@@ -25,6 +25,7 @@ std::uint32_t process_state::device_of(std::uint64_t address) {
 
 void process_state::forget_context(std::uint32_t device) {
   captures.forget_context(devices.context(device));
+  driver_memory.forget_context(devices.context(device));
   modules.forget_context(device);
   memory.forget_context(device);
   devices.forget_context(device);

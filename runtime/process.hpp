@@ -3,6 +3,7 @@
 
 #include "runtime/collectives.hpp"
 #include "runtime/declarations.hpp"
+#include "runtime/driver_memory.hpp"
 #include "runtime/mappings.hpp"
 #include "runtime/modules.hpp"
 #include "runtime/peers.hpp"
@@ -14,6 +15,7 @@ struct process_state {
   capture_gate captures;
   memory_manager memory{devices, captures};
   mapping_table mappings{memory};
+  driver_memory_table driver_memory;
   peer_memory peers{memory};
   module_table modules{devices};
   communicator_table communicators;

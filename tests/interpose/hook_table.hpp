@@ -9,10 +9,12 @@
 
 namespace medusa::testing {
 
+enum class hooked { always, capturing, recording };
+
 struct hook_row {
   std::string symbol;  // "cuMemAlloc_v2"
   std::string type;    // "PFN_cuMemAlloc_v3020"
-  bool capture_only = false;
+  hooked when = hooked::always;
 };
 
 [[nodiscard]] const std::vector<hook_row>& hook_rows();
