@@ -114,7 +114,8 @@ class Client:
 class Server:
     """`command` is given --host and a new --port at each start. `ask` takes a `Client`.
 
-    Each start takes more arguments and variables. Its log is left in `folder`.
+    Each start takes more arguments and variables. Its log is left in `folder`. In Medusa's own arguments,
+    {port} stands for the port.
     """
 
     def __init__(self, folder, command, ask, ready_path="/health", **variables):
@@ -128,6 +129,7 @@ class Server:
         port = free_port()
         self.report.unlink(missing_ok=True)
         self.log = self.folder / f"{len(list(self.folder.glob('*.log')))}-{kind}.log"
+        prefix = [str(part).replace("{port}", str(port)) for part in prefix]
         command = [*prefix, *self.command, *arguments, "--host", "127.0.0.1", "--port", port]
         environment = os.environ | LOCAL | self.variables | variables
         with self.log.open("w") as log:
@@ -177,8 +179,8 @@ class Server:
     def normal(self, *arguments, **variables):
         return self._serve("normal", [], arguments, variables)
 
-    def capture(self, *arguments, **variables):
-        start = self.until_exit(["capture", "-o", self.archive], *arguments, **variables)
+    def capture(self, *arguments, options=(), **variables):
+        start = self.until_exit(["capture", "-o", self.archive, *options], *arguments, **variables)
         assert start.status == 0, start.log[-8000:]
         return start
 

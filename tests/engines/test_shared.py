@@ -8,11 +8,13 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import types
 
 import pytest
 from conftest import MEDUSA
 
-from medusa_cuda.engines import caches, gate, identity, timing
+from medusa_cuda import api
+from medusa_cuda.engines import answers, caches, gate, identity, opened, timing
 
 
 def test_an_untested_version_needs_the_variable(monkeypatch):
@@ -140,11 +142,17 @@ def test_caches_carry_new_files_once_and_replace_none(tmp_path):
         assert again.getnames() == []
 
 
-def test_caches_carry_no_weights_tokens_or_pipes(tmp_path, monkeypatch):
+def test_caches_carry_no_weights_tokens_pipes_or_facts_about_the_node(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     packer = caches.Caches({"all": str(tmp_path)})
     (tmp_path / "hub/models").mkdir(parents=True)
-    for name in ("k.cubin", "model.safetensors", "hub/token", "hub/models/config.json"):
+    for name in (
+        "k.cubin",
+        "model.safetensors",
+        "gpu_p2p_access_cache_for_0.json",
+        "hub/token",
+        "hub/models/config.json",
+    ):
         (tmp_path / name).write_text("data")
     os.mkfifo(tmp_path / "pipe")
     with tarfile.open(fileobj=io.BytesIO(packer.pack())) as packed:
@@ -158,3 +166,130 @@ def test_a_file_outside_the_caches_is_refused(tmp_path):
     with pytest.raises(ValueError, match="not a file of a cache"):
         caches.Caches({"triton": str(tmp_path / "cache")}).unpack(packed.getvalue())
     assert list(tmp_path.iterdir()) == []
+
+
+def write_old(folder, files):
+    """Writes files as an earlier start would have left them."""
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        os.utime(folder / name, (0, 0))
+
+
+@pytest.fixture
+def library(monkeypatch):
+    """Stands in for the library in a recording start, and keeps what it is told."""
+    told = types.SimpleNamespace(mode=api.Mode.RECORD, conditions={}, caches={}, failures=[])
+    monkeypatch.setattr(api, "get_mode", lambda: told.mode)
+    monkeypatch.setattr(api, "put_condition", told.conditions.__setitem__)
+    monkeypatch.setattr(api, "get_condition", told.conditions.get)
+    monkeypatch.setattr(api, "fail_condition", told.failures.append)
+    monkeypatch.setattr(api, "note_cache", lambda name, *, was_filled: told.caches.update({name: was_filled}))
+    monkeypatch.setenv("TRITON_CACHE_DIR", "")  # so that it is put back after the test
+    monkeypatch.delenv("TRITON_CACHE_DIR")
+    return told
+
+
+def carried_names(library):
+    with tarfile.open(fileobj=io.BytesIO(library.conditions["compile-caches#files"])) as packed:
+        return sorted(packed.getnames())
+
+
+def test_only_a_new_file_makes_a_start_cold(library, tmp_path):
+    write_old(tmp_path, {"vllm/index": "first", "own/k.so": "code"})
+    folders = {name: str(tmp_path / name) for name in ("vllm", "triton", "own", "fixed")}
+    recording = caches.Caches(folders, {"own": "OWN_CACHE"})
+    write_old(
+        tmp_path, {"vllm/index": "written again", "vllm/7.log": "text", "vllm/a.lock": "7", "vllm/b": ""}
+    )
+    write_old(tmp_path, {"own/tmp.7/k.so": "unfinished", "triton/k/k.cubin": "code"})
+    recording.save()
+    assert library.caches == {"VLLM_CACHE_ROOT": False, "TRITON_HOME": True, "OWN_CACHE": False, None: False}
+
+
+def test_a_warm_start_carries_what_another_process_read(library, tmp_path):
+    write_old(tmp_path, {"used/k.so": "code", "used/k.json": "{}", "another-model/k.so": "code"})
+    recording = caches.Caches({"jit": str(tmp_path)})
+    subprocess.run(["cat", tmp_path / "used/k.so"], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["ls", "-lR", tmp_path], check=True, stdout=subprocess.DEVNULL)
+    recording.save()
+    assert carried_names(library) == ["jit/used/k.json", "jit/used/k.so"]
+
+
+def test_a_folder_that_cannot_be_watched_counts_as_opened(tmp_path):
+    watch = opened.OpenedFolders([str(tmp_path), str(tmp_path / "gone")])
+    assert watch.so_far() == {str(tmp_path / "gone")}
+    watch.close()
+
+
+def test_a_restore_uses_the_captures_tuning_or_misses(library, tmp_path):
+    recording = caches.Caches({"vllm": str(tmp_path / "capture")})
+    write_old(tmp_path, {"pod/choice": "the pod's", "pod/same": "same", "pod/other": "other", "file": ""})
+    (tmp_path / "capture").mkdir()
+    (tmp_path / "capture/choice").write_text("the capture's")
+    (tmp_path / "capture/same").write_text("same")
+    recording.save()
+
+    library.mode = api.Mode.RESTORE
+    caches.Caches({"vllm": str(tmp_path / "pod")}).restore()
+    files = {path.name: path.read_text() for path in (tmp_path / "pod").iterdir()}
+    assert files == {"choice": "the capture's", "same": "same", "other": "other"}
+    assert (tmp_path / "pod/same").stat().st_mtime == 0
+    assert library.failures == []
+    caches.Caches({"vllm": str(tmp_path / "file/cache")}).restore()
+    assert "cannot be unpacked" in library.failures[0]
+
+
+@pytest.mark.parametrize("was_kept", [False, True])
+def test_tritons_cache_is_kept_in_place_if_it_was_at_capture(library, tmp_path, was_kept):
+    recording = caches.Caches({"triton": str(tmp_path / "capture")})
+    if was_kept:
+        recording.keep_triton_in_place()
+        assert os.environ.pop("TRITON_CACHE_DIR") == str(tmp_path / "capture")
+    recording.save()
+    library.mode = api.Mode.RESTORE
+    caches.Caches({"triton": str(tmp_path / "pod")}).keep_triton_in_place()
+    assert os.environ.get("TRITON_CACHE_DIR") == (str(tmp_path / "pod") if was_kept else None)
+
+
+def test_token_sequences_repeat_and_share_no_prefix():
+    sequences = [answers.tokens(number, 20, 50) for number in range(200)]
+    assert {token for one in sequences for token in one} == set(range(50))
+    assert len({one[0] for one in sequences[:50]}) == 50
+    assert len({tuple(one[:8]) for one in sequences}) == 200
+    assert answers.tokens(7, 5, 50) == sequences[7][:5]
+
+
+@pytest.mark.parametrize(
+    ("is_wanted", "own_failure", "peers_failure", "given", "line"),
+    [
+        (False, None, None, [], ""),
+        (True, None, None, [("0", True), ("1", False), ("2", False)], ""),
+        (True, 0, None, [], "none of its answers: MemoryError('here')"),
+        (True, None, 1, [("0", True)], "only its first 1 answers: there"),
+    ],
+)
+def test_answers_end_where_any_rank_fails(
+    monkeypatch, capfd, is_wanted, own_failure, peers_failure, given, line
+):
+    import medusa_cuda.torch as medusa
+
+    events, handed_in = [], []
+    monkeypatch.setattr(medusa, "begin_answers", lambda: is_wanted)
+    monkeypatch.setattr(medusa, "answer", lambda key, _, *, eager: handed_in.append((key, eager)))
+
+    def batches():
+        try:
+            for number in range(3):
+                if number == own_failure:
+                    raise MemoryError("here")
+                yield answers.Answer(str(number), [0.5], is_eager=number == 0)
+        finally:
+            events.append("cleaned up")
+
+    generator = batches()
+    answers.give("engine", generator, lambda own: [own, "there" if len(handed_in) == peers_failure else None])
+    assert handed_in == given
+    assert events == ["cleaned up"] * is_wanted
+    expected = f"medusa: engine could not run a batch, so capture compares {line}\n" if line else ""
+    assert capfd.readouterr().err == expected

@@ -10,6 +10,8 @@ answers.give("engine", batches(), gather)
 
 import contextlib
 import hashlib
+import itertools
+import math
 from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
@@ -30,18 +32,13 @@ class Answer(NamedTuple):
 def tokens(number: int, length: int, vocabulary: int) -> list[int]:
     """Returns the token sequence of that number, which is the same in every start and on every rank.
 
-    The first tokens spell the number, lowest digit first. So the sequences numbered below `vocabulary`
-    differ in their first token, and a prefix cache cannot answer one from another.
+    Any `vocabulary` consecutive numbers give different first tokens, so a prefix cache cannot answer one
+    sequence from another. Those tokens lie far apart, since reserved neighbours can share an embedding.
     """
-    sequence = []
-    while True:
-        number, digit = divmod(number, vocabulary)
-        sequence.append(digit)
-        if number == 0:
-            break
-    noise = hashlib.shake_128(repr(sequence).encode()).digest(4 * length)
-    sequence += (int.from_bytes(noise[at : at + 4], "little") % vocabulary for at in range(0, len(noise), 4))
-    return sequence[:length]
+    stride = next(one for one in itertools.count(vocabulary * 3 // 8) if math.gcd(one, vocabulary) == 1)
+    noise = hashlib.shake_128(str(number).encode()).digest(4 * length)
+    sequence = [int.from_bytes(noise[at : at + 4], "little") for at in range(4, len(noise), 4)]
+    return [one % vocabulary for one in (number * stride, *sequence)][:length]
 
 
 def give(

@@ -26,10 +26,12 @@ from pathlib import Path
 from medusa_cuda import api
 from medusa_cuda.engines.opened import OpenedFolders
 
-_TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "*.log", "tmp.pid_*/*")
+_TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "*.log", "tmp.*/*")
 _WEIGHTS = ("*.safetensors", "*.gguf")
+_ABOUT_THE_NODE = ("gpu_p2p_access_cache_*",)  # engines keep which GPUs reach each other among their caches
 _MOST_BYTES = 1 << 30
 _KEY = "compile-caches#files"
+_TRITON_KEY = "compile-caches#triton-was-kept-in-place"
 
 
 def compiler_folders() -> dict[str, str]:
@@ -60,6 +62,10 @@ def _usual_variables() -> dict[str, str]:
     }
 
 
+def _may_be_carried(path: Path) -> bool:
+    return not any(map(path.match, _TRANSIENT + _WEIGHTS + _ABOUT_THE_NODE))
+
+
 def _hub_folders() -> set[str]:
     """Hugging Face's, with models and access tokens. They may lie inside a cache's folder."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
@@ -78,6 +84,7 @@ class Caches:
         self._folders = {name: os.path.abspath(folder) for name, folder in folders.items()}
         self._variables = {**_usual_variables(), **(variables or {})}
         self._packed: set[Path] = set()
+        self._is_triton_kept = False
         self._began = time.time() - 1  # files' times come from a coarser clock
         self._earlier: set[Path] = set()  # the files that a recording start found
         self._opened: OpenedFolders | None = None
@@ -87,7 +94,7 @@ class Caches:
             self._opened = OpenedFolders(found)
 
     def _walk(self) -> Iterator[tuple[str, str, list[Path]]]:
-        """Yields each folder of each cache: the cache's name, the folder, and its files that may be carried."""
+        """Yields each folder of each cache, with the cache's name and the files that may be carried."""
         hub = _hub_folders()
         for name, root in self._folders.items():
             for folder, inner, files in os.walk(root):
@@ -95,7 +102,7 @@ class Caches:
                     inner.clear()
                     continue
                 paths = (Path(folder, file) for file in sorted(files))
-                yield name, folder, [one for one in paths if not any(map(one.match, _TRANSIENT + _WEIGHTS))]
+                yield name, folder, list(filter(_may_be_carried, paths))
 
     def _new_files(self) -> Iterator[tuple[str, Path]]:
         """Those that this start wrote, and all of each folder that it read in. A cache serves many models."""
@@ -151,6 +158,8 @@ class Caches:
                 ):
                     raise ValueError(f"{member.name} is not a file of a cache")
                 path = Path(self._folders[name], rest)
+                if not _may_be_carried(path):  # an older release's archive can hold it
+                    continue
                 data = file.read()
                 if path.name.startswith("__grp__"):  # Triton's list of a kernel's files, by absolute path
                     listed = json.loads(data)["child_paths"]
@@ -172,6 +181,17 @@ class Caches:
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
             api.fail_condition(f"the archive's compile caches cannot be unpacked ({error})")
 
+    def keep_triton_in_place(self) -> None:
+        """Stops Inductor from moving Triton's cache into its own, by setting TRITON_CACHE_DIR to where it is.
+
+        Inductor moves it on first compiling a kernel. A start that only loads compiled code would then look
+        in another folder than the start that filled it, and would compile and tune again. An archive that
+        was captured without this call has the files where Inductor put them, and is restored that way.
+        """
+        if api.get_mode() == api.Mode.RECORD or api.get_condition(_TRITON_KEY) is not None:
+            os.environ.setdefault("TRITON_CACHE_DIR", self._folders["triton"])
+            self._is_triton_kept = True
+
     def save(self) -> None:
         """It must be the last stage before `ready`, in every start."""
         is_recording = api.get_mode() == api.Mode.RECORD
@@ -179,6 +199,8 @@ class Caches:
         try:
             if is_recording:
                 api.put_condition(_KEY, self.pack())
+                if self._is_triton_kept:
+                    api.put_condition(_TRITON_KEY, b"yes")
                 filled = self._filled()
                 for name in self._folders:
                     api.note_cache(self._variables.get(name), was_filled=name in filled)
