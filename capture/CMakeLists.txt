@@ -2,6 +2,8 @@ add_library(
   medusa_capture STATIC
   collective_log.cpp
   contents.cpp
+  copy_map.cpp
+  driver_state.cpp
   graph_recorder.cpp
   kernel_nodes.cpp
   live_graph.cpp

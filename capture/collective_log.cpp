@@ -1,5 +1,7 @@
 #include "capture/collective_log.hpp"
 
+#include <unordered_set>
+
 #include "capture/observations.hpp"
 #include "runtime/live_nodes.hpp"
 
@@ -19,25 +21,42 @@ CUgraph capturing_graph(CUstream stream) {
 void collective_log::add_call(const live_collective& call, CUstream stream) {
   CUgraph graph = capturing_graph(stream);
   if (target_.value_or(graph) != graph) fail<unsaveable>("an NCCL group has calls in more than one capture");
-  if (!target_ && graph != nullptr) {
-    const std::vector<CUgraphNode> nodes = live::nodes_of(graph);
-    earlier_nodes_ = {nodes.begin(), nodes.end()};
-    MEDUSA_CUDA(cuStreamGetCtx, stream, &open_.context);
-  }
+  if (graph != nullptr) earlier_nodes_ = live::nodes_of(graph);
+  if (!target_ && graph != nullptr) MEDUSA_CUDA(cuStreamGetCtx, stream, &open_.context);
   target_ = graph;
   open_.calls.push_back(call);
 }
 
+void collective_log::expect_group_end() {
+  if (depth_ == 1 && target_.value_or(nullptr) != nullptr) earlier_nodes_ = live::nodes_of(*target_);
+}
+
+std::vector<CUgraphNode> collective_log::take_new_nodes() {
+  const std::optional<std::vector<CUgraphNode>> before = std::exchange(earlier_nodes_, std::nullopt);
+  if (!before || !target_) return {};
+  std::vector<CUgraphNode> nodes = live::nodes_of(*target_);
+  if (nodes.size() == before->size()) return {};
+  const std::unordered_set<CUgraphNode> earlier(before->begin(), before->end());
+  std::erase_if(nodes, [&](CUgraphNode node) { return earlier.contains(node); });
+  return nodes;
+}
+
 bool collective_log::leave_group() {
   if (depth_ == 0) return false;
-  if (--depth_ != 0) return false;
+  std::vector<CUgraphNode> nodes = take_new_nodes();
+  CUgraph graph = target_.value_or(nullptr);
+  if (--depth_ != 0) {
+    // On a communicator with one rank NCCL does not wait for the group's end, so the call stands alone.
+    if (nodes.empty()) return false;
+    groups_[graph].push_back({{open_.calls.back()}, open_.context, std::move(nodes)});
+    open_.calls.pop_back();
+    return false;
+  }
   collective_group closed = std::exchange(open_, {});
-  CUgraph graph = std::exchange(target_, std::nullopt).value_or(nullptr);
-  if (graph == nullptr) return false;
-  closed.nodes = live::nodes_of(graph);
-  std::erase_if(closed.nodes, [&](CUgraphNode node) { return earlier_nodes_.contains(node); });
+  target_.reset();
+  closed.nodes = std::move(nodes);
   if (!closed.nodes.empty()) groups_[graph].push_back(std::move(closed));
-  return true;
+  return graph != nullptr;
 }
 
 std::vector<collective_group> collective_log::groups_in(CUgraph graph) const {

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <optional>
-#include <unordered_set>
 
 #include "runtime/collectives.hpp"
 
@@ -17,9 +16,13 @@ struct collective_group {
 
 class collective_log {
  public:
-  // A call outside a group counts as a group of its own. NCCL adds the nodes when the outermost ends.
+  // A call outside a group counts as a group of its own. NCCL adds the nodes when the outermost ends, and the
+  // program may capture other work until then. So only what appears during one of NCCL's calls counts as
+  // NCCL's.
   void enter_group() { ++depth_; }
+  // Call one of these just before NCCL gets a collective or the end of a group, and `leave_group` just after.
   void add_call(const live_collective& call, CUstream stream);
+  void expect_group_end();
   // Whether it closed a group that was captured.
   bool leave_group();
 
@@ -29,10 +32,12 @@ class collective_log {
   [[nodiscard]] std::vector<collective_group> groups_in(CUgraph graph) const;
 
  private:
+  [[nodiscard]] std::vector<CUgraphNode> take_new_nodes();
+
   int depth_ = 0;
   collective_group open_;
-  std::optional<CUgraph> target_;  // null for calls that are not captured
-  std::unordered_set<CUgraphNode> earlier_nodes_;
+  std::optional<CUgraph> target_;                          // null for calls that are not captured
+  std::optional<std::vector<CUgraphNode>> earlier_nodes_;  // set during a call that may add nodes
   std::map<CUgraph, std::vector<collective_group>> groups_;
 };
 

@@ -9,6 +9,11 @@ constexpr std::uint64_t most_saved_bytes = 4ULL << 30;
 // A restore keeps a copy of what it overwrites, in case of a miss.
 constexpr std::uint64_t most_earlier_bytes = 256ULL << 20;
 
+std::string cannot_be_saved(range addresses, std::string_view reason) {
+  return fmt::format("what it leaves in the {} at {:#x} cannot be saved: {}",
+                     count_text(addresses.size, "byte"), addresses.address, reason);
+}
+
 }  // namespace
 
 void contents_saver::save(range addresses, place start, std::uint32_t device, bool earlier) {
@@ -37,22 +42,44 @@ void contents_saver::save_all(range addresses, place start, std::uint32_t device
   constexpr std::size_t most_regions = 100'000;
   for (std::uint64_t address = addresses.address; address < addresses.end();) {
     const range part{address, std::min(addresses.end(), round_up(address + 1, step)) - address};
+    if (piece_.earlier != earlier || undecided_.end() != address) undecided_ = {address, 0};
     if (piece_.earlier != earlier || piece_bytes_.size() > step || piece_.regions.size() == most_regions)
-      flush();
+      begin_next_piece();
     piece_.earlier = earlier;
     piece_.regions.push_back({{start.global, start.address + (address - addresses.address)}, part.size});
-    const std::uint64_t offset = piece_bytes_.size();
+    const range unscanned{piece_bytes_.size() - undecided_.size, undecided_.size + part.size};
     piece_bytes_ += devices_.read(device, part);
-    const std::uint64_t skipped = std::min(round_up(address, 8) - address, part.size);
     try {
-      for (const patch& one : pointers_.scan_aligned(piece_bytes_, {offset + skipped, part.size - skipped}))
-        piece_.patches.push_back(one);
+      const scanned_contents found = pointers_.scan_contents(piece_bytes_, unscanned, undecided_.address);
+      piece_.patches.insert(piece_.patches.end(), found.patches.begin(), found.patches.end());
+      undecided_ = {part.end() - found.undecided, found.undecided};
+      if (!found.objection.empty()) object_(cannot_be_saved(addresses, found.objection));
     } catch (const unsaveable& failure) {
-      fail<unsaveable>("what it leaves in the {} at {:#x} cannot be saved: {}",
-                       count_text(addresses.size, "byte"), addresses.address, failure.what());
+      throw unsaveable(cannot_be_saved(addresses, failure.what()));
     }
     address = part.end();
   }
+  saved_.add(addresses);
+}
+
+// A patch lies within one piece, so the bytes that may begin a pointer move on to the next.
+void contents_saver::begin_next_piece() {
+  std::vector<region> moved;
+  for (std::uint64_t left = undecided_.size; left != 0;) {
+    region& last = piece_.regions.back();
+    const std::uint64_t size = std::min(left, last.size);
+    last.size -= size;
+    left -= size;
+    moved.insert(moved.begin(), {{last.start.global, last.start.address + last.size}, size});
+    if (last.size == 0) piece_.regions.pop_back();
+  }
+  const std::string bytes = piece_bytes_.substr(piece_bytes_.size() - undecided_.size);
+  piece_bytes_.resize(piece_bytes_.size() - undecided_.size);
+  const range undecided = undecided_;
+  flush();
+  undecided_ = undecided;
+  piece_.regions = std::move(moved);
+  piece_bytes_ += bytes;
 }
 
 void contents_saver::flush() {
@@ -60,6 +87,7 @@ void contents_saver::flush() {
   piece_.bytes = chunks_.put(piece_bytes_);
   record_.contents.push_back(std::exchange(piece_, {}));
   piece_bytes_.clear();
+  undecided_ = {};
 }
 
 }  // namespace medusa

@@ -116,7 +116,7 @@ kernel_node kernel_node_reader::read(CUgraphNode handle, const describer& user) 
   node.arguments = node.packed
                        ? packed_arguments(launch.extra)
                        : listed_arguments(launch.kernelParams, record_.kernels[node.kernel].parameters);
-  node.patches = pointers_.scan(node.arguments, user);
+  node.patches = pointers_.scan_arguments(node.arguments, record_.kernels[node.kernel].parameters, user);
   node.attributes = changed_attributes(handle, launch, node.kernel, user);
   return node;
 }

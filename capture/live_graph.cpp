@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory_resource>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "runtime/live_nodes.hpp"
 #include "support/text.hpp"

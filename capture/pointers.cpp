@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <bitset>
 #include <cstring>
 #include <utility>
 
@@ -13,6 +14,8 @@ namespace {
 
 // With unified addressing, the driver places nothing in the first 4 GiB.
 constexpr range mappable{1ULL << 32, (1ULL << 47) - (1ULL << 32)};
+// Two small numbers side by side rarely spell an address as high as this.
+constexpr std::uint64_t first_high_address = 1ULL << 40;
 
 std::uint64_t word_at(const std::string& bytes, std::uint64_t offset) {
   std::uint64_t word = 0;
@@ -30,6 +33,58 @@ unsigned may_be_mappable(const std::string& bytes, std::uint64_t first) {
   };
   return zeros(7) & zeros(6) & ~(zeros(5) & zeros(4));
 }
+
+// Offers `is_pointer` the offset of each word of `part` that may be one, and returns where the last pointer
+// ends. The end of a pointer and a small number after it can spell another address, so the aligned words,
+// which start at `first_aligned`, come first. Other offsets are tried only between the pointers found.
+template <typename IsPointer>
+std::uint64_t visit_words(const std::string& bytes, range part, std::uint64_t first_aligned,
+                          IsPointer is_pointer) {
+  std::uint64_t gap = part.address;
+  const auto scan_gap = [&](std::uint64_t end) {
+    const unsigned unaligned = ~(0x0101U << (first_aligned - gap) % 8);
+    for (std::uint64_t block = gap; block + 8 <= end; block += 16) {
+      for (unsigned left = may_be_mappable(bytes, block) & unaligned; left != 0; left &= left - 1) {
+        const std::uint64_t offset = block + std::countr_zero(left);
+        if (offset + 8 > end) return;
+        if (offset >= gap && is_pointer(offset)) gap = offset + 8;
+      }
+    }
+  };
+  for (std::uint64_t offset = first_aligned; offset + 8 <= part.end(); offset += 8) {
+    if (!is_pointer(offset)) continue;
+    scan_gap(offset);
+    gap = offset + 8;
+  }
+  scan_gap(part.end());
+  return gap;
+}
+
+// Tells quickly whether a word points at anything. A table of small integers has a word that looks like an
+// address every few bytes, and asking the driver about each of millions takes too long.
+class mapped_filter {
+ public:
+  explicit mapped_filter(range fixed) {
+    range_set all = mapped_ranges();
+    all.add(fixed);
+    ranges_ = all.inside(mappable);
+    for (const range& one : ranges_) {
+      for (std::uint64_t region = one.address >> 32; region <= one.end() >> 32; ++region)
+        regions_[region] = true;
+    }
+  }
+
+  // For a mappable word. A pointer to the end of a mapping counts.
+  [[nodiscard]] bool admits(std::uint64_t word) const {
+    if (!regions_[word >> 32]) return false;
+    const auto next = std::ranges::upper_bound(ranges_, word, {}, &range::address);
+    return next != ranges_.begin() && word <= std::prev(next)->end();
+  }
+
+ private:
+  std::vector<range> ranges_;
+  std::bitset<(mappable.address + mappable.size) / (1ULL << 32) + 1> regions_;  // of 4 GiB each
+};
 
 }  // namespace
 
@@ -81,20 +136,30 @@ std::optional<std::string> pointer_finder::driver_memory_at(std::uint64_t addres
   return std::nullopt;
 }
 
-std::optional<place> pointer_finder::outside_range(std::uint64_t address) {
-  if (harmless_.contains(address)) return std::nullopt;
+std::optional<std::string> pointer_finder::obtained_memory_at(std::uint64_t address) const {
+  const std::optional<driver_allocation> found = process_.driver_memory.find(address);
+  if (found && found->addresses.holds(address) && !found->is_nccls) return describe(found->kind);
+  if (process_.driver_memory.is_graph_address(address)) return "memory that another graph allocates";
+  return std::nullopt;
+}
+
+// `is_pointer` says that the address is known to be one, and is not just a word that looks like one.
+std::optional<place> pointer_finder::outside_range(std::uint64_t address, bool is_pointer) {
+  if (!is_pointer && harmless_.contains(address)) return std::nullopt;
   std::optional<known_global> global = seen_.global_at(address);
   if (!global || !global->variable.addresses.holds(address)) {
-    const std::optional<std::string> kind = driver_memory_at(address);
-    if (!kind && !global) {
-      harmless_.insert(address);
-      return std::nullopt;
+    std::optional<std::string> kind = obtained_memory_at(address);
+    const bool counts = kind || is_pointer || address >= first_high_address;
+    if (!kind) kind = driver_memory_at(address);
+    if (kind || global) {
+      for (const auto& [module, device] : tables_.modules_in_use()) seen_.search_for_globals(module, device);
+      global = seen_.global_at(address);
     }
-    for (const auto& [module, device] : tables_.modules_in_use()) seen_.search_for_globals(module, device);
-    global = seen_.global_at(address);
-    if (!global) fail<unsaveable>("it points at {:#x}, in {}", address, *kind);
+    if (!global && kind && counts) fail<unsaveable>("it points at {:#x}, in {}", address, *kind);
   }
-  return place{1 + tables_.global(*global), address - global->variable.addresses.address};
+  if (global) return place{1 + tables_.global(*global), address - global->variable.addresses.address};
+  harmless_.insert(address);
+  return std::nullopt;
 }
 
 bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vector<patch>& patches,
@@ -109,55 +174,64 @@ bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vect
     if (graph_user) used_by_graphs_.insert(word);
     return true;
   }
-  const std::optional<place> target = outside_range(word);
+  const std::optional<place> target = outside_range(word, false);
   if (!target) return false;
   patches.push_back({offset, *target});
   std::memset(&bytes[offset], 0, sizeof word);
   return true;
 }
 
-std::vector<patch> pointer_finder::scan_aligned(std::string& bytes, range part) {
+void pointer_finder::scan_part(std::string& bytes, range part, std::vector<patch>& patches,
+                               const describer& graph_user) {
+  // Few words need a closer look, and there is one at every byte.
+  visit_words(bytes, part, round_up(part.address, 8), [&](std::uint64_t offset) {
+    const std::uint64_t word = word_at(bytes, offset);
+    return mappable.holds(word) && !harmless_.contains(word) && examine(bytes, offset, patches, graph_user);
+  });
+}
+
+std::vector<patch> pointer_finder::scan(std::string& bytes) {
   std::vector<patch> patches;
-  // Two small integers look like an address, and asking the driver about each of millions takes too long.
-  const std::vector<range> mapped = part.size > 64 << 10 ? mapped_ranges().all() : std::vector{mappable};
-  for (std::uint64_t offset = part.address; offset + 8 <= part.end(); offset += 8) {
-    std::uint64_t word = 0;
-    std::memcpy(&word, &bytes[offset], sizeof word);
-    if (!mappable.holds(word)) continue;
-    const auto next = std::ranges::upper_bound(mapped, word, {}, &range::address);
-    if (fixed_.holds(word) || (next != mapped.begin() && word <= std::prev(next)->end()))
-      examine(bytes, offset, patches, {});
+  scan_part(bytes, {0, bytes.size()}, patches, {});
+  return patches;
+}
+
+std::vector<patch> pointer_finder::scan_arguments(std::string& bytes, const std::vector<parameter>& layout,
+                                                  const describer& graph_user) {
+  std::vector<patch> patches;
+  if (layout.empty()) scan_part(bytes, {0, bytes.size()}, patches, graph_user);
+  for (const auto [offset, size] : layout) {
+    if (size < 8 || offset >= bytes.size()) continue;
+    scan_part(bytes, {offset, std::min<std::uint64_t>(size, bytes.size() - offset)}, patches, graph_user);
   }
   return patches;
 }
 
-// The end of a pointer and a small number after it can spell another address, so aligned words come
-// first, and other offsets are tried only between the pointers found.
-std::vector<patch> pointer_finder::scan(std::string& bytes, const describer& graph_user) {
-  std::vector<patch> patches;
-  // Few words need a closer look, and there is one at every byte.
-  const auto is_pointer = [&](std::uint64_t offset) {
-    const std::uint64_t word = word_at(bytes, offset);
-    return mappable.holds(word) && !harmless_.contains(word) && examine(bytes, offset, patches, graph_user);
-  };
-  std::uint64_t gap = 0;
-  const auto scan_gap = [&](std::uint64_t end) {
-    constexpr unsigned unaligned = 0xFEFE;  // a gap starts at a whole word
-    for (std::uint64_t block = gap; block + 8 < end; block += 16) {
-      for (unsigned left = may_be_mappable(bytes, block) & unaligned; left != 0; left &= left - 1) {
-        const std::uint64_t offset = block + std::countr_zero(left);
-        if (offset + 8 > end) return;
-        if (offset >= gap && is_pointer(offset)) gap = offset + 8;
-      }
+scanned_contents pointer_finder::scan_contents(std::string& bytes, range part, std::uint64_t address) {
+  std::optional<mapped_filter> mapped;
+  if (part.size > 64 << 10) mapped.emplace(fixed_);
+  scanned_contents found;
+  const std::uint64_t first_aligned = part.address + (round_up(address, 8) - address);
+  const auto look_closer = [&](std::uint64_t offset) {
+    if ((offset - first_aligned) % 8 == 0) return examine(bytes, offset, found.patches, {});
+    try {
+      const std::uint64_t word = word_at(bytes, offset);
+      if (const allocation* buffer = fixed_.holds(word) ? holder(word) : nullptr;
+          buffer != nullptr && !buffer->repeats)
+        fail<unsaveable>("it points into {}, which was allocated before medusa_set_ranks",
+                         describe(buffer->record));
+      return examine(bytes, offset, found.patches, {});
+    } catch (const unsaveable& failure) {
+      if (found.objection.empty()) found.objection = failure.what();
+      return true;
     }
   };
-  for (std::uint64_t offset = 0; offset + 8 <= bytes.size(); offset += 8) {
-    if (!is_pointer(offset)) continue;
-    scan_gap(offset);
-    gap = offset + 8;
-  }
-  scan_gap(bytes.size());
-  return patches;
+  const std::uint64_t end = visit_words(bytes, part, first_aligned, [&](std::uint64_t offset) {
+    const std::uint64_t word = word_at(bytes, offset);
+    return mappable.holds(word) && (!mapped || mapped->admits(word)) && look_closer(offset);
+  });
+  found.undecided = std::min<std::uint64_t>(7, part.end() - end);
+  return found;
 }
 
 place pointer_finder::resolve(std::uint64_t address, const describer& graph_user) {
@@ -167,7 +241,7 @@ place pointer_finder::resolve(std::uint64_t address, const describer& graph_user
     use(*buffer, address, graph_user);
     return {0, address};
   }
-  if (const std::optional<place> target = outside_range(address)) return *target;
+  if (const std::optional<place> target = outside_range(address, true)) return *target;
   fail<unsaveable>("it points at {:#x}, in pageable host memory; allocate that with cuMemHostAlloc", address);
 }
 

@@ -1,9 +1,12 @@
 // Finds the pointers in what a stage saves.
 //
 // Bytes are opaque, so any word may be one. A word in the fixed range stays as it is, and makes its
-// allocation a dependency. One in a module's global is patched. One in any other memory that the driver
-// placed would be wrong in a later start, so it throws `unsaveable`. All other words are left alone:
-// real arguments are full of padding that looks like host pointers.
+// allocation a dependency. One in a module's global is patched. One in other memory that the program has
+// obtained from the driver would be wrong in a later start, so it throws `unsaveable`. All other words are
+// left alone: real arguments are full of padding that looks like host pointers.
+//
+// The driver also admits to memory of its own, from 0x200000000 on, and ordinary numbers spell those
+// addresses: a 2 after four zero bytes does. So the driver's word alone counts only for high addresses.
 #pragma once
 
 #include <algorithm>
@@ -23,6 +26,12 @@ struct buffer_use {
   std::set<std::uint64_t> addresses;  // kept for reservations only
 };
 
+struct scanned_contents {
+  std::vector<patch> patches;
+  std::uint64_t undecided = 0;  // how many of the last bytes, at most 7, may begin a pointer that goes on
+  std::string objection;        // what is wrong with an unaligned pointer; for an aligned one the scan throws
+};
+
 class pointer_finder {
  public:
   pointer_finder(process_state& process, observations& seen, stage_tables& tables)
@@ -31,10 +40,13 @@ class pointer_finder {
   // Call before each use, since memory comes and goes.
   void refresh();
 
-  // Both zero the words that they patch. A packed struct can hold a pointer at any offset, but a
-  // kernel can load one from memory only if it is aligned, as `part` is.
-  [[nodiscard]] std::vector<patch> scan(std::string& bytes, const describer& graph_user = {});
-  [[nodiscard]] std::vector<patch> scan_aligned(std::string& bytes, range part);
+  // These zero the words that they patch. A packed struct can hold a pointer at any offset.
+  [[nodiscard]] std::vector<patch> scan(std::string& bytes);
+  // No pointer spans two parameters.
+  [[nodiscard]] std::vector<patch> scan_arguments(std::string& bytes, const std::vector<parameter>& layout,
+                                                  const describer& graph_user);
+  // The `part` of the bytes is what memory holds from `address` on.
+  [[nodiscard]] scanned_contents scan_contents(std::string& bytes, range part, std::uint64_t address);
   // For what is known to be a pointer, and so may not point into pageable or freed memory.
   [[nodiscard]] place resolve(std::uint64_t address, const describer& graph_user = {});
   // The GPU whose memory this is, if that is known.
@@ -74,11 +86,13 @@ class pointer_finder {
     std::array<std::uint64_t, 1 << most_bits> places_;  // of which only those in use are set
   };
 
+  void scan_part(std::string& bytes, range part, std::vector<patch>& patches, const describer& graph_user);
   // Whether the word at `offset` is a pointer.
   bool examine(std::string& bytes, std::uint64_t offset, std::vector<patch>& patches,
                const describer& graph_user);
   [[nodiscard]] const allocation* holder(std::uint64_t address) const;
-  [[nodiscard]] std::optional<place> outside_range(std::uint64_t address);
+  [[nodiscard]] std::optional<place> outside_range(std::uint64_t address, bool is_pointer);
+  [[nodiscard]] std::optional<std::string> obtained_memory_at(std::uint64_t address) const;
 
   process_state& process_;
   observations& seen_;

@@ -20,18 +20,19 @@ range_set mapped_in_both(const mapping_snapshot& first, const mapping_snapshot& 
 
 stage_memory_saver::stage_memory_saver(process_state& process, observations& seen, stage_tables& tables,
                                        pointer_finder& pointers, chunk_sink& chunks,
-                                       const memory_history& history, stage_record& record)
+                                       const memory_history& history, stage_record& record, objector object)
     : process_(process),
       seen_(seen),
       tables_(tables),
       pointers_(pointers),
       history_(history),
       record_(record),
-      contents_(process.devices, pointers, chunks, record),
+      object_(std::move(object)),
+      contents_(process.devices, pointers, chunks, record, object_),
       at_end_(process.memory.snapshot()),
       mapped_at_end_(process.mappings.snapshot()) {}
 
-std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
+saved_memory stage_memory_saver::save(const write_log& writes) {
   pointers_.refresh();
   save_copies(writes.copies());
   for (const logged_copy& clone : writes.clones()) save_clone(clone);
@@ -47,11 +48,18 @@ std::vector<std::string> stage_memory_saver::save(const write_log& writes) {
       }
     }
   }
+  try {
+    save_other_fresh_globals();
+    if (has_allocated) save_graph_memory();
+    list_copy_sources(writes);
+  } catch (const error& failure) {
+    object_(failure.what());
+  }
   contents_.flush();
   if (has_allocated) list_allocations();
   save_dependencies();
   warn_of_races();
-  return std::move(warnings_);
+  return std::move(result_);
 }
 
 allocation_record stage_memory_saver::named(allocation_record record) const {
@@ -67,6 +75,20 @@ void stage_memory_saver::save_allocations() {
     if (one.scope() != history_.scope || !has_contents) continue;
     for (const range& part : process_.memory.not_scratch(one.addresses()))
       contents_.save(part, {0, part.address}, tables_.device(one.device), false);
+  }
+}
+
+// A graph that has run may have left something for others in the memory that it allocates. What a capture
+// both allocates and frees is marked as scratch. Only memory that something points at is restored, and its
+// contents may point at more.
+void stage_memory_saver::save_graph_memory() {
+  for (std::size_t uses = 0; std::exchange(uses, pointers_.uses().size()) != pointers_.uses().size();) {
+    for (const allocation& one : at_end_->all) {
+      if (one.scope() != history_.scope || !one.is_graph_owned() || !pointers_.uses().contains(one.serial))
+        continue;
+      for (const range& part : process_.memory.not_scratch(one.addresses()))
+        contents_.save(part, {0, part.address}, tables_.device(one.device), false);
+    }
   }
 }
 
@@ -91,22 +113,101 @@ void stage_memory_saver::list_allocations() {
     saved.flags = times_open;
   }
   if (graphs_own > 256 << 20) {
-    warnings_.push_back(fmt::format(
+    result_.warnings.push_back(fmt::format(
         "its graphs allocate {} with cuMemAllocAsync. A restore holds all that at once, where the driver "
         "would let graphs share it. Give the library a workspace, as cublasSetWorkspace does",
         size_text(graphs_own)));
   }
 }
 
-// What kernels wrote into the globals of a module that the stage itself loaded.
+void stage_memory_saver::save_changed_globals(const module_pointer& module, std::uint32_t device) {
+  const auto is_data = [&](std::uint64_t address) {
+    return process_.memory.addresses().holds(address) || process_.driver_memory.find(address) ||
+           seen_.global_at(address);
+  };
+  seen_.search_for_globals(module, device);
+  for (const range& changed : process_.modules.changes_to_globals(module, device, is_data)) {
+    for (const range& part : process_.memory.not_scratch(changed))
+      contents_.save(part, pointers_.resolve(part.address), device, true);
+  }
+}
+
+// What kernels wrote into the globals of a module that the stage itself loaded, and that it saves anyway.
 void stage_memory_saver::save_fresh_globals() {
   for (const auto& [module, device] : tables_.modules_in_use()) {
     if (module->scope != history_.scope) continue;
-    seen_.search_for_globals(module, device);
-    for (const range& changed : process_.modules.changes_to_globals(module, device)) {
-      for (const range& part : process_.memory.not_scratch(changed))
-        contents_.save(part, pointers_.resolve(part.address), device, true);
+    save_changed_globals(module, device);
+    examined_.emplace(module, device);
+  }
+}
+
+// The same for all other code that first ran in the stage, since a later stage or a request may read its
+// globals. A library has globals on each GPU, and no hook sees on which of them its kernels ran.
+void stage_memory_saver::save_other_fresh_globals() {
+  std::vector<std::pair<module_pointer, std::uint32_t>> fresh;
+  for (const module_pointer& module : process_.modules.first_used_in(history_.scope)) {
+    for (std::uint32_t device = 0, count = process_.devices.count(); device < count; ++device) {
+      const bool is_there =
+          process_.devices.has_context(device) && (module->is_library() || module->device == device);
+      if (is_there && !examined_.contains({module, device})) fresh.emplace_back(module, device);
     }
+  }
+  // The globals of one module may point into another.
+  for (const auto& [module, device] : fresh) seen_.search_for_globals(module, device);
+  for (const auto& [module, device] : fresh) save_changed_globals(module, device);
+}
+
+// Saved bytes that came from earlier memory are right only in a start where that memory holds the same.
+void stage_memory_saver::list_copy_sources(const write_log& writes) {
+  range_set sources;
+  for (const range& saved : contents_.saved()) {
+    for (const logged_copy& origin : writes.origins_of(saved)) {
+      for (const range& part : process_.memory.not_scratch(origin.from)) sources.add(part);
+    }
+  }
+  for (range rest : sources.all()) {
+    while (rest.size != 0) {  // neighbouring buffers have become one range
+      const allocation* holder = history_.at_begin->at(rest.address);
+      const std::uint64_t end =
+          holder != nullptr ? std::min(rest.end(), holder->addresses().end()) : rest.end();
+      add_copy_source({rest.address, end - rest.address}, writes);
+      rest = {end, rest.end() - end};
+    }
+  }
+}
+
+// Throws unless the source still holds what was copied, at an address that a later start can look at.
+void stage_memory_saver::add_copy_source(range source, const write_log& writes) {
+  const allocation* holder = history_.at_begin->at(source.address);
+  const auto refuse = [&](std::string_view which) {
+    const std::optional<known_global> global = seen_.global_at(source.address);
+    const std::string name = holder != nullptr ? describe(named(holder->record))
+                             : global          ? "global " + in_quotes(global->variable.name)
+                                               : fmt::format("the memory at {:#x}", source.address);
+    fail<unsaveable>(
+        "it keeps a copy of {}, which {}, so a restore cannot tell whether the copy is stale. Make the copy "
+        "outside "
+        "the stage, or use medusa_mark_scratch if nothing depends on it",
+        name, which);
+  };
+  if (!process_.memory.addresses().holds(source.address)) refuse("the driver has placed");
+  if (holder == nullptr || !holder->repeats || holder->kind() == memory_kind::imported)
+    refuse("is another process's, or may be elsewhere in another start");
+  const bool is_live = at_end_->has(*holder) &&
+                       (holder->kind() != memory_kind::reservation ||
+                        (mapped_at_end_ == history_.mapped_at_begin
+                             ? mapped_at_end_->covered.covers(source)
+                             : mapped_in_both(*history_.mapped_at_begin, *mapped_at_end_).covers(source)));
+  if (!is_live) refuse("has been freed since");
+
+  // Programs stage their transfers in pinned buffers and use those again, so a part that was overwritten is
+  // let go.
+  const bool is_pinned = holder->kind() == memory_kind::pinned;
+  const std::vector<range> intact = writes.not_overwritten(source);
+  if (!is_pinned && intact != std::vector{source}) refuse("it has overwritten since");
+  for (const range& part : intact) {
+    (is_pinned ? result_.pinned_copy_sources : result_.copy_sources).add(part);
+    pointers_.use(*holder, part.address);
   }
 }
 
@@ -250,7 +351,7 @@ void stage_memory_saver::save_dependencies() {
                          describe(named(use.buffer.record)));
     };
     if (!at_end_->has(use.buffer)) {
-      if (!use.graph_user.empty()) warnings_.push_back(usage() + ", which was freed afterwards");
+      if (!use.graph_user.empty()) result_.warnings.push_back(usage() + ", which was freed afterwards");
       continue;
     }
     const std::vector<range> mapped =
@@ -275,7 +376,7 @@ void stage_memory_saver::warn_of_races() {
   for (const allocation_record& needed : record_.dependencies) {
     const auto allocators = racing.find(needed.key.group);
     if (!needed.name.empty() || allocators == racing.end()) continue;
-    warnings_.push_back(
+    result_.warnings.push_back(
         fmt::format("{} threads race to allocate buffers of {}, and it depends on {}. If they swap places, a "
                     "restore cannot tell. Allocate them on one thread, or name them with medusa_name_buffer",
                     allocators->second, count_text(needed.key.group.size, "byte"), describe(needed)));

@@ -25,14 +25,21 @@ struct memory_history {
   std::vector<created_memory> created;
 };
 
+struct saved_memory {
+  std::vector<std::string> warnings;
+  // Earlier device and pinned memory from which saved bytes were copied.
+  range_set copy_sources;
+  range_set pinned_copy_sources;
+};
+
 class stage_memory_saver {
  public:
   stage_memory_saver(process_state& process, observations& seen, stage_tables& tables,
                      pointer_finder& pointers, chunk_sink& chunks, const memory_history& history,
-                     stage_record& record);
+                     stage_record& record, objector object);
 
-  // Call once the GPUs have settled. Throws `unsaveable`. Returns warnings.
-  [[nodiscard]] std::vector<std::string> save(const write_log& writes);
+  // Call once the GPUs have settled. Throws `unsaveable`.
+  [[nodiscard]] saved_memory save(const write_log& writes);
 
  private:
   void save_allocations();
@@ -42,6 +49,11 @@ class stage_memory_saver {
   [[nodiscard]] std::uint64_t save_written(range written);
   void save_clone(const logged_copy& clone);
   void save_fresh_globals();
+  void save_changed_globals(const module_pointer& module, std::uint32_t device);
+  void save_other_fresh_globals();
+  void save_graph_memory();
+  void list_copy_sources(const write_log& writes);
+  void add_copy_source(range source, const write_log& writes);
   void list_allocations();
   void save_dependencies();
   [[nodiscard]] std::vector<range> mappings_used(const buffer_use& use) const;
@@ -55,11 +67,13 @@ class stage_memory_saver {
 
   const memory_history& history_;
   stage_record& record_;
+  objector object_;
   contents_saver contents_;
   std::shared_ptr<const memory_snapshot> at_end_;
   std::shared_ptr<const mapping_snapshot> mapped_at_end_;
 
-  std::vector<std::string> warnings_;
+  std::set<std::pair<module_pointer, std::uint32_t>> examined_;  // for changed globals, each with its GPU
+  saved_memory result_;
 };
 
 }  // namespace medusa

@@ -7,13 +7,34 @@
 #include "support/text.hpp"
 
 namespace medusa {
+namespace {
+
+std::pair<std::size_t, std::size_t> count_nodes_and_edges(CUgraph handle) {
+  std::pair<std::size_t, std::size_t> counts;
+  MEDUSA_CUDA(cuGraphGetNodes, handle, nullptr, &counts.first);
+  MEDUSA_CUDA(cuGraphGetEdges, handle, nullptr, nullptr, nullptr, &counts.second);
+  return counts;
+}
+
+std::string put_twice(const std::string& key) {
+  return fmt::format(
+      "it puts something else under key {}, which has been used already. Give each its own key",
+      in_quotes(key));
+}
+
+std::string changed_after_put(const std::string& key) {
+  return fmt::format("it changes graph {} after putting it. Put the graph as it is instantiated",
+                     in_quotes(key));
+}
+
+}  // namespace
 
 stage_recorder::stage_recorder(recording_context& context, std::string name, std::uint32_t scope,
                                std::vector<ballot> ballots, const void* caller)
     : context_(context),
       process_(context.process),
       history_{scope, process_.memory.snapshot(), process_.mappings.snapshot(), std::move(ballots)},
-      writes_(process_, scope) {
+      writes_(process_, context.seen, scope) {
   result_.entry.name = std::move(name);
   result_.entry.memory.held_at_begin = process_.memory.held();
   attempt([&] { begin(caller); });
@@ -42,6 +63,7 @@ void stage_recorder::begin(const void* caller) {
   record_.names = setting->names;
   add_file(program_path());
   if (const auto object = object_at(caller)) add_file(object->path);
+  attempt_or_run([&] { state_at_begin_.emplace(process_.devices); });
 }
 
 void stage_recorder::add_file(const std::string& path) {
@@ -69,6 +91,14 @@ void stage_recorder::attempt(const std::function<void()>& work) {
   own_microseconds_ += own.microseconds();
 }
 
+void stage_recorder::attempt_or_run(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const error& failure) {
+    must_run(failure.what());
+  }
+}
+
 void stage_recorder::put_graph(const std::string& key, CUgraph handle, std::uint64_t instantiate_flags) {
   attempt([&] {
     const context_scope scope(process_.devices.context(record_.device));
@@ -76,13 +106,67 @@ void stage_recorder::put_graph(const std::string& key, CUgraph handle, std::uint
     entry.key = key;
     entry.instantiate_flags = instantiate_flags;
     result_.entry.nodes += entry.nodes;
+    graphs_put_[handle] = {record_.graphs.size(), graph_edits_, count_nodes_and_edges(handle)};
+    graphs_changed_.erase(handle);
     record_.graphs.push_back(std::move(entry));
   });
   ++result_.entry.graphs;
 }
 
+// Chunks are known by their digests. The first graph of a shape is stored whole, as a new writer would store
+// it.
+bool stage_recorder::is_saved_as(CUgraph handle, const graph_entry& entry) {
+  try {
+    const context_scope scope(process_.devices.context(record_.device));
+    const graph now = reader_->read(handle, entry.key);
+    const graph_entry again =
+        entry.body == entry.base ? graph_writer(context_.chunks).put(now) : context_.graphs.put(now);
+    return again.shape == entry.shape && again.body == entry.body;
+  } catch (const error&) {
+    return false;
+  }
+}
+
+// The key may be an earlier stage's. If it is one of this stage's values, a restore has no such graph, and
+// says so.
+void stage_recorder::put_graph_again(const std::string& key, CUgraph handle,
+                                     std::uint64_t instantiate_flags) {
+  attempt([&] {
+    if (bytes_put_.contains(key)) return;
+    const auto first = std::ranges::find(record_.graphs, key, &graph_entry::key);
+    if (first == record_.graphs.end() || first->instantiate_flags != instantiate_flags ||
+        !is_saved_as(handle, *first))
+      must_run(put_twice(key));
+  });
+}
+
+void stage_recorder::put_bytes_again(const std::string& key, std::string_view bytes) {
+  if (std::ranges::find(record_.graphs, key, &graph_entry::key) != record_.graphs.end()) return;
+  const auto first = bytes_put_.find(key);
+  if (first == bytes_put_.end() || first->second != digest_of(bytes)) must_run(put_twice(key));
+}
+
+// Reading a graph is slow, so it is read again only after a sign of change.
+void stage_recorder::note_instantiated(CUgraph handle) {
+  const auto found = graphs_put_.find(handle);
+  if (found == graphs_put_.end()) return;
+  attempt([&] {
+    const put_graph_state& put = found->second;
+    const graph_entry& entry = record_.graphs[put.number];
+    const bool may_differ = put.edits != graph_edits_ || put.nodes_and_edges != count_nodes_and_edges(handle);
+    if (may_differ && !is_saved_as(handle, entry)) graphs_changed_[handle] = entry.key;
+  });
+}
+
+void stage_recorder::note_graph_destroyed(CUgraph handle) {
+  collectives_.forget(handle);
+  graphs_put_.erase(handle);
+  if (const auto changed = graphs_changed_.extract(handle)) must_run(changed_after_put(changed.mapped()));
+}
+
 void stage_recorder::put_value(const std::string& key, std::string_view bytes) {
   attempt([&] {
+    bytes_put_[key] = digest_of(bytes);
     value_record value{key};
     std::string copy(bytes);
     try {
@@ -97,7 +181,10 @@ void stage_recorder::put_value(const std::string& key, std::string_view bytes) {
 }
 
 void stage_recorder::put_condition(const std::string& key, std::string_view bytes) {
-  attempt([&] { record_.values.push_back({key, put_blob(context_.chunks, bytes)}); });
+  attempt([&] {
+    bytes_put_[key] = digest_of(bytes);
+    record_.values.push_back({key, put_blob(context_.chunks, bytes)});
+  });
 }
 
 std::vector<range> stage_recorder::memory_used() {
@@ -132,11 +219,11 @@ void stage_recorder::note_pointers_in(range written) {
   if (!holder || !holder->addresses().holds(written) ||
       (holder->kind() == memory_kind::reservation && !process_.mappings.covers(written)))
     return;
-  for (std::uint64_t start = round_up(written.address, 8); start < written.end();
-       start += limits::piece_bytes) {
-    std::string bytes = process_.devices.read(process_.device_of(start),
-                                              {start, std::min(limits::piece_bytes, written.end() - start)});
-    static_cast<void>(pointers_->scan_aligned(bytes, {0, bytes.size()}));
+  for (std::uint64_t start = written.address; start < written.end(); start += limits::piece_bytes) {
+    // The pieces overlap, so that a pointer on the seam is whole in one of them.
+    const range piece{start, std::min(limits::piece_bytes + 7, written.end() - start)};
+    std::string bytes = process_.devices.read(process_.device_of(start), piece);
+    static_cast<void>(pointers_->scan_contents(bytes, {0, bytes.size()}, start));
   }
 }
 
@@ -182,7 +269,15 @@ void stage_recorder::note_exported(CUmemGenericAllocationHandle handle) {
     history_.created[found->second].is_plain = false;
 }
 
+void stage_recorder::note_graph_memory(std::uint64_t capture, range allocated) {
+  if (!allocating_captures_.emplace(allocated.address, capture).second)
+    process_.memory.unmark_scratch(allocated);
+}
+
 void stage_recorder::keep_for_reuse(std::uint64_t capture, CUstream stream, const allocation& freed) {
+  const auto allocator = allocating_captures_.find(freed.record.address);
+  if (allocator != allocating_captures_.end() && allocator->second == capture)
+    process_.memory.mark_scratch(freed.addresses());
   reusable_.emplace(std::tuple(capture, stream, freed.addresses().size), freed.record.address);
 }
 
@@ -191,11 +286,32 @@ std::uint64_t stage_recorder::reuse(std::uint64_t capture, CUstream stream, std:
   return found.empty() ? 0 : found.mapped();
 }
 
+void stage_recorder::look_for_lasting_effects() {
+  for (const auto& [handle, key] : graphs_changed_) must_run(changed_after_put(key));
+  for (const std::uint64_t address : attached_) {
+    const std::optional<driver_allocation> live = process_.driver_memory.find(address);
+    if (live && live->addresses.address == address && live->scope == history_.scope) {
+      must_run(fmt::format(
+          "it leaves {} of {} at {:#x}, which a restore does not repeat. Do that before the stage",
+          size_text(live->addresses.size), describe(live->kind), address));
+    }
+  }
+  if (!state_at_begin_) return;
+  if (const auto changed = driver_state(process_.devices).difference_from(*state_at_begin_))
+    must_run(
+        fmt::format("it changes {}, which a restore does not repeat. Do that outside the stage", *changed));
+}
+
 void stage_recorder::save() {
+  attempt_or_run([&] { look_for_lasting_effects(); });
   const context_scope scope(process_.devices.context(record_.device));
-  stage_memory_saver memory(process_, context_.seen, *tables_, *pointers_, context_.chunks, history_,
-                            record_);
-  for (std::string& warning : memory.save(writes_)) result_.warnings.push_back(std::move(warning));
+  stage_memory_saver memory(process_, context_.seen, *tables_, *pointers_, context_.chunks, history_, record_,
+                            [&](const std::string& reason) { must_run(reason); });
+  saved_memory saved = memory.save(writes_);
+  for (std::string& warning : saved.warnings) result_.warnings.push_back(std::move(warning));
+  result_.copy_sources = saved.copy_sources.all();
+  result_.pinned_copy_sources = saved.pinned_copy_sources.all();
+  attempt_or_run([&] { tables_->keep_waiting_attributes(); });
   for (const std::string& path : tables_->finish(context_.chunks, context_.images)) {
     // A file that is gone already was the stage's own temporary.
     if (context_.files.contains(path) || access(path.c_str(), F_OK) == 0) add_file(path);

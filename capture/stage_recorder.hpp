@@ -1,6 +1,7 @@
 // Records one stage. Only the stage's thread calls it.
 #pragma once
 
+#include "capture/driver_state.hpp"
 #include "capture/live_graph.hpp"
 #include "capture/stage_memory.hpp"
 #include "serialization/graph_store.hpp"
@@ -51,10 +52,17 @@ class stage_recorder {
   void put_graph(const std::string& key, CUgraph handle, std::uint64_t instantiate_flags);
   void put_value(const std::string& key, std::string_view bytes);
   void put_condition(const std::string& key, std::string_view bytes);
+  // A put whose key is taken fails, but a program that ignores the status goes on with what it put last.
+  void put_graph_again(const std::string& key, CUgraph handle, std::uint64_t instantiate_flags);
+  void put_bytes_again(const std::string& key, std::string_view bytes);
+  // A graph that changes between its put and its instantiation is no longer what a restore would give.
+  void note_graph_edited() { ++graph_edits_; }
+  void note_instantiated(CUgraph handle);
+  void note_graph_destroyed(CUgraph handle);
   void set_time(std::uint64_t microseconds) { stated_microseconds_ = microseconds; }
   void note_name(const named_buffer& named) { record_.new_names.push_back(named); }
   void note_write(const written_box& box);
-  void note_gone(range addresses) { writes_.forget_clones_in(addresses); }
+  void note_gone(range addresses) { writes_.forget_copies_into(addresses); }
   void note_attribute(CUfunction function, CUkernel kernel, CUcontext context);
   void note_free_memory_query() { result_.entry.memory.asked_for_free = true; }
   void note_created(CUmemGenericAllocationHandle handle, std::uint64_t size,
@@ -62,9 +70,13 @@ class stage_recorder {
   void note_mapped(CUmemGenericAllocationHandle handle, range addresses);
   void note_exported(CUmemGenericAllocationHandle handle);
   void note_released(CUmemGenericAllocationHandle handle) { created_numbers_.erase(handle); }
+  // The stage has given the GPU access to addresses that the program had already.
+  void note_attached(std::uint64_t address) { attached_.push_back(address); }
   [[nodiscard]] collective_log& collectives() { return collectives_; }
 
-  // Stream-ordered memory that a capture has freed, and may use again on the same stream.
+  // Stream-ordered memory that a capture has freed may be used again on the same stream. It is scratch for as
+  // long as the capture that first allocated it has freed it.
+  void note_graph_memory(std::uint64_t capture, range allocated);
   void keep_for_reuse(std::uint64_t capture, CUstream stream, const allocation& freed);
   [[nodiscard]] std::uint64_t reuse(std::uint64_t capture, CUstream stream, std::uint64_t size);
 
@@ -75,8 +87,18 @@ class stage_recorder {
   [[nodiscard]] recorded_stage finish(bool succeeded);
 
  private:
+  struct put_graph_state {
+    std::size_t number = 0;   // in the record
+    std::uint64_t edits = 0;  // of all graphs, up to its put
+    std::pair<std::size_t, std::size_t> nodes_and_edges;
+  };
+
   void begin(const void* caller);
   void save();
+  // As `attempt`, but a failure is a reason for `must_run`.
+  void attempt_or_run(const std::function<void()>& work);
+  [[nodiscard]] bool is_saved_as(CUgraph handle, const graph_entry& entry);
+  void look_for_lasting_effects();
   void note_pointers_in(range written);
   void add_file(const std::string& path);
 
@@ -87,6 +109,13 @@ class stage_recorder {
   memory_history history_;
   std::map<CUmemGenericAllocationHandle, std::size_t> created_numbers_;
   std::multimap<std::tuple<std::uint64_t, CUstream, std::uint64_t>, std::uint64_t> reusable_;
+  std::map<std::uint64_t, std::uint64_t> allocating_captures_;  // by the address of stream-ordered memory
+  std::map<std::string, digest> bytes_put_;
+  std::map<CUgraph, put_graph_state> graphs_put_;
+  std::map<CUgraph, std::string> graphs_changed_;  // since their last put, whose key this is
+  std::uint64_t graph_edits_ = 0;
+  std::vector<std::uint64_t> attached_;
+  std::optional<driver_state> state_at_begin_;
   collective_log collectives_;
   write_log writes_;
   std::optional<stage_tables> tables_;

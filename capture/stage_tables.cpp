@@ -1,6 +1,7 @@
 #include "capture/stage_tables.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/live_nodes.hpp"
 #include "support/text.hpp"
@@ -69,13 +70,30 @@ void* stage_tables::owner_of(const CUDA_KERNEL_NODE_PARAMS& launch) const {
   return process_.modules.owner_of(holder) ? static_cast<void*>(holder) : launch.func;
 }
 
-// If a stage loaded the module, whoever loads it again in a restored start also sets its attributes again.
 void stage_tables::keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch) {
   const module_pointer loaded = process_.modules.owner_of(owner_of(launch));
   if (!loaded)
     fail<unsaveable>("it sets an attribute of kernel {}, whose module Medusa did not see load",
                      in_quotes(kernel_name(launch)));
-  if (loaded->scope == 0) static_cast<void>(kernel(launch));
+  if (loaded->scope == 0) {
+    static_cast<void>(kernel(launch));
+  } else {
+    waiting_attributes_.emplace_back(loaded, launch);
+  }
+}
+
+void stage_tables::keep_waiting_attributes() {
+  for (const auto& [loaded, launch] : std::exchange(waiting_attributes_, {})) {
+    if (process_.modules.by_handle(loaded->handle) != loaded) continue;
+    try {
+      if (process_.modules.image_of(*loaded).parts.empty())
+        fail("the library that held its image has been closed");
+      static_cast<void>(kernel(launch));
+    } catch (const error& failure) {
+      fail<unsaveable>("it sets an attribute of kernel {}, which cannot be saved: {}",
+                       in_quotes(kernel_name(launch)), failure.what());
+    }
+  }
 }
 
 void stage_tables::add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch) {

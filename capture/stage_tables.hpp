@@ -18,6 +18,9 @@ class stage_tables {
   [[nodiscard]] std::uint32_t kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
   // For a kernel whose attributes the stage sets, which no graph may use.
   void keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch);
+  // Those of modules that stages loaded wait for this call at the stage's end, since a stage that tunes
+  // kernels unloads most of them again.
+  void keep_waiting_attributes();
   [[nodiscard]] std::uint32_t global(const known_global& used);
   [[nodiscard]] std::uint32_t event(CUevent handle);
   [[nodiscard]] std::uint32_t communicator(ncclComm_t handle);
@@ -54,6 +57,7 @@ class stage_tables {
   std::vector<module_pointer> modules_;
   std::vector<live_kernel> kernels_;
   std::map<std::tuple<CUfunction, CUkernel, CUcontext>, std::uint32_t> kernel_numbers_;
+  std::vector<std::pair<module_pointer, CUDA_KERNEL_NODE_PARAMS>> waiting_attributes_;
   std::map<std::uint64_t, std::uint32_t> global_numbers_;
   std::map<CUevent, std::uint32_t> event_numbers_;
   std::map<ncclComm_t, std::uint32_t> communicator_numbers_;

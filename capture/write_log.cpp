@@ -3,9 +3,22 @@
 #include <algorithm>
 #include <ranges>
 
-#include "capture/observations.hpp"
-
 namespace medusa {
+
+write_log::owner write_log::owner_of(std::uint64_t address) const {
+  const auto by_scope = [&](std::uint32_t scope) { return scope == scope_ ? owner::stage : owner::earlier; };
+  if (const std::optional<allocation> holder = process_.memory.find(address)) {
+    if (holder->kind() == memory_kind::imported) return owner::earlier;
+    if (holder->kind() != memory_kind::reservation) return by_scope(holder->scope());
+    const std::vector<mapping> mapped = process_.mappings.inside({address, 1});
+    return mapped.empty() ? owner::earlier : by_scope(mapped.front().scope);
+  }
+  if (const auto placed = process_.driver_memory.find(address); placed && placed->addresses.holds(address))
+    return placed->kind == driver_memory_kind::imported ? owner::earlier : by_scope(placed->scope);
+  if (const auto global = seen_.global_at(address); global && global->variable.addresses.holds(address))
+    return process_.modules.is_first_used_in(*global->module, scope_) ? owner::stage : owner::earlier;
+  return process_.driver_memory.is_graph_address(address) ? owner::earlier : owner::host;
+}
 
 bool write_log::is_stage_memory(std::uint64_t address) const {
   const std::optional<allocation> holder = process_.memory.find(address);
@@ -27,29 +40,39 @@ bool write_log::is_steady_source(range addresses) const {
          process_.memory.not_scratch(addresses) == std::vector{addresses};
 }
 
-void write_log::forget_clones_in(range addresses) {
-  for (auto next = clones_.upper_bound(addresses.address);
-       next != clones_.end() && next->second.to < addresses.end();
-       next = clones_.upper_bound(addresses.address)) {
-    const auto [end, clone] = *next;
-    clones_.erase(next);
-    if (clone.to < addresses.address)
-      clones_[addresses.address] = {{clone.from.address, addresses.address - clone.to}, clone.to};
-    if (end > addresses.end())
-      clones_[end] = {{clone.from.address + (addresses.end() - clone.to), end - addresses.end()},
-                      addresses.end()};
+void write_log::forget_copies_into(range addresses) {
+  clones_.erase(addresses);
+  origins_.erase(addresses);
+}
+
+// Returns the parts of a copy's target that get bytes of earlier memory, each with its origin.
+std::vector<logged_copy> write_log::trace(const logged_copy& copy) const {
+  const auto target_of = [&](std::uint64_t source) { return copy.to + (source - copy.from.address); };
+  std::vector<logged_copy> parts = origins_.into(copy.from);
+  for (logged_copy& part : parts) part.to = target_of(part.to);
+  for (const range& untouched : overwritten_.outside(copy.from)) {
+    for (const range& part : process_.memory.not_scratch(untouched)) {
+      if (owner_of(part.address) == owner::earlier) parts.push_back({part, target_of(part.address)});
+    }
   }
+  return parts;
 }
 
 void write_log::add_row(range written, std::uint64_t source) {
-  forget_clones_in(written);
   const logged_copy copy{{source, written.size}, written.address};
+  const owner target = owner_of(written.address);
+  const std::vector<logged_copy> traced =
+      source != 0 && target != owner::host ? trace(copy) : std::vector<logged_copy>();
+  forget_copies_into(written);
+  for (const logged_copy& part : traced) origins_.add(part);
+  if (!is_stage_memory(written.address) && target != owner::host) overwritten_.add(written);
+
   const bool is_steady = source != 0 && is_steady_source(copy.from);
   if (is_steady && is_earlier_device_memory(written)) {
     written_.remove(written);
     return copies_.push_back(copy);
   }
-  if (is_steady) clones_[written.end()] = copy;
+  if (is_steady) clones_.add(copy);
   if (!is_stage_memory(written.address)) written_.add(written);
 }
 
@@ -70,14 +93,15 @@ std::vector<logged_copy> write_log::clones() const {
   range_set changed = written_;
   for (const logged_copy& copy : copies_) changed.add({copy.to, copy.from.size});
   std::vector<logged_copy> kept;
-  for (const auto& [end, clone] : clones_) {
+  for (const logged_copy& clone : clones_.all()) {
     if (changed.inside(clone.from).empty() && is_steady_source(clone.from)) kept.push_back(clone);
   }
   return kept;
 }
 
-void write_log::add(const written_box& box) {
+void write_log::add(written_box box) {
   if (box.width == 0) return;
+  if (box.source != 0 && owner_of(box.source) == owner::host) box.source = 0;
   const bool rows_touch =
       box.height == 1 || (box.pitch == box.width && (box.source == 0 || box.source_pitch == box.width));
   const std::uint64_t rows = rows_touch ? 1 : box.height;

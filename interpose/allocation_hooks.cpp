@@ -42,8 +42,10 @@ bool try_allocate_for_graph(const call_site& site, CUdeviceptr* address, std::si
     const context_scope scope(context);
     taken = try_allocate(site, {.size = size, .flags = graph_owned});
   }
-  if (taken != 0) *address = taken;
-  return taken != 0;
+  if (taken == 0) return false;
+  stage->note_graph_memory(capture->id, {taken, size});
+  *address = taken;
+  return true;
 }
 
 }  // namespace
@@ -106,7 +108,7 @@ CUresult on_allocate_pitched(const original<PFN_cuMemAllocPitch_v3020>& real, CU
 
 CUresult on_free(const original<PFN_cuMemFree_v3020>& real, CUdeviceptr address) {
   const std::optional<CUresult> status = try_free(address, memory_kind::device);
-  return status ? *status : give_back({address, 1}, [&] { return real.call(address); });
+  return status ? *status : give_back(real, {address, 1}, [&] { return real.call(address); });
 }
 
 CUresult on_allocate_host(const original<PFN_cuMemAllocHost_v3020>& real, void** pointer, std::size_t size) {
@@ -122,7 +124,7 @@ CUresult on_allocate_host(const original<PFN_cuMemHostAlloc_v2020>& real, void**
 
 CUresult on_free_host(const original<PFN_cuMemFreeHost_v2000>& real, void* pointer) {
   const std::optional<CUresult> status = try_free(address_of(pointer), memory_kind::pinned);
-  return status ? *status : give_back({address_of(pointer), 1}, [&] { return real.call(pointer); });
+  return status ? *status : give_back(real, {address_of(pointer), 1}, [&] { return real.call(pointer); });
 }
 
 // In a normal start a stage's graphs would have their memory by now, so the program must not plan on it.
@@ -160,7 +162,7 @@ CUresult on_allocate_async(const original<PFN_cuMemAllocFromPoolAsync_v11020>& r
 CUresult on_free_async(const original<PFN_cuMemFreeAsync_v11020>& real, CUdeviceptr address, CUstream given) {
   session& medusa = session::using_cuda();
   if (!medusa.process.memory.addresses().holds(address))
-    return give_back({address, 1}, [&] { return real.call(address, given); });
+    return give_back(real, {address, 1}, [&] { return real.call(address, given); });
   CUstream stream = real.stream(given);
   const std::optional<stream_capture> capture = capture_of(stream);
   if (!capture || !capture->is_active) return try_free(address, memory_kind::device).value();

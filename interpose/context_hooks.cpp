@@ -72,8 +72,7 @@ CUresult on_set_limit(const original<PFN_cuCtxSetLimit_v3010>& real, CUlimit lim
 }
 
 CUresult on_destroy_context(const original<PFN_cuCtxDestroy_v4000>& real, CUcontext context) {
-  return end_context(
-      context, [&] { return real.call(context); }, [] { return true; });
+  return end_context(context, [&] { return real.call(context); }, [] { return true; });
 }
 
 CUresult on_release_primary(const original<PFN_cuDevicePrimaryCtxRelease_v11000>& real, CUdevice ordinal) {
@@ -83,8 +82,7 @@ CUresult on_release_primary(const original<PFN_cuDevicePrimaryCtxRelease_v11000>
 }
 
 CUresult on_reset_primary(const original<PFN_cuDevicePrimaryCtxReset_v11000>& real, CUdevice ordinal) {
-  return end_context(
-      primary_context(ordinal), [&] { return real.call(ordinal); }, [] { return true; });
+  return end_context(primary_context(ordinal), [&] { return real.call(ordinal); }, [] { return true; });
 }
 
 CUresult begin_capture(CUstream stream, const driver_call& begin) {

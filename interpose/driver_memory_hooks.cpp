@@ -12,6 +12,8 @@ CUresult note_obtained(const call_site& site, CUresult status, driver_memory_kin
   CUcontext context = nullptr;
   MEDUSA_TRY(cuCtxGetCurrent, &context);
   table.add({{*address, size}, kind, context, session::scope(), is_called_by_nccl(site.caller)});
+  const bool is_attached = kind == driver_memory_kind::registered || kind == driver_memory_kind::mapped;
+  if (stage_recorder* stage = stage_of(site); stage != nullptr && is_attached) stage->note_attached(*address);
   return status;
 }
 
@@ -39,13 +41,22 @@ CUresult note_imported(const call_site& site, CUresult status, const CUdeviceptr
   return note_obtained(site, status, driver_memory_kind::imported, address, base + size - *address);
 }
 
-CUresult give_back(range addresses, const driver_call& call) {
+CUresult give_back(const call_site& site, range addresses, const driver_call& call) {
   if (!is_capture_start()) return call();
   driver_memory_table& table = process().driver_memory;
   const std::vector<driver_allocation> returned = table.starting_in(addresses);
   const CUresult status = call();
   if (status != CUDA_SUCCESS) return status;
-  for (const driver_allocation& one : returned) table.remove(one);
+  stage_recorder* stage = stage_of(site);
+  for (const driver_allocation& one : returned) {
+    table.remove(one);
+    if (stage == nullptr) continue;
+    stage->note_gone(one.addresses);
+    if (one.scope != session::scope()) {
+      stage->must_run(fmt::format("it calls {} on {} at {:#x}, which is older than the stage", site.name,
+                                  describe(one.kind), one.addresses.address));
+    }
+  }
   return status;
 }
 

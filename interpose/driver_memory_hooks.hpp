@@ -19,7 +19,7 @@ CUresult note_obtained_in_stream(const call_site& site, CUresult status, const C
                                  std::size_t size, CUstream stream);
 CUresult note_imported(const call_site& site, CUresult status, const CUdeviceptr* address);
 // Makes a call that gives back the allocations that start within these addresses.
-CUresult give_back(range addresses, const driver_call& call);
+CUresult give_back(const call_site& site, range addresses, const driver_call& call);
 
 CUresult on_allocate_managed(const original<PFN_cuMemAllocManaged_v6000>& real, CUdeviceptr* address,
                              std::size_t size, unsigned flags);

@@ -20,6 +20,8 @@ CUresult instantiate(const instantiation& call, const driver_call& real,
     const stopwatch clock;
     const CUresult status = real();
     if (status == CUDA_SUCCESS) recording->record(call.graph, call.flags, clock.microseconds());
+    if (stage_recorder* stage = medusa.recording_stage(); stage != nullptr && status == CUDA_SUCCESS)
+      stage->note_instantiated(call.graph);
     return status;
   }
   bool is_prepared = true;
@@ -69,6 +71,19 @@ CUresult with_exec_node(CUgraphExec exec, CUgraphNode node,
   return graphs != nullptr ? graphs->with_node(exec, node, call) : call(node);
 }
 
+void note_graph_edited() {
+  if (stage_recorder* stage = session::using_cuda().recording_stage()) stage->note_graph_edited();
+}
+
+CUresult note_exec_updated(const call_site& site, CUresult status) {
+  if (stage_recorder* stage = stage_of(site); stage != nullptr && status == CUDA_SUCCESS) {
+    stage->must_run(fmt::format(
+        "it updates an executable graph with {}, and a restore would give the graph as it was put",
+        site.name));
+  }
+  return status;
+}
+
 CUresult on_destroy_exec(const original<PFN_cuGraphExecDestroy_v10000>& real, CUgraphExec exec) {
   handed_graphs* graphs = handed();
   const auto destroy = [&] { return real.call(exec); };
@@ -77,12 +92,13 @@ CUresult on_destroy_exec(const original<PFN_cuGraphExecDestroy_v10000>& real, CU
 
 // These two forget first, since another thread may get the handle as soon as the driver is done with it.
 CUresult on_destroy_graph(const original<PFN_cuGraphDestroy_v10000>& real, CUgraph graph) {
-  if (stage_recorder* stage = session::using_cuda().recording_stage()) stage->collectives().forget(graph);
+  if (stage_recorder* stage = session::using_cuda().recording_stage()) stage->note_graph_destroyed(graph);
   if (handed_graphs* graphs = handed()) graphs->forget(graph);
   return real.call(graph);
 }
 
 CUresult on_destroy_node(const original<PFN_cuGraphDestroyNode_v10000>& real, CUgraphNode node) {
+  note_graph_edited();
   if (handed_graphs* graphs = handed()) graphs->forget(node);
   return real.call(node);
 }
@@ -98,6 +114,7 @@ CUresult on_clone_graph(const original<PFN_cuGraphClone_v10000>& real, CUgraph* 
 CUresult on_child_graph(const original<PFN_cuGraphChildGraphNodeGetGraph_v10000>& real, CUgraphNode node,
                         CUgraph* child) {
   const CUresult status = real.call(node, child);
+  note_graph_edited();  // nodes may be added to the child, which its parent's count does not show
   if (handed_graphs* graphs = handed(); graphs != nullptr && status == CUDA_SUCCESS)
     graphs->note_clone(*child);
   return status;

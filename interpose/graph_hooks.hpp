@@ -26,10 +26,30 @@ CUresult on_retain_user_object(const original<PFN_cuGraphRetainUserObject_v11030
 
 CUresult with_exec_node(CUgraphExec exec, CUgraphNode node, const std::function<CUresult(CUgraphNode)>& call);
 
+void note_graph_edited();
+// It passes `status` on.
+CUresult note_exec_updated(const call_site& site, CUresult status);
+
 template <typename Function, typename... Rest>
 CUresult on_exec_node(const original<Function>& real, CUgraphExec exec, CUgraphNode node, Rest... rest) {
   const auto call = [&](CUgraphNode known) { return real.call(exec, known, rest...); };
   return with_exec_node(exec, node, std::cref(call));  // a reference needs no allocation
+}
+
+template <typename Function, typename... Arguments>
+CUresult on_update_exec_node(const original<Function>& real, Arguments... arguments) {
+  return note_exec_updated(real, on_exec_node(real, arguments...));
+}
+
+template <typename Function, typename... Arguments>
+CUresult on_update_exec(const original<Function>& real, Arguments... arguments) {
+  return note_exec_updated(real, real.call(arguments...));
+}
+
+template <typename Function, typename... Arguments>
+CUresult on_edit_graph(const original<Function>& real, Arguments... arguments) {
+  note_graph_edited();
+  return real.call(arguments...);
 }
 
 }  // namespace medusa

@@ -3,6 +3,7 @@
 #include "interpose/hook_state.hpp"
 #include "interpose/mode.hpp"
 #include "interpose/write_hooks.hpp"
+#include "support/text.hpp"
 
 namespace medusa {
 namespace {
@@ -83,6 +84,18 @@ CUresult note_cache_config(CUresult status, const void* owner, CUdevice ordinal,
 }
 
 observations& seen() { return session::using_cuda().recording()->seen(); }
+
+// A restored start would still have the module, and take its old globals for those of a fresh copy.
+void note_unloading(stage_recorder& stage, void* module_or_library) {
+  const module_pointer module = process().modules.by_handle(module_or_library);
+  if (!module || module->scope == session::scope()) return;
+  try {
+    if (!process().modules.has_globals(*module)) return;
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch): an image that cannot be read may have some
+  }
+  stage.must_run(fmt::format("it unloads a module from {} that has globals, and that it did not load",
+                             in_quotes(module->origin)));
+}
 
 CUresult note_use(CUresult status, void* module_or_library) {
   if (status == CUDA_SUCCESS) process().modules.note_use(module_or_library, session::scope());
@@ -223,6 +236,7 @@ CUresult on_cache_config(const original<PFN_cuCtxSetCacheConfig_v3020>& real, CU
 
 CUresult unload(void* module_or_library, const driver_call& call) {
   session& medusa = session::using_cuda();
+  if (stage_recorder* stage = medusa.recording_stage()) note_unloading(*stage, module_or_library);
   if (medusa.recording() != nullptr) seen().forget_globals(module_or_library);
   bool may_go = false;
   const auto release = [&] { may_go = medusa.process.modules.release(module_or_library); };

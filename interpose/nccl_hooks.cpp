@@ -54,6 +54,7 @@ ncclResult_t on_group_start(const original<decltype(&ncclGroupStart)>& real) {
 
 ncclResult_t on_group_end(const original<decltype(&ncclGroupEnd)>& real) {
   stage_recorder* stage = stage_of(real);
+  if (stage != nullptr) stage->attempt([&] { stage->collectives().expect_group_end(); });
   const ncclResult_t status = inside_nccl(real.call);
   return stage != nullptr ? leave_group(real, *stage, status) : status;
 }

@@ -85,7 +85,7 @@ CUresult on_open_ipc_handle(const original<PFN_cuIpcOpenMemHandle_v11000>& real,
 
 CUresult on_close_ipc_handle(const original<PFN_cuIpcCloseMemHandle_v4010>& real, CUdeviceptr address) {
   const std::optional<allocation> holder = process().memory.find(address);
-  if (!holder) return give_back({address, 1}, [&] { return real.call(address); });
+  if (!holder) return give_back(real, {address, 1}, [&] { return real.call(address); });
   if (holder->kind() != memory_kind::imported || holder->record.address != address)
     return CUDA_ERROR_INVALID_VALUE;
   if (!is_called_by_nccl(real.caller)) note_release(*holder);

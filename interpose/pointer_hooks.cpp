@@ -4,6 +4,7 @@
 
 #include "interpose/driver_memory_hooks.hpp"
 #include "interpose/hook_state.hpp"
+#include "interpose/write_hooks.hpp"
 
 namespace medusa {
 namespace {
@@ -71,9 +72,10 @@ CUresult on_set_pointer_attribute(const original<PFN_cuPointerSetAttribute_v6000
   const std::optional<allocation> holder = process().memory.find(address);
   if (is_vacant(address, holder)) return CUDA_ERROR_INVALID_VALUE;
   const CUresult status = real.call(value, attribute, address);
-  if (!holder || holder->kind() != memory_kind::device || attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS ||
-      value == nullptr)
-    return status;
+  const bool is_medusas_to_keep = holder && holder->kind() == memory_kind::device &&
+                                  attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && value != nullptr;
+  if (status == CUDA_SUCCESS || is_medusas_to_keep) note_lasting_change(real);
+  if (!is_medusas_to_keep) return status;
   process().memory.set_sync_memops(address, *static_cast<const char*>(value) != 0);
   return CUDA_SUCCESS;
 }
@@ -95,7 +97,7 @@ CUresult on_host_flags(const original<PFN_cuMemHostGetFlags_v2030>& real, unsign
 
 CUresult on_host_unregister(const original<PFN_cuMemHostUnregister_v4000>& real, void* pointer) {
   if (process().memory.addresses().holds(address_of(pointer))) return CUDA_ERROR_INVALID_VALUE;
-  return give_back({address_of(pointer), 1}, [&] { return real.call(pointer); });
+  return give_back(real, {address_of(pointer), 1}, [&] { return real.call(pointer); });
 }
 
 }  // namespace medusa

@@ -184,11 +184,19 @@ void session::claim_key(const std::string& key) {
   stage_keys_.push_back(key);
 }
 
+void session::claim_key(const std::string& key, std::string_view bytes) {
+  if (stage_recorder* stage = recording_stage(); stage != nullptr && keys_.contains(key))
+    stage->put_bytes_again(key, bytes);
+  claim_key(key);
+}
+
 // A program may do a restored stage's work all the same. What it puts then is not needed.
 void session::put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags) {
   const std::lock_guard lock(mutex_);
   require_own_stage();
   if (is_restored_) return;
+  if (stage_recorder* stage = recording_stage(); stage != nullptr && keys_.contains(key))
+    stage->put_graph_again(key, graph, instantiate_flags);
   claim_key(key);
   if (stage_recorder* stage = recording_stage()) stage->put_graph(key, graph, instantiate_flags);
 }
@@ -197,7 +205,7 @@ void session::put_value(const std::string& key, std::string_view bytes) {
   const std::lock_guard lock(mutex_);
   require_own_stage();
   if (is_restored_) return;
-  claim_key(key);
+  claim_key(key, bytes);
   values_ = chain(chain(values_, key), without_moving_pointers(bytes, process.memory.addresses()));
   if (stage_recorder* stage = recording_stage()) stage->put_value(key, bytes);
 }
@@ -248,7 +256,7 @@ void session::put_condition(const std::string& key, std::string_view bytes) {
   const std::lock_guard lock(mutex_);
   require_own_stage();
   if (is_restored_) return;
-  claim_key(key);
+  claim_key(key, bytes);
   if (stage_recorder* stage = recording_stage()) stage->put_condition(key, bytes);
 }
 

@@ -76,6 +76,7 @@ class session {
   void require_own_stage() const;
   void require_no_stage() const;
   void claim_key(const std::string& key);
+  void claim_key(const std::string& key, std::string_view bytes);
   void at_exit();
 
   std::optional<recorder> recorder_;

@@ -72,7 +72,7 @@ CUresult on_map(const original<PFN_cuMemMap_v10020>& real, CUdeviceptr address, 
 
 CUresult on_unmap(const original<PFN_cuMemUnmap_v10020>& real, CUdeviceptr address, std::size_t size) {
   if (!process().memory.addresses().holds(address))
-    return give_back({address, size}, [&] { return real.call(address, size); });
+    return give_back(real, {address, size}, [&] { return real.call(address, size); });
   if (!is_reserved({address, size})) return CUDA_ERROR_INVALID_VALUE;
   const CUresult status = real.call(address, size);
   if (status == CUDA_SUCCESS) refuse_changes_to(process().mappings.remove({address, size}), "unmaps");

@@ -46,6 +46,11 @@ void note_unrepeatable(const call_site& site) {
     stage->refuse(fmt::format("it calls {}, whose effect Medusa cannot repeat", site.name));
 }
 
+void note_lasting_change(const call_site& site) {
+  if (stage_recorder* stage = stage_of(site))
+    stage->must_run(fmt::format("it calls {}, whose effect a restore does not repeat", site.name));
+}
+
 void note_opaque_handle(const call_site& site) {
   session::using_cuda().recording()->refuse_all(
       fmt::format("the program has called {}, and Medusa cannot find such handles in arguments", site.name));

@@ -10,6 +10,7 @@ namespace medusa {
 CUresult note_write(const call_site& site, CUresult status, const written_box& box);
 CUresult note_write(const call_site& site, CUresult status, const written_box& box, CUstream stream);
 void note_unrepeatable(const call_site& site);
+void note_lasting_change(const call_site& site);
 void note_opaque_handle(const call_site& site);
 
 inline std::uint64_t address_of(CUdeviceptr address) { return address; }
@@ -47,8 +48,11 @@ CUresult on_box_copy(const original<Function>& real, const Copy* copy, Stream...
   written_box box{copy->dstMemoryType == CU_MEMORYTYPE_HOST ? address_of(copy->dstHost) : copy->dstDevice,
                   copy->WidthInBytes, copy->Height, copy->dstPitch};
   box.address += copy->dstY * box.pitch + copy->dstXInBytes;
-  if (copy->srcMemoryType != CU_MEMORYTYPE_HOST && copy->srcMemoryType != CU_MEMORYTYPE_ARRAY) {
-    box.source = copy->srcDevice + copy->srcY * copy->srcPitch + copy->srcXInBytes;
+  if (copy->srcMemoryType == CU_MEMORYTYPE_ARRAY) {
+    note_lasting_change(real);  // Medusa cannot tell whether the array will hold the same in another start
+  } else {
+    box.source = copy->srcMemoryType == CU_MEMORYTYPE_HOST ? address_of(copy->srcHost) : copy->srcDevice;
+    box.source += copy->srcY * copy->srcPitch + copy->srcXInBytes;
     box.source_pitch = copy->srcPitch;
   }
   if constexpr (requires { copy->Depth; }) {
@@ -78,6 +82,13 @@ template <typename Function, typename... Arguments>
 CUresult on_unrepeatable(const original<Function>& real, Arguments... arguments) {
   const CUresult status = real.call(arguments...);
   if (status == CUDA_SUCCESS) note_unrepeatable(real);
+  return status;
+}
+
+template <typename Function, typename... Arguments>
+CUresult on_lasting_change(const original<Function>& real, Arguments... arguments) {
+  const CUresult status = real.call(arguments...);
+  if (status == CUDA_SUCCESS) note_lasting_change(real);
   return status;
 }
 

@@ -13,6 +13,7 @@ add_library(
   diagnosis.cpp
   driver.cpp
   driver_memory.cpp
+  global_copies.cpp
   identity.cpp
   libraries.cpp
   live_nodes.cpp

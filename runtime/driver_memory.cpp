@@ -6,7 +6,7 @@ const char* describe(driver_memory_kind kind) {
   switch (kind) {
     case driver_memory_kind::device: return "device memory that the driver placed";
     case driver_memory_kind::pinned: return "pinned host memory that the driver placed";
-    case driver_memory_kind::pool: return "memory from a memory pool";
+    case driver_memory_kind::pool: return "device memory that the driver placed in a memory pool";
     case driver_memory_kind::managed: return "managed memory";
     case driver_memory_kind::registered: return "host memory that the program registered";
     case driver_memory_kind::mapped: return "memory that is mapped at an address of the driver's choice";

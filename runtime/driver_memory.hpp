@@ -27,7 +27,7 @@ struct driver_allocation {
   std::uint64_t serial = 0;  // differs for every allocation of the process
 };
 
-// "managed memory", "memory from a pool" and so on.
+// "managed memory", "host memory that the program registered" and so on.
 [[nodiscard]] const char* describe(driver_memory_kind kind);
 
 class driver_memory_table {

@@ -1,8 +1,8 @@
 #include "runtime/modules.hpp"
 
 #include <algorithm>
-#include <cstring>
 
+#include "runtime/global_copies.hpp"
 #include "support/file.hpp"
 #include "support/scope_exit.hpp"
 
@@ -65,19 +65,6 @@ void unload_image(const loaded_module& module) {
     MEDUSA_CLEAN(cuLibraryUnload, static_cast<CUlibrary>(module.handle));
   } else {
     MEDUSA_CLEAN(cuModuleUnload, static_cast<CUmodule>(module.handle));
-  }
-}
-
-// A word that starts as an address, of a function or a global, differs between copies by itself.
-void add_changes(range_set& changes, std::uint64_t address, const std::string& fresh,
-                 const std::string& now) {
-  for (std::size_t offset = 0; offset < fresh.size(); offset += 8) {
-    const std::size_t size = std::min<std::size_t>(8, fresh.size() - offset);
-    std::uint64_t word = 0;
-    std::memcpy(&word, &fresh[offset], size);
-    const bool is_address = word >> 32 != 0 && word >> 47 == 0 && is_mapped(word);
-    if (!is_address && fresh.compare(offset, size, now, offset, size) != 0)
-      changes.add({address + offset, size});
   }
 }
 
@@ -230,6 +217,11 @@ std::vector<module_pointer> module_table::first_used_in(std::uint32_t scope) con
   return used;
 }
 
+bool module_table::is_first_used_in(const loaded_module& module, std::uint32_t scope) const {
+  const std::lock_guard lock(mutex_);
+  return module.first_use == scope;
+}
+
 std::vector<configured_kernel> module_table::configured_kernels() const {
   const std::lock_guard lock(mutex_);
   std::vector<configured_kernel> kernels;
@@ -351,7 +343,13 @@ std::vector<global_variable> module_table::globals(const loaded_module& module, 
   return found;
 }
 
-std::vector<range> module_table::changes_to_globals(const module_pointer& module, std::uint32_t device) {
+bool module_table::has_globals(const loaded_module& module) const {
+  return std::ranges::any_of(image_of(module).parts,
+                             [](std::string_view part) { return !global_names(part).empty(); });
+}
+
+std::vector<range> module_table::changes_to_globals(const module_pointer& module, std::uint32_t device,
+                                                    const std::function<bool(std::uint64_t)>& is_data) {
   const std::vector<global_variable> variables = globals(*module, device);
   if (variables.empty()) return {};
   const image_view view = image_of(*module);
@@ -362,14 +360,16 @@ std::vector<range> module_table::changes_to_globals(const module_pointer& module
   fresh.handle = load_image(describe(module), image.for_driver());
   const scope_exit unload([&] { unload_image(fresh); });
 
-  std::vector<range> all;
-  for (const auto& [name, addresses] : variables) {
-    range_set changes;
-    add_changes(changes, addresses.address, devices_.read(device, find_global(fresh, name, device).value()),
-                devices_.read(device, addresses));
-    for (const range& changed : changes.all()) all.push_back(changed);
+  global_copies copies;
+  for (const auto& [name, addresses] : variables)
+    copies.add(find_global(fresh, name, device).value(), addresses);
+  std::vector<range> changes;
+  for (const auto& [in_fresh, own] : copies.all()) {
+    for (const range& part :
+         copies.changes(own, devices_.read(device, in_fresh), devices_.read(device, own), is_data))
+      changes.push_back(part);
   }
-  return all;
+  return changes;
 }
 
 bool module_table::would_be_adopted(const module_pointer& module) {
@@ -383,8 +383,7 @@ bool module_table::would_be_adopted(const module_pointer& module) {
   return std::ranges::any_of(
              modules_,
              [&](const module_pointer& older) { return is_like(older) && has_image(*older, record); }) &&
-         std::ranges::any_of(image_of(*module).parts,
-                             [](std::string_view part) { return !global_names(part).empty(); });
+         has_globals(*module);
 }
 
 }  // namespace medusa

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -102,7 +103,7 @@ class module_table {
   [[nodiscard]] bool release(void* handle);
   void forget_context(std::uint32_t device);
 
-  // Hooks call these three only in the starts of `medusa capture`, so the four after them are for those
+  // Hooks call these three only in the starts of `medusa capture`, so the five after them are for those
   // starts.
   void note_library_part(void* handle, const library_part& part);
   void note_use(void* module_or_library, std::uint32_t scope);
@@ -114,6 +115,7 @@ class module_table {
   [[nodiscard]] std::vector<module_pointer> in_use() const;
   // Those whose code cannot have run before this scope, so that their globals were fresh then.
   [[nodiscard]] std::vector<module_pointer> first_used_in(std::uint32_t scope) const;
+  [[nodiscard]] bool is_first_used_in(const loaded_module& module, std::uint32_t scope) const;
   // Of live modules, on the GPUs that have a context.
   [[nodiscard]] std::vector<configured_kernel> configured_kernels() const;
 
@@ -132,9 +134,12 @@ class module_table {
   [[nodiscard]] std::optional<range> find_global(const loaded_module& module, const std::string& name,
                                                  std::uint32_t device) const;
   [[nodiscard]] std::vector<global_variable> globals(const loaded_module& module, std::uint32_t device) const;
+  [[nodiscard]] bool has_globals(const loaded_module& module) const;
 
-  // Where its globals differ from those of a fresh copy, which this loads for a moment.
-  [[nodiscard]] std::vector<range> changes_to_globals(const module_pointer& module, std::uint32_t device);
+  // The globals that differ from those of a fresh copy, which this loads for a moment. `is_data` tells
+  // whether an address lies in memory that the program has obtained. See `global_copies::changes`.
+  [[nodiscard]] std::vector<range> changes_to_globals(const module_pointer& module, std::uint32_t device,
+                                                      const std::function<bool(std::uint64_t)>& is_data);
   // Whether it has globals, and a stage has loaded its image before. A restore makes the two one module.
   [[nodiscard]] bool would_be_adopted(const module_pointer& module);
 

@@ -2,6 +2,8 @@ set(kernels SOURCE kernels.cu DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/kernels.hpp")
 medusa_add_image(starts_fatbin SYMBOL starts_fatbin ${kernels})
 medusa_add_image(starts_rebuilt_fatbin SYMBOL starts_rebuilt_fatbin OPTIONS -DFACTOR=33 ${kernels})
 medusa_add_image(starts_ptx SYMBOL starts_ptx KIND ptx ${kernels})
+medusa_add_image(effects_fatbin SYMBOL effects_fatbin SOURCE effects_kernels.cu
+                 DEPENDS "${CMAKE_CURRENT_SOURCE_DIR}/kernels.hpp")
 
 foreach(version starts starts_rebuilt)
   add_library(${version}_plugin MODULE plugin.cpp)
@@ -18,9 +20,9 @@ add_dependencies(medusa_scenario medusa medusa_cli)
 
 medusa_add_test(
   starts_test ON_DRIVER
-  SOURCES arguments_test.cpp conditions_test.cpp drift_test.cpp faults_test.cpp later_stages_test.cpp memory_test.cpp modules_test.cpp nodes_test.cpp
+  SOURCES arguments_test.cpp conditions_test.cpp drift_test.cpp effects_test.cpp faults_test.cpp later_stages_test.cpp memory_test.cpp modules_test.cpp nodes_test.cpp
           property_test.cpp timeline_test.cpp
-  LIBRARIES medusa_scenario medusa::json
+  LIBRARIES medusa_scenario effects_fatbin medusa::json
   DEPENDS starts_plugin starts_rebuilt_plugin)
 medusa_add_test(rank_starts_test ON_DRIVER SOURCES ipc_test.cpp LIBRARIES medusa_scenario)
 # Apart, so that the tests above load on a machine without NCCL.

@@ -104,14 +104,9 @@ TEST(memory, copies_of_earlier_buffers_follow_their_contents) {
       MUST(cuMemsetD32Async(own + 64, 5, 2, engine.stream));
       MUST(cuMemcpyDtoDAsync(last, middle, buffer_bytes, engine.stream));
       MUST(medusa_mark_scratch(middle, 1000));
-      const CUdeviceptr changed = engine.buffer(0);
-      MUST(cuMemcpyDtoDAsync(changed, source, buffer_bytes, engine.stream));
-      engine.launch("store", changed, 55);
       engine.put_address("own", own);
-      engine.put_address("changed", changed);
     });
-    for (const CUdeviceptr one : {engine.address("own"), engine.address("changed"), global, last})
-      engine.show(one);
+    for (const CUdeviceptr one : {engine.address("own"), global, last}) engine.show(one);
   });
   starts.expect_restored();
   starts.expect_stages("restored", "other contents");

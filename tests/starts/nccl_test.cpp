@@ -89,6 +89,38 @@ TEST(nccl, every_call_is_issued_again_at_its_place) {
   starts.expect_stages(on_all("always_runs,restored"), "made inside");
 }
 
+TEST(nccl, work_that_is_captured_inside_a_group_stays_in_its_place) {
+  scenario starts([](program& engine) {
+    engine.become_ranks(engine.is("one rank") ? 1 : 2);
+    engine.start();
+    const CUdeviceptr first = engine.buffer(1);
+    const CUdeviceptr second = engine.buffer(2);
+    const CUdeviceptr sums = engine.buffer(0, 2 * buffer_bytes);
+    ncclComm_t group = join(engine);
+    const auto sum = [&](CUdeviceptr from, CUdeviceptr to) {
+      MUST(ncclAllReduce(as_pointer(from), as_pointer(to), words, ncclUint32, ncclSum, group, engine.stream));
+    };
+    sum(first, sums);
+    MUST(cuStreamSynchronize(engine.stream));
+    engine.stage("graphs", [&] {
+      engine.put("graph", [&] {
+        MUST(ncclGroupStart());
+        sum(first, sums);
+        engine.launch("store", second, 100 + engine.rank);
+        sum(second, sums + buffer_bytes);
+        engine.mix(first, second);
+        MUST(ncclGroupEnd());
+        engine.mix(sums, first);
+      });
+    });
+    engine.run_undescribed("graph");
+    engine.show(sums, 2 * buffer_bytes);
+  });
+  starts.expect_restored("one rank");
+  starts.expect_captured("two ranks");
+  starts.expect_stages("restored | restored", "two ranks");
+}
+
 TEST(nccl, later_stages_restore_calls_on_a_communicator_that_a_stage_created) {
   scenario starts([](program& engine) {
     engine.become_ranks(2);

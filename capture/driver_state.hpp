@@ -1,0 +1,34 @@
+// The driver's settings that outlast a stage and that a restore does not repeat. They are read through the
+// driver's getters at both ends of a stage, so it does not matter which call changed them, or whether the
+// stage changed them for a while and put them back.
+#pragma once
+
+#include <map>
+
+#include "runtime/devices.hpp"
+
+namespace medusa {
+
+class driver_state {
+ public:
+  // Reads the settings of the calling thread, and of each GPU that has a context.
+  explicit driver_state(const device_table& devices);
+
+  // Names the first setting that differs, as in "the current context". A setting that the driver refused to
+  // tell, or that belongs to a GPU which only one of the two knows, is left out.
+  [[nodiscard]] std::optional<std::string> difference_from(const driver_state& earlier) const;
+
+ private:
+  struct setting {
+    std::string_view name;
+    std::optional<CUdevice> ordinal;  // of the GPU, unless it is the thread's
+    auto operator<=>(const setting&) const = default;
+  };
+
+  void read_thread();
+  void read_gpu(CUdevice ordinal, CUcontext context);
+
+  std::map<setting, std::uint64_t> values_;
+};
+
+}  // namespace medusa
