@@ -12,7 +12,8 @@ add_library(
   recorder.cpp
   stage_memory.cpp
   stage_recorder.cpp
+  stage_repair.cpp
   stage_setting.cpp
   stage_tables.cpp
   write_log.cpp)
-target_link_libraries(medusa_capture PUBLIC medusa_runtime)
+target_link_libraries(medusa_capture PUBLIC medusa_evidence)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "capture/stage_repair.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -18,6 +19,29 @@ void recorder::prepare_memory() {
   });
 }
 
+// A later buffer may get a stage's freed bytes, and keep them where the program leaves it uninitialised. They
+// would be the same in every normal start and missing from a restored one. Random bytes count as noise
+// instead.
+void recorder::scramble(const allocation& freed) {
+  const range addresses = freed.addresses();
+  const bool has_bytes = freed.kind() == memory_kind::device || freed.kind() == memory_kind::pinned;
+  CUcontext context = process_.devices.context_or_null(freed.device);
+  // A larger buffer shares no granule, so its memory goes back to the driver.
+  if (!witness_ || !has_bytes || freed.record.exported || context == nullptr ||
+      addresses.size >= process_.devices.at(freed.device).granule)
+    return;
+  try {
+    if (!process_.captures.synchronize(context)) return;
+    const std::uint64_t pattern = random_number();
+    std::string bytes;
+    while (bytes.size() < addresses.size)
+      bytes.append(reinterpret_cast<const char*>(&pattern), sizeof pattern);
+    process_.devices.write(freed.device, addresses.address,
+                           std::string_view(bytes).substr(0, addresses.size));
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch): the program's own call will meet the same failure
+  }
+}
+
 void recorder::note_freed(const allocation& freed) {
   const std::lock_guard lock(mutex_);
   if (const auto used = graph_buffers_.extract(freed.serial))
@@ -28,11 +52,19 @@ void recorder::note_freed(const allocation& freed) {
 void recorder::note_loaded(void* module_or_library) {
   const module_pointer module = process_.modules.by_handle(module_or_library);
   if (!module || !process_.modules.would_be_adopted(module)) return;
-  const std::lock_guard lock(mutex_);
-  warnings_.push_back(
-      fmt::format("the program loads an image from {} that a stage has loaded too. After a restore the two "
-                  "are one module, with one copy of each global. Load it once, or both times outside stages",
-                  in_quotes(module->origin)));
+  const digest image = process_.modules.describe(module).image;
+  for (const module_pointer& older : process_.modules.in_use()) {
+    if (older->scope == 0 || older->image_size != module->image_size ||
+        process_.modules.describe(older).image != image)
+      continue;
+    const std::lock_guard lock(mutex_);
+    notes_.emplace_back(stage_objection{
+        older->scope - 1,
+        fmt::format(
+            "it loads an image from {} that the program loads again later. After a restore the two would be "
+            "one module, with one copy of each global. Load it once, or both times outside stages",
+            in_quotes(module->origin))});
+  }
 }
 
 void recorder::note_write_elsewhere(range written) {
@@ -42,7 +74,8 @@ void recorder::note_write_elsewhere(range written) {
 
 void recorder::note_progress() {
   const std::lock_guard lock(mutex_);
-  for (std::string& warning : std::exchange(freed_, {})) warnings_.push_back(std::move(warning));
+  for (std::string& warning : std::exchange(freed_, {}))
+    notes_.emplace_back(warning_given{std::move(warning)});
 }
 
 void recorder::refuse_all(const std::string& reason) {
@@ -54,7 +87,9 @@ void recorder::open_journal() {
   if (journal_) return;
   journal_.emplace(folder_);
   context_.emplace(process_, seen_, *journal_);
-  audit_.emplace(process_, *journal_);
+  const start_plan plan = read_plan(folder_);
+  for (const stage_objection& one : plan.objections) objections_.emplace(one.stage, one.reason);
+  if (plan.compares) witness_.emplace(process_, *journal_, folder_, plan);
 }
 
 void recorder::append(journal_entry entry) {
@@ -67,10 +102,20 @@ void recorder::append(journal_entry entry) {
   }
   if (!has_begun_) return;
   std::unique_lock lock(mutex_);
-  for (std::string& warning : std::exchange(warnings_, {}))
-    waiting_.insert(waiting_.begin(), warning_given{std::move(warning)});
+  waiting_.insert(waiting_.begin(), notes_.begin(), notes_.end());
+  notes_.clear();
   lock.unlock();
   for (const journal_entry& one : std::exchange(waiting_, {})) journal_->append(one);
+}
+
+void recorder::append_memory_held() {
+  const std::uint64_t peak = process_.memory.take_peak();
+  append(memory_held{counts_memory_ ? peak : 0});
+}
+
+void recorder::stop_counting_memory() {
+  if (journal_) guarded([&] { append_memory_held(); });
+  counts_memory_ = false;
 }
 
 void recorder::guarded(const std::function<void()>& work) {
@@ -110,11 +155,60 @@ void recorder::begin_stage(const std::string& name, std::uint32_t number, const 
     {
       const std::lock_guard lock(mutex_);
       if (!memory_failure_.empty()) throw error(memory_failure_);
+      written_elsewhere_ = {};
     }
-    append(memory_held{process_.memory.take_peak()});
+    append_memory_held();
     placements_ = process_.memory.place_live();
+    if (witness_) witness_->begin_stage();
     stage_.emplace(*context_, name, number + 1, ballots, caller);
+    if (objections_.contains(number)) stage_->must_run(objections_.at(number));
   });
+}
+
+void recorder::put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags) {
+  if (!stage_) return;
+  stage_->put_graph(key, graph, instantiate_flags);
+  if (!witness_) return;
+  stage_->attempt(
+      [&] { witness_->graphs().note_put(graph, stage_->record().graphs.back(), stage_->record()); });
+}
+
+void recorder::note_cache(const std::string& variable, bool was_filled) {
+  guarded([&] { append(cache_noted{variable, was_filled, number_}); });
+}
+
+range_set recorder::written_elsewhere() {
+  const std::lock_guard lock(mutex_);
+  return written_elsewhere_;
+}
+
+void recorder::repair() {
+  if (stage_ && witness_ && witness_->watch() != nullptr)
+    repair_stage(*context_, *stage_, *witness_->watch(), written_elsewhere());
+}
+
+stage_recorded recorder::finish_stage(bool succeeded, const range_set& written_by_others) {
+  stage_watch* const watch = witness_ ? witness_->watch() : nullptr;
+  repair();
+  recorded_stage recorded = stage_->finish(succeeded);
+  if (watch != nullptr && (is_saved(recorded.entry) || recorded.was_saveable)) {
+    witness_->attempt("memory", [&] {
+      stage_changes changes = watch->changes(written_by_others);
+      changes.stage = number_;
+      append(std::move(changes));
+    });
+  }
+  std::vector<input_seen> inputs;
+  if (is_saved(recorded.entry)) inputs = inputs_of(process_, recorded, watch);
+  recorded.entry.would_differ = recorded.was_saveable;
+  if (is_saved(recorded.entry)) {
+    for (const std::string& warning : recorded.warnings)
+      append(warning_given{fmt::format("in stage {}, {}", in_quotes(recorded.entry.name), warning)});
+    const std::lock_guard lock(mutex_);
+    graph_buffers_.merge(recorded.graph_buffers);
+  }
+  for (const placement& one : process_.memory.place_live()) placements_.push_back(one);
+  return {std::move(recorded.entry), std::exchange(placements_, {}), std::move(inputs)};
 }
 
 bool recorder::end_stage(bool succeeded, const digest& values) {
@@ -125,24 +219,13 @@ bool recorder::end_stage(bool succeeded, const digest& values) {
       if (!memory_failure_.empty()) throw error(memory_failure_);
       if (!refusal_.empty()) stage_->refuse(refusal_);
     }
-    recorded_stage recorded = stage_->finish(succeeded);
-    recorded.entry.values = values;
-    for (const placement& one : process_.memory.place_live()) placements_.push_back(one);
-    append(stage_recorded{recorded.entry, std::exchange(placements_, {})});
-
-    const auto prefix = [&] { return fmt::format("in stage {}, ", in_quotes(recorded.entry.name)); };
-    if (recorded.entry.always_runs.empty()) {
-      for (const std::string& warning : recorded.warnings) append(warning_given{prefix() + warning});
-      try {
-        for (const auto& [module, device] : recorded.modules) audit_->watch_globals(module, device);
-        audit_->after_stage(recorded.entry.name, number_, stage_->memory_at_begin());
-      } catch (const error& failure) {
-        append(warning_given{prefix() + "earlier buffers could not be checked: " + failure.what()});
-      }
-      const std::lock_guard lock(mutex_);
-      graph_buffers_.merge(recorded.graph_buffers);
-      was_saved = true;
-    }
+    const range_set written_by_others = witness_ ? written_elsewhere() : range_set();
+    stage_recorded recorded = finish_stage(succeeded, written_by_others);
+    recorded.stage.values = values;
+    const bool is_kept = is_saved(recorded.stage);
+    append(std::move(recorded));
+    if (witness_) witness_->end_stage(is_kept ? &stage_->record() : nullptr, written_by_others);
+    was_saved = is_kept;
     stage_.reset();
   });
   return was_saved;
@@ -154,12 +237,8 @@ void recorder::ready() {
   guarded([&] {
     if (!process_.memory.is_serving()) fail("the program became ready without using a GPU");
     note_progress();
-    append(memory_held{process_.memory.take_peak()});
-    try {
-      audit_->at_ready();
-    } catch (const error& failure) {
-      append(warning_given{fmt::format("earlier buffers could not be checked at ready: {}", failure.what())});
-    }
+    append_memory_held();
+    if (witness_) witness_->ready();
     append(became_ready{});
   });
 }
@@ -168,7 +247,7 @@ void recorder::at_exit() {
   if (!journal_ || is_ready_) return;
   guarded([&] {
     if (!has_begun_) fail("no CUDA context was current in any stage");
-    append(memory_held{process_.memory.take_peak()});
+    append_memory_held();
   });
 }
 

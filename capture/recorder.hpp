@@ -2,7 +2,7 @@
 #pragma once
 
 #include "capture/stage_recorder.hpp"
-#include "runtime/audit.hpp"
+#include "evidence/witness.hpp"
 
 namespace medusa {
 
@@ -18,6 +18,8 @@ class recorder {
   void note_freed(const allocation& freed);
   // A thread that has no stage open has copied to this memory, or filled it.
   void note_write_elsewhere(range written);
+  // For a buffer that the open stage is about to free, on the stage's thread.
+  void scramble(const allocation& freed);
   // The program goes on, so what it has freed was not part of its shutdown.
   void note_progress();
   // From now on no stage can be saved.
@@ -27,6 +29,14 @@ class recorder {
   void begin_stage(const std::string& name, std::uint32_t number, const void* caller);
   // Null if recording has failed.
   [[nodiscard]] stage_recorder* open_stage() { return stage_ ? &*stage_ : nullptr; }
+  // Null until a stage has begun, and if the command compares nothing.
+  [[nodiscard]] witness* evidence() { return witness_ ? &*witness_ : nullptr; }
+  void put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags);
+  void note_cache(const std::string& variable, bool was_filled);
+  // Adds to the open stage's writes what its kernels have changed so far, if the command has asked for that.
+  void repair();
+  // Answers are given only under capture, so a restore needs no room for what they allocate.
+  void stop_counting_memory();
   // Whether it was saved.
   [[nodiscard]] bool end_stage(bool succeeded, const digest& values);
   void ready();
@@ -37,6 +47,9 @@ class recorder {
   void guarded(const std::function<void()>& work);
   void open_journal();
   void append(journal_entry entry);
+  void append_memory_held();
+  [[nodiscard]] range_set written_elsewhere();
+  [[nodiscard]] stage_recorded finish_stage(bool succeeded, const range_set& written_by_others);
 
   process_state& process_;
   observations seen_;
@@ -44,7 +57,8 @@ class recorder {
   std::once_flag memory_prepared_;
   std::optional<journal_writer> journal_;
   std::optional<recording_context> context_;
-  std::optional<contents_audit> audit_;
+  std::map<std::uint32_t, std::string> objections_;  // the command's, by the number of the stage
+  std::optional<witness> witness_;
   std::optional<stage_recorder> stage_;
   std::uint32_t number_ = 0;
   std::uint64_t capture_id_ = 0;
@@ -53,6 +67,7 @@ class recorder {
   bool has_begun_ = false;
   bool has_failed_ = false;
   bool is_ready_ = false;
+  bool counts_memory_ = true;
 
   std::mutex mutex_;  // for the rest
   std::string memory_failure_;
@@ -60,7 +75,7 @@ class recorder {
   std::map<std::uint64_t, std::string> graph_buffers_;
   range_set written_elsewhere_;
   std::vector<std::string> freed_;
-  std::vector<std::string> warnings_;
+  std::vector<journal_entry> notes_;  // from other threads
 };
 
 }  // namespace medusa

@@ -83,7 +83,8 @@ class stage_recorder {
   // For medusa_list_memory. Both are empty once the stage is refused.
   [[nodiscard]] std::vector<range> memory_used();
   [[nodiscard]] std::vector<range> memory_allocated();
-  [[nodiscard]] const memory_snapshot& memory_at_begin() const { return *history_.at_begin; }
+  [[nodiscard]] const write_log& writes() const { return writes_; }
+  [[nodiscard]] const stage_record& record() const { return record_; }
   [[nodiscard]] recorded_stage finish(bool succeeded);
 
  private:

@@ -9,6 +9,7 @@ add_executable(
   assembly.cpp
   capture.cpp
   check.cpp
+  differences.cpp
   doctor.cpp
   eval.cpp
   eval_options.cpp
@@ -17,15 +18,21 @@ add_executable(
   inspect_json.cpp
   installation.cpp
   main.cpp
+  probe.cpp
   process_tree.cpp
+  proof.cpp
   ready_url.cpp
   run.cpp
+  stage_map.cpp
   start.cpp
+  story.cpp
+  summary.cpp
   supervisor.cpp
   unstaged.cpp
+  verdict.cpp
   verify.cpp)
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
-target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evaluation medusa_runtime medusa::cli11
+target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evaluation medusa_evidence medusa::cli11
                                          medusa::json ${CMAKE_DL_LIBS})
 # The command's time goes to other programs and to serialization/, so its own code is built for a short build.
 target_compile_options(medusa_cli PRIVATE -O1)

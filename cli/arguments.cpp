@@ -81,11 +81,14 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
                              "Record a program's start-up, and check that it restores");
   add_text(parser, "-o,--output", "ARCHIVE", "MEDUSA_OUTPUT", chosen.archive,
            "The file to write, or a folder to add it to");
-  add_flag(parser, "--no-check", "MEDUSA_NO_CHECK", chosen.no_check, "Skip the second start");
+  add_flag(parser, "--no-check", "MEDUSA_NO_CHECK", chosen.no_check, "Start once, and compare nothing");
+  add_text(parser, "--probe", "COMMAND", "MEDUSA_PROBE", chosen.probe,
+           "Run this shell command when each start is ready, and compare its output");
   add_start_options(parser, chosen, text);
   parser->footer(
-      "COMMAND runs twice: once to record, and once to check. A start ends when COMMAND exits with 0,\n"
-      "or when every rank has called medusa_ready. A failed capture leaves ARCHIVE as it was.");
+      "COMMAND runs twice: once to record, and once to check that a restored start computes the same. It\n"
+      "runs up to four more times if it fills a cache or the starts differ. A start ends when COMMAND exits\n"
+      "with 0, or when every rank has called medusa_ready. A failed capture leaves ARCHIVE as it was.");
 
   parser = declare("run", " ARCHIVE [OPTIONS] -- COMMAND...", run, takes_command::always,
                    "Start a program from an archive");
@@ -161,6 +164,9 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
   if (chosen.command.empty() && (used.command == takes_command::always || has_dashes)) {
     fail("`medusa {}` needs a command after --", name);
   }
+  if (used.action != capture) chosen.probe.clear();
+  if (chosen.no_check && !chosen.probe.empty())
+    fail("--probe (MEDUSA_PROBE) and --no-check exclude each other");
   if (used.action == capture || used.action == verify) check_start_options(chosen, text);
   if (used.action == inspect) check_inspect_options(*used.parser, chosen, text);
 }

@@ -54,6 +54,17 @@ std::uint64_t choose_capture(const std::vector<const process_story*>& processes)
   return std::ranges::max_element(stages, {}, [](const auto& each) { return each.second; })->first;
 }
 
+// Only a checking start can tell which of the inputs that a stage may not even read are the same in each
+// start.
+chunk_id put_inputs(chunk_sink& chunks, const std::vector<input_seen>& inputs,
+                    const evidence_record& evidence) {
+  inputs_record record;
+  for (const input_seen& one : inputs) {
+    if (one.is_required || evidence.level != check_level::unchecked) record.inputs.push_back(one.input);
+  }
+  return record.inputs.empty() ? chunk_id{} : put_record(chunks, record);
+}
+
 }  // namespace
 
 std::vector<const process_story*> choose_ranks(const stories& all) {
@@ -82,19 +93,24 @@ std::vector<const process_story*> choose_ranks(const stories& all) {
   return ranks;
 }
 
-index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path) {
+index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path,
+                      const evidence_record& evidence) {
   const file out(path, O_WRONLY | O_CREAT | O_EXCL, 0600);
   archive_writer writer(out);
   const process_began& first = *ranks.front()->began;
   index_record index{MEDUSA_VERSION, static_cast<std::uint64_t>(std::time(nullptr)), first.machine,
                      first.addresses};
+  index.evidence = evidence;
   progress clock;
   for (const process_story* story : ranks) {
     const process_began& began = *story->began;
     index.ranks.push_back({began.rank, began.world_size, began.capture_id,
                            put_record(writer, layout_record{story->placements}), story->stages});
-    for (const stage_entry& stage : story->stages) {
-      if (is_saved(stage)) writer.copy_stage(story->journal, stage.record);
+    for (std::size_t number = 0; number < story->stages.size(); ++number) {
+      stage_entry& stage = index.ranks.back().stages[number];
+      if (!is_saved(stage)) continue;
+      writer.copy_stage(story->journal, stage.record);
+      stage.inputs = put_inputs(writer, story->inputs[number], evidence);
       if (clock.is_due()) log_line(fmt::format("writing the archive: {} so far", size_text(out.size())));
       stop_if_asked();
     }

@@ -13,6 +13,7 @@ namespace medusa::cli {
 [[nodiscard]] std::vector<const process_story*> choose_ranks(const stories& all);
 
 // Writes a new file, and returns its index.
-index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path);
+index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path,
+                      const evidence_record& evidence = {});
 
 }  // namespace medusa::cli

@@ -2,12 +2,15 @@
 #include <filesystem>
 
 #include "cli/assembly.hpp"
-#include "cli/check.hpp"
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
+#include "cli/probe.hpp"
+#include "cli/proof.hpp"
+#include "cli/summary.hpp"
 #include "cli/supervisor.hpp"
 #include "cli/unstaged.hpp"
 #include "serialization/archive.hpp"
+#include "serialization/evidence_text.hpp"
 #include "serialization/full_check.hpp"
 #include "serialization/pending_file.hpp"
 #include "support/text.hpp"
@@ -62,81 +65,6 @@ void publish(const file& candidate, const std::string& path) {
   pending.publish();
 }
 
-// ---- What the archive does
-
-// A stage on all of this host's ranks. They work side by side, so a time is that of the slowest.
-struct stage_summary {
-  std::string name;
-  std::string always_runs;
-  std::uint64_t graphs = 0;
-  std::uint64_t nodes = 0;
-  std::uint64_t running = 0;  // microseconds
-  std::uint64_t restoring = 0;
-};
-
-std::vector<stage_summary> summarise(const index_record& index) {
-  std::vector<stage_summary> stages;
-  for (const rank_record& rank : index.ranks) {
-    for (std::size_t i = 0; i < rank.stages.size(); ++i) {
-      const stage_entry& entry = rank.stages[i];
-      stage_summary& stage = i < stages.size() ? stages[i] : stages.emplace_back(stage_summary{entry.name});
-      stage.graphs += entry.graphs;
-      stage.nodes += entry.nodes;
-      stage.running = std::max(stage.running, entry.microseconds);
-      if (is_saved(entry) || !stage.always_runs.empty()) continue;
-      stage.always_runs =
-          (rank.world_size > 1 ? fmt::format("on rank {}, ", rank.rank) : "") + why_it_always_runs(entry);
-    }
-  }
-  return stages;
-}
-
-void add_results(std::vector<stage_summary>& stages, const std::vector<const stage_checked*>& results) {
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    if (results[i] == nullptr) continue;
-    stages[i].restoring = std::max(stages[i].restoring, results[i]->microseconds);
-    if (results[i]->outcome == "restored" || !stages[i].always_runs.empty()) continue;
-    stages[i].always_runs =
-        results[i]->message.empty() ? "it always runs on another rank" : results[i]->message;
-  }
-}
-
-bool restores(const stage_summary& stage) { return stage.always_runs.empty(); }
-
-void log_stages(const std::vector<stage_summary>& stages, bool restoring) {
-  constexpr std::size_t most_listed = 20;
-  std::size_t count = 0;
-  for (const stage_summary& stage : stages) {
-    if (restores(stage) != restoring || ++count > most_listed) continue;
-    log_line(restoring ? fmt::format("stage {} restores: {}, {}", in_quotes(stage.name),
-                                     count_text(stage.graphs, "graph"), count_text(stage.nodes, "node"))
-                       : fmt::format("stage {} always runs: {}", in_quotes(stage.name), stage.always_runs));
-  }
-  if (count > most_listed) log_line(fmt::format("... and {} more like these", count - most_listed));
-}
-
-void require_a_usable_stage(const std::vector<stage_summary>& stages) {
-  if (std::ranges::any_of(stages, restores)) return;
-  log_stages(stages, false);
-  fail("nothing usable was recorded: every stage always runs");
-}
-
-void log_time_saved(const std::vector<stage_summary>& stages, const machine_record& machine, bool checked) {
-  std::uint64_t running = 0;
-  std::uint64_t restoring = 0;
-  for (const stage_summary& stage : stages) {
-    running += restores(stage) ? stage.running : 0;
-    restoring += restores(stage) ? stage.restoring : 0;
-  }
-  if (!checked) {
-    return log_line(
-        fmt::format("time saved: up to {}; restoring was not tried", time_text(running, machine)));
-  }
-  log_line(fmt::format("time saved: {}: these stages took {} to run and {} to restore",
-                       time_text(running - std::min(running, restoring), machine), time_text(running),
-                       time_text(restoring)));
-}
-
 // ---- The capture
 
 void check_records(const std::string& path) {
@@ -148,69 +76,98 @@ void check_records(const std::string& path) {
   });
 }
 
-void capture_graphs(starter& command, const std::string& candidate, const destination& target, bool checks) {
-  stories first = command.take_unstaged();
-  const index_record index = assemble(number_processes(first), candidate);
-  require_usable_graphs(index);
-  check_records(candidate);
-  stories second;
-  if (checks) {
-    log_line("checking: the command starts again, from the new archive");
-    if (!command.check(candidate).empty())
-      fail("only the second start began a stage. The command must start the same way each time");
-    second = command.take_unstaged();
-    check_second_start(second);
+class capture_job {
+ public:
+  capture_job(const options& chosen, const std::string& folder)
+      : chosen_(chosen),
+        target_(chosen.archive),
+        command_(chosen, folder),
+        candidate_(folder + "/candidate.medusa") {}
+
+  void run() {
+    log_line(chosen_.no_check
+                 ? "recording; the archive will not be checked by a second start"
+                 : "recording. The command runs twice or more: now, and then to check the archive "
+                   "(--no-check skips that)");
+    start_plan plan = chosen_.no_check ? start_plan() : first_plan();
+    finished_start first = record_safely(command_, plan);
+    if (first.processes.empty()) return capture_graphs(std::move(first));
+    if (chosen_.no_check) {
+      const recording normal(std::move(first));
+      require_a_usable_stage(normal, nullptr);
+      return publish_stages(normal, nullptr, {check_level::unchecked, 1});
+    }
+    proof starts(command_, candidate_, std::move(plan), std::move(first));
+    starts.run();
+    publish_stages(starts.normal(), starts.checked(), starts.evidence());
   }
 
-  const file whole = file::open_regular(candidate);
-  const std::string path = target.path_for(index.machine);
-  publish(whole, path);
-  log_line(fmt::format("wrote {} ({}{})", path, size_text(whole.size()),
-                       index.ranks.size() == 1 ? "" : ", " + processes_text(index.ranks.size())));
-  log_graphs(index, checks ? &second : nullptr);
-}
-
-void capture_in(const std::string& folder, const options& chosen) {
-  const destination target(chosen.archive);
-  starter command(chosen, folder);
-  log_line(
-      chosen.no_check
-          ? "recording; the archive will not be checked by a second start"
-          : "recording. The command runs twice: now, and then to check the archive (--no-check skips that)");
-  const stories first = command.record();
-  const std::string candidate = folder + "/candidate.medusa";
-  if (first.empty()) return capture_graphs(command, candidate, target, !chosen.no_check);
-  const std::vector<const process_story*> ranks = choose_ranks(first);
-  const index_record index = assemble(ranks, candidate);
-  std::vector<stage_summary> stages = summarise(index);
-  require_a_usable_stage(stages);
-
-  if (chosen.no_check) {
-    check_records(candidate);
-  } else {
-    log_line("checking: the command starts again, from the new archive");
-    const stories second = command.check(candidate);
-    for (const process_story* rank : ranks) add_results(stages, check_rank(*rank, second, command));
-    require_a_usable_stage(stages);
+ private:
+  index_record write(const std::vector<const process_story*>& ranks, const evidence_record& evidence) {
+    fs::remove(candidate_);
+    return assemble(ranks, candidate_, evidence);
   }
 
-  const file whole = file::open_regular(candidate);
-  const std::string path = target.path_for(index.machine);
-  publish(whole, path);
-  const std::uint32_t world_size = index.ranks.front().world_size;
-  log_line(fmt::format("wrote {} ({}{})", path, size_text(whole.size()),
-                       world_size == 1 ? "" : fmt::format(", {} of {} ranks", ranks.size(), world_size)));
-  log_stages(stages, true);
-  log_stages(stages, false);
-  log_time_saved(stages, index.machine, !chosen.no_check);
-}
+  void publish_candidate(const index_record& index, const std::string& processes) {
+    const file whole = file::open_regular(candidate_);
+    const std::string path = target_.path_for(index.machine);
+    publish(whole, path);
+    log_line(fmt::format("wrote {} ({}{})", path, size_text(whole.size()), processes));
+  }
+
+  void publish_stages(const recording& normal, const checked_start* checked,
+                      const evidence_record& evidence) {
+    const index_record index = write(normal.ranks, evidence);
+    if (checked == nullptr) check_records(candidate_);
+    const std::uint32_t world_size = index.ranks.front().world_size;
+    publish_candidate(index,
+                      world_size == 1 ? "" : fmt::format(", {} of {} ranks", index.ranks.size(), world_size));
+    log_summary(index, normal, checked);
+  }
+
+  // A program with no Medusa calls has no stage that could be made to run, so a difference fails the capture.
+  void compare_probes(const finished_start& normal, const finished_start& restored) {
+    if (normal.probe_output == restored.probe_output) return;
+    log_line("recording again, to see whether the probe's output repeats");
+    require_repeatable_probe(normal.probe_output, command_.record({}).probe_output);
+    fail("the probe's output differs when the command starts from the archive: {}",
+         first_difference(normal.probe_output, restored.probe_output));
+  }
+
+  void capture_graphs(finished_start first) {
+    const std::vector<const process_story*> processes = number_processes(first.unstaged);
+    index_record index = write(processes, {check_level::unchecked, 1});
+    require_usable_graphs(index);
+    check_records(candidate_);
+    finished_start second;
+    if (!chosen_.no_check) {
+      log_line("checking: the command starts again, from the new archive");
+      second = command_.check(candidate_, {});
+      if (!second.processes.empty())
+        fail("only the second start began a stage. The command must start the same way each time");
+      check_second_start(second.unstaged);
+      compare_probes(first, second);
+      index = write(processes, {.level = check_level::compared,
+                                .starts = command_.starts(),
+                                .probe_bytes = first.probe_output.size()});
+    }
+    publish_candidate(index, index.ranks.size() == 1 ? "" : ", " + processes_text(index.ranks.size()));
+    log_graphs(index, chosen_.no_check ? nullptr : &second.unstaged);
+    for (const std::string& line : evidence_lines(index)) log_line(line);
+  }
+
+  const options& chosen_;
+  destination target_;
+  starter command_;
+  std::string candidate_;
+};
 
 }  // namespace
 
 int capture(const options& chosen) {
   return supervise([&](const std::string& folder) {
     try {
-      capture_in(folder, chosen);
+      capture_job(chosen, folder).run();
     } catch (const error& problem) {
       fail("capture failed: {}", problem.what());
     }

@@ -1,15 +1,39 @@
-// Judges the second start of a capture.
+// How the stages went in a checking start, which restores the archive that a capture has just recorded.
 #pragma once
 
 #include <vector>
 
-#include "cli/start.hpp"
+#include "cli/differences.hpp"
 
 namespace medusa::cli {
 
-// Returns, for each stage of the recorded rank, how it went in the second start, or null if it is not saved.
-// Throws if a stage missed or was not reached. Warns of buffers whose contents differ between the starts.
-[[nodiscard]] std::vector<const stage_checked*> check_rank(const process_story& recorded,
-                                                           const stories& second, starter& warnings);
+// A checking start did not restore a stage that was saved.
+class stage_missed : public error {
+ public:
+  stage_missed(const std::string& message, std::uint32_t stage) : error(message), stage_(stage) {}
+  [[nodiscard]] std::uint32_t stage() const { return stage_; }
+
+ private:
+  std::uint32_t stage_;
+};
+
+// One rank in a normal and in a checking start.
+struct checked_rank {
+  const process_story* normal = nullptr;
+  const process_story* restored = nullptr;
+  std::vector<const stage_checked*> results;  // for each stage; null if it is not saved
+
+  [[nodiscard]] bool restores(std::size_t stage) const {
+    return stage < results.size() && results[stage] != nullptr && results[stage]->outcome == "restored";
+  }
+};
+
+struct checked_start {
+  finished_start start;
+  std::vector<checked_rank> ranks;
+};
+
+// Throws stage_missed if a stage missed or was not reached.
+[[nodiscard]] checked_start match_stages(const recording& normal, finished_start restored, starter& warnings);
 
 }  // namespace medusa::cli

@@ -8,6 +8,7 @@
 
 #include "cli/output.hpp"
 #include "cli/unstaged.hpp"
+#include "serialization/evidence_text.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/text.hpp"
 
@@ -31,6 +32,8 @@ void print_header(const archive& opened) {
                           size_text(opened.file_size()), size_text(sizes.graphs),
                           sizes.nodes == 0 ? "" : fmt::format(" ({:.1f} bytes a node)", per_node),
                           size_text(sizes.images), size_text(sizes.contents), size_text(sizes.other)));
+  const char* label = "evidence";
+  for (const std::string& line : evidence_lines(index)) row(std::exchange(label, ""), line);
 }
 
 void print_config(const config_record& config) {
@@ -41,7 +44,8 @@ void print_config(const config_record& config) {
   }
 }
 
-void print_record(const stage_record& stage) {
+void print_record(const stage_entry& entry, const stage_record& stage) {
+  constexpr std::array reaches{"", "; answers reached it", "; it was replayed"};
   std::uint64_t allocated = 0;
   for (const allocation_record& allocation : stage.allocations) allocated += allocation.key.group.size;
   print_line(fmt::format("    needs {}; restores {} ({}); uses {} of {}",
@@ -49,9 +53,13 @@ void print_record(const stage_record& stage) {
                          count_text(stage.allocations.size(), "allocation"), size_text(allocated),
                          count_text(stage.kernels.size(), "kernel"),
                          count_text(stage.modules.size(), "module")));
-  for (const graph_entry& graph : stage.graphs) {
-    print_line(fmt::format("    graph {}: {}{}", in_quotes(graph.key), count_text(graph.nodes, "node"),
-                           graph.has_collectives ? ", with NCCL calls" : ""));
+  if (entry.inputs != chunk_id{})
+    print_line("    restores only while the memory that it may have read is unchanged");
+  for (std::size_t i = 0; i < stage.graphs.size(); ++i) {
+    const graph_entry& graph = stage.graphs[i];
+    print_line(fmt::format("    graph {}: {}{}{}", in_quotes(graph.key), count_text(graph.nodes, "node"),
+                           graph.has_collectives ? ", with NCCL calls" : "",
+                           reaches.at(static_cast<std::size_t>(reach_of(entry, i)))));
   }
   for (const value_record& value : stage.values) {
     print_line(fmt::format("    value {}: {}", in_quotes(value.key), size_text(value.bytes.size)));
@@ -74,7 +82,7 @@ void print_rank(const archive& opened, const rank_record& rank) {
     const stage_record stage = get_stage(opened, entry.record);
     if (stage.config != std::exchange(shown_config, stage.config))
       print_config(get_config(opened, stage.config));
-    print_record(stage);
+    print_record(entry, stage);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "cli/inspect.hpp"
 #include "cli/output.hpp"
+#include "serialization/evidence_json.hpp"
 #include "serialization/unstaged.hpp"
 
 namespace medusa::cli {
@@ -27,7 +28,8 @@ json allocations_json(const std::vector<allocation_record>& allocations) {
   return list;
 }
 
-void add_record(json& out, const archive& opened, const stage_record& stage) {
+void add_record(json& out, const archive& opened, const stage_entry& saved) {
+  const stage_record stage = get_stage(opened, saved.record);
   const config_record config = get_config(opened, stage.config);
   out["config_from_arguments"] = config.from_arguments;
   out["config"] = json::object();
@@ -38,7 +40,8 @@ void add_record(json& out, const archive& opened, const stage_record& stage) {
                              {"nodes", graph.nodes},
                              {"shape", graph.shape.hex()},
                              {"instantiate_flags", graph.instantiate_flags},
-                             {"has_collectives", graph.has_collectives}});
+                             {"has_collectives", graph.has_collectives},
+                             {"reached_by", code_of(reach_of(saved, out["graphs"].size()))}});
   }
   for (const value_record& value : stage.values) {
     out["values"].push_back({{"key", value.key}, {"bytes", value.bytes.size}});
@@ -65,7 +68,7 @@ json rank_json(const archive& opened, const rank_record& rank) {
                {"always_runs", is_saved(entry) ? json() : json(why_it_always_runs(entry))},
                {"microseconds", entry.microseconds},
                {"nodes", entry.nodes}};
-    if (is_saved(entry)) add_record(stage, opened, get_stage(opened, entry.record));
+    if (is_saved(entry)) add_record(stage, opened, entry);
     stages.push_back(std::move(stage));
   }
   return {{"rank", rank.rank},
@@ -97,6 +100,7 @@ json archive_json(const std::string& path, const options& chosen) {
             {"images", sizes.images},
             {"contents", sizes.contents},
             {"other", sizes.other}}},
+          {"evidence", evidence_json<json>(index)},
           {"ranks", std::move(ranks)}};
 }
 

@@ -73,40 +73,52 @@ process_tree::~process_tree() {
   }
 }
 
-void process_tree::start(const std::vector<std::string>& command) {
+void process_tree::start(const std::vector<std::string>& command, const std::function<void()>& prepare) {
+  command_ = start_beside(command, prepare);
+}
+
+pid_t process_tree::start_beside(const std::vector<std::string>& command,
+                                 const std::function<void()>& prepare) {
   const pid_t parent = getpid();
-  command_ = fork();
-  if (command_ < 0) fail_with_errno("fork");
-  if (command_ > 0) return;
+  const pid_t child = fork();
+  if (child < 0) fail_with_errno("fork");
+  if (child > 0) {
+    endings_[child].reset();
+    return child;
+  }
   // In a group of its own, a script's `kill 0` reaches only the script.
   setpgid(0, 0);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
-  _exit(getppid() == parent ? reporting_errors([&] { return execute(command); }) : 1);
+  if (getppid() != parent) _exit(1);
+  _exit(reporting_errors([&] {
+    prepare();
+    return execute(command);
+  }));
 }
 
 bool process_tree::reap() {
   int status = 0;
   pid_t ended = 0;
   while ((ended = waitpid(-1, &status, WNOHANG)) > 0) {
-    if (ended == command_ && !ending_) ending_ = status;
+    if (const auto own = endings_.find(ended); own != endings_.end() && !own->second) own->second = status;
     spared_.erase(ended);
   }
   return ended == 0;
 }
 
-std::optional<int> process_tree::ending() {
+std::optional<int> process_tree::ending_of(pid_t started) {
   reap();
-  return ending_;
+  return endings_.at(started);
 }
 
 std::vector<pid_t> process_tree::members() {
   std::vector<pid_t> found;
   if (!reap()) return found;
   if (!proc_is_ours()) {
-    if (command_ > 0) found.push_back(-command_);
+    for (const auto& [started, ending] : endings_) found.push_back(-started);
     return found;
   }
   std::multimap<pid_t, pid_t> children = children_by_parent();

@@ -3,6 +3,8 @@
 
 #include <sys/types.h>
 
+#include <functional>
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -19,9 +21,13 @@ class process_tree {
   process_tree(const process_tree&) = delete;
   process_tree& operator=(const process_tree&) = delete;
 
-  void start(const std::vector<std::string>& command);
+  // `prepare` runs in the new process, before the command replaces it.
+  void start(const std::vector<std::string>& command, const std::function<void()>& prepare);
   // The command's status, as waitpid gives it, once it has ended.
-  [[nodiscard]] std::optional<int> ending();
+  [[nodiscard]] std::optional<int> ending() { return ending_of(command_); }
+  // The same two for a further command, which is stopped with the first.
+  pid_t start_beside(const std::vector<std::string>& command, const std::function<void()>& prepare);
+  [[nodiscard]] std::optional<int> ending_of(pid_t started);
 
   // Sends SIGTERM, and SIGKILL to whatever is left some seconds or a request to stop later.
   // True if there was such a request.
@@ -35,7 +41,7 @@ class process_tree {
 
   std::set<pid_t> spared_;
   pid_t command_ = 0;
-  std::optional<int> ending_;
+  std::map<pid_t, std::optional<int>> endings_;  // of the processes that it started
 };
 
 // "exited with status 3", "was killed by signal 9 (Killed)".

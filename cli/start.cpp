@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <filesystem>
 
 #include "cli/installation.hpp"
 #include "cli/output.hpp"
+#include "cli/probe.hpp"
 #include "cli/process_tree.hpp"
 #include "cli/ready_url.hpp"
 #include "cli/supervisor.hpp"
@@ -16,97 +18,106 @@
 #include "support/text.hpp"
 
 namespace medusa::cli {
-namespace {
-
-struct listener {
-  process_story& story;
-  starter& owner;
-
-  void operator()(process_began& began) const { story.began = std::move(began); }
-  void operator()(const became_ready&) const { story.ready = true; }
-  void operator()(const graphs_withdrawn&) const { story.stages.clear(); }
-  void operator()(const warning_given& warning) const { owner.warn(warning.message); }
-
-  void operator()(const recording_failed& failure) const {
-    if (story.ready) return;
-    const bool has_peers = story.began && story.began->world_size > 1;
-    fail("{}{}", has_peers ? fmt::format("rank {}: ", story.began->rank) : "", failure.message);
-  }
-
-  void operator()(stage_recorded& recorded) const {
-    if (story.ready) return owner.warn("stages that end after medusa_ready are not saved");
-    if (!story.began) fail("a journal has a stage before its process began");
-    story.stages.push_back(std::move(recorded.stage));
-    story.placements.insert(story.placements.end(), recorded.placements.begin(), recorded.placements.end());
-  }
-
-  // It counts for all stages so far, so earlier ones never hold less than later ones.
-  void operator()(const memory_held& held) const {
-    if (story.ready) return;
-    for (auto stage = story.stages.rbegin(); stage != story.stages.rend(); ++stage) {
-      if (stage->memory.held_later >= held.bytes) break;
-      stage->memory.held_later = held.bytes;
-    }
-  }
-
-  void operator()(stage_checked& checked) const {
-    if (!story.ready) story.checked.push_back(std::move(checked));
-  }
-
-  void operator()(const contents_seen& seen) const {
-    if (!story.ready) story.contents[seen.subject] = seen;
-  }
-};
-
-}  // namespace
-
-// A journal's name begins with it.
-process_story::process_story(const std::string& path)
-    : journal(path), process_id(std::strtol(&path[path.rfind('/') + 1], nullptr, 10)) {}
 
 class starter::start {
  public:
   // `activity` is "recording" or "checking".
   start(starter& owner, const char* activity)
-      : owner_(owner), chosen_(owner.chosen_), activity_(activity), folder_(owner.folder_ + '/' + activity) {
-    if (mkdir(folder_.c_str(), 0700) != 0) fail_with_errno("cannot make " + folder_);
-    set_variable(settings::journal, folder_);
-    if (!chosen_.ready_url.empty()) probe_.emplace(chosen_.ready_url);
+      : owner_(owner),
+        chosen_(owner.chosen_),
+        activity_(activity),
+        folder_(fmt::format("{}/start-{}", owner.folder_, ++owner.starts_)) {
+    make_folder(folder_);
+    set_for_start(settings::journal, folder_);
+    if (!chosen_.ready_url.empty()) url_.emplace(chosen_.ready_url);
+    // If the input is a file, all starts read the same.
+    if (owner.input_position_ >= 0) lseek(STDIN_FILENO, owner.input_position_, SEEK_SET);
   }
 
-  stories run() {
-    if (probe_ && probe_->answers_now()) {
+  // The stories keep their journals open, so only the room of those that are no longer needed is given back.
+  ~start() {
+    std::error_code ignored;
+    std::filesystem::remove_all(folder_, ignored);
+  }
+  start(const start&) = delete;
+  start& operator=(const start&) = delete;
+
+  void set_for_start(const std::string& name, const std::string& value) { variables_[name] = value; }
+
+  void give_empty_folder(const std::string& variable) {
+    const std::string folder = fmt::format("{}/cache-{}", folder_, variables_.size());
+    make_folder(folder);
+    set_for_start(variable, folder);
+  }
+
+  finished_start run(start_plan plan) {
+    plan.takes_requests = plan.compares && (url_ || !chosen_.probe.empty());
+    write_plan(folder_, plan);
+    if (url_ && url_->answers_now()) {
       fail("{} answers before the command has started. Stop the server that is there", chosen_.ready_url);
     }
     stop_if_asked();
     process_tree tree;
-    tree.start(chosen_.command);
-    progress clock;
-    while (!is_over(tree)) {
-      if (chosen_.timeout != 0 && clock.seconds() > chosen_.timeout) {
-        fail("the command was not ready after {} s of {}: {}", chosen_.timeout, activity_, state_text());
-      }
-      if (clock.is_due())
-        log_line(fmt::format("{} for {:.0f} s: {}", activity_, clock.seconds(), state_text()));
-      stop_if_asked(std::chrono::milliseconds(25));
-    }
+    tree.start(chosen_.command, [&] {
+      for (const auto& [name, value] : variables_) set_variable(name.c_str(), value);
+    });
+    wait_until([&] { return is_over(tree); }, "was not ready", [&] { return state_text(); });
+    if (plan.takes_requests) ask_all(request::take_state, "its memory is being compared");
+    if (!chosen_.probe.empty()) result_.probe_output = run_probe(chosen_, tree, folder_, activity_);
+    if (plan.takes_requests) ask_all(request::finish, "its graphs are being replayed");
     if (stories_.empty()) read_unstaged();
     if (tree.stop()) fail("interrupted");
-    return std::move(stories_);
+    return std::move(result_);
   }
 
  private:
+  static void make_folder(const std::string& path) {
+    if (mkdir(path.c_str(), 0700) != 0) fail_with_errno("cannot make " + path);
+  }
+
+  void wait_until(const std::function<bool()>& is_done, const char* otherwise,
+                  const std::function<std::string()>& state) {
+    progress clock;
+    while (!is_done()) {
+      if (chosen_.timeout != 0 && clock.seconds() > chosen_.timeout)
+        fail("the command {} after {} s of {}: {}", otherwise, chosen_.timeout, activity_, state());
+      if (clock.is_due()) log_line(fmt::format("{} for {:.0f} s: {}", activity_, clock.seconds(), state()));
+      stop_if_asked(std::chrono::milliseconds(25));
+    }
+  }
+
+  // Waits for each process that is still there to serve the request.
+  void ask_all(request which, const char* meanwhile) {
+    make_request(folder_, which);
+    const auto is_served = [&] {
+      const bool all_have = std::ranges::all_of(stories_, [&](const process_story& story) {
+        return story.last_served >= which || !story.journal.is_writer_alive();
+      });
+      read_journals();
+      return all_have;
+    };
+    wait_until(is_served, "had not answered Medusa", [&] { return meanwhile; });
+  }
+
+  void read_on(process_story& story) {
+    story.read_on([&](const std::string& message) { owner_.warn(message); });
+  }
+
   // The journals are read after the other signs, so that they hold all that came before those.
   bool is_over(process_tree& tree) {
     const std::optional<int> ending = tree.ending();
-    const bool answered = probe_ && probe_->poll();
+    const bool answered = url_ && url_->poll();
     read_journals();
     if (answered) return true;
     // A program that fails after it became ready would have been stopped a moment later.
-    if (!probe_ && !stories_.empty() && std::ranges::all_of(stories_, &process_story::ready)) return true;
+    if (!url_ && !stories_.empty() && std::ranges::all_of(stories_, &process_story::ready)) return true;
     if (!ending) return false;
-    if (*ending != 0)
-      fail("{} {} while {}", in_quotes(chosen_.command.front()), ending_text(*ending), activity_);
+    if (*ending != 0) {
+      const std::string what =
+          fmt::format("{} {} while {}", in_quotes(chosen_.command.front()), ending_text(*ending), activity_);
+      if (std::ranges::any_of(stories_, &process_story::has_begun_replays)) throw failed_in_replays(what);
+      throw error(what);
+    }
     for (const process_story& story : stories_) {
       if (!story.ready && story.journal.ends_in_a_part()) {
         fail(
@@ -119,10 +130,7 @@ class starter::start {
   void read_journals() {
     // One journal's news can mean that another exists: no rank is ready before all have theirs.
     do {
-      for (process_story& story : stories_) {
-        for (journal_entry& entry : story.journal.read_new_entries())
-          std::visit(listener{story, owner_}, entry);
-      }
+      for (process_story& story : stories_) read_on(story);
     } while (open_new_journals());
   }
 
@@ -132,11 +140,7 @@ class starter::start {
   }
 
   void read_unstaged() {
-    for (const std::string& path : unstaged_journals()) {
-      process_story& story = owner_.unstaged_.emplace_back(path);
-      for (journal_entry& entry : story.journal.read_new_entries())
-        std::visit(listener{story, owner_}, entry);
-    }
+    for (const std::string& path : unstaged_journals()) read_on(result_.unstaged.emplace_back(path));
   }
 
   bool open_new_journals() {
@@ -152,7 +156,7 @@ class starter::start {
     for (const process_story& story : stories_)
       stages = std::max(stages, story.stages.size() + story.checked.size());
     const std::string done = stories_.empty() ? "no stage has begun" : count_text(stages, "stage") + " done";
-    if (probe_) return fmt::format("{}; waiting for {} ({})", done, chosen_.ready_url, probe_->last_answer());
+    if (url_) return fmt::format("{}; waiting for {} ({})", done, chosen_.ready_url, url_->last_answer());
     if (stories_.empty() && access((folder_ + unstaged::journal_folder).c_str(), F_OK) == 0) {
       return done +
              ", but graphs have been instantiated; waiting for the command to exit. A server with no Medusa "
@@ -167,28 +171,31 @@ class starter::start {
   const options& chosen_;
   const char* activity_;
   std::string folder_;
-  std::optional<ready_probe> probe_;
+  std::optional<ready_probe> url_;
   std::set<std::string> paths_;
-  stories stories_;
+  std::map<std::string, std::string> variables_;
+  finished_start result_;
+  stories& stories_ = result_.processes;
 };
 
 starter::starter(const options& chosen, std::string folder)
     : chosen_(chosen), folder_(std::move(folder)), input_position_(lseek(STDIN_FILENO, 0, SEEK_CUR)) {
   (void)settings::address_range();
-  for (const char* name :
-       {settings::archive, settings::disable, settings::strict, settings::report, settings::timeline})
+  for (const char* name : {settings::archive, settings::journal, settings::disable, settings::strict,
+                           settings::report, settings::timeline})
     unsetenv(name);
   preload_library();
   if (chosen.emulate) put_emulator_on_library_path();
 }
 
-stories starter::record() { return start(*this, "recording").run(); }
+finished_start starter::record(start_plan plan) { return start(*this, "recording").run(std::move(plan)); }
 
-stories starter::check(const std::string& archive) {
-  // If the input is a file, both starts read the same.
-  if (input_position_ >= 0) lseek(STDIN_FILENO, input_position_, SEEK_SET);
-  set_variable(settings::archive, archive);
-  return start(*this, "checking").run();
+finished_start starter::check(const std::string& archive, start_plan plan,
+                              const std::set<std::string>& cache_variables) {
+  start checking(*this, "checking");
+  checking.set_for_start(settings::archive, archive);
+  for (const std::string& variable : cache_variables) checking.give_empty_folder(variable);
+  return checking.run(std::move(plan));
 }
 
 void starter::warn(const std::string& message) {

@@ -1,32 +1,27 @@
-// One start of COMMAND under the library, and what its processes tell of it.
+// One start of COMMAND under the library.
 #pragma once
 
-#include <map>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "cli/commands.hpp"
-#include "serialization/journal_reader.hpp"
+#include "cli/story.hpp"
 
 namespace medusa::cli {
 
-// A process's journal, up to the moment that it became ready. What it does after that races with being
-// stopped.
-struct process_story {
-  explicit process_story(const std::string& path);
-
-  journal_reader journal;
-  long process_id = 0;
-  std::optional<process_began> began;
-  std::vector<stage_entry> stages;
-  std::vector<placement> placements;
-  std::vector<stage_checked> checked;
-  std::map<std::string, contents_seen> contents;  // by subject
-  bool ready = false;
+struct finished_start {
+  stories processes;
+  // The processes that instantiated graphs and made no Medusa call. Their journals are read only if no
+  // process began a stage.
+  stories unstaged;
+  std::string probe_output;
 };
 
-using stories = std::vector<process_story>;
+// The command failed after one of its processes had begun to replay graphs.
+class failed_in_replays : public error {
+ public:
+  using error::error;
+};
 
 // For use under supervise().
 class starter {
@@ -34,12 +29,12 @@ class starter {
   // Sets up this process's environment. `folder` is private, and holds the journals.
   starter(const options& chosen, std::string folder);
 
-  // Both throw if the command fails, and leave none of its processes running.
-  [[nodiscard]] stories record();
-  [[nodiscard]] stories check(const std::string& archive);
-  // Of the last start's processes that instantiated graphs and made no Medusa call. Their journals are read
-  // only if no process began a stage.
-  [[nodiscard]] stories take_unstaged() { return std::move(unstaged_); }
+  // Both throw if the command or the probe fails, and leave none of their processes running.
+  [[nodiscard]] finished_start record(start_plan plan);
+  // Each of `cache_variables` names an empty, private folder in this start.
+  [[nodiscard]] finished_start check(const std::string& archive, start_plan plan,
+                                     const std::set<std::string>& cache_variables = {});
+  [[nodiscard]] std::uint32_t starts() const { return starts_; }
 
   // Says nothing if it has said this before.
   void warn(const std::string& message);
@@ -50,8 +45,8 @@ class starter {
   const options& chosen_;
   std::string folder_;
   off_t input_position_;
+  std::uint32_t starts_ = 0;
   std::set<std::string> warned_;
-  stories unstaged_;
 };
 
 }  // namespace medusa::cli

@@ -60,6 +60,18 @@ void adopt_range(const archive& only) {
   set_variable(settings::range_size, std::to_string(only.index().addresses.size));
 }
 
+// The stages that a capture's comparison has made to run are recorded in the same way again.
+start_plan plan_like(const archive& only) {
+  start_plan plan;
+  for (const rank_record& rank : only.index().ranks) {
+    for (std::uint32_t number = 0; number < rank.stages.size(); ++number) {
+      if (rank.stages[number].would_differ)
+        plan.objections.push_back({number, rank.stages[number].always_runs});
+    }
+  }
+  return plan;
+}
+
 void report(const archive& archived, const comparison& totals) {
   if (totals.unclear_nodes != 0) {
     log_line(fmt::format(
@@ -82,9 +94,8 @@ void compare_with_command(const std::list<archive>& all, const options& chosen, 
   log_line(fmt::format("recording: the command {}, to compare them with the archive's",
                        unstaged::is_in(all.front().index()) ? "makes its graphs" : "runs its stages"));
   const std::string path = folder + "/live.medusa";
-  const stories staged = command.record();
-  stories others = command.take_unstaged();
-  assemble(staged.empty() ? number_processes(others) : choose_ranks(staged), path);
+  finished_start fresh = command.record(all.size() == 1 ? plan_like(all.front()) : start_plan());
+  assemble(fresh.processes.empty() ? number_processes(fresh.unstaged) : choose_ranks(fresh.processes), path);
   const archive live(path);
   const archive& archived = archive_for(live.index().machine, all, chosen.archive);
   progress clock;

@@ -14,6 +14,7 @@ std::optional<CUresult> try_free(std::uint64_t address, memory_kind kind) {
   if (!found || found->record.address != address || found->kind() != kind) return CUDA_ERROR_INVALID_VALUE;
   if (found->is_graph_owned()) return CUDA_SUCCESS;
   note_release(*found);
+  if (session::get().recording_stage() != nullptr) session::get().recording()->scramble(*found);
   memory.free(address);
   return CUDA_SUCCESS;
 }

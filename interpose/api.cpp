@@ -232,3 +232,43 @@ medusa_status medusa_fail_condition(const char* reason) {
 medusa_status medusa_set_stage_time(unsigned long long microseconds) {
   return guarded(__func__, [&](session& medusa) { medusa.set_stage_time(microseconds); });
 }
+
+medusa_status medusa_begin_answers(int* wanted) {
+  if (wanted != nullptr) *wanted = 0;
+  return guarded(__func__, [&](session& medusa) {
+    require(wanted != nullptr, "the pointer for the result is null");
+    *wanted = medusa.begin_answers() ? 1 : 0;
+  });
+}
+
+medusa_status medusa_put_answer(const char* key, medusa_answer_type type, const void* data, size_t bytes,
+                                unsigned flags) {
+  return guarded(__func__, [&](session& medusa) {
+    constexpr std::array<std::size_t, 3> element_bytes{1, sizeof(float), sizeof(double)};
+    const auto kind = static_cast<std::size_t>(type);
+    require(kind < element_bytes.size(), "there is no such type of answer");
+    require(bytes != 0, "the answer is empty");
+    require(bytes <= limits::blob_bytes, "the answer is larger than 2 GiB");
+    require(data != nullptr, "the data is null");
+    require(bytes % element_bytes.at(kind) == 0, "the size is no multiple of that of a number");
+    require((flags & ~unsigned{MEDUSA_ANSWER_EAGER}) == 0, "there is no such flag");
+    medusa.put_answer({name_from(key, "key"), static_cast<answer_type>(type), flags == MEDUSA_ANSWER_EAGER},
+                      {static_cast<const char*>(data), bytes});
+  });
+}
+
+medusa_status medusa_mark_weights(CUdeviceptr address, size_t bytes) {
+  return guarded(__func__, [&](session& medusa) { medusa.mark_weights(range_from(address, bytes)); });
+}
+
+medusa_status medusa_skip_replays(void) {
+  return guarded(__func__, [&](session& medusa) { medusa.skip_replays(); });
+}
+
+medusa_status medusa_note_cache(const char* variable, int was_filled) {
+  return guarded(__func__, [&](session& medusa) {
+    const std::string name = variable != nullptr ? name_from(variable, "variable's name") : "";
+    require(name.find('=') == std::string::npos, "the variable's name has an equals sign");
+    medusa.note_cache(name, was_filled != 0);
+  });
+}

@@ -198,7 +198,7 @@ void session::put_graph(const std::string& key, CUgraph graph, std::uint64_t ins
   if (stage_recorder* stage = recording_stage(); stage != nullptr && keys_.contains(key))
     stage->put_graph_again(key, graph, instantiate_flags);
   claim_key(key);
-  if (stage_recorder* stage = recording_stage()) stage->put_graph(key, graph, instantiate_flags);
+  if (recorder_) recorder_->put_graph(key, graph, instantiate_flags);
 }
 
 void session::put_value(const std::string& key, std::string_view bytes) {
@@ -239,6 +239,7 @@ const std::vector<medusa_range>& session::list_memory(medusa_memory_list which) 
   const std::lock_guard lock(mutex_);
   require_own_stage();
   listed_.clear();
+  if (recorder_ && which == MEDUSA_MEMORY_USED) recorder_->repair();
   if (stage_recorder* stage = recording_stage()) {
     for (const range& one : which == MEDUSA_MEMORY_USED ? stage->memory_used() : stage->memory_allocated())
       listed_.push_back({one.address, one.size});
@@ -284,10 +285,53 @@ void session::set_stage_time(std::uint64_t microseconds) {
   if (is_restored_) restorer_->set_restore_time(microseconds);
 }
 
+void session::require_time_for_answers() const {
+  if (open_stage_)
+    out_of_order("answers are given outside stages, and stage {} is open", in_quotes(*open_stage_));
+  if (is_ready_) out_of_order("answers are given before medusa_ready");
+}
+
+bool session::begin_answers() {
+  const std::lock_guard lock(mutex_);
+  require_time_for_answers();
+  if (evidence() == nullptr) return false;
+  if (recorder_) recorder_->stop_counting_memory();
+  evidence()->begin_answers();
+  return true;
+}
+
+void session::put_answer(answer_given answer, std::string_view bytes) {
+  const std::lock_guard lock(mutex_);
+  require_time_for_answers();
+  if (!answer_keys_.insert(answer.key).second)
+    throw api_failure(MEDUSA_INVALID_ARGUMENT,
+                      fmt::format("answer {} has been given already", in_quotes(answer.key)));
+  if (evidence() != nullptr) evidence()->put_answer(std::move(answer), bytes);
+}
+
+void session::mark_weights(range addresses) {
+  const std::lock_guard lock(mutex_);
+  process.declared.weights.add(addresses);
+}
+
+void session::skip_replays() {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  if (evidence() != nullptr) evidence()->skip_replays();
+}
+
+void session::note_cache(const std::string& variable, bool was_filled) {
+  const std::lock_guard lock(mutex_);
+  require_own_stage();
+  if (recorder_) recorder_->note_cache(variable, was_filled);
+  if (evidence() != nullptr) evidence()->note_cache();
+}
+
 void session::ready() {
   const std::lock_guard lock(mutex_);
   if (open_stage_)
     out_of_order("the program cannot be ready while stage {} is open", in_quotes(*open_stage_));
+  is_ready_ = stages_begun_ != 0;
   if (recorder_) {
     recorder_->ready();
   } else {

@@ -69,6 +69,11 @@ class session {
   [[nodiscard]] const std::optional<std::string>& next_condition(const std::string& key);
   void fail_condition(const std::string& reason);
   void set_stage_time(std::uint64_t microseconds);
+  [[nodiscard]] bool begin_answers();
+  void put_answer(answer_given answer, std::string_view bytes);
+  void mark_weights(range addresses);
+  void skip_replays();
+  void note_cache(const std::string& variable, bool was_filled);
 
  private:
   session();
@@ -77,6 +82,9 @@ class session {
   void require_no_stage() const;
   void claim_key(const std::string& key);
   void claim_key(const std::string& key, std::string_view bytes);
+  void require_time_for_answers() const;
+  // Null unless `medusa capture` compares this start.
+  [[nodiscard]] witness* evidence() { return recorder_ ? recorder_->evidence() : restorer_->evidence(); }
   void at_exit();
 
   std::optional<recorder> recorder_;
@@ -85,7 +93,7 @@ class session {
   std::optional<unstaged_start> unstaged_;
   std::atomic<std::uint32_t> rank_ = 0;
 
-  std::recursive_mutex mutex_;  // the program's all-gather runs under it, and may call the API
+  std::recursive_mutex& mutex_ = process.declared.mutex;
   bool expects_stages_ = false;
   std::uint32_t stages_begun_ = 0;
   std::optional<std::string> open_stage_;
@@ -93,6 +101,8 @@ class session {
   digest values_;
   std::unordered_set<std::string> keys_;
   std::vector<std::string> stage_keys_;
+  std::unordered_set<std::string> answer_keys_;
+  bool is_ready_ = false;
   std::atomic<medusa_outcome> outcome_ = MEDUSA_OUTCOME_NONE;
   std::vector<medusa_range> listed_;
   std::optional<std::string> condition_;

@@ -24,4 +24,4 @@ add_library(
   trial.cpp
   unstaged_start.cpp
   watchdog.cpp)
-target_link_libraries(medusa_restore PUBLIC medusa_runtime PRIVATE medusa::json)
+target_link_libraries(medusa_restore PUBLIC medusa_evidence PRIVATE medusa::json)

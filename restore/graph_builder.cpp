@@ -38,10 +38,8 @@ bool raise_shared_memory_limits(const restored_stage& stage, device_table& devic
   return raised;
 }
 
-}  // namespace
-
-CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, device_table& devices,
-                        std::uint32_t device) {
+CUgraphExec instantiate_as_saved(CUgraph graph, const graph_entry& entry, device_table& devices,
+                                 std::uint32_t device) {
   // cuGraphInstantiateWithFlags has no stream to upload on, so it refuses that flag.
   constexpr std::uint64_t upload = CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;
   CUgraphExec exec = nullptr;
@@ -53,6 +51,14 @@ CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, device_table& d
   }
   destroy.dismiss();
   return exec;
+}
+
+}  // namespace
+
+CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, const stage_record& stage,
+                        device_table& devices, graph_witness* witness) {
+  const auto real = [&] { return instantiate_as_saved(graph, entry, devices, stage.device); };
+  return witness != nullptr ? witness->instantiate(graph, entry, stage, real) : real();
 }
 
 CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& entry, graph* decoded) {
@@ -75,11 +81,11 @@ CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& e
 CUgraphExec graph_builder::build(const restored_stage& stage, const graph_entry& entry, graph* decoded) {
   const context_scope scope(stage.contexts.at(stage.record.device));
   try {
-    return instantiate(prepare(stage, entry, decoded), entry, devices_, stage.record.device);
+    return instantiate(prepare(stage, entry, decoded), entry, stage.record, devices_, witness_);
   } catch (const driver_error&) {
     if (!raise_shared_memory_limits(stage, devices_)) throw;
   }
-  return instantiate(prepare(stage, entry, decoded), entry, devices_, stage.record.device);
+  return instantiate(prepare(stage, entry, decoded), entry, stage.record, devices_, witness_);
 }
 
 CUgraph graph_builder::copy(const restored_stage& stage, const graph_entry& entry) {

@@ -7,18 +7,21 @@
 
 #include <map>
 
+#include "evidence/graph_witness.hpp"
 #include "restore/nodes.hpp"
 #include "runtime/devices.hpp"
 #include "serialization/graph_store.hpp"
 
 namespace medusa {
 
-[[nodiscard]] CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, device_table& devices,
-                                      std::uint32_t device);
+// `witness` is null except in a checking start of `medusa capture`.
+[[nodiscard]] CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, const stage_record& stage,
+                                      device_table& devices, graph_witness* witness);
 
 class graph_builder {
  public:
-  graph_builder(const chunk_source& chunks, device_table& devices) : reader_(chunks), devices_(devices) {}
+  graph_builder(const chunk_source& chunks, device_table& devices, graph_witness* witness = nullptr)
+      : reader_(chunks), devices_(devices), witness_(witness) {}
 
   // `decoded` is the entry's graph, if the caller has it.
   [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry,
@@ -41,6 +44,7 @@ class graph_builder {
   graph_reader reader_;
   graph model_;  // kept for its memory
   device_table& devices_;
+  graph_witness* witness_;
   std::map<std::pair<chunk_id, std::uint32_t>, built_graph> by_shape_;
 };
 

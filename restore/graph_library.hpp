@@ -30,7 +30,8 @@ struct collective_exec {
 
 class graph_library {
  public:
-  graph_library(const chunk_source& chunks, device_table& devices) : builder_(chunks, devices) {}
+  graph_library(const chunk_source& chunks, device_table& devices, graph_witness* witness = nullptr)
+      : builder_(chunks, devices, witness) {}
 
   // `built` is empty, or has an entry for each of the stage's graphs, which is null unless it is built
   // already. `decoded` holds any number of its first graphs, and `reader` what the others share.

@@ -32,7 +32,8 @@ namespace medusa {
   X(graph_changed)             \
   X(graph_not_ready)           \
   X(restore_failed)            \
-  X(condition_failed)
+  X(condition_failed)          \
+  X(contents_changed)
 
 enum class reason {
 #define MEDUSA_ENUMERATOR(name) name,

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "serialization/evidence_json.hpp"
 #include "support/file.hpp"
 #include "support/text.hpp"
 
@@ -29,9 +30,14 @@ json to_json(const start_report& report) {
                       {"restore_seconds", static_cast<double>(stage.microseconds) / 1e6},
                       {"seconds", static_cast<double>(stage.total_microseconds) / 1e6}});
   }
-  return {{"rank", report.rank},        {"world_size", report.world_size}, {"pid", getpid()},
-          {"archive", report.archive},  {"gpu", report.machine.gpu},       {"driver", report.machine.driver},
-          {"stages", std::move(stages)}};
+  return {{"rank", report.rank},
+          {"world_size", report.world_size},
+          {"pid", getpid()},
+          {"archive", report.archive},
+          {"gpu", report.machine.gpu},
+          {"driver", report.machine.driver},
+          {"stages", std::move(stages)},
+          {"evidence", report.index != nullptr ? evidence_json<json>(*report.index) : json()}};
 }
 
 // The ranks that the file holds already, if it is a report of a job of this size.
@@ -75,6 +81,8 @@ std::string summary_of(const start_report& report) {
   if (const auto always = count(outcome::always_runs))
     line += fmt::format("; {} always run{}", always, always == 1 ? "s" : "");
   if (const auto misses = count(outcome::miss)) line += fmt::format("; {} ran normally after a miss", misses);
+  if (count(outcome::restored) != 0 && !report.is_checking && report.index != nullptr)
+    line += "; " + evidence_clause(*report.index);
   return line;
 }
 

@@ -27,6 +27,8 @@ struct start_report {
   std::string archive;
   machine_record machine;
   std::vector<stage_report> stages;
+  const index_record* index = nullptr;  // the archive's, once it is known to fit this machine
+  bool is_checking = false;             // capture is still gathering the archive's evidence
 };
 
 [[nodiscard]] const char* code_of(outcome result);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "evidence/inputs.hpp"
 #include "restore/watchdog.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -39,6 +40,7 @@ restorer::restorer(process_state& process, restore_options options)
       checker_(process),
 
       is_active_(!options_.archive.empty()) {
+  report_.is_checking = is_trial();
   if (!options_.timeline.empty()) open_timeline(options_.timeline);
 }
 
@@ -69,6 +71,7 @@ void restorer::prepare(const std::string& name, std::uint32_t number, attempt& t
   if (has_gpu) {
     if (report_.machine.gpu.empty()) report_.machine = process_.machine();
     const rank_record& rank = source_.require();
+    report_.index = &source_.file().index();
     tried.own.capture_id = rank.capture_id;
     recorded_stages_ = rank.stages.size();
     report_.stages.reserve(recorded_stages_);
@@ -96,7 +99,8 @@ void restorer::install(attempt& tried, std::uint32_t number, std::optional<std::
   tried.recalled = memo_.recall(process_, prepared);
   checker_.check(source_.decoded(), record, current, tried.recalled);
   if (!failed_condition_.empty()) throw miss(reason::condition_failed, failed_condition_);
-  if (!owned_library_) library_ = &owned_library_.emplace(source_.file(), process_.devices);
+  if (!owned_library_) library_ = &owned_library_.emplace(source_.file(), process_.devices, graphs_witness());
+  check_inputs();
 
   const relaxed_capture_scope scope;
   const std::uint64_t held_before = process_.memory.held();
@@ -110,6 +114,18 @@ void restorer::install(attempt& tried, std::uint32_t number, std::optional<std::
   if (std::ranges::any_of(record.graphs, &graph_entry::has_collectives)) read_collective_graphs(tried);
   if (prepared.has_exports) tried.own.peer_token = process_.peers.serve();
   tried.own.has_imports = installation.has_imports();
+}
+
+void restorer::check_inputs() {
+  if (entry_->inputs == chunk_id{}) return;
+  const timeline_span span("check inputs");
+  const inputs_record saved = get_inputs(source_.file(), entry_->inputs);
+  process_.settle();
+  std::vector<std::uint64_t> changed = changed_inputs(process_, saved);
+  if (trial_) return trial_->note_changed_inputs(std::move(changed));
+  if (changed.empty()) return;
+  missed(reason::contents_changed, "what it saved may come from {}, which held something else at capture",
+         describe(saved.inputs.at(changed.front() / most_blocks)));
 }
 
 void restorer::read_collective_graphs(attempt& tried) {
@@ -179,7 +195,7 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
       graph& model = tried.collective_graphs[number++];
       built[i].communicators = communicators_of(model, *restored_);
       built[i].exec = instantiate(build_collective_graph(model, *restored_, process_).get(), entries[i],
-                                  process_.devices, restored_->record.device);
+                                  restored_->record, process_.devices, graphs_witness());
       timer.feed();
     }
   } catch (const std::exception& failure) {
@@ -205,7 +221,9 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
 
   attempt tried{{stage_identity(name, number)}};
   try {
-    if (is_trial() && !trial_) trial_.emplace(process_, options_.journal);
+    if (is_trial() && !trial_)
+      trial_.emplace(process_, options_.journal,
+                     [this](const std::string& key) { return owned_library_->graph(key); });
     if (trial_) trial_->before_stage();
     prepare(name, number, tried);
   } catch (const std::exception&) {
@@ -217,7 +235,6 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
   if (stage.result == outcome::restored) {
     commit(name, tried);
     stage.graphs = restored_->record.graphs.size();
-    if (trial_) trial_->note_modules(tried.installation->modules());
   }
   tried.installation.reset();
   capture_id_ = tried.own.capture_id;
@@ -276,7 +293,8 @@ outcome restorer::end_stage(bool succeeded, const digest& values) {
   }
   span_.reset();
   if (trial_) trial_->after_stage(report_, capture_id_, restored_.get(), library_);
-  if (report_.stages.size() >= recorded_stages_) deactivate();
+  // A checking start goes on tracking, so that what it allocates and loads later can be compared too.
+  if (report_.stages.size() >= recorded_stages_ && !trial_) deactivate();
   return stage.result;
 }
 

@@ -20,7 +20,7 @@ struct restore_options {
   bool strict = false;
   std::string report;
   std::string timeline;
-  std::string journal;  // set in the second start of `medusa capture`
+  std::string journal;  // set in a checking start of `medusa capture`
 };
 
 class restorer {
@@ -32,8 +32,10 @@ class restorer {
   [[nodiscard]] graph_library* library() const { return library_; }
   // Whether a later stage may still restore, and so needs allocations and modules tracked.
   [[nodiscard]] bool is_active() const { return is_active_; }
-  // Whether this is the second start of `medusa capture`.
+  // Whether this is a checking start of `medusa capture`.
   [[nodiscard]] bool is_trial() const { return !options_.journal.empty(); }
+  // Null except in a checking start, once a stage has begun.
+  [[nodiscard]] witness* evidence() { return trial_ ? trial_->evidence() : nullptr; }
 
   // Before stage `number` begins: one of its values as it was put, and the program's objection to it.
   [[nodiscard]] std::optional<std::string> preview_value(std::uint32_t number, const std::string& key);
@@ -61,6 +63,10 @@ class restorer {
 
   void prepare(const std::string& name, std::uint32_t number, attempt& tried);
   void install(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current);
+  void check_inputs();
+  [[nodiscard]] graph_witness* graphs_witness() {
+    return evidence() != nullptr ? &evidence()->graphs() : nullptr;
+  }
   void read_collective_graphs(attempt& tried);
   [[nodiscard]] outcome agree(const std::string& name, attempt& tried);
   void commit(const std::string& name, attempt& tried);

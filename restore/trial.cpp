@@ -22,13 +22,16 @@ stage_checked build_all(const stage_report& stage, const restored_stage* restore
 
 }  // namespace
 
-void trial_start::audit(const std::string& when, const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const error& failure) {
-    journal_.append(
-        warning_given{fmt::format("{}, earlier buffers could not be checked: {}", when, failure.what())});
-  }
+trial_start::trial_start(process_state& process, const std::string& journal_folder,
+                         witness::exec_finder restored_graph)
+    : process_(process), journal_(journal_folder) {
+  const start_plan plan = read_plan(journal_folder);
+  if (plan.compares) witness_.emplace(process, journal_, journal_folder, plan, std::move(restored_graph));
+}
+
+void trial_start::before_stage() {
+  changed_inputs_.clear();
+  if (witness_) witness_->begin_stage();
 }
 
 void trial_start::after_stage(const start_report& report, std::uint64_t capture_id,
@@ -38,19 +41,14 @@ void trial_start::after_stage(const start_report& report, std::uint64_t capture_
     journal_.append(process_began{report.rank, report.world_size, capture_id, report.machine,
                                   process_.memory.addresses()});
   }
-  journal_.append(build_all(stage, restored, graphs));
-  if (restored == nullptr) return;
-  audit("in stage " + in_quotes(stage.name), [&] {
-    for (const kernel_record& kernel : restored->record.kernels)
-      audit_.watch_globals(modules_.at(kernel.module), kernel.device);
-    for (const global_record& global : restored->record.globals)
-      audit_.watch_globals(modules_.at(global.module), global.device);
-    audit_.after_stage(stage.name, report.stages.size() - 1, *memory_at_begin_);
-  });
+  stage_checked checked = build_all(stage, restored, graphs);
+  checked.changed_inputs = std::move(changed_inputs_);
+  journal_.append(std::move(checked));
+  if (witness_) witness_->end_stage(restored != nullptr ? &restored->record : nullptr);
 }
 
 void trial_start::ready() {
-  audit("at ready", [&] { audit_.at_ready(); });
+  if (witness_) witness_->ready();
   journal_.append(became_ready{});
 }
 

@@ -110,6 +110,7 @@ void unstaged_start::stop_at_exit() {
 
 void unstaged_start::begin(const archive& file) {
   const rank_record& rank = choose_process(file, process_.devices);
+  report_.index = &source_.file().index();
   report_.rank = rank.rank;
   report_.world_size = rank.world_size;
   const std::uint64_t patience =

@@ -3,7 +3,6 @@ include(image.cmake)
 add_library(
   medusa_runtime STATIC
   address_plan.cpp
-  audit.cpp
   backing.cpp
   block_socket.cpp
   capture_gate.cpp

@@ -5,6 +5,8 @@ add_library(
   chunks.cpp
   consistency.cpp
   container.cpp
+  evidence.cpp
+  evidence_text.cpp
   full_check.cpp
   graph_columns.cpp
   graph_reader.cpp

@@ -61,6 +61,7 @@ chunk_id put_record(chunk_sink& sink, const stage_record& record) { return sink.
 chunk_id put_record(chunk_sink& sink, const config_record& record) { return sink.put(wire::encode(record)); }
 chunk_id put_record(chunk_sink& sink, const names_record& record) { return sink.put(wire::encode(record)); }
 chunk_id put_record(chunk_sink& sink, const layout_record& record) { return sink.put(wire::encode(record)); }
+chunk_id put_record(chunk_sink& sink, const inputs_record& record) { return sink.put(wire::encode(record)); }
 chunk_id put_record(chunk_sink& sink, const index_record& record) { return sink.put(wire::encode(record)); }
 chunk_id id_of_record(const stage_record& record) { return digest_of(wire::encode(record)); }
 
@@ -78,6 +79,10 @@ names_record get_names(const chunk_source& source, const chunk_id& id) {
 
 layout_record get_layout(const chunk_source& source, const chunk_id& id) {
   return get_record<layout_record>(source, id, "a rank's layout");
+}
+
+inputs_record get_inputs(const chunk_source& source, const chunk_id& id) {
+  return get_record<inputs_record>(source, id, "a stage's list of inputs");
 }
 
 index_record get_index(const chunk_source& source, const chunk_id& id) {

@@ -54,6 +54,7 @@ class chunk_source {
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const config_record& record);
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const names_record& record);
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const layout_record& record);
+[[nodiscard]] chunk_id put_record(chunk_sink& sink, const inputs_record& record);
 [[nodiscard]] chunk_id put_record(chunk_sink& sink, const index_record& record);
 // What put_record would return.
 [[nodiscard]] chunk_id id_of_record(const stage_record& record);
@@ -64,6 +65,7 @@ class chunk_source {
 [[nodiscard]] config_record get_config(const chunk_source& source, const chunk_id& id);
 [[nodiscard]] names_record get_names(const chunk_source& source, const chunk_id& id);
 [[nodiscard]] layout_record get_layout(const chunk_source& source, const chunk_id& id);
+[[nodiscard]] inputs_record get_inputs(const chunk_source& source, const chunk_id& id);
 [[nodiscard]] index_record get_index(const chunk_source& source, const chunk_id& id);
 // The bytes of all its regions.
 [[nodiscard]] std::string get_contents(const chunk_source& source, const contents_record& record);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "serialization/evidence.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -251,6 +252,14 @@ void check_consistency(const layout_record& layout) {
   }
 }
 
+void check_consistency(const inputs_record& record) {
+  for (const input_record& input : record.inputs) {
+    check_range(input.addresses);
+    require(input.addresses.size >> 47 == 0 && input.digests.size() == block_count(input.addresses.size),
+            "an input has the wrong number of digests");
+  }
+}
+
 void check_consistency(const index_record& index) {
   check_range(index.addresses);
   const rank_record* previous = nullptr;
@@ -258,6 +267,12 @@ void check_consistency(const index_record& index) {
     check_index(rank.rank, rank.world_size, "rank");
     require(previous == nullptr || previous->rank < rank.rank, "its ranks are not sorted");
     previous = &rank;
+    for (const stage_entry& stage : rank.stages) {
+      require(stage.reached.empty() || stage.reached.size() == stage.graphs,
+              "it miscounts the graphs that ran");
+      for (const std::uint64_t reach : stage.reached)
+        require(reach <= static_cast<std::uint64_t>(graph_reach::replay), "a graph ran in an unknown way");
+    }
   }
 }
 

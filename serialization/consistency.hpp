@@ -14,6 +14,7 @@ void check_consistency(const blob& stored);
 void check_consistency(const stage_record& stage);
 void check_consistency(const names_record& names);
 void check_consistency(const layout_record& layout);
+void check_consistency(const inputs_record& record);
 void check_consistency(const index_record& index);
 
 // The stage is consistent, and the graph is within the limits.

@@ -17,6 +17,7 @@ class stage_checker {
     const stage_record stage = get_stage(source_, entry.record);
     if (configs_.insert(stage.config).second) (void)get_config(source_, stage.config);
     if (names_.insert(stage.names).second) (void)get_names(source_, stage.names);
+    if (entry.inputs != chunk_id{}) (void)get_inputs(source_, entry.inputs);
     for (const contents_record& contents : stage.contents) (void)get_contents(source_, contents);
     for (const value_record& value : stage.values) check(value.bytes);
     for (const module_record& module : stage.modules) {

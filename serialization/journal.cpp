@@ -69,6 +69,10 @@ struct journal_writer::state {
 };
 
 journal_writer::journal_writer(const std::string& folder) : state_(new state{create_in(folder)}) {
+  // The lock ends with this process, and a forked child does not inherit it. So it tells the reader that the
+  // writer is alive.
+  const struct flock whole{.l_type = F_WRLCK};
+  fcntl(state_->out.number(), F_SETLK, &whole);
   state_->write(std::string(journal_notice_bytes, '\0'));
 }
 

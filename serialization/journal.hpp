@@ -11,7 +11,7 @@
 #include <variant>
 #include <vector>
 
-#include "serialization/chunks.hpp"
+#include "serialization/evidence.hpp"
 
 namespace medusa {
 
@@ -28,6 +28,7 @@ struct process_began {
 struct stage_recorded {
   stage_entry stage;
   std::vector<placement> placements;  // that no earlier entry holds
+  std::vector<input_seen> inputs;
 };
 
 // The most memory held outside stages since the last stage ended. It counts for all stages so far.
@@ -42,15 +43,8 @@ struct stage_checked {
   std::string reason;   // a stable code, for a miss
   std::string message;
   std::uint64_t microseconds = 0;  // blocked in medusa_stage_begin
-};
-
-// What a buffer or global held. A later entry with the same subject replaces an earlier one. The two
-// starts are compared where both have the subject with the same `moment`.
-struct contents_seen {
-  std::string subject;      // the same in both starts
-  std::string description;  // for the warning: `buffer "kv" (2.0 MiB at 0x2f0000000000)`
-  std::string moment;       // `after stage "x"` or `at ready`
-  digest contents;
+  // The blocks of its inputs that differ from the capture's, each as input * most_blocks + block.
+  std::vector<std::uint64_t> changed_inputs;
 };
 
 struct warning_given {
@@ -67,8 +61,11 @@ struct became_ready {};
 // The process has called the C API after all, so the graphs that it instantiated before do not count.
 struct graphs_withdrawn {};
 
-using journal_entry = std::variant<process_began, stage_recorded, memory_held, stage_checked, contents_seen,
-                                   warning_given, recording_failed, became_ready, graphs_withdrawn>;
+using journal_entry =
+    std::variant<process_began, stage_recorded, memory_held, stage_checked, warning_given, recording_failed,
+                 became_ready, graphs_withdrawn, state_seen, graph_seen, answer_given, graphs_launched,
+                 replays_began, graph_replayed, stage_changes, cache_noted, stage_objection, request_served,
+                 evidence_failed>;
 
 // Safe on several threads. It stores a chunk once. Once a write has failed, all later ones fail too, and
 // a reader can tell so even on a full disk: it never takes the journal for that of a shorter start.

@@ -1,5 +1,6 @@
 #include "serialization/journal_reader.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -65,6 +66,11 @@ std::vector<journal_entry> journal_reader::read_new_entries() {
   }
   ends_in_a_part_ = next_ != size;
   return entries;
+}
+
+bool journal_reader::is_writer_alive() const {
+  struct flock whole{.l_type = F_RDLCK};
+  return fcntl(in_.number(), F_GETLK, &whole) == 0 && whole.l_type != F_UNLCK;
 }
 
 const chunk_location& journal_reader::find(const chunk_id& id) const {

@@ -18,6 +18,7 @@ class journal_reader final : public chunk_source {
   [[nodiscard]] std::vector<journal_entry> read_new_entries();
   // Whether the last call met a part of a record: one that is being written, or whose writer was killed.
   [[nodiscard]] bool ends_in_a_part() const { return ends_in_a_part_; }
+  [[nodiscard]] bool is_writer_alive() const;
 
   // These serve the chunks that read_new_entries has passed.
   [[nodiscard]] std::string get(const chunk_id& id) const override;

@@ -247,6 +247,23 @@ struct memory_use {
   std::uint64_t held_later = 0;  // the most that was held outside stages, from its end until ready
 };
 
+// Memory from which a stage's saved bytes may have been computed. The stage restores only while that memory
+// holds what it held at capture.
+struct input_record {
+  range addresses;       // in a global, the offset and the size
+  module_record module;  // these three are set for a global
+  std::string global;
+  std::uint32_t device = 0;
+  std::vector<std::uint64_t> digests;  // one for each block, or 0 for a block that may hold anything
+};
+
+struct inputs_record {
+  std::vector<input_record> inputs;
+};
+
+// What ran a saved graph in both of the starts that capture compared.
+enum class graph_reach : std::uint32_t { none, answers, replay };
+
 struct stage_entry {
   std::string name;
   std::string always_runs;  // why the stage was not saved; empty if it was
@@ -257,6 +274,9 @@ struct stage_entry {
   std::uint64_t nodes = 0;
   std::uint64_t microseconds = 0;  // that it took to run, without Medusa's own work
   memory_use memory;
+  chunk_id inputs;                     // an inputs_record, if the stage has any
+  std::vector<std::uint64_t> reached;  // a graph_reach for each graph, or empty if nothing was compared
+  bool would_differ = false;  // it could be saved, and always runs because restoring it could change a result
 };
 
 // ---- The index
@@ -279,12 +299,33 @@ struct rank_record {
   std::vector<stage_entry> stages;
 };
 
+enum class check_level : std::uint32_t { not_recorded, unchecked, compared };
+
+// What capture found to agree between a normal and a restored start, on all ranks together.
+struct evidence_record {
+  check_level level = check_level::not_recorded;
+  std::uint32_t starts = 0;
+  std::uint64_t memory_bytes = 0;
+  std::uint64_t buffers = 0;
+  std::uint64_t globals = 0;
+  std::uint64_t kernels = 0;
+  std::uint64_t graphs_read = 0;
+  std::uint64_t answers = 0;
+  std::uint64_t probe_bytes = 0;
+  std::uint64_t tolerance_millionths = 0;  // by which numbers could differ, of an answer's largest one
+  std::uint64_t repaired_bytes = 0;
+  std::uint64_t harmless_bytes = 0;
+  std::uint64_t noisy_bytes = 0;
+  std::uint64_t noisy_answers = 0;
+};
+
 struct index_record {
   std::string medusa_version;
   std::uint64_t created = 0;  // Unix time
   machine_record machine;
   range addresses;
   std::vector<rank_record> ranks;  // sorted; one host may have only some of a job's
+  evidence_record evidence;
 };
 
 }  // namespace medusa

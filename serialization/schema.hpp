@@ -11,6 +11,10 @@ namespace medusa {
 constexpr memory_kind wire_last(memory_kind) { return memory_kind::imported; }
 constexpr load_call wire_last(load_call) { return load_call::library_data; }
 constexpr collective wire_last(collective) { return collective::receive; }
+constexpr check_level wire_last(check_level) { return check_level::compared; }
+constexpr area_kind wire_last(area_kind) { return area_kind::global; }
+constexpr answer_type wire_last(answer_type) { return answer_type::float64; }
+constexpr request wire_last(request) { return request::finish; }
 
 // wire_names is for the test that holds these tables against schema.proto.
 // NOLINTBEGIN(bugprone-macro-parentheses)
@@ -57,12 +61,17 @@ MEDUSA_FIELDS(stage_record, r.device, r.devices, r.config, r.names, r.new_names,
               r.allocations, r.mappings, r.copies, r.contents, r.modules, r.kernels, r.globals, r.events,
               r.communicators, r.graphs, r.values)
 MEDUSA_FIELDS(memory_use, r.asked_for_free, r.free_at_begin, r.held_at_begin, r.temporary, r.held_later)
+MEDUSA_FIELDS(input_record, r.addresses, r.module, r.global, r.device, r.digests)
+MEDUSA_FIELDS(inputs_record, r.inputs)
 MEDUSA_FIELDS(stage_entry, r.name, r.always_runs, r.discarded, r.values, r.record, r.graphs, r.nodes,
-              r.microseconds, r.memory)
+              r.microseconds, r.memory, r.inputs, r.reached, r.would_differ)
 MEDUSA_FIELDS(machine_record, r.gpu, r.driver)
 MEDUSA_FIELDS(layout_record, r.placements)
 MEDUSA_FIELDS(rank_record, r.rank, r.world_size, r.capture_id, r.layout, r.stages)
-MEDUSA_FIELDS(index_record, r.medusa_version, r.created, r.machine, r.addresses, r.ranks)
+MEDUSA_FIELDS(evidence_record, r.level, r.starts, r.memory_bytes, r.buffers, r.globals, r.kernels,
+              r.graphs_read, r.answers, r.probe_bytes, r.tolerance_millionths, r.repaired_bytes,
+              r.harmless_bytes, r.noisy_bytes, r.noisy_answers)
+MEDUSA_FIELDS(index_record, r.medusa_version, r.created, r.machine, r.addresses, r.ranks, r.evidence)
 
 MEDUSA_FIELDS(column, r.values)
 MEDUSA_FIELDS(shape_record, r.node_counts, r.edge_counts, r.types, r.traits, r.attributes, r.edge_steps,
@@ -70,12 +79,30 @@ MEDUSA_FIELDS(shape_record, r.node_counts, r.edge_counts, r.types, r.traits, r.a
 MEDUSA_FIELDS(body_record, r.is_difference, r.kernels, r.copies, r.fills, r.events, r.argument_sizes,
               r.arguments, r.patch_counts, r.patches, r.call_counts, r.calls)
 
-// Journals are private to one capture, so schema.proto leaves these out.
+// Journals and plans are private to one capture, so schema.proto leaves these out.
+MEDUSA_FIELDS(memory_span, r.holder, r.offset, r.size)
+MEDUSA_FIELDS(area_seen, r.span, r.kind, r.description, r.holder_address, r.scope, r.must_exist, r.digests,
+              r.portable_digests)
+MEDUSA_FIELDS(kernel_seen, r.module, r.kernel)
+MEDUSA_FIELDS(state_seen, r.after_stages, r.is_final, r.areas, r.kernels, r.modules)
+MEDUSA_FIELDS(graph_seen, r.graph, r.exact, r.portable)
+MEDUSA_FIELDS(answer_given, r.key, r.type, r.is_eager, r.bytes, r.graphs)
+MEDUSA_FIELDS(graphs_launched, r.by_probe, r.graphs)
+MEDUSA_FIELDS(replays_began)
+MEDUSA_FIELDS(graph_replayed, r.graph, r.inputs, r.outputs)
+MEDUSA_FIELDS(stage_changes, r.stage, r.repaired, r.lost, r.repaired_bytes)
+MEDUSA_FIELDS(input_seen, r.span, r.description, r.input, r.is_required)
+MEDUSA_FIELDS(cache_noted, r.variable, r.was_filled, r.stage)
+MEDUSA_FIELDS(stage_objection, r.stage, r.reason)
+MEDUSA_FIELDS(request_served, r.which)
+MEDUSA_FIELDS(evidence_failed, r.message)
+MEDUSA_FIELDS(rank_plan, r.rank, r.state_after_stages, r.expected, r.replays, r.watched)
+MEDUSA_FIELDS(start_plan, r.compares, r.guesses_last_stage, r.takes_requests, r.skips_replays,
+              r.watches_stages, r.objections, r.ranks)
 MEDUSA_FIELDS(process_began, r.rank, r.world_size, r.capture_id, r.machine, r.addresses)
-MEDUSA_FIELDS(stage_recorded, r.stage, r.placements)
+MEDUSA_FIELDS(stage_recorded, r.stage, r.placements, r.inputs)
 MEDUSA_FIELDS(memory_held, r.bytes)
-MEDUSA_FIELDS(stage_checked, r.name, r.outcome, r.reason, r.message, r.microseconds)
-MEDUSA_FIELDS(contents_seen, r.subject, r.description, r.moment, r.contents)
+MEDUSA_FIELDS(stage_checked, r.name, r.outcome, r.reason, r.message, r.microseconds, r.changed_inputs)
 MEDUSA_FIELDS(warning_given, r.message)
 MEDUSA_FIELDS(recording_failed, r.message)
 MEDUSA_FIELDS(became_ready)

@@ -26,9 +26,9 @@ typedef int (*medusa_allgather_fn)(void* context, const void* send, void* receiv
 
 typedef enum medusa_mode {
   MEDUSA_MODE_NORMAL = 0,  /* no further stage will be saved or restored */
-  MEDUSA_MODE_RECORD = 1,  /* the first start of `medusa capture`, or that of `medusa verify` */
+  MEDUSA_MODE_RECORD = 1,  /* a recording start of `medusa capture`, or that of `medusa verify` */
   MEDUSA_MODE_RESTORE = 2, /* the next stage may restore */
-  MEDUSA_MODE_CHECK = 3    /* the same, in the second start of `medusa capture` */
+  MEDUSA_MODE_CHECK = 3    /* the same, in a checking start of `medusa capture` */
 } medusa_mode;
 
 typedef enum medusa_outcome {
@@ -44,6 +44,14 @@ typedef enum medusa_memory_list {
       0, /* what its graphs point at, a byte for each pointer, and what it copied or filled */
   MEDUSA_MEMORY_ALLOCATED = 1 /* its live allocations and address reservations */
 } medusa_memory_list;
+
+typedef enum medusa_answer_type {
+  MEDUSA_ANSWER_BYTES = 0,   /* must be equal */
+  MEDUSA_ANSWER_FLOAT32 = 1, /* numbers, which may differ by a little if normal starts do */
+  MEDUSA_ANSWER_FLOAT64 = 2
+} medusa_answer_type;
+
+enum { MEDUSA_ANSWER_EAGER = 1 /* the answer ran the program's paths that use no graph */ };
 
 typedef struct medusa_range {
   CUdeviceptr address;
@@ -131,6 +139,25 @@ MEDUSA_API medusa_status medusa_fail_condition(const char* reason);
 /* In a stage: what its work took without the engine's own checks, or what restoring it took with them. That
  * replaces Medusa's measurement, in capture's time saved and in the report. */
 MEDUSA_API medusa_status medusa_set_stage_time(unsigned long long microseconds);
+
+/* ---- Evidence. `medusa capture` compares a normal start with a restored one: see docs/evidence.md. */
+
+/* Call on every rank after the last stage that does work, and before any request. *wanted is 1 only in a
+ * start that capture compares. Its memory is then examined, and the program should run fixed requests that
+ * reach every graph and the eager paths, put their answers, and call medusa_ready. */
+MEDUSA_API medusa_status medusa_begin_answers(int* wanted);
+/* Outside stages and before medusa_ready. Keys are unique in a rank. The answer counts for the graphs that
+ * have been launched since the previous one. */
+MEDUSA_API medusa_status medusa_put_answer(const char* key, medusa_answer_type type, const void* data,
+                                           size_t bytes, unsigned flags);
+/* Marks a model's parameters. A difference in them counts even if all answers agree. */
+MEDUSA_API medusa_status medusa_mark_weights(CUdeviceptr address, size_t bytes);
+/* In a stage: its graphs cannot run by themselves, so capture does not replay them. */
+MEDUSA_API medusa_status medusa_skip_replays(void);
+/* In a stage that does nothing but save a cache's files as a condition. If this start has added to the cache,
+ * capture records again. `variable` may be null, or names the environment variable that moves the cache's
+ * folder: a checking start then gets an empty one. */
+MEDUSA_API medusa_status medusa_note_cache(const char* variable, int was_filled);
 
 #ifndef MEDUSA_BUILDING_LIBRARY
 /* NOLINTBEGIN(modernize-use-nullptr,bugprone-macro-parentheses): this is C. */
@@ -284,6 +311,33 @@ MEDUSA_API medusa_status medusa_fail_condition(const char* reason) {
 
 MEDUSA_API medusa_status medusa_set_stage_time(unsigned long long microseconds) {
   MEDUSA_FORWARD_(medusa_set_stage_time, (microseconds))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_begin_answers(int* wanted) {
+  MEDUSA_FORWARD_(medusa_begin_answers, (wanted))
+  if (wanted != NULL) *wanted = 0;
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_put_answer(const char* key, medusa_answer_type type, const void* data,
+                                           size_t bytes, unsigned flags) {
+  MEDUSA_FORWARD_(medusa_put_answer, (key, type, data, bytes, flags))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_mark_weights(CUdeviceptr address, size_t bytes) {
+  MEDUSA_FORWARD_(medusa_mark_weights, (address, bytes))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_skip_replays(void) {
+  MEDUSA_FORWARD_(medusa_skip_replays, ())
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_note_cache(const char* variable, int was_filled) {
+  MEDUSA_FORWARD_(medusa_note_cache, (variable, was_filled))
   return MEDUSA_OK;
 }
 

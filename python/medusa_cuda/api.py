@@ -3,13 +3,14 @@
 A failed call raises `MedusaError`. The `get` calls return None for a key that was not restored.
 """
 
+import array
 import ctypes
 import enum
 import functools
 import sys
 import traceback
-from collections.abc import Callable
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_ulonglong, c_void_p
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any, NamedTuple
 
 
@@ -46,10 +47,12 @@ class _CRange(ctypes.Structure):
 
 
 _NOT_FOUND = 1
+_ANSWER_BYTES, _ANSWER_FLOAT64 = 0, 2
 _Allgather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
 _BYTES_OUT = (c_char_p, POINTER(c_void_p), POINTER(c_size_t))
 _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "always_run": (c_char_p,),
+    "begin_answers": (POINTER(c_int),),
     "bind_event": (c_char_p, c_void_p),
     "copy_graph": (c_char_p, POINTER(c_void_p)),
     "fail_condition": (c_char_p,),
@@ -60,7 +63,10 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "get_value": _BYTES_OUT,
     "list_memory": (c_int, POINTER(POINTER(_CRange)), POINTER(c_size_t)),
     "mark_scratch": (c_ulonglong, c_size_t),
+    "mark_weights": (c_ulonglong, c_size_t),
     "name_buffer": (c_char_p, c_ulonglong, c_size_t),
+    "note_cache": (c_char_p, c_int),
+    "put_answer": (c_char_p, c_int, c_char_p, c_size_t, c_uint),
     "put_condition": (c_char_p, c_char_p, c_size_t),
     "put_graph": (c_char_p, c_void_p, c_ulonglong),
     "put_value": (c_char_p, c_char_p, c_size_t),
@@ -68,6 +74,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "set_config": (c_char_p, c_char_p),
     "set_ranks": (c_int, c_int, _Allgather, c_void_p),
     "set_stage_time": (c_ulonglong,),
+    "skip_replays": (),
     "stage_begin": (c_char_p, POINTER(c_int)),
     "stage_end": (c_int,),
     "unmark_scratch": (c_ulonglong, c_size_t),
@@ -248,3 +255,29 @@ def fail_condition(reason: str) -> None:
 
 def set_stage_time(seconds: float) -> None:
     _call("set_stage_time", round(max(seconds, 0) * 1e6))
+
+
+def begin_answers() -> bool:
+    """Returns whether `medusa capture` compares this start, and so wants answers."""
+    return _get_number("begin_answers") != 0
+
+
+def put_answer(key: str, answer: bytes | Sequence[float], *, eager: bool = False) -> None:
+    """Bytes must be equal in a restored start. Numbers may differ by a little if normal starts do."""
+    if isinstance(answer, bytes | bytearray):
+        kind, data = _ANSWER_BYTES, bytes(answer)
+    else:
+        kind, data = _ANSWER_FLOAT64, array.array("d", answer).tobytes()
+    _call("put_answer", _text(key), kind, data, len(data), int(eager))
+
+
+def mark_weights(address: int, size: int) -> None:
+    _call("mark_weights", address, size)
+
+
+def skip_replays() -> None:
+    _call("skip_replays")
+
+
+def note_cache(variable: str | None, *, was_filled: bool) -> None:
+    _call("note_cache", None if variable is None else _text(variable), int(was_filled))

@@ -237,20 +237,10 @@ TEST_F(capture, of_replicas_it_keeps_one_and_refuses_those_that_differ) {
   expect_failure({"stage=a", "process=0/1", "1:stage=a", "2:outcome=a/miss"}, {"did not restore"});
 }
 
-TEST_F(capture, warns_once_of_each_thing_and_of_contents_that_differ) {
-  const outcome result =
-      capture_of({"stage=s", "warn=a race\x1b[2J", "warn=a race\x1b[2J", "contents=same/x", "1:contents=kv/x",
-                  "2:contents=kv/y", "1:contents=one-sided/x", "1:contents=other-moment/early",
-                  "2:contents=other-moment/x", "1:contents=replaced/y", "contents=replaced/x"});
-  EXPECT_TRUE(succeeds(result, {"warning: a race\\x1b[2J", "buffer kv differs", "medusa_mark_scratch"}));
-  EXPECT_EQ(occurrences(result.err, "warning:"), 2U) << result;
-
-  command many{"stage=s"};
-  for (int i = 0; i < 25; ++i)
-    many = many + command{fmt::format("1:contents={}/x", i), fmt::format("2:contents={}/y", i)};
-  const outcome capped = capture_of(many);
-  EXPECT_TRUE(succeeds(capped, {"15 more"}));
-  EXPECT_EQ(occurrences(capped.err, "differs"), 10U);
+TEST_F(capture, warns_once_of_each_thing) {
+  const outcome result = capture_of({"stage=s", "warn=a race\x1b[2J", "warn=a race\x1b[2J"});
+  EXPECT_TRUE(succeeds(result, {"warning: a race\\x1b[2J"}));
+  EXPECT_EQ(occurrences(result.err, "warning:"), 1U) << result;
 }
 
 TEST_F(capture, with_a_ready_url_it_waits_for_2xx) {

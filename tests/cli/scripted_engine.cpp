@@ -97,9 +97,6 @@ class engine {
                                      second == "miss" ? "it moved" : ""});
     } else if (step == "held") {
       journal().append(memory_held{std::stoull(value)});
-    } else if (step == "contents") {
-      journal().append(contents_seen{first, "buffer " + first, second == "early" ? "early" : "at ready",
-                                     digest_of(second)});
     } else if (step == "warn") {
       journal().append(warning_given{value});
     } else if (step == "fail") {
@@ -144,7 +141,13 @@ class engine {
     return true;
   }
 
-  void begin() { journals_.emplace_back(settings::text(settings::journal)).append(began_); }
+  // It has no memory to compare, so it serves all the command's requests in advance.
+  void begin() {
+    journal_writer& added = journals_.emplace_back(settings::text(settings::journal));
+    added.append(began_);
+    added.append(state_seen{.is_final = true});
+    added.append(request_served{request::finish});
+  }
 
   journal_writer& journal() {
     if (journals_.empty()) begin();

@@ -134,6 +134,7 @@ std::size_t fields_in_schema() {
 
 TEST(schema, libprotobuf_reads_and_writes_the_same_bytes_for_every_field) {
   std::set<std::string> fields;
+  check_conformance<inputs_record>("InputsRecord", fields);
   check_conformance<index_record>("IndexRecord", fields);
   check_conformance<layout_record>("LayoutRecord", fields);
   check_conformance<stage_record>("StageRecord", fields);

@@ -1,0 +1,19 @@
+// Makes a stage save what its kernels changed in earlier memory, once a comparison has shown that it matters.
+#pragma once
+
+#include "capture/stage_recorder.hpp"
+#include "evidence/stage_watch.hpp"
+
+namespace medusa {
+
+// Call when the stage's work is done. Other threads wrote `written_elsewhere` meanwhile. If the change cannot
+// be saved, the stage will always run.
+void repair_stage(recording_context& context, stage_recorder& stage, stage_watch& watch,
+                  range_set written_elsewhere);
+
+// What a saved stage may have read to compute the bytes that it saves. `watch` may be null. If that memory
+// cannot be read, the stage's entry says that it always runs.
+[[nodiscard]] std::vector<input_seen> inputs_of(process_state& process, recorded_stage& recorded,
+                                                const stage_watch* watch);
+
+}  // namespace medusa

@@ -1,0 +1,267 @@
+#include "cli/proof.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "cli/assembly.hpp"
+#include "cli/probe.hpp"
+#include "cli/summary.hpp"
+#include "support/text.hpp"
+
+namespace medusa::cli {
+namespace {
+
+bool has_final_state(const process_story& story) {
+  return story.state && (story.state->is_final || story.state->after_stages == story.stages.size());
+}
+
+// Whether `second` has repaired a stage, or has found that one must run.
+bool has_dealt_with_a_stage(const recording& first, const recording& second) {
+  return std::ranges::any_of(second.ranks, [&](const process_story* story) {
+    const process_story* before = first.rank(story->began->rank);
+    return std::ranges::any_of(story->changes,
+                               [](const stage_changes& one) { return !one.repaired.empty(); }) ||
+           before == nullptr || !std::ranges::equal(story->stages, before->stages, {}, is_saved, is_saved);
+  });
+}
+
+}  // namespace
+
+start_plan first_plan() { return {.compares = true, .guesses_last_stage = true}; }
+
+finished_start record_safely(starter& command, start_plan& plan) {
+  try {
+    return command.record(plan);
+  } catch (const failed_in_replays& failure) {
+    if (command.starts() == most_starts) throw;
+    log_line(fmt::format("{}. A replay may be the cause, so the command starts again without them",
+                         failure.what()));
+  }
+  plan.skips_replays = true;
+  return command.record(plan);
+}
+
+proof::proof(starter& command, std::string candidate, start_plan plan, finished_start first)
+    : command_(command),
+      candidate_(std::move(candidate)),
+      plan_(std::move(plan)),
+      normal_(std::make_unique<recording>(std::move(first))) {
+  has_other_hosts_ = normal_->ranks.size() < normal_->ranks.front()->began->world_size;
+}
+
+rank_plan& proof::plan_of(std::uint32_t rank) {
+  const auto found = std::ranges::find(plan_.ranks, rank, &rank_plan::rank);
+  return found != plan_.ranks.end() ? *found : plan_.ranks.emplace_back(rank_plan{rank});
+}
+
+std::unique_ptr<recording> proof::record() {
+  return std::make_unique<recording>(record_safely(command_, plan_));
+}
+
+void proof::record_again_if_needed() {
+  std::string why;
+  plan_.guesses_last_stage = false;
+  for (const process_story* story : normal_->ranks) {
+    if (!story->state || !story->state->is_final)
+      plan_of(story->began->rank).state_after_stages = story->stages.size();
+    for (const cache_noted& cache : story->caches) {
+      if (!cache.variable.empty()) cache_variables_.insert(cache.variable);
+      if (cache.was_filled || has_other_hosts_)
+        why = "the first start filled a cache, and later starts find it full";
+    }
+    if (has_other_hosts_) continue;
+    for (const stage_objection& objection : story->objections) {
+      object({objection.stage}, objection.reason);
+      why = "a stage that was saved has to run";
+    }
+    if (!has_final_state(*story) && story->evidence_failures.empty())
+      why = "the command never calls medusa_ready, so its memory is compared after its last stage";
+  }
+  if (why.empty()) return;
+  log_line("recording again: " + why);
+  normal_.reset();
+  normal_ = record();
+}
+
+void proof::check() {
+  checked_.reset();
+  unlink(candidate_.c_str());
+  assemble(normal_->ranks, candidate_);
+  start_plan plan{.compares = true, .skips_replays = plan_.skips_replays};
+  for (const process_story* story : normal_->ranks) {
+    rank_plan& own = plan.ranks.emplace_back(rank_plan{story->began->rank});
+    if (story->state) own.expected = *story->state;
+    own.state_after_stages = own.expected.is_final ? 0 : own.expected.after_stages;
+    for (const auto& [graph, replay] : story->replays) own.replays.push_back(graph);
+  }
+  log_line(fmt::format("checking: the command starts again, from the new archive{}",
+                       cache_variables_.empty() ? "" : " and with empty caches"));
+  checked_ = match_stages(*normal_, command_.check(candidate_, std::move(plan), cache_variables_), command_);
+}
+
+// A miss is safe, so an archive that misses only where the caches are empty still serves other machines.
+void proof::check_first() {
+  try {
+    return check();
+  } catch (const stage_missed& miss) {
+    if (cache_variables_.empty() || has_other_hosts_) throw;
+    command_.warn(fmt::format("with only the archive's caches, {}", miss.what()));
+  }
+  cache_variables_.clear();
+  check();
+}
+
+// For an archive in which some stages have been made to run. That can make a later stage miss.
+void proof::check_or_give_up() {
+  checked_.reset();
+  while (!stages_to_check().empty()) {
+    if (starts_left() == 0) return run_from(0, "capture has no start left to check it");
+    try {
+      return check();
+    } catch (const stage_missed& miss) {
+      const bool was_saved = stages_to_check().contains(miss.stage());
+      run_from(was_saved ? miss.stage() : 0, miss.what());
+    }
+  }
+}
+
+// The stages that are saved on all of this host's ranks, and whose restoring could change a result.
+stage_set proof::stages_to_check() const {
+  stage_set found;
+  for (std::uint32_t stage = 0; stage < normal_->ranks.front()->stages.size(); ++stage) {
+    const auto needs_check = [&](const process_story* story) {
+      return stage < story->stages.size() && is_saved(story->stages[stage]) &&
+             !story->only_carries_caches(stage);
+    };
+    if (std::ranges::all_of(normal_->ranks, needs_check)) found.insert(stage);
+  }
+  return found;
+}
+
+// Each stage keeps the first reason that it was given.
+void proof::object(const stage_set& stages, const std::string& reason) {
+  for (const std::uint32_t stage : stages) {
+    if (std::ranges::count(plan_.objections, stage, &stage_objection::stage) == 0)
+      plan_.objections.push_back({stage, reason});
+  }
+}
+
+// Changes the recording in place. A saved stage may rest on how the earlier ones were recorded, so all that
+// follow the first run too, as they do after a miss.
+void proof::run_from(std::uint32_t first, const std::string& reason) {
+  checked_.reset();
+  for (process_story& story : normal_->start.processes) {
+    for (std::uint32_t stage = first; stage < story.stages.size(); ++stage) {
+      stage_entry& entry = story.stages[stage];
+      if (!is_saved(entry) || story.only_carries_caches(stage)) continue;
+      const auto own = std::ranges::find(plan_.objections, stage, &stage_objection::stage);
+      entry.always_runs = own != plan_.objections.end() ? own->reason : reason;
+      entry.record = {};
+      entry.would_differ = true;
+    }
+  }
+}
+
+// A second normal start shows what is noise. It also finds what each stage changes, and saves that if it can.
+void proof::explain(const verdict& found) {
+  plan_.watches_stages = true;
+  for (const finding& one : found.findings) {
+    if (one.block) plan_of(one.rank).watched.push_back(*one.block);
+    if (one.is_traced && !one.may_be_noise) object(one.stages, one.reason);
+  }
+  for (const process_story* story : normal_->ranks) {
+    if (story->state) plan_of(story->began->rank).expected.modules = story->state->modules;
+  }
+  log_line(found.findings.empty()
+               ? "recording again, in step with the other hosts"
+               : "recording again, to tell noise from what stages do: the two starts differ");
+  second_ = record();
+  require_repeatable_probe(normal_->start.probe_output, second_->start.probe_output);
+  explained_ = {noise_between(*normal_, *second_), second_.get()};
+  if (has_other_hosts_ || starts_left() == 0 || !has_dealt_with_a_stage(*normal_, *second_) ||
+      judge(*normal_, *checked_, &*explained_).findings.empty())
+    return;
+  checked_.reset();
+  normal_ = std::move(second_);
+  check_or_give_up();
+}
+
+void proof::make_stages_run(const verdict& found) {
+  const stage_set saved = stages_to_check();
+  const auto still_saved = [&](stage_set stages) {
+    std::erase_if(stages, [&](std::uint32_t stage) { return !saved.contains(stage); });
+    return stages;
+  };
+  // A difference that was traced to its stage may be the cause of the others. The next check will tell.
+  const auto is_traced = [&](const finding& one) {
+    return one.is_traced && !still_saved(one.stages).empty();
+  };
+  const bool has_next_round = starts_left() >= 2 && !has_other_hosts_;
+  const bool has_traced = std::ranges::any_of(found.findings, is_traced);
+  stage_set all_blamed;
+  for (const bool takes_traced : {true, false}) {
+    for (const finding& one : found.findings) {
+      if (is_traced(one) != takes_traced || (!takes_traced && has_traced && has_next_round)) continue;
+      stage_set blamed = still_saved(one.stages);
+      if (blamed.empty()) blamed = still_saved(found.stages_with_losses);
+      if (blamed.empty()) blamed = saved;
+      object(blamed, one.reason);
+      all_blamed.merge(blamed);
+    }
+  }
+
+  if (has_next_round && all_blamed != saved) {
+    log_line(fmt::format("recording again: {} must run", count_text(all_blamed.size(), "more stage")));
+    checked_.reset();
+    std::unique_ptr<recording> next = record();
+    if (explained_) explained_->watched = next.get();
+    normal_ = std::move(next);
+  } else {
+    const bool can_check = starts_left() != 0 && !has_other_hosts_;
+    run_from(can_check ? *all_blamed.begin() : 0,
+             fmt::format("stage {} has to run, and capture has no start left to check that apart",
+                         in_quotes(normal_->ranks.front()->stages[*all_blamed.begin()].name)));
+  }
+  check_or_give_up();
+}
+
+// Keeps what was reached, and leaves out of each stage's inputs the blocks that differ from start to start.
+void proof::conclude(const verdict& found) {
+  evidence_ = found.evidence;
+  for (std::size_t i = 0; i < checked_->ranks.size(); ++i) {
+    const checked_rank& rank = checked_->ranks[i];
+    process_story& story = normal_->start.processes.at(rank.normal - normal_->start.processes.data());
+    for (std::size_t stage = 0; stage < story.stages.size(); ++stage) {
+      if (!rank.restores(stage)) continue;
+      story.stages[stage].reached = found.reached[i][stage];
+      for (const std::uint64_t changed : rank.results[stage]->changed_inputs)
+        story.inputs[stage].at(changed / most_blocks).input.digests.at(changed % most_blocks) = no_digest;
+    }
+  }
+}
+
+void proof::run() {
+  require_a_usable_stage(*normal_, nullptr);
+  record_again_if_needed();
+  if (!stages_to_check().empty() || has_other_hosts_ || !cache_variables_.empty()) {
+    check_first();
+    require_a_usable_stage(*normal_, checked());
+  }
+  while (checked_) {
+    const verdict found = judge(*normal_, *checked_, explained_ ? &*explained_ : nullptr);
+    const bool has_doubts = std::ranges::any_of(found.findings, &finding::may_be_noise);
+    if (!explained_ && (has_other_hosts_ || (has_doubts && starts_left() != 0))) {
+      explain(found);
+    } else if (found.findings.empty() || stages_to_check().empty()) {
+      conclude(found);
+      break;
+    } else {
+      make_stages_run(found);
+    }
+  }
+  evidence_.level = check_level::compared;
+  evidence_.starts = command_.starts();
+}
+
+}  // namespace medusa::cli

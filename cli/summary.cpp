@@ -1,0 +1,111 @@
+#include "cli/summary.hpp"
+
+#include <algorithm>
+
+#include "cli/output.hpp"
+#include "serialization/evidence_text.hpp"
+#include "support/text.hpp"
+
+namespace medusa::cli {
+namespace {
+
+// A stage on all of this host's ranks. They work side by side, so a time is that of the slowest.
+struct stage_summary {
+  std::string name;
+  std::string always_runs;
+  std::uint64_t graphs = 0;
+  std::uint64_t nodes = 0;
+  std::uint64_t running = 0;  // microseconds
+  std::uint64_t restoring = 0;
+  bool is_usable = true;  // it could be saved, even if it has to run
+  bool only_carries_caches = false;
+};
+
+void add_rank(std::vector<stage_summary>& stages, const process_story& rank) {
+  for (std::uint32_t i = 0; i < rank.stages.size(); ++i) {
+    const stage_entry& entry = rank.stages[i];
+    stage_summary& stage = i < stages.size() ? stages[i] : stages.emplace_back(stage_summary{entry.name});
+    stage.graphs += entry.graphs;
+    stage.nodes += entry.nodes;
+    stage.running = std::max(stage.running, entry.microseconds);
+    stage.is_usable &= is_saved(entry) || entry.would_differ;
+    stage.only_carries_caches = rank.only_carries_caches(i);
+    if (is_saved(entry) || !stage.always_runs.empty()) continue;
+    stage.always_runs = (rank.began->world_size > 1 ? fmt::format("on rank {}, ", rank.began->rank) : "") +
+                        why_it_always_runs(entry);
+  }
+}
+
+void add_results(std::vector<stage_summary>& stages, const std::vector<const stage_checked*>& results) {
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (results[i] == nullptr) continue;
+    stages[i].restoring = std::max(stages[i].restoring, results[i]->microseconds);
+    if (results[i]->outcome == "restored" || !stages[i].always_runs.empty()) continue;
+    stages[i].always_runs =
+        results[i]->message.empty() ? "it always runs on another rank" : results[i]->message;
+    stages[i].is_usable = false;
+  }
+}
+
+std::vector<stage_summary> summarise(const recording& normal, const checked_start* checked) {
+  std::vector<stage_summary> stages;
+  for (const process_story* rank : normal.ranks) add_rank(stages, *rank);
+  for (std::size_t i = 0; checked != nullptr && i < checked->ranks.size(); ++i)
+    add_results(stages, checked->ranks[i].results);
+  return stages;
+}
+
+bool restores(const stage_summary& stage) { return stage.always_runs.empty(); }
+
+void log_stages(const std::vector<stage_summary>& stages, bool restoring) {
+  constexpr std::size_t most_listed = 20;
+  std::size_t count = 0;
+  for (const stage_summary& stage : stages) {
+    if (restores(stage) != restoring || ++count > most_listed) continue;
+    log_line(restoring ? fmt::format("stage {} restores: {}, {}", in_quotes(stage.name),
+                                     count_text(stage.graphs, "graph"), count_text(stage.nodes, "node"))
+                       : fmt::format("stage {} always runs: {}", in_quotes(stage.name), stage.always_runs));
+  }
+  if (count > most_listed) log_line(fmt::format("... and {} more like these", count - most_listed));
+}
+
+void log_time_saved(const std::vector<stage_summary>& stages, const machine_record& machine, bool checked) {
+  std::uint64_t running = 0;
+  std::uint64_t restoring = 0;
+  for (const stage_summary& stage : stages) {
+    running += restores(stage) ? stage.running : 0;
+    restoring += restores(stage) ? stage.restoring : 0;
+  }
+  if (!checked) {
+    return log_line(
+        fmt::format("time saved: up to {}; restoring was not tried", time_text(running, machine)));
+  }
+  log_line(fmt::format("time saved: {}: these stages took {} to run and {} to restore",
+                       time_text(running - std::min(running, restoring), machine), time_text(running),
+                       time_text(restoring)));
+}
+
+}  // namespace
+
+void require_a_usable_stage(const recording& normal, const checked_start* checked) {
+  const std::vector<stage_summary> stages = summarise(normal, checked);
+  if (std::ranges::any_of(stages, &stage_summary::is_usable)) return;
+  log_stages(stages, false);
+  fail("nothing usable was recorded: every stage always runs");
+}
+
+void log_summary(const index_record& index, const recording& normal, const checked_start* checked) {
+  const std::vector<stage_summary> stages = summarise(normal, checked);
+  log_stages(stages, true);
+  log_stages(stages, false);
+  const auto saves_work = [](const stage_summary& one) { return restores(one) && !one.only_carries_caches; };
+  if (std::ranges::none_of(stages, saves_work)) {
+    return log_line(std::ranges::any_of(stages, restores)
+                        ? "every other stage must run, so the archive holds the caches alone"
+                        : "every stage must run, so the archive restores nothing");
+  }
+  for (const std::string& line : evidence_lines(index)) log_line(line);
+  log_time_saved(stages, index.machine, checked != nullptr);
+}
+
+}  // namespace medusa::cli

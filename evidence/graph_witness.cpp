@@ -1,0 +1,129 @@
+#include "evidence/graph_witness.hpp"
+
+#include <algorithm>
+
+#include "support/scope_exit.hpp"
+
+namespace medusa {
+
+graph_witness::followed_graph& graph_witness::follow(CUgraph graph, const graph_entry& entry,
+                                                     const stage_record& stage) {
+  std::optional<graph_reading> reading;
+  try {
+    reading = read_back(graph, entry, stage, *globals_.current(), process_.memory.addresses());
+    journal_.append(graph_seen{digest_of(entry.key), reading->exact, reading->portable});
+  } catch (const driver_error&) {  // NOLINT(bugprone-empty-catch): the graph then counts as not read back
+  }
+  const std::lock_guard lock(mutex_);
+  followed_graph& added = graphs_.emplace_back();
+  added.key = entry.key;
+  added.can_run_alone = reading && !entry.has_collectives;
+  added.reading = std::move(reading).value_or(graph_reading());
+  added.flags = entry.instantiate_flags;
+  return added;
+}
+
+void graph_witness::note_put(CUgraph graph, const graph_entry& entry, const stage_record& stage) {
+  const context_scope scope(process_.devices.context(stage.device));
+  followed_graph& added = follow(graph, entry, stage);
+  CUgraph copy = nullptr;
+  if (added.can_run_alone && MEDUSA_TRY(cuGraphClone, &copy, graph) == CUDA_SUCCESS) added.copy.reset(copy);
+}
+
+CUgraphExec graph_witness::instantiate(CUgraph graph, const graph_entry& entry, const stage_record& stage,
+                                       const std::function<CUgraphExec()>& real) {
+  followed_graph& added = follow(graph, entry, stage);
+  // A graph that kernels may launch can have no host node.
+  if ((entry.instantiate_flags & CUDA_GRAPH_INSTANTIATE_FLAG_DEVICE_LAUNCH) != 0) return real();
+  const CUDA_HOST_NODE_PARAMS mark{[](void* flag) { *static_cast<std::atomic<bool>*>(flag) = true; },
+                                   &added.was_launched};
+  CUgraphNode node = nullptr;
+  MEDUSA_CUDA(cuGraphAddHostNode, &node, graph, nullptr, 0, &mark);
+  const scope_exit remove([&] { MEDUSA_CLEAN(cuGraphDestroyNode, node); });
+  return real();
+}
+
+void graph_witness::end_stage(const stage_record* stage) {
+  const std::lock_guard lock(mutex_);
+  if (first_of_stage_ == graphs_.size()) return;
+  std::shared_ptr<const stage_reach> reach;
+  if (std::optional<stage_reach> found = stage != nullptr ? reach_of(process_, *stage) : std::nullopt)
+    reach = std::make_shared<const stage_reach>(std::move(*found));
+  for (; first_of_stage_ < graphs_.size(); ++first_of_stage_) {
+    followed_graph& one = graphs_[first_of_stage_];
+    if (reach && one.can_run_alone) {
+      one.stage = reach;
+    } else {
+      one.copy.reset();
+      one.reading = {};
+    }
+  }
+}
+
+std::vector<digest> graph_witness::take_launched() {
+  const std::lock_guard lock(mutex_);
+  std::vector<digest> launched;
+  for (followed_graph& one : graphs_) {
+    if (one.was_launched.exchange(false)) launched.push_back(digest_of(one.key));
+  }
+  return launched;
+}
+
+// Sorted by key, since a restore may have built the graphs in another order than the program made them.
+std::vector<graph_witness::followed_graph*> graph_witness::replayable() {
+  const std::lock_guard lock(mutex_);
+  std::vector<followed_graph*> found;
+  for (followed_graph& one : graphs_) {
+    if (one.stage && can_replay(process_, *one.stage, one.reading)) found.push_back(&one);
+  }
+  std::ranges::sort(found, {}, &followed_graph::key);
+  return found;
+}
+
+void graph_witness::replay_copies() {
+  const std::vector<followed_graph*> graphs = replayable();
+  if (graphs.empty()) return;
+  process_.settle();
+  const memory_survey survey(process_, globals_);
+  journal_.append(replays_began{});
+  for (followed_graph* one : graphs) {
+    const context_scope scope(process_.devices.context(one->stage->device));
+    const owned_graph copy = std::move(one->copy);
+    CUgraphExec exec = nullptr;
+    const std::uint64_t flags = one->flags & ~std::uint64_t{CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD};
+    if (!copy || MEDUSA_TRY(cuGraphInstantiateWithFlags, &exec, copy.get(), flags) != CUDA_SUCCESS) continue;
+    const scope_exit destroy([&] { MEDUSA_CLEAN(cuGraphExecDestroy, exec); });
+    graph_replayed result;
+    try {
+      result = replay(process_, survey, *one->stage, one->reading, exec);
+    } catch (const error&) {
+      return;  // the graph needs inputs that only a request gives it, so it counts as not reached
+    }
+    result.graph = digest_of(one->key);
+    journal_.append(result);
+  }
+}
+
+void graph_witness::replay_restored(const std::vector<digest>& wanted,
+                                    const std::function<CUgraphExec(const std::string&)>& exec_of) {
+  if (wanted.empty()) return;
+  process_.settle();
+  const memory_survey survey(process_, globals_);
+  const std::set<digest> keys(wanted.begin(), wanted.end());
+  journal_.append(replays_began{});
+  for (followed_graph* one : replayable()) {
+    const digest name = digest_of(one->key);
+    CUgraphExec exec = keys.contains(name) ? exec_of(one->key) : nullptr;
+    if (exec == nullptr) continue;
+    graph_replayed result;
+    try {
+      result = replay(process_, survey, *one->stage, one->reading, exec);
+    } catch (const error&) {
+      return journal_.append(graph_replayed{name});  // no outputs stands for a fault
+    }
+    result.graph = name;
+    journal_.append(result);
+  }
+}
+
+}  // namespace medusa

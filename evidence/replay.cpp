@@ -1,0 +1,170 @@
+#include "evidence/replay.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "support/thread.hpp"
+
+namespace medusa {
+namespace {
+
+constexpr std::uint64_t budget_bytes = 8 << 20;  // for whole buffers, and as much again for windows
+// A graph that writes other bytes each time, as float atomics make it, shows that within its own start.
+constexpr int runs = 2;
+constexpr std::uint64_t most_microseconds = 30'000'000;
+
+range_set memory_to_copy(const memory_survey& survey, const stage_reach& stage, const graph_reading& graph) {
+  std::vector<range> wholes = stage.buffers;
+  for (const holder& one : survey.holders()) {
+    if (one.global != nullptr && std::ranges::count(stage.modules, one.global->module) != 0)
+      wholes.push_back(one.addresses);
+  }
+  std::ranges::stable_sort(wholes, {}, &range::size);
+  range_set chosen;
+  std::uint64_t left = budget_bytes;
+  for (const range& whole : wholes) {
+    if (whole.size > left) break;
+    left -= whole.size;
+    chosen.add(whole);
+  }
+  std::vector<std::uint64_t> others;
+  for (const auto* pointers : {&graph.pointers, &graph.possible_pointers})
+    std::ranges::copy_if(*pointers, std::back_inserter(others),
+                         [&](auto one) { return !chosen.covers({one, 1}); });
+  for (const std::uint64_t pointer : others) {
+    if (const holder* target = survey.at(pointer))
+      chosen.add({pointer, std::min(round_up(budget_bytes / others.size() + 1, 256),
+                                    target->addresses.end() - pointer)});
+  }
+  return chosen;
+}
+
+// Memory that a replay reads before and after each run.
+struct window {
+  memory_span span;
+  memory_part part;
+  std::string original;
+  std::string input;  // the original, with zeros for scratch
+};
+
+// In an order that does not depend on addresses.
+std::vector<window> read_windows(process_state& process, const memory_survey& survey,
+                                 const range_set& chosen) {
+  memory_reader reader(process.devices);
+  std::vector<window> windows;
+  for (const holder& owner : survey.holders()) {
+    for (const memory_part& part : owner.parts) {
+      for (const range& inner : chosen.inside(part.addresses)) {
+        window& made = windows.emplace_back(window{owner.span_of(inner), part.narrowed_to(inner)});
+        made.original = reader.read(made.part);
+        made.input.resize(inner.size);
+        for (const range& kept : process.memory.not_scratch(inner)) {
+          const std::uint64_t offset = kept.address - inner.address;
+          made.input.replace(offset, kept.size, made.original, offset, kept.size);
+        }
+      }
+    }
+  }
+  std::ranges::sort(windows, {}, &window::span);
+  return windows;
+}
+
+std::string portable(const memory_survey& survey, const window& where, std::string bytes) {
+  survey.make_portable(bytes, where.part.addresses.address);
+  return bytes;
+}
+
+// Covers the changed words and their places, and none of the others, which may hold noise.
+digest add_changes(const digest& so_far, const window& where, const std::string& before,
+                   const std::string& after) {
+  std::string changes = fmt::format("{} {}", where.span.holder, where.span.offset);
+  for (std::uint32_t offset = 0; offset < after.size(); offset += 4) {
+    if (before.compare(offset, 4, after, offset, 4) != 0)
+      changes.append(reinterpret_cast<const char*>(&offset), sizeof offset).append(after, offset, 4);
+  }
+  return chain(so_far, changes);
+}
+
+void launch_and_wait(process_state& process, std::uint32_t device, CUgraphExec exec) {
+  const context_scope scope(process.devices.context(device));
+  CUstream stream = process.devices.stream(device);
+  MEDUSA_CUDA(cuGraphLaunch, exec, stream);
+  const stopwatch clock;
+  CUresult status = CUDA_SUCCESS;
+  while ((status = MEDUSA_TRY(cuStreamQuery, stream)) == CUDA_ERROR_NOT_READY) {
+    if (clock.microseconds() > most_microseconds) fail("it does not end by itself");
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  check_status("cuGraphLaunch", status);
+}
+
+// Reads the windows after a run, and makes each that was written hold its input again.
+digest collect_writes(process_state& process, const memory_survey& survey,
+                      const std::vector<window>& windows) {
+  memory_reader reader(process.devices);
+  digest written;
+  for (const window& one : windows) {
+    std::string after = reader.read(one.part);
+    if (after == one.input) continue;
+    written =
+        add_changes(written, one, portable(survey, one, one.input), portable(survey, one, std::move(after)));
+    process.devices.write(one.part.device, one.part.addresses.address, one.input);
+  }
+  return written;
+}
+
+}  // namespace
+
+std::optional<stage_reach> reach_of(process_state& process, const stage_record& stage) {
+  const bool has_peers = process.declared.ranks.world_size > 1;
+  stage_reach reach{stage.device};
+  for (const auto* records : {&stage.dependencies, &stage.allocations}) {
+    for (const allocation_record& one : *records) {
+      const memory_kind kind = one.key.group.kind;
+      if (kind == memory_kind::imported || (has_peers && (one.exported || kind == memory_kind::reservation)))
+        return std::nullopt;
+      reach.buffers.push_back({one.address, one.key.group.size});
+    }
+  }
+  for (const module_record& record : stage.modules) reach.modules.push_back(process.modules.find(record));
+  return reach;
+}
+
+bool can_replay(process_state& process, const stage_reach& stage, const graph_reading& graph) {
+  const auto is_loaded = [&](const module_pointer& one) {
+    return one && process.modules.by_handle(one->handle) == one;
+  };
+  const auto is_live = [&](const range& buffer) {
+    const std::optional<allocation> found = process.memory.find(buffer.address);
+    return found && found->addresses() == buffer;
+  };
+  const auto has_target = [&](std::uint64_t pointer) {
+    return process.memory.find(pointer) || process.memory.find(pointer - 1);
+  };
+  // The program may have destroyed an event, or may be about to record it.
+  return !graph.has_events && process.devices.has_context(stage.device) &&
+         std::ranges::all_of(stage.modules, is_loaded) && std::ranges::all_of(stage.buffers, is_live) &&
+         std::ranges::all_of(graph.pointers, has_target);
+}
+
+graph_replayed replay(process_state& process, const memory_survey& survey, const stage_reach& stage,
+                      const graph_reading& graph, CUgraphExec exec) {
+  const std::vector<window> windows = read_windows(process, survey, memory_to_copy(survey, stage, graph));
+  const auto write_where_scratch = [&](std::string window::* bytes) {
+    for (const window& one : windows) {
+      if (one.input != one.original)
+        process.devices.write(one.part.device, one.part.addresses.address, one.*bytes);
+    }
+  };
+  graph_replayed result;
+  for (const window& one : windows) result.inputs = chain(result.inputs, portable(survey, one, one.input));
+  write_where_scratch(&window::input);
+  for (int run = 0; run < runs; ++run) {
+    launch_and_wait(process, stage.device, exec);
+    result.outputs.push_back(collect_writes(process, survey, windows));
+  }
+  write_where_scratch(&window::original);
+  return result;
+}
+
+}  // namespace medusa
