@@ -108,12 +108,13 @@ void state_taker::add_attributes(std::vector<kernel_seen>& kernels) {
 void state_taker::mark_changed_globals(const memory_survey& survey, std::vector<area_seen>& areas) {
   std::set<std::pair<module_pointer, std::uint32_t>> examined;
   range_set changed;
+  const auto is_data = [&](std::uint64_t address) { return survey.at(address) != nullptr; };
   for (area_seen& area : areas) {
     if (area.kind != area_kind::global || area.scope == 0) continue;
     const located_span found = survey.locate(area.span).value();
     const listed_global& global = *found.owner->global;
     if (examined.emplace(global.module, global.device).second) {
-      for (const range& one : process_.modules.changes_to_globals(global.module, global.device))
+      for (const range& one : process_.modules.changes_to_globals(global.module, global.device, is_data))
         changed.add(one);
     }
     area.must_exist = !changed.inside(found.part.addresses).empty();
