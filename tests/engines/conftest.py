@@ -170,8 +170,8 @@ class Server:
         stages = tuple({one["name"]: one for one in rank["stages"]} for rank in ranks)
         return Start(self._text(), answers=answers, stages=stages)
 
-    def until_exit(self, medusa_arguments, *arguments, **variables):
-        prefix = [MEDUSA, *medusa_arguments, "--"]
+    def until_exit(self, medusa_arguments, *arguments, medusa=MEDUSA, **variables):
+        prefix = [medusa, *medusa_arguments, "--"]
         with self._process(medusa_arguments[0], prefix, arguments, variables) as (process, _):
             status = process.wait(2 * PATIENCE)
         return Start(self._text(), status)

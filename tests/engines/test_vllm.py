@@ -1,26 +1,25 @@
 """Stock `vllm serve` on the emulator. A restored start must give a normal one's answers, bit for bit."""
 
 import json
+import os
 import re
+import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import on_emulator
 import pytest
+from conftest import MEDUSA
 
 PREFIX = Path(sys.prefix)
-BENCH = {
+BENCH = on_emulator.VARIABLES | {
     "HOME": PREFIX / "home",  # its compile caches last from one run of the tests to the next
     "XDG_CACHE_HOME": None,
-    "VLLM_NO_USAGE_STATS": 1,
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "VLLM_USE_LAYERNAME": 0,
-    "VLLM_USE_FLASHINFER_SAMPLER": 0,
-    "TRITON_LIBCUDA_PATH": PREFIX / "lib",
-    "TRITON_PTXAS_BLACKWELL_PATH": PREFIX / "bin/ptxas",
-    "MEDUSA_EMULATOR_PTX_DIRECTORY": PREFIX / "vllm-ptx",
+    "TRITON_CACHE_DIR": None,
+    "MEDUSA_EMULATOR_UNTIDY": 1,
     "MEDUSA_EMULATOR_MEMORY": "1536M",  # vLLM keeps about 1 GiB free
     "MEDUSA_EMULATOR_THREADS": 1,
     "OMP_NUM_THREADS": 1,
@@ -31,6 +30,10 @@ SMALL = [
     *("--compilation-config", json.dumps(SIZES)),
 ]
 GRAPHS = {"piecewise/8": 3, "piecewise/2": 3, "full/2x2": 1, "full/1x1": 1}
+EAGER_ANSWERS = 2
+PROBE = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r}); from conftest import Client; " + (
+    "print(Client({port}).complete([5, 6, 7]))"
+)
 FIRST_WARM_UP = "warm-up/piecewise/8"  # it creates the buffer for the full graphs' output
 
 
@@ -59,8 +62,30 @@ def serve(make_server):
     return make
 
 
-def captured(server):
-    return SimpleNamespace(server=server, normal=server.normal(), capture=server.capture())
+def empty_home(folder):
+    return {"HOME": folder, "TORCHINDUCTOR_CACHE_DIR": folder / "inductor"}
+
+
+def captured(server, *options):
+    """The normal start comes second, so that capture is the first to use the caches."""
+    capture = server.capture(options=options)
+    evidence = json.loads(server.inspect())["evidence"]
+    return SimpleNamespace(server=server, capture=capture, evidence=evidence, normal=server.normal())
+
+
+def always_running(capture):
+    return [line.split('"')[1] for line in capture.lines("always runs:")]
+
+
+def assert_proved(captured, ranks=1):
+    """No false alarm: every graph is saved, answers reached them all, and nothing needed explaining."""
+    evidence = captured.evidence
+    assert always_running(captured.capture) == [FIRST_WARM_UP]
+    assert evidence["graphs"] == evidence["graphs_reached_by_answers"] == ranks * sum(GRAPHS.values())
+    assert evidence["answers"] == ranks * (len(GRAPHS) + EAGER_ANSWERS)
+    assert evidence["starts"] <= 3
+    assert evidence["memory_bytes"] > 0
+    assert captured.capture.lines("warning") == []
 
 
 def assert_restored(start, rank=0):
@@ -75,19 +100,53 @@ def assert_restored(start, rank=0):
 
 
 def cache_tokens(start):
-    return int(re.search(r"GPU KV cache size: ([\d,]+) tokens", start.log)[1].replace(",", ""))
+    """Of a capture's starts, it takes the last."""
+    return int(re.findall(r"GPU KV cache size: ([\d,]+) tokens", start.log)[-1].replace(",", ""))
 
 
 @pytest.fixture(scope="module")
-def default(serve, make_model):
-    return captured(serve(make_model()))
+def default(serve, make_model, tmp_path_factory):
+    """It is captured from empty caches, with a probe, and with a tuner whose choice changes every result."""
+    server = serve(make_model(), DISTURB_TUNER=1, **empty_home(tmp_path_factory.mktemp("home")))
+    probe = shlex.join([sys.executable, "-c", PROBE])
+    return captured(server, "--ready-url", "http://127.0.0.1:{port}/health", "--probe", probe)
 
 
 def test_the_answers_tell_prompts_apart_and_capture_ends_by_itself(default):
     assert len({str(answer) for answer in default.normal.answers}) == len(default.normal.answers)
     assert default.normal.lines() == []
-    assert [line.split('"')[1] for line in default.capture.lines("always runs:")] == [FIRST_WARM_UP]
-    assert default.capture.lines("warning") == []
+
+
+def test_a_cold_capture_records_a_warm_start_and_its_answers_reach_every_graph(default):
+    assert_proved(default)
+    assert default.evidence["starts"] == 3
+    assert default.evidence["probe_bytes"] > 0
+
+
+def test_a_fault_that_only_an_answer_shows_makes_its_stage_run(default):
+    start = default.server.until_exit(["capture", "-o", "faulty.medusa"], DISTURB_LIBRARY=2)
+    assert start.status == 0, start.log[-8000:]
+    assert sorted(always_running(start)) == ["full/2x2", FIRST_WARM_UP]
+    assert start.lines('"full/2x2" always runs: answer "full/2x2" differed')
+    assert start.lines('"full/1x1" restores')
+
+
+@pytest.mark.skipif("MEDUSA_LAST_RELEASE" not in os.environ, reason="scripts/test release provides it")
+def test_an_archive_of_the_last_release_restores(default, serve, tmp_path):
+    release = Path(os.environ["MEDUSA_LAST_RELEASE"])
+    server = serve((default.server.folder / "model").resolve(), **default.server.variables)
+    capture = ["capture", "--no-check", "-o", server.archive]
+    old = server.until_exit(capture, medusa=release / "bin/medusa", PYTHONPATH=release / "python")
+    assert old.status == 0, old.log[-8000:]
+    assert "no answers were compared" in subprocess.check_output(
+        [MEDUSA, "inspect", server.archive], text=True
+    )
+
+    # That release did not carry a file that only another process read.
+    shutil.copytree(server.variables["HOME"] / ".cache/vllm/tuner", tmp_path / ".cache/vllm/tuner")
+    start = server.restore(CC="/bin/false", **empty_home(tmp_path))
+    assert_restored(start)
+    assert start.answers == default.normal.answers
 
 
 def test_a_new_pod_restores_and_compiles_nothing(default, tmp_path):
@@ -156,11 +215,11 @@ def two_ranks(serve, make_model):
     return captured(serve(make_model(), "--tensor-parallel-size", 2, MEDUSA_EMULATOR_DEVICES=2))
 
 
-def test_two_ranks_restore_with_the_custom_all_reduce(two_ranks):
-    start = two_ranks.server.restore()
+def test_two_ranks_restore_with_the_custom_all_reduce(two_ranks, tmp_path):
+    start = two_ranks.server.restore(**empty_home(tmp_path))
     assert "CUSTOM" in start.log
     assert re.search(r'"setting all_reduce": .*multicast', two_ranks.server.inspect())
-    assert two_ranks.capture.lines("warning") == []
+    assert_proved(two_ranks, ranks=2)
     assert_restored(start, 0)
     assert_restored(start, 1)
     assert start.answers == two_ranks.normal.answers
@@ -175,17 +234,18 @@ def test_two_ranks_capture_the_rest_after_a_miss_on_one(two_ranks):
 
 
 @pytest.fixture(scope="module")
-def fixed_cache(serve, make_model):
+def fixed_cache(serve, make_model, tmp_path_factory):
+    """vLLM compiles this model ahead of time, so its cold and warm starts differ most."""
     model = make_model(architectures=["Qwen3ForCausalLM"], model_type="qwen3", head_dim=64, dtype="bfloat16")
     options = ("--no-enable-extensible-kv-cache", "--attention-backend", "TRITON_ATTN")
-    return captured(serve(model, *options))
+    return captured(serve(model, *options, **empty_home(tmp_path_factory.mktemp("home"))))
 
 
-def test_a_cache_of_fixed_size_restores_without_the_trial_capture(fixed_cache):
-    start = fixed_cache.server.restore()
+def test_a_cache_of_fixed_size_restores_without_the_trial_capture(fixed_cache, tmp_path):
+    start = fixed_cache.server.restore(CC="/bin/false", **empty_home(tmp_path))
     assert_restored(start)
     assert start.outcomes()["graph-memory-estimate"] == "restored"
-    assert fixed_cache.capture.lines("warning") == []
+    assert_proved(fixed_cache)
     assert cache_tokens(start) == cache_tokens(fixed_cache.capture)
     assert start.answers == fixed_cache.normal.answers
     late = "JIT compilation during inference"

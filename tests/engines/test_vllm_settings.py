@@ -125,3 +125,19 @@ def test_a_missing_seam_is_declined(model, monkeypatch):
     assert _support.objection_to_config(config) is None
     monkeypatch.delattr(CudaGraphManager, "capture")
     assert "CudaGraphManager.capture" in _support.objection_to_config(config)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "most_requests", "longest", "lengths"),
+    [
+        (1, 4, 31, [1]),
+        (9, 4, 31, [5, 4]),
+        (9, 1, 31, [9]),
+        (100, 8, 31, [25, 25, 25, 25]),
+        (64, 2, 31, [31, 31]),
+    ],
+)
+def test_an_answers_prompts_keep_within_the_users_limits(tokens, most_requests, longest, lengths):
+    from medusa_cuda.vllm import _answers
+
+    assert _answers.prompt_lengths(tokens, most_requests, longest) == lengths

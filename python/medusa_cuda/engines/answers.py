@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     """Yield it straight after its batch: the graphs launched since the previous answer count as its own."""
 
     key: str
-    numbers: Sequence[float]
+    numbers: Sequence[float]  # none on a rank that only takes part, such as an early one of a pipeline
     is_eager: bool = False  # whether its batch ran without graphs
 
 
@@ -66,8 +66,9 @@ def give(
         failure = next(filter(None, gather(failure)), None)
         if failure is not None or answer is None:
             break
-        medusa.answer(answer.key, answer.numbers, eager=answer.is_eager)
-        given += 1
+        if answer.numbers:
+            medusa.answer(answer.key, answer.numbers, eager=answer.is_eager)
+            given += 1
     with contextlib.suppress(Exception):  # the line below gives the first failure
         answers.close()
     if failure is not None and is_speaker:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from medusa_cuda.engines import caches, gate, identity
+from medusa_cuda.engines import answers, caches, gate, identity
 from medusa_cuda.engines.patching import wrap, wrapped
-from medusa_cuda.vllm import _config, _support
+from medusa_cuda.vllm import _caches, _config, _support
 
 _has_worker = False
 
@@ -32,25 +32,31 @@ def _init_device(original: Any, wrapper: Any) -> Any:
         gate.decline("vLLM", reason, is_speaker=is_first)
         return original(wrapper)
 
-    from vllm import envs
-
     import medusa_cuda.torch as medusa  # from here on, it takes the ranks from torch.distributed
 
     medusa.configure(settings)
-    carried = caches.Caches({"vllm": envs.VLLM_CACHE_ROOT, **caches.compiler_folders()})
     result = original(wrapper)
-    carried.restore()
+    carried = _caches.restored()
     undo = wrap(worker, "load_model", lambda load, **named: _load_model(load, named, undo, worker, carried))
     return result
 
 
-def _load_model(load: Any, named: dict[str, Any], undo: Any, worker: Any, carried: caches.Caches) -> None:
+def _gather(reason: str | None) -> list[str | None]:
+    """Returns every rank's."""
     import torch
     from vllm.distributed import get_world_group
+
+    reasons = [reason] * get_world_group().world_size
+    if len(reasons) > 1:
+        torch.distributed.all_gather_object(reasons, reason, group=get_world_group().cpu_group)
+    return reasons
+
+
+def _load_model(load: Any, named: dict[str, Any], undo: Any, worker: Any, carried: caches.Caches) -> None:
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
     import medusa_cuda.torch as medusa
-    from medusa_cuda.vllm import _graphs, _memory
+    from medusa_cuda.vllm import _answers, _graphs, _memory
 
     undo()
     files: list[str] = []
@@ -70,14 +76,12 @@ def _load_model(load: Any, named: dict[str, Any], undo: Any, worker: Any, carrie
         medusa.configure(weights=identity.weights(files))
     except (OSError, ValueError) as error:
         reason = reason or f"the weights' files cannot be read again ({error})"
-    reasons = [reason] * get_world_group().world_size
-    if len(reasons) > 1:
-        torch.distributed.all_gather_object(reasons, reason, group=get_world_group().cpu_group)
-    if (reason := next(filter(None, reasons), None)) is not None:
+    if (reason := next(filter(None, _gather(reason)), None)) is not None:
         gate.decline("vLLM", reason, is_speaker=worker.rank == 0)
         return
 
     runner = worker.model_runner
+    _caches.settle_triton(carried, runner.get_model())
     medusa.track(model=runner.get_model(), inputs=runner.input_buffers)
     graphs = _graphs.Graphs(runner)
     _memory.install(worker)
@@ -86,6 +90,8 @@ def _load_model(load: Any, named: dict[str, Any], undo: Any, worker: Any, carrie
         undo_warm_up()
         with graphs.in_stages(), _memory.measuring_after(graphs.build_all):
             result = original()
+        batches = _answers.batches(worker, graphs.batches, result.num_kv_blocks)
+        answers.give("vLLM", batches, _gather, is_speaker=worker.rank == 0)
         carried.save()
         medusa.ready()
         return result

@@ -1,6 +1,11 @@
 """A second vLLM plugin, with which tests change what a start meets. Their variables choose what it does."""
 
+import ctypes
+import functools
 import os
+import random
+import subprocess
+from pathlib import Path
 
 _ballast = []
 
@@ -12,6 +17,10 @@ def register():
         _count_passes()
     if size := os.environ.get("DISTURB_MEMORY"):
         _hold_memory(int(size))
+    if os.environ.get("DISTURB_TUNER"):
+        _tune_attention()
+    if tokens := os.environ.get("DISTURB_LIBRARY"):
+        _set_up_under_capture(int(tokens))
 
 
 def _miss_on_last_rank(stage):
@@ -54,3 +63,57 @@ def _hold_memory(size):
         _ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
 
     GPUModelRunner.profile_run = profile_run
+
+
+def _after_attention(action):
+    """`action` takes the output, inside full graphs and between the pieces of the others."""
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+
+    forward = FlashAttentionImpl.forward
+
+    def forward_and_act(*arguments, **options):
+        output = forward(*arguments, **options)
+        action(output)
+        return output
+
+    FlashAttentionImpl.forward = forward_and_act
+
+
+@functools.cache
+def _tuned_factor():
+    from vllm import envs
+
+    choice = Path(envs.VLLM_CACHE_ROOT, "tuner", "choice")
+    if not choice.exists():
+        choice.parent.mkdir(parents=True, exist_ok=True)
+        choice.write_text(str(random.SystemRandom().uniform(1, 2)))
+    # Another process reads it, so a warm start leaves no sign in this one that the file is needed.
+    return float(subprocess.check_output(["cat", choice]))
+
+
+def _tune_attention():
+    """As a tuner would that chooses differently whenever its cache is empty, with other results each time."""
+    _after_attention(lambda output: output.mul_(_tuned_factor()))
+
+
+def _set_up_under_capture(tokens):
+    """As a C++ library would that notes on the host that the full graph of this size has been captured, and
+    computes wrongly without that note. No memory on the GPU, graph or Python object shows the difference."""
+    import torch
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+    libc = ctypes.CDLL(None)
+    libc.getenv.restype = ctypes.c_char_p
+    run = ModelCudaGraphManager.run_fullgraph
+
+    def note(output):
+        if torch.cuda.is_current_stream_capturing() and len(output) == tokens:
+            libc.setenv(b"DISTURBED_LIBRARY_IS_SET_UP", b"1", 1)
+
+    def run_fullgraph(self, batch):
+        output = run(self, batch)
+        is_wrong = batch.num_tokens == tokens and libc.getenv(b"DISTURBED_LIBRARY_IS_SET_UP") is None
+        return output * 1.25 if is_wrong else output
+
+    _after_attention(note)
+    ModelCudaGraphManager.run_fullgraph = run_fullgraph
