@@ -22,8 +22,6 @@ def _mark_memory() -> None:
     ):
         return
     _scratch.mark(_layout.Layout())
-    if not hasattr(api, "mark_weights"):
-        return
     for tensor in _tracking.weights():
         view = _paths.view_of(tensor)
         if view is not None and tensor.numel() != 0 and not _scratch.is_scratch(tensor):
@@ -38,7 +36,7 @@ def begin_answers() -> bool:
     """
     global _has_begun
     _mark_memory()
-    is_wanted = hasattr(api, "begin_answers") and api.begin_answers()
+    is_wanted = api.begin_answers()
     _has_begun |= is_wanted
     return is_wanted
 
@@ -83,9 +81,7 @@ def answer(key: str, value: object, *, eager: bool = False) -> None:
     may differ between starts by noise, and everything else must be equal. `eager` says that computing it ran
     the paths that use no graph.
     """
-    encoded = _encode(key, value)
-    if hasattr(api, "put_answer"):
-        api.put_answer(key, encoded, eager=eager)
+    api.put_answer(key, _encode(key, value), eager=eager)
 
 
 def ready() -> None:

@@ -49,7 +49,6 @@ class Recording:
         self._generators = [(name, one, one.get_state()) for name, one in others if one is not generator()]
         self._writes_at_begin = self._writes_after_warm_up = self._count_writes()
         self.condition: _conditions.Condition | None = None
-        _scratch.mark(before)
 
     def _count_writes(self) -> list[int]:
         tensors = (one.tensor() for one in self._inventory.tensors)

@@ -56,7 +56,7 @@ def perform(stage: Stage) -> tuple[Any, bool]:
     with _lock:
         # Inside another stage or a capture, it is part of that one's work.
         if _is_open or not torch.cuda.is_available() or torch.cuda.is_current_stream_capturing():
-            if _is_open and not stage.is_replayable and hasattr(api, "skip_replays"):
+            if _is_open and not stage.is_replayable:
                 api.skip_replays()
             return stage.do_work(), False
         _is_open = True
@@ -100,10 +100,14 @@ class _Run:
         saved = self._check() if self._is_watched and self._mode != Mode.RECORD else None
         if saved is None:
             _layout.release_cache(collect=self._is_watched)
-        is_restored = api.stage_begin(self._stage.name)
         is_compared = self._is_watched and self._mode in (Mode.RECORD, Mode.CHECK)
+        if is_compared:
+            # The library may take digests of what the stage can read, which includes the newest tensors.
+            with _clock.examining():
+                _scratch.mark(Layout())
+        is_restored = api.stage_begin(self._stage.name)
         try:
-            if not self._stage.is_replayable and hasattr(api, "skip_replays"):
+            if not self._stage.is_replayable:
                 api.skip_replays()
             if is_restored and saved:
                 result = self._restore(saved)
