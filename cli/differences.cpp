@@ -129,8 +129,7 @@ bool wrote_the_same(const graph_replayed& first, const graph_replayed& second) {
   return std::ranges::find_first_of(first.outputs, second.outputs) != first.outputs.end();
 }
 
-noise noise_between(const recording& first, const recording& second) {
-  noise found;
+void add_noise(noise& found, const recording& first, const recording& second) {
   for (const process_story* one : first.ranks) {
     rank_noise& own = found.ranks[one->began->rank];
     const process_story* other = counterpart_of(*one, second.start.processes);
@@ -143,7 +142,6 @@ noise noise_between(const recording& first, const recording& second) {
     add_replays(own, *one, *other);
   }
   found.tolerance = std::min(found.tolerance, tolerance_cap);
-  return found;
 }
 
 }  // namespace medusa::cli

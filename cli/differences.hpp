@@ -57,6 +57,7 @@ struct noise {
   double tolerance = 0;  // for numbers in answers
 };
 
-[[nodiscard]] noise noise_between(const recording& first, const recording& second);
+// Adds what differs between these two normal starts.
+void add_noise(noise& found, const recording& first, const recording& second);
 
 }  // namespace medusa::cli

@@ -59,6 +59,13 @@ std::unique_ptr<recording> proof::record() {
   return std::make_unique<recording>(record_safely(command_, plan_));
 }
 
+std::unique_ptr<recording> proof::record_for_noise() {
+  std::unique_ptr<recording> another = record();
+  require_repeatable_probe(normal_->start.probe_output, another->start.probe_output);
+  add_noise(explained_->between_normal_starts, *normal_, *another);
+  return another;
+}
+
 void proof::record_again_if_needed() {
   std::string why;
   plan_.guesses_last_stage = false;
@@ -176,9 +183,9 @@ void proof::explain(const verdict& found) {
   log_line(found.findings.empty()
                ? "recording again, in step with the other hosts"
                : "recording again, to tell noise from what stages do: the two starts differ");
-  second_ = record();
-  require_repeatable_probe(normal_->start.probe_output, second_->start.probe_output);
-  explained_ = {noise_between(*normal_, *second_), second_.get()};
+  explained_.emplace();
+  second_ = record_for_noise();
+  explained_->watched = second_.get();
   if (has_other_hosts_ || starts_left() == 0 || !has_dealt_with_a_stage(*normal_, *second_) ||
       judge(*normal_, *checked_, &*explained_).findings.empty())
     return;
@@ -187,41 +194,51 @@ void proof::explain(const verdict& found) {
   check_or_give_up();
 }
 
-void proof::make_stages_run(const verdict& found) {
+// Returns a reason for each stage that has to run.
+std::map<std::uint32_t, std::string> proof::blame(const verdict& found) const {
   const stage_set saved = stages_to_check();
   const auto still_saved = [&](stage_set stages) {
     std::erase_if(stages, [&](std::uint32_t stage) { return !saved.contains(stage); });
     return stages;
   };
-  // A difference that was traced to its stage may be the cause of the others. The next check will tell.
-  const auto is_traced = [&](const finding& one) {
-    return one.is_traced && !still_saved(one.stages).empty();
-  };
-  const bool has_next_round = starts_left() >= 2 && !has_other_hosts_;
-  const bool has_traced = std::ranges::any_of(found.findings, is_traced);
-  stage_set all_blamed;
-  for (const bool takes_traced : {true, false}) {
-    for (const finding& one : found.findings) {
-      if (is_traced(one) != takes_traced || (!takes_traced && has_traced && has_next_round)) continue;
-      stage_set blamed = still_saved(one.stages);
-      if (blamed.empty()) blamed = still_saved(found.stages_with_losses);
-      if (blamed.empty()) blamed = saved;
-      object(blamed, one.reason);
-      all_blamed.merge(blamed);
-    }
+  std::map<std::uint32_t, std::string> reasons;
+  for (const finding& one : found.findings) {
+    for (const std::uint32_t stage : one.is_traced ? still_saved(one.stages) : stage_set())
+      reasons.emplace(stage, one.reason);
+  }
+  // The differences that were traced to their stages may be the cause of the others. The next check will
+  // tell.
+  if (!reasons.empty() && has_another_round()) return reasons;
+  for (const finding& one : found.findings) {
+    stage_set likely = still_saved(one.stages);
+    if (likely.empty()) likely = still_saved(found.stages_with_losses);
+    for (const std::uint32_t stage : likely.empty() ? saved : likely) reasons.emplace(stage, one.reason);
+  }
+  return reasons;
+}
+
+void proof::make_stages_run(const verdict& found) {
+  const std::map<std::uint32_t, std::string> reasons = blame(found);
+  const bool is_all = reasons.size() == stages_to_check().size();
+  // Two normal starts can agree by chance, so a start that no later step needs looks for more noise.
+  if (explained_ && !has_other_hosts_ && starts_left() > (is_all ? 0 : 2) &&
+      std::ranges::all_of(found.findings, &finding::may_be_noise)) {
+    log_line("recording again, to see whether the difference is noise after all");
+    static_cast<void>(record_for_noise());
+    return;
   }
 
-  if (has_next_round && all_blamed != saved) {
-    log_line(fmt::format("recording again: {} must run", count_text(all_blamed.size(), "more stage")));
+  for (const auto& [stage, reason] : reasons) object({stage}, reason);
+  if (has_another_round() && !is_all) {
+    log_line(fmt::format("recording again: {} must run", count_text(reasons.size(), "more stage")));
     checked_.reset();
-    std::unique_ptr<recording> next = record();
-    if (explained_) explained_->watched = next.get();
-    normal_ = std::move(next);
+    normal_ = record();
+    if (explained_) explained_->watched = normal_.get();
   } else {
-    const bool can_check = starts_left() != 0 && !has_other_hosts_;
-    run_from(can_check ? *all_blamed.begin() : 0,
-             fmt::format("stage {} has to run, and capture has no start left to check that apart",
-                         in_quotes(normal_->ranks.front()->stages[*all_blamed.begin()].name)));
+    const std::uint32_t first = reasons.begin()->first;
+    run_from(starts_left() != 0 && !has_other_hosts_ ? first : 0,
+             fmt::format("stage {} has to run, and capture has no start left to check the others without it",
+                         in_quotes(normal_->ranks.front()->stages[first].name)));
   }
   check_or_give_up();
 }

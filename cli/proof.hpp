@@ -33,11 +33,15 @@ class proof {
   }
   [[nodiscard]] rank_plan& plan_of(std::uint32_t rank);
   [[nodiscard]] std::unique_ptr<recording> record();
+  [[nodiscard]] std::unique_ptr<recording> record_for_noise();
   void record_again_if_needed();
   void check();
   void check_first();
   void check_or_give_up();
   void explain(const verdict& found);
+  // Whether there is room to record and check once more.
+  [[nodiscard]] bool has_another_round() const { return starts_left() >= 2 && !has_other_hosts_; }
+  [[nodiscard]] std::map<std::uint32_t, std::string> blame(const verdict& found) const;
   void make_stages_run(const verdict& found);
   void object(const stage_set& stages, const std::string& reason);
   void run_from(std::uint32_t first, const std::string& reason);

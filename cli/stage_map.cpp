@@ -1,7 +1,5 @@
 #include "cli/stage_map.hpp"
 
-#include <algorithm>
-
 namespace medusa::cli {
 
 stage_map::stage_map(const checked_rank& rank, const process_story* watched) {
@@ -24,6 +22,7 @@ stage_map::stage_map(const checked_rank& rank, const process_story* watched) {
     const auto found = stages_.find(changes.stage);
     if (found == stages_.end()) continue;
     stage& changing = found->second;
+    changing.saved.insert(changes.saved.begin(), changes.saved.end());
     changing.lost.insert(changes.lost.begin(), changes.lost.end());
     (watched == rank.normal ? changing.repaired : changing.lost)
         .insert(changes.repaired.begin(), changes.repaired.end());
@@ -49,18 +48,16 @@ stage_set stage_map::users_of(const kernel_seen& kernel) const {
   return found == kernel_users_.end() ? stage_set() : found->second;
 }
 
-stage_set stage_map::losing(const memory_span& block) const {
+stage_set stage_map::with(std::set<memory_span> stage::* list, const memory_span& block) const {
   stage_set found;
   for (const auto& [number, one] : stages_) {
-    if (any_overlaps(one.lost, block)) found.insert(number);
+    if (any_overlaps(one.*list, block)) found.insert(number);
   }
   return found;
 }
 
 bool stage_map::is_changed_by_any(const memory_span& block) const {
-  return std::ranges::any_of(stages_, [&](const auto& numbered) {
-    return any_overlaps(numbered.second.lost, block) || any_overlaps(numbered.second.repaired, block);
-  });
+  return !with(&stage::lost, block).empty() || !with(&stage::saved, block).empty();
 }
 
 }  // namespace medusa::cli

@@ -17,6 +17,7 @@ class stage_map {
     std::vector<std::string> graphs;  // their keys
     std::set<memory_span> lost;       // what it changes, and a restore does not
     std::set<memory_span> repaired;
+    std::set<memory_span> saved;  // what it changes, and a restore should
   };
 
   // By their numbers.
@@ -24,7 +25,8 @@ class stage_map {
   [[nodiscard]] stage_set owners_of(const std::vector<digest>& graphs) const;
   [[nodiscard]] stage_set users_of(std::uint64_t buffer_address) const;
   [[nodiscard]] stage_set users_of(const kernel_seen& kernel) const;
-  [[nodiscard]] stage_set losing(const memory_span& block) const;
+  // The stages that have the block in this list of theirs.
+  [[nodiscard]] stage_set with(std::set<memory_span> stage::* list, const memory_span& block) const;
   [[nodiscard]] bool is_changed_by_any(const memory_span& block) const;
 
  private:

@@ -105,6 +105,8 @@ void log_summary(const index_record& index, const recording& normal, const check
                         : "every stage must run, so the archive restores nothing");
   }
   for (const std::string& line : evidence_lines(index)) log_line(line);
+  if (checked != nullptr && index.evidence.answers + index.evidence.probe_bytes == 0)
+    log_line("to compare what the program computes too, give --probe a command that prints an answer");
   log_time_saved(stages, index.machine, checked != nullptr);
 }
 

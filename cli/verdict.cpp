@@ -64,7 +64,9 @@ class rank_judge {
         const std::string amount =
             std::isfinite(measured) ? fmt::format(" by {:.3g}% of its largest number", measured * 100) : "";
         answer_differs(fmt::format("answer {}{} differed{}", in_quotes(key), on_rank(normal_), amount),
-                       graphs);
+                       graphs)
+            .may_be_noise =
+            !has_explanation_ || measured <= tolerance_cap || answer.type == answer_type::bytes;
       }
     }
     for (const auto& [key, answer] : restored_.answers) {
@@ -113,8 +115,9 @@ class rank_judge {
         finding{number_, std::move(reason), may_be_noise, std::move(stages), is_traced});
   }
 
-  void answer_differs(const std::string& what, const std::vector<digest>& graphs) {
-    add(what +
+  finding& answer_differs(const std::string& what, const std::vector<digest>& graphs) {
+    return add(
+        what +
             " when it was restored. Save the host state that it sets as a value, or set that outside the "
             "stage",
         stages_.owners_of(graphs), false, true);
@@ -157,7 +160,7 @@ class rank_judge {
         continue;
       }
       // What a stage changes is its effect, even if it comes out differently each time.
-      const stage_set changing = stages_.losing(block.span);
+      const stage_set changing = stages_.with(&stage_map::stage::lost, block.span);
       if (changing.empty() && any_overlaps(noise_.blocks, block.span)) {
         evidence.noisy_bytes += block.span.size;
       } else {
@@ -168,15 +171,17 @@ class rank_judge {
 
   void memory_differs(area_seen block, stage_set causes) {
     std::string reason = why_a_change_matters(block);
+    const bool may_be_noise = causes.empty();
     if (causes.empty()) {
-      if (block.scope != 0 && rank_.restores(block.scope - 1)) causes = {block.scope - 1};
+      causes = stages_.with(&stage_map::stage::saved, block.span);
+      if (block.scope != 0 && rank_.restores(block.scope - 1)) causes.insert(block.scope - 1);
       reason = fmt::format(
           "{}{} differed when it was restored. Save the host state that it sets as a value, or, if nothing "
           "reads that memory, mark it as scratch",
           block.description, on_rank(normal_));
     }
     const bool is_traced = !causes.empty();
-    add(std::move(reason), std::move(causes), is_traced, true).block = std::move(block);
+    add(std::move(reason), std::move(causes), is_traced, may_be_noise).block = std::move(block);
   }
 
   // The restored start has read the same kernels, in the same order.

@@ -127,7 +127,7 @@ stage_changes stage_watch::changes(const range_set& written_elsewhere) {
       if (at_end[i].digests.empty() || at_end[i].digests[block] == no_digest) area.digests[block] = no_digest;
       if (area.digests[block] == no_digest || area.digests[block] == at_end[i].digests[block]) continue;
       const memory_span changed = block_of(area.span, block);
-      if (!any_overlaps(examined, changed)) found.lost.push_back(changed);
+      (any_overlaps(examined, changed) ? found.saved : found.lost).push_back(changed);
     }
   }
   return found;

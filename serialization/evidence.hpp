@@ -105,11 +105,12 @@ struct graph_replayed {
   std::vector<digest> outputs;  // of what each of several runs wrote
 };
 
-// What a recorded stage changed in memory that was there before it, and would not have restored by itself.
+// What a recorded stage changed in memory that was there before it.
 struct stage_changes {
   std::uint32_t stage = 0;
   std::vector<memory_span> repaired;  // blocks whose changed bytes the stage now saves
   std::vector<memory_span> lost;      // blocks that a restore of the stage leaves as they were
+  std::vector<memory_span> saved;     // watched blocks that it changes, and saves in some way
   std::uint64_t repaired_bytes = 0;
 };
 

@@ -24,6 +24,10 @@ medusa_add_test(
           property_test.cpp timeline_test.cpp
   LIBRARIES medusa_scenario effects_fatbin medusa::json
   DEPENDS starts_plugin starts_rebuilt_plugin)
+medusa_add_test(
+  evidence_starts_test ON_DRIVER
+  SOURCES answers_test.cpp comparison_test.cpp last_release_test.cpp probe_test.cpp
+  LIBRARIES medusa_scenario medusa::json)
 medusa_add_test(rank_starts_test ON_DRIVER SOURCES ipc_test.cpp LIBRARIES medusa_scenario)
 # Apart, so that the tests above load on a machine without NCCL.
 medusa_add_test(nccl_starts_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_scenario medusa::nccl)

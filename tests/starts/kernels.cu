@@ -47,4 +47,11 @@ __global__ void mix_shared(unsigned* out, unsigned offset) {
   out[threadIdx.x] += shared[offset + words - 1 - threadIdx.x];
 }
 
+// The sum is rounded differently for each order in which the threads add.
+__global__ void add_atomically(float* sums) {
+  for (unsigned i = 0; i < words; ++i)
+    atomicAdd(&sums[i],
+              1.0F / static_cast<float>(1 + (blockIdx.x * blockDim.x + threadIdx.x) * (i + 3) % 997));
+}
+
 }  // extern "C"

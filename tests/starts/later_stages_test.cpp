@@ -182,7 +182,7 @@ TEST(later_stages, warn_of_a_race_and_a_freed_buffer_that_are_new) {
       ::testing::AllOf(HasSubstr("2 threads race"), HasSubstr("of graph \"1\" uses the buffer of 128")));
 }
 
-TEST(later_stages, warn_of_the_one_small_buffer_among_many_that_a_kernel_changed) {
+TEST(later_stages, repair_the_one_small_buffer_among_many_that_a_kernel_changed) {
   scenario starts([](program& engine) {
     engine.start();
     std::vector<CUdeviceptr> buffers(40);
@@ -195,10 +195,10 @@ TEST(later_stages, warn_of_the_one_small_buffer_among_many_that_a_kernel_changed
       engine.mix(buffers[22], buffers[0]);
       engine.put("1", [&] { engine.mix(buffers[1], buffers[0]); });
     });
+    engine.show(buffers[20]);
   });
-  const std::string log = starts.expect_captured().err;
-  EXPECT_THAT(log, HasSubstr("warning: buffer \"changed\""));
-  EXPECT_EQ(log.find("differs between"), log.rfind("differs between")) << log;
+  EXPECT_THAT(starts.expect_captured().err, HasSubstr("repaired: 128 bytes"));
+  starts.expect_stages("restored");
 }
 
 TEST(later_stages, ask_the_driver_nothing_about_known_kernels_and_are_built_unasked) {

@@ -1,0 +1,328 @@
+// Capture compares the state and the replays of a normal and a restored start.
+
+#include "tests/starts/evidence.hpp"
+#include "tests/starts/ranks.hpp"
+
+namespace medusa::testing {
+namespace {
+
+using ::testing::AllOf;
+
+TEST(comparison, a_plain_program_takes_two_starts_and_says_what_was_proved) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr in = engine.buffer(1);
+    const CUdeviceptr out = engine.buffer(2);
+    engine.stage("graphs", [&] {
+      engine.put("first", [&] { engine.mix(out, in); });
+      engine.put("second", [&] { engine.launch("mix_globals", out); });
+    });
+    MUST(medusa_ready());
+    // The replays must have put back what they wrote.
+    engine.show(out);
+  });
+  const start captured = starts.expect_captured();
+  EXPECT_THAT(captured.err, AllOf(HasSubstr("in 2 starts"), HasSubstr("in 2 buffers and 3 globals"),
+                                  HasSubstr("2 graphs read back"), HasSubstr("no answers were compared"),
+                                  HasSubstr("answers reached 0 of 2 graphs, replays 2 more")));
+  EXPECT_THAT(captured.out, Not(HasSubstr("result 0: 64")));
+  EXPECT_THAT(run({starts.medusa, "inspect", starts.archive}).out,
+              AllOf(HasSubstr("replays 2 more"), HasSubstr("graph \"first\": 1 node; it was replayed")));
+  EXPECT_THAT(starts.expect_stages("restored").err, HasSubstr("replays reached 2 of 2 graphs"));
+
+  starts.options = {"--report", starts.folder / "report.json"};
+  ASSERT_EQ(
+      run(command{starts.medusa, "run", starts.archive} + starts.options + command{"--"} + starts.engine,
+          {{"MEDUSA_TEST_VARIANT", ""}})
+          .status,
+      0);
+  EXPECT_EQ(nlohmann::json::parse(read_file(starts.options[1]))["ranks"][0]["evidence"], evidence_of(starts));
+
+  starts.options = {"--no-check"};
+  EXPECT_THAT(starts.expect_captured().err, HasSubstr("unchecked"));
+  starts.options = {};
+  EXPECT_EQ(evidence_of(starts)["level"], "unchecked");
+  EXPECT_THAT(starts.expect_stages("restored").err, HasSubstr("the archive is unchecked"));
+}
+
+// The middle stage's kernel leaves something in memory of the variant's kind.
+void leaves_something(program& engine) {
+  engine.start();
+  const CUdeviceptr in = engine.buffer(engine.is("other input") ? 7 : 1);
+  CUdeviceptr data = 0;
+  if (engine.is("global")) {
+    data = engine.global("device_words");
+  } else if (engine.is("pool")) {
+    MUST(cuMemAllocAsync(&data, buffer_bytes, engine.stream));
+  } else if (engine.is("managed")) {
+    MUST(cuMemAllocManaged(&data, buffer_bytes, CU_MEM_ATTACH_GLOBAL));
+  } else if (void* pinned = nullptr; engine.is("pinned")) {
+    MUST(cuMemAllocHost(&pinned, buffer_bytes));
+    data = as_address(pinned);
+  } else {
+    MUST(cuMemAlloc(&data, buffer_bytes));
+  }
+  engine.fill(data, 50);
+  const auto plain = [&](const std::string& name) {
+    engine.stage(name.c_str(), [&] { engine.put(name, [&] { engine.mix(in, in); }); });
+  };
+  plain("before");
+  engine.stage("middle", [&] { engine.mix(data, in); });
+  for (int i = 0; i < (engine.is("never ready") ? 20 : 1); ++i) plain("after " + std::to_string(i));
+  if (!engine.is("never ready")) become_ready();
+  engine.show(data);
+}
+
+TEST(comparison, what_a_kernel_leaves_in_earlier_memory_is_repaired) {
+  scenario starts(leaves_something);
+  for (const char* variant : {"global", "pinned", "buffer"}) {
+    EXPECT_THAT(starts.expect_captured(variant).err,
+                AllOf(HasSubstr("repaired: 128 bytes"), Not(HasSubstr("warning"))));
+    EXPECT_EQ(evidence_of(starts)["starts"], 4) << variant;
+    starts.expect_stages("restored,restored,restored", variant);
+  }
+  EXPECT_EQ(starts.verify("buffer").status, 0);
+  // The repair holds what the kernel computed from the capture's input.
+  starts.expect_miss("restored,contents_changed,earlier_miss", "held something else at capture",
+                     "other input");
+
+  EXPECT_THAT(starts.expect_captured("never ready").err, HasSubstr("repaired: 128 bytes"));
+  EXPECT_EQ(starts.restore("never ready").results, starts.normal("never ready").results);
+}
+
+TEST(comparison, what_cannot_be_repaired_makes_its_stage_alone_run) {
+  scenario starts(leaves_something);
+  for (const char* variant : {"pool", "managed"}) {
+    EXPECT_THAT(starts.expect_captured(variant).err, HasSubstr("stage \"middle\" always runs: it changes"));
+    EXPECT_EQ(evidence_of(starts)["starts"], 4) << variant;
+    starts.expect_stages("restored,always_runs,restored", variant);
+    EXPECT_EQ(starts.verify(variant).status, 0);
+  }
+}
+
+TEST(comparison, a_copy_of_what_a_kernel_computed_is_not_made_again) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr workspace = engine.buffer(1);
+    const CUdeviceptr earlier = engine.buffer(2);
+    engine.stage("table", [&] {
+      const CUdeviceptr table = engine.is("own") ? engine.buffer(0) : earlier;
+      engine.launch("store", workspace, 900U);
+      MUST(cuMemcpyAsync(table, workspace, buffer_bytes, engine.stream));
+      engine.put_address("table", table);
+    });
+    engine.fill(workspace, 1);
+    add_plain_stage(engine);
+    become_ready();
+    engine.show(engine.address("table"));
+  });
+  for (const char* variant : {"own", "earlier"})
+    starts.expect_always_runs("stage \"table\" always runs", variant);
+}
+
+TEST(comparison, a_capture_whose_every_stage_must_run_succeeds_and_says_so) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    unsigned lost = 0;
+    engine.stage("first", [&] { engine.put("first", [&] { engine.mix(out, out); }); });
+    engine.stage("second", [&] { lost = 5; });
+    engine.fill(out, lost);
+    become_ready();
+    engine.show(out);
+  });
+  EXPECT_THAT(starts.expect_captured().err,
+              AllOf(HasSubstr("every stage must run"), HasSubstr("Save the host state")));
+  starts.expect_stages("always_runs,always_runs");
+}
+
+TEST(comparison, catches_a_driver_that_builds_another_graph) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const CUdeviceptr workspace = engine.buffer(2, 1024);
+    MUST(medusa_mark_scratch(workspace, 1024));
+    engine.stage("graphs", [&] {
+      for (const unsigned value : {10U, 20U}) {
+        engine.put(std::to_string(value), [&] {
+          engine.mix(out, out, value);
+          engine.launch("store", workspace, value);
+        });
+      }
+    });
+    engine.stage("copy", [&] {
+      engine.put("copy", [&] { MUST(cuMemcpyAsync(workspace, out, buffer_bytes, engine.stream)); });
+    });
+    become_ready();
+    engine.run_undescribed("20");
+    engine.show(out);
+    engine.show(workspace);
+  });
+  // No getter shows the dropped node, and it writes only scratch, so nothing but a replay can find it.
+  for (const auto& [fault, message] : {std::pair{"stale-argument", "graph \"20\" was not the program's own"},
+                                       {"lost-node", "graph \"10\" was not the program's own"},
+                                       {"dropped-node", "a replay of graph \"10\" wrote other bytes"}}) {
+    starts.changes = {{"MEDUSA_EMULATOR_MISBEHAVE", fault}};
+    starts.expect_always_runs(message);
+  }
+}
+
+// The program stands in for a faulty restore: it damages what a restored stage has just put in place.
+TEST(comparison, catches_a_restore_that_leaves_other_state) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const bool is_restored = engine.stage("damaged", [&] {
+      engine.put_address("own", engine.buffer(30));
+      engine.fill(engine.global("constant_words"), 40);
+      MUST(cuFuncSetAttribute(engine.function("mix_shared"), CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                              60'000));
+    });
+    if (is_restored && engine.is("lost write")) engine.fill(engine.address("own"), 0);
+    if (is_restored && engine.is("wrong global")) engine.fill(engine.global("constant_words"), 41);
+    if (is_restored && engine.is("wrong attribute"))
+      MUST(cuFuncSetAttribute(engine.function("mix_shared"), CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                              100));
+    add_plain_stage(engine);
+    become_ready();
+    engine.launch("mix_globals", out);
+    engine.mix(out, engine.address("own"));
+    engine.show(out);
+  });
+  starts.expect_captured();
+  starts.expect_stages("restored,restored");
+  starts.expect_always_runs("the buffer of 128 bytes", "lost write");
+  starts.expect_always_runs("global \"constant_words\" differed", "wrong global");
+  starts.expect_always_runs("kernel \"mix_shared\" had other attributes", "wrong attribute");
+}
+
+TEST(comparison, catches_a_wrong_row_in_a_table_of_peers) {
+  scenario starts([](program& engine) {
+    engine.become_ranks(3);
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    CUipcMemHandle own{};
+    MUST(cuIpcGetMemHandle(&own, engine.buffer(100 * engine.rank, 1000)));
+    const std::string handles = engine.gather(&own, sizeof own);
+    std::array<CUdeviceptr, 2> rows{};
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      handles.copy(own.reserved, sizeof own, (engine.rank + 1 + i) % 3 * sizeof own);
+      MUST(cuIpcOpenMemHandle(&rows.at(i), own, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS));
+    }
+    const bool is_restored = engine.stage("peers", [&] {
+      const CUdeviceptr table = engine.buffer(0);
+      MUST(cuMemcpyHtoD(table, rows.data(), sizeof rows));
+      engine.put_address("table", table);
+      engine.put("graph", [&] { engine.launch("mix_table", out, table, 2); });
+    });
+    if (is_restored && engine.rank == 1 && engine.is("wrong row"))
+      MUST(cuMemcpyHtoD(engine.address("table"), &rows[1], sizeof rows[1]));
+    MUST(cuCtxSynchronize());
+    add_plain_stage(engine);
+    become_ready();
+    engine.run("graph");
+    engine.show(out);
+    meet(engine);
+  });
+  starts.expect_captured();
+  EXPECT_EQ(evidence_of(starts)["starts"], 2);
+  EXPECT_THAT(starts.expect_captured("wrong row").err, HasSubstr("on rank 1 differed"));
+  starts.expect_stages("always_runs,restored | always_runs,restored | always_runs,restored", "wrong row");
+}
+
+TEST(comparison, noise_and_moving_pointers_raise_no_alarm) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr sums = engine.buffer(0, 256);
+    const CUdeviceptr other = engine.buffer(0, 2048);
+    CUdeviceptr fresh = 0;
+    if (engine.is("fresh memory")) MUST(cuMemAlloc(&fresh, 100'000));
+    if (engine.is("seed")) engine.fill(other, getpid());
+    const std::array pointers{engine.global("device_words"), as_address(&engine),
+                              as_address(engine.variant().data())};
+    if (engine.is("pointers")) MUST(cuMemcpyHtoD(other, pointers.data(), sizeof pointers));
+    const auto add = [&] {
+      MUST(cuMemsetD8Async(sums, 0, 256, engine.stream));
+      CUdeviceptr argument = sums;
+      std::array<void*, 1> arguments{&argument};
+      MUST(cuLaunchKernel(engine.function("add_atomically"), 8, 1, 1, 64, 1, 1, 0, engine.stream,
+                          arguments.data(), nullptr));
+    };
+    engine.stage("graphs", [&] {
+      if (engine.is("leftovers")) MUST(cuMemFree(engine.buffer(77, 4000)));
+      if (engine.is("atomics")) add();
+      engine.put("graph", add);
+    });
+    if (engine.is("leftovers")) MUST(cuMemAlloc(&fresh, 4000));
+    become_ready();
+    engine.print("ready");
+  });
+  for (const auto& [variant, most_starts] :
+       {std::pair{"pointers", 2}, {"fresh memory", 3}, {"seed", 3}, {"leftovers", 3}, {"atomics", 2}}) {
+    starts.changes = {{"MEDUSA_EMULATOR_UNTIDY", std::string(variant) == "leftovers" ? "0" : "1"}};
+    starts.expect_restored(variant);
+    EXPECT_LE(evidence_of(starts)["starts"], most_starts) << variant;
+  }
+}
+
+TEST(comparison, what_a_stage_computes_from_noise_is_not_repaired) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr seed = engine.buffer(getpid());
+    const CUdeviceptr state = engine.buffer(0);
+    engine.stage("seeding", [&] { engine.mix(state, seed); });
+    add_plain_stage(engine);
+    become_ready();
+  });
+  EXPECT_THAT(starts.expect_captured().err,
+              HasSubstr("stage \"seeding\" always runs: what it saves may come from"));
+  EXPECT_EQ(starts.restore().stages, "always_runs,restored");
+}
+
+TEST(comparison, a_graph_that_faults_without_a_request_counts_as_not_reached) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const CUdeviceptr table = engine.buffer(0);
+    engine.stage("graphs", [&] {
+      engine.put("a: fine", [&] { engine.mix(out, out); });
+      engine.put("b: needs a table", [&] { engine.launch("mix_table", out, table, 1); });
+    });
+    engine.stage("piece", [&] {
+      MUST(medusa_skip_replays());
+      engine.put("a piece", [&] { engine.mix(out, out); });
+    });
+    become_ready();
+    MUST(cuMemcpyHtoD(table, &out, sizeof out));
+    engine.run("b: needs a table");
+    engine.show(out);
+  });
+  EXPECT_THAT(starts.expect_captured().err, HasSubstr("replays 1 more, and 2 did not run"));
+  starts.expect_stages("restored,restored");
+}
+
+TEST(comparison, digests_large_weights_on_the_device) {
+  ONLY_ON_EMULATOR();
+  constexpr std::size_t weights_bytes = 300 << 20;
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr weights = engine.buffer(1, weights_bytes);
+    add_plain_stage(engine);
+    const unsigned long long copies = call_count("cuMemcpyAsync");
+    // The emulator's memory is shared with files, so this figure leaves it out.
+    const auto private_kibibytes = [] {
+      const std::string status = read_file("/proc/self/status");
+      return std::stoul(status.substr(status.find("RssAnon:") + 8));
+    };
+    const unsigned long before = private_kibibytes();
+    if (!wants_answers()) return engine.show(weights);
+    MUST_HOLD(private_kibibytes() < before + (16 << 10) && call_count("cuMemcpyAsync") < copies + 20);
+    become_ready();
+  });
+  starts.expect_restored();
+  EXPECT_GE(evidence_of(starts)["memory_bytes"], weights_bytes);
+}
+
+}  // namespace
+}  // namespace medusa::testing
