@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "cli/assembly.hpp"
 #include "cli/probe.hpp"
@@ -177,6 +178,13 @@ void proof::explain(const verdict& found) {
     if (one.block) plan_of(one.rank).watched.push_back(*one.block);
     if (one.is_traced && !one.may_be_noise) object(one.stages, one.reason);
   }
+  // If an answer that launched no graph differs, any of the memory that answers would excuse may be the
+  // cause.
+  const auto points_nowhere = [](const finding& one) { return !one.block && one.stages.empty(); };
+  if (std::ranges::any_of(found.findings, points_nowhere)) {
+    for (const auto& [rank, blocks] : found.excusable)
+      std::ranges::copy(blocks, std::back_inserter(plan_of(rank).watched));
+  }
   for (const process_story* story : normal_->ranks) {
     if (story->state) plan_of(story->began->rank).expected.modules = story->state->modules;
   }
@@ -201,18 +209,23 @@ std::map<std::uint32_t, std::string> proof::blame(const verdict& found) const {
     std::erase_if(stages, [&](std::uint32_t stage) { return !saved.contains(stage); });
     return stages;
   };
+  // From the surest to the least sure.
+  const std::array<std::function<stage_set(const finding&)>, 4> suspects{
+      [&](const finding& one) { return one.is_traced ? still_saved(one.stages) : stage_set(); },
+      [&](const finding& one) { return still_saved(one.stages); },
+      [&](const finding&) { return still_saved(found.stages_with_losses); },
+      [&](const finding&) { return saved; }};
   std::map<std::uint32_t, std::string> reasons;
-  for (const finding& one : found.findings) {
-    for (const std::uint32_t stage : one.is_traced ? still_saved(one.stages) : stage_set())
-      reasons.emplace(stage, one.reason);
-  }
-  // The differences that were traced to their stages may be the cause of the others. The next check will
-  // tell.
-  if (!reasons.empty() && has_another_round()) return reasons;
-  for (const finding& one : found.findings) {
-    stage_set likely = still_saved(one.stages);
-    if (likely.empty()) likely = still_saved(found.stages_with_losses);
-    for (const std::uint32_t stage : likely.empty() ? saved : likely) reasons.emplace(stage, one.reason);
+  std::vector<bool> has_suspect(found.findings.size());
+  for (const auto& suspects_of : suspects) {
+    for (std::size_t i = 0; i < found.findings.size(); ++i) {
+      for (const std::uint32_t stage : has_suspect[i] ? stage_set() : suspects_of(found.findings[i])) {
+        reasons.emplace(stage, found.findings[i].reason);
+        has_suspect[i] = true;
+      }
+    }
+    // These stages may be the cause of the other differences too. The next check will tell.
+    if (!reasons.empty() && has_another_round()) break;
   }
   return reasons;
 }

@@ -54,10 +54,12 @@ class rank_judge {
           theirs != restored_.answers.end() ? theirs->second.graphs : std::vector<digest>();
       if (noise_.answers.contains(key)) {
         ++result_.evidence.noisy_answers;
-      } else if (measured <= tolerance_) {
+        continue;
+      }
+      summary.ran_eager_paths |= answer.is_eager;
+      answered_.insert(graphs.begin(), graphs.end());
+      if (measured <= tolerance_) {
         ++result_.evidence.answers;
-        summary.ran_eager_paths |= answer.is_eager;
-        answered_.insert(graphs.begin(), graphs.end());
         if (measured != 0) result_.evidence.tolerance_millionths = std::ceil(tolerance_ * 1e6);
       } else {
         summary.all_agree = false;
@@ -84,10 +86,10 @@ class rank_judge {
   // Call once the answers of all ranks have been judged.
   void judge_the_rest(const answers_summary& summary) {
     const evidence_record& evidence = result_.evidence;
-    if (summary.all_agree && evidence.probe_bytes != 0)
+    if (evidence.probe_bytes != 0)
       answered_.insert(restored_.launched_by_probe.begin(), restored_.launched_by_probe.end());
     // A rank that gives no answers of its own takes part in those of the others.
-    if (summary.all_agree && evidence.answers != 0 && normal_.answers.empty())
+    if (evidence.answers != 0 && normal_.answers.empty())
       answered_.insert(restored_.launched_until_ready.begin(), restored_.launched_until_ready.end());
     judge_completeness();
     if (normal_.state && restored_.state) {
@@ -136,9 +138,9 @@ class rank_judge {
     }
   }
 
-  [[nodiscard]] bool is_harmless(const area_seen& block, const answers_summary& summary) const {
+  [[nodiscard]] bool can_be_excused(const area_seen& block, const answers_summary& summary) const {
     const auto was_answered = [&](const std::string& key) { return answered_.contains(digest_of(key)); };
-    return summary.all_agree && summary.ran_eager_paths && block.kind == area_kind::buffer &&
+    return summary.ran_eager_paths && block.kind == area_kind::buffer &&
            std::ranges::all_of(stages_.users_of(block.holder_address), [&](std::uint32_t user) {
              return std::ranges::all_of(stages_.restored().at(user).graphs, was_answered);
            });
@@ -150,13 +152,17 @@ class rank_judge {
     evidence.memory_bytes += memory.agreeing_bytes;
     evidence.buffers += memory.buffers;
     evidence.globals += memory.globals;
-    std::map<std::pair<std::uint64_t, area_kind>, bool> harmless;  // by the holder's address
+    std::map<std::pair<std::uint64_t, area_kind>, bool> excusable;  // by the holder's address
     for (area_seen& block : memory.differing) {
       differing_.insert(block.span);
-      const auto [known, is_new] = harmless.try_emplace({block.holder_address, block.kind});
-      if (is_new) known->second = is_harmless(block, summary);
-      if (known->second) {
+      const auto [known, is_new] = excusable.try_emplace({block.holder_address, block.kind});
+      if (is_new) known->second = can_be_excused(block, summary);
+      if (known->second && summary.all_agree) {
         evidence.harmless_bytes += block.span.size;
+        continue;
+      }
+      if (known->second) {
+        result_.excusable[number_].push_back(std::move(block));
         continue;
       }
       // What a stage changes is its effect, even if it comes out differently each time.
@@ -232,8 +238,8 @@ class rank_judge {
     if (!has_faulted && normal.inputs != restored.inputs && has_explanation_ &&
         !noise_.replay_inputs.contains(graph))
       return graph_reach::none;
-    add(fmt::format("a replay of graph {}{} {} when it was restored. Check that the graph reads no scratch "
-                    "before writing it, and has no encoded pointer",
+    add(fmt::format("a replay of graph {}{} {} when it was restored. Either it reads scratch before writing "
+                    "it or has an encoded pointer, or Medusa or the driver has built it wrongly",
                     in_quotes(key), on_rank(normal_), has_faulted ? "faulted" : "wrote other bytes"),
         {stage}, has_faulted || normal.inputs == restored.inputs, true);
     return graph_reach::none;
@@ -268,7 +274,7 @@ class rank_judge {
   bool has_explanation_ = false;
   rank_noise noise_;
   double tolerance_ = 0;
-  std::set<digest> answered_;  // the graphs that agreeing answers launched
+  std::set<digest> answered_;  // the graphs that answers launched, unless those were noise
   std::set<memory_span> differing_;
 };
 

@@ -18,6 +18,8 @@ struct finding {
 
 struct verdict {
   std::vector<finding> findings;
+  // By rank, the blocks that differ and would be harmless if all answers agreed.
+  std::map<std::uint32_t, std::vector<area_seen>> excusable;
   evidence_record evidence;
   // For each rank of the checked start, and each of its stages: a graph_reach for each graph.
   std::vector<std::vector<std::vector<std::uint64_t>>> reached;

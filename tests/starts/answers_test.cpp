@@ -56,6 +56,38 @@ TEST(answers, excuse_a_difference_only_if_they_ran_all_that_could_read_it) {
   EXPECT_EQ(evidence_of(starts)["graphs_reached_by_answers"], 1);
 }
 
+TEST(answers, one_that_differs_is_laid_to_its_graphs_or_else_to_the_memory_that_differs) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(0);
+    const CUdeviceptr table = engine.buffer(1);
+    unsigned lost = 0;
+    for (const std::string name : {"first", "second"}) {
+      engine.stage(name.c_str(), [&] {
+        engine.launch("store", out, 9U);
+        if (name == "first" && engine.is("host state")) lost = 1;
+        if (name == "first" && engine.is("table")) engine.launch("store", table, 8U);
+        engine.put(name, [&] { engine.launch("store", out, 1U); });
+      });
+    }
+    if (wants_answers()) {
+      for (const char* key : {"second", "first"}) {
+        engine.run_undescribed(key);
+        if (key[0] == 'f') engine.mix(out, out, lost);
+        answer_with(engine, key, out);
+      }
+      answer_with(engine, "eager", table, MEDUSA_ANSWER_BYTES, MEDUSA_ANSWER_EAGER);
+    }
+    become_ready();
+    engine.print(std::to_string(lost));
+    engine.show(table);
+  });
+  starts.expect_always_runs("stage \"first\" always runs: answer \"first\" differed", "host state");
+  EXPECT_EQ(evidence_of(starts)["repaired_bytes"], 0);
+  EXPECT_THAT(starts.expect_captured("table").err, HasSubstr("repaired: "));
+  starts.expect_stages("restored,restored", "table");
+}
+
 // The first stage sets a number on the host, which a restored start lacks. The answer that uses it launches
 // that stage's graph, and has noise of the variant's size.
 void loses_host_state(program& engine) {

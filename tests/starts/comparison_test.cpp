@@ -295,6 +295,7 @@ TEST(comparison, a_graph_that_faults_without_a_request_counts_as_not_reached) {
     });
     become_ready();
     MUST(cuMemcpyHtoD(table, &out, sizeof out));
+    MUST(cuCtxSynchronize());
     engine.run("b: needs a table");
     engine.show(out);
   });
