@@ -1,16 +1,21 @@
 """Stock SGLang on the emulator: the same tokens from a normal start and a restored one."""
 
 import itertools
+import json
 import os
 import re
+import shlex
 import shutil
 import sys
 from pathlib import Path
 
+import conftest
 import pytest
 from safetensors.numpy import load_file, save_file
 
 sglang = pytest.importorskip("sglang")
+
+from sglang.srt.environ import third_party_cache_defaults  # noqa: E402
 
 PREFIX = Path(sys.prefix)
 # PyTorch's TCP store would listen on every interface. A file store needs a new file at each start.
@@ -24,10 +29,13 @@ SETTINGS = [
 ]
 SEED = ("--random-seed", "7")  # captures go without, and so draw their own
 MODELS = {one.stem for one in (Path(sglang.__file__).parent / "srt/models").glob("*.py")}
-BENCH = {
+# Importing SGLang has set most of these in this process. A server that inherited them would ignore its HOME.
+CACHE_VARIABLES = ("SGLANG_CACHE_DIR", "SGLANG_JIT_CACHE_DIR", *third_party_cache_defaults())
+BENCH = dict.fromkeys(CACHE_VARIABLES) | {
     "PATH": f"{PREFIX}/bin:{os.environ['PATH']}",
     "CUDA_HOME": PREFIX / "toolkit",
     "HOME": PREFIX / "home",  # keeps the compile caches from one run of the tests to the next
+    "MEDUSA_EMULATOR_UNTIDY": 1,
     "NVCC_APPEND_FLAGS": "-gencode=arch=compute_120,code=compute_120",
     "OMP_NUM_THREADS": 1,
     "SGLANG_DISABLED_MODEL_ARCHS": ",".join(MODELS - {"llama", "qwen3"}),
@@ -75,10 +83,61 @@ def serve(make_server, model):
     return make
 
 
+# Each start, each run of ptxas and each probe adds a line to a journal. A start that is given the caches'
+# variables says how many files their folders hold, and its nvcc fails.
+WATCHED_START = """#!/bin/sh
+if [ -z "$SGLANG_CACHE_DIR" ]; then echo start >>{folder}/journal; exec "$@"; fi
+files=$(find "${{SGLANG_CACHE_DIR:?}}" "${{SGLANG_JIT_CACHE_DIR:?}}" "${{TRITON_CACHE_DIR:?}}" \\
+  "${{TORCHINDUCTOR_CACHE_DIR:?}}" -type f | wc -l)
+echo "start with $files files" >>{folder}/journal
+NVCC_APPEND_FLAGS=--fail-if-it-compiles exec "$@"
+"""
+WATCHED_PTXAS = """#!/bin/sh
+[ "$1" = --version ] || echo ptxas >>{folder}/journal
+exec {prefix}/bin/ptxas "$@"
+"""
+PROBE = """#!{python}
+import sys
+sys.path.insert(0, "{tests}")
+from conftest import Client
+with open("{folder}/journal", "a") as journal:
+    print("probe", file=journal)
+print(Client(sys.argv[1]).complete([[10, 60]]))
+"""
+
+
+class Watch:
+    """Sees from outside the engine which starts there were, and which of them compiled."""
+
+    def __init__(self, folder):
+        self._journal = folder / "journal"
+        names = {"folder": folder, "prefix": PREFIX, "python": sys.executable, "tests": Path(__file__).parent}
+        for name, source in (("start", WATCHED_START), ("ptxas", WATCHED_PTXAS), ("probe", PROBE)):
+            (folder / name).write_text(source.format(**names))
+            (folder / name).chmod(0o755)
+        self.start, self.ptxas, self.probe = folder / "start", folder / "ptxas", folder / "probe"
+
+    def take(self):
+        """Returns the lines since the last call. Only a start's first ptxas counts, and none for a probe."""
+        lines = self._journal.read_text().splitlines()
+        self._journal.write_text("")
+        pairs = itertools.pairwise(["", *lines])
+        return [line for before, line in pairs if line != "ptxas" or before.startswith("start")]
+
+
 @pytest.fixture(scope="module")
-def server(serve):
-    one_rank = serve(SERVE)
-    one_rank.captured = one_rank.capture()
+def watch(tmp_path_factory):
+    return Watch(tmp_path_factory.mktemp("watch"))
+
+
+@pytest.fixture(scope="module")
+def server(serve, watch, tmp_path_factory):
+    """It is captured from empty caches."""
+    home = tmp_path_factory.mktemp("home")
+    one_rank = serve([watch.start, *SERVE], HOME=home, TRITON_PTXAS_BLACKWELL_PATH=watch.ptxas)
+    probe = shlex.quote(str(watch.probe)) + " {port}"
+    one_rank.captured = one_rank.capture(options=["--probe", probe])
+    one_rank.journal = watch.take()
     return one_rank
 
 
@@ -90,34 +149,67 @@ def normal(server):
     return start
 
 
-def test_a_new_pod_restores_without_compiling(server, normal, model, tmp_path):
+def assert_answers_reached_every_graph(server, ranks):
+    evidence = json.loads(server.inspect())["evidence"]
+    assert evidence["graphs_reached_by_answers"] == evidence["graphs"] == 3 * ranks
+    assert evidence["answers"] >= 6 * ranks  # four for decode graphs, one for prefill's, and an eager one
+    assert evidence["memory_bytes"] > 500_000  # the weights alone
+    assert evidence["starts"] <= 3
+    assert server.captured.lines("warning") == server.captured.lines("could not run a batch") == []
+    return evidence
+
+
+def test_answers_reach_every_graph(server):
+    assert assert_answers_reached_every_graph(server, ranks=1)["probe_bytes"] > 0
+
+
+def test_a_cold_capture_records_a_warm_start_and_checks_it_as_a_pod(server):
+    without_probes = [line for line in server.journal if line != "probe"]
+    assert without_probes == ["start", "ptxas", "start", "start with 0 files"]
+    assert server.journal[-4:] == ["start", "probe", "start with 0 files", "probe"]
+
+
+def test_a_new_pod_restores_without_compiling(server, normal, model, watch, tmp_path):
     """Its home is empty, its model is in another folder, and its port is another."""
     (tmp_path / "home").mkdir()
     moved = shutil.copytree(model, tmp_path / "moved")
-    ptxas = tmp_path / "ptxas"
-    ptxas.write_text(
-        f'#!/bin/sh\n[ "$1" = --version ] || echo PTXAS >>{tmp_path}/log\nexec {PREFIX}/bin/ptxas "$@"\n'
-    )
-    ptxas.chmod(0o755)
+    watch.take()
 
     def ask_once_ready(client):
-        assert not (tmp_path / "log").exists()
+        assert watch.take() == ["start"]
         return ask(client)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(server, "ask", ask_once_ready)
         start = server.restore(
-            *SEED,
-            *("--model-path", moved),
-            HOME=tmp_path / "home",
-            NVCC_APPEND_FLAGS="--fail-if-it-compiles",
-            TRITON_PTXAS_BLACKWELL_PATH=ptxas,
+            *SEED, "--model-path", moved, HOME=tmp_path / "home", NVCC_APPEND_FLAGS="--fail-if-it-compiles"
         )
     assert start.outcomes() == ALL_RESTORED
     assert replayed_sizes(start) == {2, 5, 6, 8}
     assert start.answers == normal.answers
-    assert server.captured.lines("warning") == []
     assert len(start.lines("SGLang's time to first token")) == 1
+
+
+def test_a_warm_capture_records_once(server, watch, tmp_path):
+    watch.take()
+    captured = server.until_exit(["capture", "-o", tmp_path / "warm.medusa"])
+    assert captured.status == 0, captured.log[-8000:]
+    assert watch.take() == ["start", "start with 0 files"]
+
+
+@pytest.mark.skipif(
+    "MEDUSA_LAST_RELEASE" not in os.environ, reason="scripts/test release builds that release"
+)
+def test_an_archive_of_the_last_release_restores(serve, server, normal):
+    """It keeps its home, because that release did not carry Triton's helper library."""
+    release = Path(os.environ["MEDUSA_LAST_RELEASE"])
+    old = serve(SERVE, HOME=server.variables["HOME"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(conftest, "MEDUSA", release / "bin/medusa")
+        old.capture(options=["--no-check"], PYTHONPATH=release / "python")
+    start = old.restore(*SEED)
+    assert start.outcomes() == ALL_RESTORED
+    assert start.answers == normal.answers
 
 
 def test_other_weights_start_normally(server, normal, make_model):
@@ -172,7 +264,8 @@ def sitecustomize(folder, source):
 @pytest.fixture(scope="module", params=["custom", "nccl"])
 def two_ranks(request, serve, make_model):
     is_custom = request.param == "custom"
-    arguments, variables = [], CUSTOM
+    # With these limits, the answers' batches need pages of the KV cache and several prefill passes.
+    arguments, variables = ["--page-size", "4", "--chunked-prefill-size", "32"], CUSTOM
     if not is_custom:  # with another model and type as well, to save starts
         qwen = make_model(architectures=["Qwen3ForCausalLM"], model_type="qwen3", head_dim=64)
         tensors = load_file(qwen / "model.safetensors")
@@ -197,7 +290,7 @@ def test_two_ranks_restore(two_ranks):
     assert re.search(r'"setting communicators": .*PyNcclCommunicator', server.inspect())
     assert replayed_sizes(start) == {2, 5, 6, 8}
     assert start.answers == normal.answers
-    assert server.captured.lines("warning") == []
+    assert_answers_reached_every_graph(server, ranks=2)
 
 
 def test_two_ranks_capture_the_rest_after_a_miss_on_one(two_ranks, tmp_path):

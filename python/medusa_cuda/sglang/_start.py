@@ -120,7 +120,7 @@ def install() -> None:
         """The rank and its GPU are known by now, and the custom all-reduce is about to compile."""
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()  # makes the GPU's context current
-            carried.restore()
+            _caches.restore(carried)
         original(*arguments, **named)
 
     _seams.wrap(_seams.MAKE_GROUPS, make_groups)
