@@ -27,6 +27,7 @@ target_link_libraries(medusa_llm_model PUBLIC medusa::fmt medusa::json
 
 add_library(medusa_llm_engine STATIC
   driver.cpp
+  engine/fixed_steps.cpp
   engine/forward_pass.cpp
   engine/scheduler.cpp
   engine/step.cpp

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from engine import Engine, Stopwatch
+from engine import Engine, Prediction, Stopwatch
 from models import open_model
 from options import parse_options
 from ordinary_start import start_ordinarily
@@ -24,7 +24,7 @@ from ordinary_start import start_ordinarily
 import medusa_cuda.torch as medusa
 
 
-def replay(graph: medusa.Graph[torch.Tensor]) -> torch.Tensor:
+def replay(graph: medusa.Graph[Prediction]) -> Prediction:
     graph.replay()
     return graph.outputs
 
@@ -56,6 +56,9 @@ def start_with_medusa(engine: Engine) -> dict[str, bool]:
         restored[batch.name] = graph.restored
 
     engine.finish_loading()
+    if medusa.begin_answers():  # only in the starts that `medusa capture` compares
+        for name, prediction in engine.fixed_steps():
+            medusa.answer(name, prediction.log_probabilities, eager=name == "prefill")
     medusa.ready()
     return restored
 

@@ -7,11 +7,12 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 MEMORY_FRACTION = 0.9
+SCORED_TOKENS = 8
 
 
 class Stopwatch:
@@ -35,30 +36,40 @@ class CacheMemory:
         self.positions = torch.zeros(model.layers, dtype=torch.long, device="cuda")
 
 
+class Prediction(NamedTuple):
+    tokens: torch.Tensor  # the likeliest next token of each row
+    log_probabilities: torch.Tensor  # of that token, and of the vocabulary's first SCORED_TOKENS
+
+
 class Batch:
     """Decodes one batch size. `step` starts as the eager forward pass, and a graph may take its place."""
 
     def __init__(self, model: Any, memory: CacheMemory, tokens: torch.Tensor) -> None:
         self.name = f"decode/{len(tokens)}"
-        self.step: Callable[[], torch.Tensor] = self.forward
+        self.step: Callable[[], Prediction] = self.forward
         self._model, self._memory, self._tokens = model, memory, tokens
         self._cache = model.static_cache(memory.states[:, :, : len(tokens)], memory.positions)
 
-    def forward(self) -> torch.Tensor:
-        return self._model.next_tokens(self._tokens, self._cache)
+    def _predict(self, tokens: torch.Tensor) -> Prediction:
+        logits = self._model.logits(tokens, self._cache)[:, -1]
+        best, scores = logits.argmax(-1, keepdim=True), logits.log_softmax(-1, dtype=torch.float32)
+        return Prediction(best, torch.cat((scores.gather(-1, best), scores[:, :SCORED_TOKENS]), dim=-1))
 
-    def prefill(self, prompts: torch.Tensor) -> torch.Tensor:
+    def forward(self) -> Prediction:
+        return self._predict(self._tokens)
+
+    def prefill(self, prompts: torch.Tensor) -> Prediction:
         self._memory.states[:, :, : len(prompts)].zero_()  # a mask would not hide a NaN
         self._memory.positions.zero_()
-        return self._model.next_tokens(prompts.cuda(), self._cache)
+        return self._predict(prompts.cuda())
 
     def generate(self, prompts: torch.Tensor, count: int) -> Any:
         if (needed := prompts.shape[1] + count) > self._memory.length:
             sys.exit(f"decode.py: a request needs {needed} tokens, and the cache holds {self._memory.length}")
-        columns = [self.prefill(prompts)]
+        columns = [self.prefill(prompts).tokens]
         for _ in range(count - 1):
             self._tokens.copy_(columns[-1])
-            columns.append(self.step().clone())
+            columns.append(self.step().tokens.clone())
         return torch.cat([column.cpu() for column in columns], dim=1).tolist()
 
 
@@ -113,6 +124,20 @@ class Engine:
             if not self._options.no_prefills:
                 with self.stopwatch.timing("prefills"):
                     self.batches[size].prefill(self._blank_prompts(size))
+
+    def fixed_steps(self) -> Iterator[tuple[str, Prediction]]:
+        """Runs one prefill of fixed tokens, and then one step of each batch size from where that ended."""
+        length = self._options.prompt_tokens
+        generator = torch.Generator().manual_seed(0)
+
+        def some_tokens(columns: int) -> torch.Tensor:
+            return torch.randint(self.model.vocabulary, (self._rows, columns), generator=generator)
+
+        yield "prefill", self.batches[self._rows].prefill(some_tokens(length))
+        for batch in self.batches.values():
+            self.cache.positions.fill_(length)
+            self.tokens.copy_(some_tokens(1))
+            yield batch.name, batch.step()
 
     def finish_loading(self) -> None:
         if self._loader is not None:

@@ -36,6 +36,7 @@ class Model:
 
     def __init__(self, config: Any, dtype: torch.dtype, description: dict[str, Any]) -> None:
         self.config, self.dtype, self.description = config, dtype, description
+        self.vocabulary = config.vocab_size
         self.layers = config.num_hidden_layers
         self.key_heads = config.num_key_value_heads
         self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -50,13 +51,13 @@ class Model:
             layer.dtype, layer.device, layer.is_initialized = keys.dtype, keys.device, True
         return cache
 
-    def next_tokens(self, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
+    def logits(self, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
         # The fourth argument is the cache, whose keyword differs between releases.
-        return self.module(tokens, None, None, cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+        return self.module(tokens, None, None, cache, use_cache=True, logits_to_keep=1).logits
 
     def prompts(self, rows: int, options: argparse.Namespace) -> torch.Tensor:
         generator = torch.Generator().manual_seed(options.seed + rows)
-        return torch.randint(self.config.vocab_size, (rows, options.prompt_tokens), generator=generator)
+        return torch.randint(self.vocabulary, (rows, options.prompt_tokens), generator=generator)
 
     def text(self, tokens: list[int]) -> str:
         return " ".join(map(str, tokens))
@@ -135,8 +136,8 @@ class PlainModel(RandomModel):
     def static_cache(self, states: torch.Tensor, positions: torch.Tensor) -> Any:
         return states, positions
 
-    def next_tokens(self, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
-        return self.module(tokens, *cache).argmax(-1)
+    def logits(self, tokens: torch.Tensor, cache: Any) -> torch.Tensor:
+        return self.module(tokens, *cache)
 
 
 def open_model(options: argparse.Namespace) -> Any:

@@ -24,8 +24,9 @@ set_target_properties(sample_faults PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${MEDUS
 target_include_directories(sample_faults PRIVATE "${PROJECT_SOURCE_DIR}/emulator/include")
 target_link_libraries(sample_faults PRIVATE medusa::api)
 
-medusa_add_test(sample_restore_test ON_DRIVER SOURCES restore_test.cpp LIBRARIES medusa_sample_test_support
-  DEPENDS medusa medusa_cli medusa-sample-llm medusa_emulator_nccl sample_faults)
+medusa_add_test(sample_restore_test ON_DRIVER SOURCES restore_test.cpp untidy_test.cpp
+  LIBRARIES medusa_sample_test_support
+  DEPENDS medusa medusa_cli medusa-sample-llm medusa-sample-all-reduce medusa_emulator_nccl sample_faults)
 if(MEDUSA_SANITIZE)
   # The emulator is too slow here for long workloads. This test is the one with a loader thread.
   set_property(TEST sample_restore_test APPEND PROPERTY ENVIRONMENT "GTEST_FILTER=*on_another_thread*")

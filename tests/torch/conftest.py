@@ -15,6 +15,12 @@ PROGRAMS = ROOT / "tests/torch/programs"
 MEDUSA = Path(os.environ.get("MEDUSA_BUILD_DIR", ROOT / "build")) / "bin/medusa"
 
 
+def evidence_of(archive):
+    """What capture compared, and what it made of the differences."""
+    shown = subprocess.run([MEDUSA, "inspect", "--json", archive], capture_output=True, check=True)
+    return json.loads(shown.stdout)["evidence"]
+
+
 @dataclass
 class Start:
     log: str
@@ -58,8 +64,8 @@ class Program:
     def normal(self, variant="", **more):
         return self._start([], variant, **more)
 
-    def capture(self, variant="", **more):
-        return self._start([MEDUSA, "capture", "-o", self.archive, "--"], variant, **more)
+    def capture(self, variant="", *, medusa=MEDUSA, **more):
+        return self._start([medusa, "capture", "-o", self.archive, "--"], variant, **more)
 
     def restore(self, variant="", **more):
         return self._start([MEDUSA, "run", self.archive, "--report", self.report, "--"], variant, **more)
@@ -93,6 +99,9 @@ class Program:
                 return self._read(int(parent.stdout.readline()), *(one.read_text() for one in outputs))
 
             yield restore
+
+    def evidence(self):
+        return evidence_of(self.archive)
 
     def verify(self, variant="", **more):
         return self._start([MEDUSA, "verify", self.archive, "--"], variant, **more)

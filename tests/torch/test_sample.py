@@ -3,22 +3,26 @@
 import dataclasses
 import itertools
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
-from conftest import MEDUSA, ROOT
+from conftest import MEDUSA, ROOT, evidence_of
 
 SAMPLE = ROOT / "samples/torch"
 STAGES = ["cache-length", "decode/4", "decode/2", "decode/1"]
+UNTIDY = {"MEDUSA_EMULATOR_UNTIDY": "1"}
 
 pytestmark = pytest.mark.xdist_group("sample")
 
 
-def start(*arguments, prefix=()):
+def start(*arguments, prefix=(), **variables):
     command = [*prefix, sys.executable, SAMPLE / "decode.py", "--json", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900, check=False)
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=900, check=False
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "warning" not in done.stderr
     return json.loads(done.stdout) if done.stdout else None
@@ -41,10 +45,15 @@ def eager():
 
 
 @pytest.fixture(scope="module")
-def restore(tmp_path_factory):
-    archive = tmp_path_factory.mktemp("sample") / "llama.medusa"
-    start(prefix=[MEDUSA, "capture", "-o", archive, "--"])
-    return lambda *arguments: start(*arguments, prefix=[MEDUSA, "run", archive, "--strict", "--"])
+def archive(tmp_path_factory):
+    path = tmp_path_factory.mktemp("sample") / "llama.medusa"
+    start(prefix=[MEDUSA, "capture", "-o", path, "--"], **UNTIDY)
+    return path
+
+
+@pytest.fixture(scope="module")
+def restore(archive):
+    return lambda *arguments: start(*arguments, prefix=[MEDUSA, "run", archive, "--strict", "--"], **UNTIDY)
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +97,13 @@ def test_every_stage_restores_and_gives_the_eager_tokens(eager, restore):
     restored = restore()
     assert restored["restored"] == dict.fromkeys(STAGES, True)
     assert tokens_of(restored) == tokens_of(eager)
+
+
+def test_answers_reach_every_graph_and_random_memory_raises_no_alarm(archive):
+    evidence = evidence_of(archive)
+    assert (evidence["answers"], evidence["graphs_reached_by_answers"], evidence["graphs"]) == (4, 3, 3)
+    assert evidence["starts"] <= 3
+    assert evidence["repaired_bytes"] == evidence["noisy_answers"] == 0
 
 
 def test_the_archive_serves_other_weights_that_load_beside_the_stages(eager, restore, generate):

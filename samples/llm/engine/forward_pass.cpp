@@ -194,6 +194,14 @@ std::vector<int> forward_pass::read_results(std::size_t count) const {
   return tokens;
 }
 
+std::vector<float> forward_pass::read_logits(const step& work, const device_buffer& workspace,
+                                             std::size_t sample) const {
+  std::vector<float> logits(config_.vocabulary);
+  const float* row = lay_out(work, workspace.address()).logits + sample * logits.size();
+  LLM_CUDA(cuMemcpyDtoH, logits.data(), address_of(row), logits.size() * sizeof(float));
+  return logits;
+}
+
 std::vector<buffer_description> forward_pass::buffers() const {
   std::vector<buffer_description> all = {{"inputs", address_of(inputs_.get()), input_bytes_, true},
                                          {"results", address_of(results_.get()), result_bytes_, true},

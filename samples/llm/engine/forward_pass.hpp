@@ -31,6 +31,10 @@ class forward_pass {
   // Waits for the stream, and returns the first `count` sampled tokens.
   [[nodiscard]] std::vector<int> read_results(std::size_t count) const;
 
+  // The logits behind one of those tokens, which stay in the workspace until the next step.
+  [[nodiscard]] std::vector<float> read_logits(const step& work, const device_buffer& workspace,
+                                               std::size_t sample) const;
+
   [[nodiscard]] std::vector<buffer_description> buffers() const;
 
  private:

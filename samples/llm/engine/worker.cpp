@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <medusa/medusa.hpp>
 
+#include "samples/llm/engine/fixed_steps.hpp"
 #include "samples/llm/log.hpp"
 #include "samples/llm/stopwatch.hpp"
 
@@ -226,9 +227,52 @@ CUgraphExec worker::graph_for(int batch_size) {
   return graphs_[batch_size];
 }
 
+// `medusa capture` compares these between a normal and a restored start. They come from one eager step and
+// from one step of each graph, and are not counted in the report.
+void worker::give_answers() {
+  declare_new_buffers();  // the KV cache is still new if there was no stage for graphs
+  for (const buffer_description& buffer : weights_->buffers()) {
+    throw_on_error(medusa_mark_weights(buffer.address, buffer.bytes));
+  }
+  int wanted = 0;
+  throw_on_error(medusa_begin_answers(&wanted));
+  // Ranks on different hosts have a command each, and a step needs all of them if any one is asked.
+  if (std::ranges::max(group_.all_gather(&wanted)) == 0) return;
+
+  const fixed_steps fixed(settings_, source_.config.vocabulary, report_.kv_blocks);
+  // The first and last sequences stand for the batch, since reading every row of logits would be slow.
+  const auto answer = [&](const std::string& key, const step& work, std::size_t sequences,
+                          const device_buffer& workspace, unsigned flags) {
+    const std::vector<int> sampled = pass_->read_results(sequences);
+    if (wanted == 0) return;
+    std::vector<float> numbers;
+    for (const std::size_t row : std::set<std::size_t>{0, sequences - 1}) {
+      std::ranges::copy(fixed.log_probabilities(pass_->read_logits(work, workspace, row), sampled[row]),
+                        std::back_inserter(numbers));
+    }
+    throw_on_error(medusa_put_answer(key.c_str(), MEDUSA_ANSWER_FLOAT32, numbers.data(),
+                                     numbers.size() * sizeof(float), flags));
+  };
+
+  const step prefill = fixed.prefill();
+  pass_->write_inputs(prefill);
+  pass_->enqueue(prefill, eager_workspace_);
+  answer("prefill", prefill, prefill.sampled_rows.size(), eager_workspace_, MEDUSA_ANSWER_EAGER);
+  if (settings_.eager) return;
+  for (const int size : settings_.batch_sizes) {
+    const step decode = fixed.decode(size);
+    const step work = decode_step(decode, size);
+    CUgraphExec graph = graph_for(size);
+    pass_->write_inputs(work);
+    LLM_CUDA(cuGraphLaunch, graph, stream_.get());
+    answer(graph_key(size), work, decode.sampled_rows.size(), graph_workspace_, 0);
+  }
+}
+
 void worker::announce_ready() {
   group_.set_activity("the end of start-up");
   group_.barrier();
+  give_answers();
   throw_on_error(medusa_ready());
   group_.barrier();
   group_.set_activity("the wait for step 1");

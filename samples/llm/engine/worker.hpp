@@ -35,7 +35,7 @@ class worker {
  public:
   worker(const model& source, const engine_settings& settings, rank_group& group);
 
-  // Tells Medusa that start-up is over.
+  // Tells Medusa that start-up is over, after giving it answers if it asks for them.
   void announce_ready();
 
   // Returns the successor of each sampled token.
@@ -58,6 +58,7 @@ class worker {
   void graphs_stage();
   [[nodiscard]] owned_graph warm_up_and_capture(int batch_size);
   [[nodiscard]] CUgraphExec graph_for(int batch_size);
+  void give_answers();
 
   [[nodiscard]] step largest_step() const;
   [[nodiscard]] step decode_step(step work, int batch_size) const;
