@@ -16,6 +16,8 @@ import medusa_cuda.torch as medusa
         (lambda: medusa.value("blocks", lambda: {1, 2}), TypeError, "value 'blocks' is not JSON"),
         (lambda: medusa.track(steps=[3]), TypeError, r"steps\[0\] is a int"),
         (lambda: medusa.configure(model=object()), TypeError, "setting 'model'"),
+        (lambda: medusa.answer("logits", {"a": 1.0}), TypeError, "answer 'logits' has a dict"),
+        (lambda: medusa.answer("logits", [1.0, "a"]), TypeError, "answer 'logits' has a str"),
         (lambda: medusa.set_ranks(2, 2), ValueError, "rank 2"),
     ],
 )

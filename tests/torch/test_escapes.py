@@ -31,9 +31,7 @@ def test_only_the_stages_with_escapes_run(program, allocator):
     starts = program("escapes.py", PYTORCH_ALLOC_CONF=allocator)
     normal = starts.normal()
     assert ["lazy", [12.0] * 8] in normal.results[0]["shown"]
-    warnings = [line for line in starts.capture().log.splitlines() if "warning" in line]
-    assert len(warnings) == 1, warnings
-    assert 'buffer "Lazy#0.count" (32 bytes' in warnings[0]
+    assert "warning" not in starts.capture().log
     restored = starts.restore()
     assert restored.results == normal.results
     running = {name: restored.message(name) for name, how in restored.outcomes().items() if how != "restored"}

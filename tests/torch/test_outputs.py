@@ -1,5 +1,8 @@
 """A restored stage gives what a captured one gives."""
 
+import os
+from pathlib import Path
+
 import pytest
 
 
@@ -14,7 +17,8 @@ def test_every_kind_of_output_restores_without_its_callable(program, allocator):
 
     captured = starts.capture()
     assert "warning" not in captured.log
-    assert [one["shown"] for one in captured.results] == [normal["shown"]] * 2
+    # It has many stages and never calls `ready`, so the first start only finds out which stage is the last.
+    assert [one["shown"] for one in captured.results] == [normal["shown"]] * 3
 
     start = starts.restore()
     assert set(start.outcomes().values()) == {"restored"}, start.stages
@@ -24,3 +28,25 @@ def test_every_kind_of_output_restores_without_its_callable(program, allocator):
     assert restored["shown"] == normal["shown"]
     if allocator.endswith("False"):
         assert restored["freed"] == normal["freed"] > 0
+
+
+def test_random_contents_in_fresh_memory_make_no_stage_run(program):
+    starts = program("outputs.py", MEDUSA_EMULATOR_UNTIDY="1", MEDUSA_EMULATOR_DEVICES="2")
+    captured = starts.capture()
+    assert len(captured.results) <= 4
+    start = starts.restore()
+    assert set(start.outcomes().values()) == {"restored"}, start.stages
+    assert start.results[0]["shown"] == captured.results[0]["shown"]
+
+
+@pytest.mark.skipif(
+    "MEDUSA_LAST_RELEASE" not in os.environ, reason="`scripts/test release` builds that release"
+)
+def test_an_archive_of_the_last_release_restores(program):
+    release = Path(os.environ["MEDUSA_LAST_RELEASE"])
+    starts = program("outputs.py", MEDUSA_EMULATOR_DEVICES="2")
+    captured = starts.capture(medusa=release / "bin/medusa", PYTHONPATH=str(release / "python"))
+    start = starts.restore()
+    assert set(start.outcomes().values()) == {"restored"}, start.stages
+    assert start.results[0]["called"] == []
+    assert start.results[0]["shown"] == captured.results[0]["shown"]

@@ -137,5 +137,6 @@ shown += [
     torch.rand(2).tolist(),
     torch.rand(2, device="cuda").tolist(),
     model.replaced.tolist(),
+    model.count.tolist(),  # which only warm-ups have advanced
 ]
 print("result", json.dumps({"shown": shown}))
