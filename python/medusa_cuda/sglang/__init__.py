@@ -1,4 +1,8 @@
-"""SGLang's plugin, in the entry-point group sglang.srt.plugins. docs/sglang.md is the guide."""
+"""SGLang's plugin, in the entry-point group sglang.srt.plugins. docs/sglang.md is the guide.
+
+The source of a stage's callable is config. So any edit to _graphs.py or _kv_cache.py, even of a comment,
+makes every existing archive miss.
+"""
 
 import multiprocessing
 import sys

@@ -25,28 +25,23 @@ def _name(runner: Any, shape_key: Any = None) -> str:
     return "/".join([phase, *(str(part) for part in parts if part is not None)])
 
 
-def mark_scratch(model_runner: Any) -> None:
-    """Marks the runner's memory whose contents no batch depends on. Capture compares all the rest."""
+def _prepare(backend: Any) -> None:
+    """Once the backend's first shape has made what the others share."""
+    runner = backend._cuda_graph_runner
+    model_runner = runner.model_runner
     cache = model_runner.token_to_kv_pool
-    # Dummy batches write the cache's padding slot. Attention writes its partial results before each use.
+    medusa.track(kv_cache=cache, requests=model_runner.req_to_token_pool)
+    # Dummy batches write the cache's padding slot. Outputs and partial results are written before each use.
     medusa.scratch(
         [getattr(cache, name, None) for name in ("k_buffer", "v_buffer")],
         [one for name, one in vars(model_runner.attn_backend).items() if name.startswith("cuda_graph_attn_")],
+        backend._outputs,
+        backend._output_buffer,
     )
     # Their counters advance with each call, and a restore skips the same calls on every rank.
     for one in _all_reduces():
         workspace = one._lease._workspace
         medusa.scratch(workspace.control.epoch, workspace.control.semaphores[one.rank])
-
-
-def _prepare(backend: Any) -> None:
-    """Once the backend's first shape has made what the others share."""
-    runner = backend._cuda_graph_runner
-    model_runner = runner.model_runner
-    medusa.track(kv_cache=model_runner.token_to_kv_pool, requests=model_runner.req_to_token_pool)
-    mark_scratch(model_runner)
-    # Each replay writes its outputs before they are read.
-    medusa.scratch(backend._outputs, backend._output_buffer)
     # Graphs record it, and the scheduler waits for it before it overwrites their inputs.
     if (event := getattr(runner, _seams.EVENT, None)) is not None:
         api.bind_event(f"{type(runner).__name__}.{_seams.EVENT}", event.cuda_event)

@@ -44,10 +44,8 @@ class _Start:
 
     def give_answers(self) -> None:
         """Capture compares memory as it is now: every graph is made, and no request has run."""
-        if not self._undoers:
-            return
-        _graphs.mark_scratch(self._scheduler.tp_worker.model_runner)
-        answers.give(_seams.ENGINE, _answers.of(self._scheduler), _gather, is_speaker=_is_speaker())
+        if self._undoers:
+            answers.give(_seams.ENGINE, _answers.of(self._scheduler), _gather, is_speaker=_is_speaker())
 
     def finish(self) -> None:
         """It follows SGLang's warm-up request, so that the archive carries what that request compiles."""
