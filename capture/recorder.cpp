@@ -61,8 +61,8 @@ void recorder::note_loaded(void* module_or_library) {
     notes_.emplace_back(stage_objection{
         older->scope - 1,
         fmt::format(
-            "it loads an image from {} that the program loads again later. After a restore the two would be "
-            "one module, with one copy of each global. Load it once, or both times outside stages",
+            "it loads an image from {} that the program loads again later. After a restore the two are one "
+            "module, with one copy of each global. Load it once, or both times outside stages",
             in_quotes(module->origin))});
   }
 }

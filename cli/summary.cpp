@@ -69,6 +69,26 @@ void log_stages(const std::vector<stage_summary>& stages, bool restoring) {
   if (count > most_listed) log_line(fmt::format("... and {} more like these", count - most_listed));
 }
 
+// Names what has been repaired, since marking that memory as scratch may spare each start the check of its
+// inputs.
+void log_repairs(const process_story& rank) {
+  constexpr std::size_t most_listed = 5;
+  std::size_t count = 0;
+  for (const stage_changes& changes : rank.changes) {
+    if (changes.repaired.empty() || !is_saved(rank.stages.at(changes.stage)) || ++count > most_listed)
+      continue;
+    const std::vector<input_seen>& inputs = rank.inputs[changes.stage];
+    const auto first = std::ranges::find_if(
+        inputs, [&](const input_seen& one) { return one.span.overlaps(changes.repaired.front()); });
+    log_line(
+        fmt::format("stage {}{} also saves what its kernels leave in {}, and so restores only while the "
+                    "memory that it may have read is unchanged",
+                    in_quotes(rank.stages[changes.stage].name), on_rank(rank),
+                    first != inputs.end() ? first->description : "earlier memory"));
+  }
+  if (count > most_listed) log_line(fmt::format("... and {} more like these", count - most_listed));
+}
+
 void log_time_saved(const std::vector<stage_summary>& stages, const machine_record& machine, bool checked) {
   std::uint64_t running = 0;
   std::uint64_t restoring = 0;
@@ -97,6 +117,7 @@ void require_a_usable_stage(const recording& normal, const checked_start* checke
 void log_summary(const index_record& index, const recording& normal, const checked_start* checked) {
   const std::vector<stage_summary> stages = summarise(normal, checked);
   log_stages(stages, true);
+  for (const process_story* rank : normal.ranks) log_repairs(*rank);
   log_stages(stages, false);
   const auto saves_work = [](const stage_summary& one) { return restores(one) && !one.only_carries_caches; };
   if (std::ranges::none_of(stages, saves_work)) {

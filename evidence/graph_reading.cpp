@@ -41,10 +41,12 @@ class node_text {
   std::array<std::string, 2> texts_;
 };
 
+using kernel_table = std::map<std::pair<CUfunction, CUkernel>, kernel_record>;
+
 class reader {
  public:
-  reader(graph_reading& result, const global_list& globals, range fixed)
-      : result_(result), globals_(globals), fixed_(fixed) {}
+  reader(graph_reading& result, const global_list& globals, range fixed, kernel_table& kernels)
+      : result_(result), globals_(globals), fixed_(fixed), kernels_(kernels) {}
 
   // Each node's digest covers those of the nodes that it depends on, and the graph's is their sum.
   digests read_graph(CUgraph graph) {
@@ -111,13 +113,13 @@ class reader {
   }
 
   const kernel_record& kernel_of(const CUDA_KERNEL_NODE_PARAMS& launch) {
-    const auto [entry, is_new] = kernels_.try_emplace({launch.func, launch.kern});
-    if (!is_new) return entry->second;
+    const std::pair key{launch.func, launch.kern};
+    if (const auto known = kernels_.find(key); known != kernels_.end()) return known->second;
     CUfunction function = launch.func;
     if (launch.kern != nullptr) MEDUSA_CUDA(cuKernelGetFunction, &function, launch.kern);
     const char* name = nullptr;
     MEDUSA_CUDA(cuFuncGetName, &name, function);
-    return entry->second = {.name = name, .parameters = live::parameters_of(function)};
+    return kernels_[key] = {.name = name, .parameters = live::parameters_of(function)};
   }
 
   void add_kernel(node_text& text, CUgraphNode node) {
@@ -189,15 +191,17 @@ class reader {
   graph_reading& result_;
   const global_list& globals_;
   range fixed_;
-  std::map<std::pair<CUfunction, CUkernel>, kernel_record> kernels_;
+  kernel_table& kernels_;
 };
 
 }  // namespace
 
-graph_reading read_back(CUgraph graph, const graph_entry& entry, const stage_record& stage,
-                        const global_list& globals, range fixed) {
+graph_reading graph_read_back::read(CUgraph graph, const graph_entry& entry, const stage_record& stage) {
+  const std::uint64_t version = process_.modules.version();
+  if (std::exchange(modules_version_, version) != version) kernels_.clear();
+  const std::shared_ptr<const global_list> globals = globals_.current();
   graph_reading result;
-  reader nodes(result, globals, fixed);
+  reader nodes(result, *globals, process_.memory.addresses(), kernels_);
   const digests whole = entry.has_collectives ? nodes.read_kernels_of(graph, stage) : nodes.read_graph(graph);
   result.exact = whole[0];
   result.portable = whole[1];

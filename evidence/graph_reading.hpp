@@ -17,9 +17,21 @@ struct graph_reading {
   bool has_events = false;
 };
 
-// The digests do not depend on the order in which the driver lists nodes and edges. NCCL adds other nodes in
-// each start, so of a graph with collectives only the stage's own kernels count.
-[[nodiscard]] graph_reading read_back(CUgraph graph, const graph_entry& entry, const stage_record& stage,
-                                      const global_list& globals, range fixed);
+// For one thread at a time.
+class graph_read_back {
+ public:
+  graph_read_back(process_state& process, global_catalog& globals) : process_(process), globals_(globals) {}
+
+  // The digests do not depend on the order in which the driver lists nodes and edges. NCCL adds other nodes
+  // in each start, so of a graph with collectives only the stage's own kernels count.
+  [[nodiscard]] graph_reading read(CUgraph graph, const graph_entry& entry, const stage_record& stage);
+
+ private:
+  process_state& process_;
+  global_catalog& globals_;
+  // The names and parameters of kernels. They are valid while the module table's version is unchanged.
+  std::map<std::pair<CUfunction, CUkernel>, kernel_record> kernels_;
+  std::uint64_t modules_version_ = 0;
+};
 
 }  // namespace medusa

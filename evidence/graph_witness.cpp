@@ -8,16 +8,17 @@ namespace medusa {
 
 graph_witness::followed_graph& graph_witness::follow(CUgraph graph, const graph_entry& entry,
                                                      const stage_record& stage) {
+  const std::lock_guard lock(mutex_);
   std::optional<graph_reading> reading;
   try {
-    reading = read_back(graph, entry, stage, *globals_.current(), process_.memory.addresses());
+    reading = reader_.read(graph, entry, stage);
     journal_.append(graph_seen{digest_of(entry.key), reading->exact, reading->portable});
   } catch (const driver_error&) {  // NOLINT(bugprone-empty-catch): the graph then counts as not read back
   }
-  const std::lock_guard lock(mutex_);
   followed_graph& added = graphs_.emplace_back();
   added.key = entry.key;
-  added.can_run_alone = reading && !entry.has_collectives;
+  // By the time of a replay, the program may have destroyed an event, or may be about to record it.
+  added.can_run_alone = reading && !entry.has_collectives && !reading->has_events;
   added.reading = std::move(reading).value_or(graph_reading());
   added.flags = entry.instantiate_flags;
   return added;

@@ -52,6 +52,7 @@ class graph_witness {
   global_catalog& globals_;
   journal_writer& journal_;
   std::mutex mutex_;
+  graph_read_back reader_{process_, globals_};
   std::deque<followed_graph> graphs_;  // never shrinks, so pointers stay valid
   std::size_t first_of_stage_ = 0;
 };

@@ -141,10 +141,8 @@ bool can_replay(process_state& process, const stage_reach& stage, const graph_re
   const auto has_target = [&](std::uint64_t pointer) {
     return process.memory.find(pointer) || process.memory.find(pointer - 1);
   };
-  // The program may have destroyed an event, or may be about to record it.
-  return !graph.has_events && process.devices.has_context(stage.device) &&
-         std::ranges::all_of(stage.modules, is_loaded) && std::ranges::all_of(stage.buffers, is_live) &&
-         std::ranges::all_of(graph.pointers, has_target);
+  return process.devices.has_context(stage.device) && std::ranges::all_of(stage.modules, is_loaded) &&
+         std::ranges::all_of(stage.buffers, is_live) && std::ranges::all_of(graph.pointers, has_target);
 }
 
 graph_replayed replay(process_state& process, const memory_survey& survey, const stage_reach& stage,

@@ -21,8 +21,8 @@ void read_digests(memory_reader& reader, const memory_survey& survey, const memo
   if (survey.make_portable(bytes, part.addresses.address)) area.portable_digests = block_digests(bytes);
 }
 
-std::vector<function_attribute> attributes_of(process_state& process, const loaded_module& module,
-                                              const kernel_record& wanted) {
+std::vector<function_attribute> read_attributes(process_state& process, const loaded_module& module,
+                                                const kernel_record& wanted) {
   const context_scope scope(process.devices.context(wanted.device));
   CUfunction function = nullptr;
   CUkernel kernel = nullptr;
@@ -91,17 +91,23 @@ void state_taker::note_kernels(const stage_record& stage) {
     if (!is_new) continue;
     entry->second = {module, {0, kernel.name, kernel.device, kernel.is_library_kernel}};
     entry->second.module.parts.clear();
+    entry->second.kernel.attributes = attributes_of(entry->second);
   }
 }
 
-// A kernel whose module is not loaded gets no attributes.
-void state_taker::add_attributes(std::vector<kernel_seen>& kernels) {
-  for (kernel_seen& one : kernels) {
-    one.kernel.attributes.clear();
+// A kernel whose module is not loaded has no attributes.
+std::vector<function_attribute> state_taker::attributes_of(const kernel_seen& one) {
+  const kernel_key key{one.module.image, one.module.copy, one.kernel.name, one.kernel.device};
+  return attributes_.get(process_.modules.attributes_version(), key, [&] {
     const module_pointer module = process_.modules.find(one.module);
-    if (module && process_.devices.has_context(one.kernel.device))
-      one.kernel.attributes = attributes_of(process_, *module, one.kernel);
-  }
+    return module && process_.devices.has_context(one.kernel.device)
+               ? read_attributes(process_, *module, one.kernel)
+               : std::vector<function_attribute>();
+  });
+}
+
+void state_taker::add_attributes(std::vector<kernel_seen>& kernels) {
+  for (kernel_seen& one : kernels) one.kernel.attributes = attributes_of(one);
 }
 
 // A restored start may lack a module that a stage loaded. If it loads that later, the globals are fresh.

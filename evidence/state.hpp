@@ -4,6 +4,7 @@
 #include <set>
 
 #include "evidence/survey.hpp"
+#include "support/versioned_cache.hpp"
 
 namespace medusa {
 
@@ -28,12 +29,16 @@ class state_taker {
 
  private:
   void mark_changed_globals(const memory_survey& survey, std::vector<area_seen>& areas);
+  [[nodiscard]] std::vector<function_attribute> attributes_of(const kernel_seen& kernel);
   void add_attributes(std::vector<kernel_seen>& kernels);
 
   process_state& process_;
   global_catalog& globals_;
-  // By the module's image, its copy, the kernel's name and its device.
-  std::map<std::tuple<digest, std::uint32_t, std::string, std::uint32_t>, kernel_seen> kernels_;
+  // The module's image, its copy, the kernel's name and its device.
+  using kernel_key = std::tuple<digest, std::uint32_t, std::string, std::uint32_t>;
+  std::map<kernel_key, kernel_seen> kernels_;
+  // The state may be taken after each of many stages. These are valid until any kernel's attribute is set.
+  versioned_cache<kernel_key, std::vector<function_attribute>> attributes_;
 };
 
 }  // namespace medusa

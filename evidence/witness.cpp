@@ -8,10 +8,14 @@ namespace medusa {
 namespace {
 
 // A program that never becomes ready is compared after its last stage, and a first recording cannot know
-// which that is. So it takes the state after each stage while that is cheap. Past these limits, the command
-// records again and names the stage.
-constexpr std::uint32_t most_stages_with_state = 16;
-constexpr std::uint64_t most_bytes_after_a_stage = 256 << 20;
+// which that is. So it takes the state after each stage until a budget of bytes is spent. If the last stage
+// comes later, the command records again and names it.
+constexpr std::uint64_t guessing_budget = 1 << 30;
+constexpr std::uint64_t most_bytes_of_a_guess = 256 << 20;
+// What a guess costs besides reading, counted in bytes too.
+constexpr std::uint64_t cost_of_a_guess = 4 << 20;
+constexpr std::uint64_t cost_of_an_area = 16 << 10;
+constexpr std::uint64_t cost_of_a_refusal = 64 << 20;
 
 }  // namespace
 
@@ -52,36 +56,46 @@ void witness::begin_stage() {
 void witness::end_stage(const stage_record* stage, const range_set& written_elsewhere) {
   watch_.reset();
   attempt("graphs", [&] { graphs_.end_stage(skips_stage_replays_ ? nullptr : stage); });
-  if (stage != nullptr) state_.note_kernels(*stage);
+  if (stage != nullptr) attempt("kernels", [&] { state_.note_kernels(*stage); });
   ++stages_ended_;
   // A further stage outdates the state, unless it only carries caches.
   if (has_final_state_ && (restored_graph_ ? stages_ended_ > own_.expected.after_stages : carries_caches_))
     return;
   has_final_state_ = false;
   if (own_.state_after_stages == stages_ended_) {
-    attempt("memory", [&] { take_state(UINT64_MAX, written_elsewhere); });
-  } else if (plan_.guesses_last_stage && stages_ended_ <= most_stages_with_state) {
-    try {
-      take_state(most_bytes_after_a_stage, written_elsewhere);
-    } catch (const error&) {  // NOLINT(bugprone-empty-catch): the command asks again if it needs this state
-    }
+    attempt("memory", [&] { take_state(written_elsewhere); });
+  } else if (plan_.guesses_last_stage && spent_on_guesses_ < guessing_budget) {
+    guess_last_stage(written_elsewhere);
   }
 }
 
-void witness::take_state(std::uint64_t most_bytes, const range_set& ignored) {
-  std::optional<state_seen> state =
-      restored_graph_ ? state_.take_like(own_.expected) : state_.take(most_bytes);
-  if (!state) return;
-  state->after_stages = stages_ended_;
-  state->is_final = has_final_state_;
-  for (area_seen& area : state->areas) ignore_blocks(area, ignored);
-  journal_.append(std::move(*state));
+void witness::guess_last_stage(const range_set& ignored) {
+  std::optional<state_seen> state;
+  try {
+    state = state_.take(most_bytes_of_a_guess);
+  } catch (const error&) {  // NOLINT(bugprone-empty-catch): the command asks again if it needs this state
+  }
+  spent_on_guesses_ +=
+      state ? cost_of_a_guess + cost_of_an_area * state->areas.size() + total_bytes(state->areas)
+            : cost_of_a_refusal;
+  if (state) report_state(std::move(*state), ignored);
+}
+
+void witness::take_state(const range_set& ignored) {
+  report_state(restored_graph_ ? state_.take_like(own_.expected) : state_.take().value(), ignored);
+}
+
+void witness::report_state(state_seen state, const range_set& ignored) {
+  state.after_stages = stages_ended_;
+  state.is_final = has_final_state_;
+  for (area_seen& area : state.areas) ignore_blocks(area, ignored);
+  journal_.append(std::move(state));
 }
 
 void witness::take_final_state() {
   if (std::exchange(has_final_state_, true)) return;
   attempt("memory", [&] {
-    take_state(UINT64_MAX, {});
+    take_state({});
     // What start-up has launched so far is part of that state, and of no answer.
     static_cast<void>(graphs_.take_launched());
   });

@@ -36,7 +36,9 @@ class witness {
   void attempt(const char* what, const std::function<void()>& work);
 
  private:
-  void take_state(std::uint64_t most_bytes, const range_set& ignored);
+  void guess_last_stage(const range_set& ignored);
+  void take_state(const range_set& ignored);
+  void report_state(state_seen state, const range_set& ignored);
   void take_final_state();
   void note_launches(bool by_probe);
   void replay_graphs();
@@ -52,6 +54,7 @@ class witness {
   state_taker state_{process_, globals_};
   graph_witness graphs_{process_, globals_, journal_};
   std::uint32_t stages_ended_ = 0;
+  std::uint64_t spent_on_guesses_ = 0;
   bool has_final_state_ = false;
 
   // Of the open stage.

@@ -68,7 +68,7 @@ void leaves_something(program& engine) {
   };
   plain("before");
   engine.stage("middle", [&] { engine.mix(data, in); });
-  for (int i = 0; i < (engine.is("never ready") ? 20 : 1); ++i) plain("after " + std::to_string(i));
+  for (int i = 0; i < (engine.is("never ready") ? 300 : 1); ++i) plain("after " + std::to_string(i));
   if (!engine.is("never ready")) become_ready();
   engine.show(data);
 }
@@ -87,6 +87,7 @@ TEST(comparison, what_a_kernel_leaves_in_earlier_memory_is_repaired) {
                      "other input");
 
   EXPECT_THAT(starts.expect_captured("never ready").err, HasSubstr("repaired: 128 bytes"));
+  EXPECT_EQ(evidence_of(starts)["starts"], 5);
   EXPECT_EQ(starts.restore("never ready").results, starts.normal("never ready").results);
 }
 
