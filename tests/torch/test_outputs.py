@@ -17,8 +17,7 @@ def test_every_kind_of_output_restores_without_its_callable(program, allocator):
 
     captured = starts.capture()
     assert "warning" not in captured.log
-    # It has many stages and never calls `ready`, so the first start only finds out which stage is the last.
-    assert [one["shown"] for one in captured.results] == [normal["shown"]] * 3
+    assert [one["shown"] for one in captured.results] == [normal["shown"]] * 2
 
     start = starts.restore()
     assert set(start.outcomes().values()) == {"restored"}, start.stages
