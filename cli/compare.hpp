@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 
 #include "serialization/archive.hpp"
@@ -37,7 +38,17 @@ void within(const Where& where, const Compare& compare) {
   }
 }
 
+// A struct of up to 8 bytes cannot be told from a number, but garbage in its padding differs between any two
+// starts, and a number does not.
+struct padding_map {
+  // A kernel's name, the number of a parameter, and which 4 bytes of it.
+  std::set<std::tuple<std::string, std::size_t, int>> varying;
+  bool is_learning = false;  // two fresh starts are being compared, so what differs is added
+  bool met_a_difference = false;
+};
+
 struct comparison {
+  padding_map* padding = nullptr;
   std::uint64_t graphs = 0;
   std::uint64_t nodes = 0;
   // Bytes that differ, and are either padding or numbers inside a struct.
@@ -65,6 +76,7 @@ class stage_view {
 void compare_graphs(const graph& archived, const stage_view& archived_stage, const graph& live,
                     const stage_view& live_stage, comparison& totals);
 [[nodiscard]] comparison compare_archives(const archive& archived, const archive& live,
-                                          const std::function<void(const comparison&)>& after_graph);
+                                          const std::function<void(const comparison&)>& after_graph,
+                                          padding_map* padding = nullptr);
 
 }  // namespace medusa::cli

@@ -47,7 +47,8 @@ class archive_comparer {
                    const std::function<void(const comparison&)>& after_graph)
       : archived_(archived), live_(live), after_graph_(after_graph) {}
 
-  comparison compare() {
+  comparison compare(padding_map* padding) {
+    totals_.padding = padding;
     const index_record& ours = archived_.index();
     const index_record& theirs = live_.index();
     if (ours.machine != theirs.machine)
@@ -170,8 +171,8 @@ class archive_comparer {
 }  // namespace
 
 comparison compare_archives(const archive& archived, const archive& live,
-                            const std::function<void(const comparison&)>& after_graph) {
-  return archive_comparer(archived, live, after_graph).compare();
+                            const std::function<void(const comparison&)>& after_graph, padding_map* padding) {
+  return archive_comparer(archived, live, after_graph).compare(padding);
 }
 
 }  // namespace medusa::cli

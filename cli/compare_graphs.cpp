@@ -115,6 +115,19 @@ class graph_comparer {
            (looks_like_host_pointer(archived) && looks_like_host_pointer(live));
   }
 
+  [[nodiscard]] bool differ_in_padding(const kernel_record& kernel, std::size_t number,
+                                       std::uint64_t archived, std::uint64_t live) const {
+    padding_map* const padding = totals_.padding;
+    if (padding == nullptr || (archived_.holder_of(archived) != nullptr && live_.holder_of(live) != nullptr))
+      return false;
+    padding->met_a_difference = true;
+    return std::ranges::all_of(std::array{0, 1}, [&](int half) {
+      if (static_cast<std::uint32_t>((archived ^ live) >> 32 * half) == 0) return true;
+      if (padding->is_learning) padding->varying.emplace(kernel.name, number, half);
+      return padding->varying.contains({kernel.name, number, half});
+    });
+  }
+
   void compare(const char* what, const place& archived, const place& live) const {
     expect_same(what, place_text(archived, archived_), place_text(live, live_));
   }
@@ -155,8 +168,7 @@ class graph_comparer {
       expect_same("the list of pointers to globals", patches_text(archived, archived_),
                   patches_text(live, live_));
     }
-    if (!compare_arguments(archived.arguments, live.arguments, kernel.parameters) &&
-        totals_.unclear_nodes++ == 0) {
+    if (!compare_arguments(archived.arguments, live.arguments, kernel) && totals_.unclear_nodes++ == 0) {
       totals_.first_unclear_kernel = kernel.name;
     }
   }
@@ -169,7 +181,8 @@ class graph_comparer {
 
   // These three return false if bytes differ that may be padding.
   [[nodiscard]] bool compare_arguments(const std::string& archived, const std::string& live,
-                                       const std::vector<parameter>& parameters) const {
+                                       const kernel_record& kernel) const {
+    const std::vector<parameter>& parameters = kernel.parameters;
     // The driver may not know the layout of packed arguments.
     const std::vector<parameter> whole{
         {0, static_cast<std::uint32_t>(parameters.empty() ? archived.size() : 0)}};
@@ -180,16 +193,17 @@ class graph_comparer {
       const std::size_t end = std::min<std::size_t>(each.offset + each.size, archived.size());
       if (each.offset >= end) continue;
       const bool is_scalar = each.size == 1 || each.size == 2 || each.size == 4 || each.size == 8;
-      clear &= is_scalar ? compare_scalar(number, number_at(archived, each.offset, end - each.offset),
+      clear &= is_scalar ? compare_scalar(kernel, number, number_at(archived, each.offset, end - each.offset),
                                           number_at(live, each.offset, end - each.offset))
                          : compare_struct(number, archived, live, each.offset, end);
     }
     return clear;
   }
 
-  [[nodiscard]] bool compare_scalar(std::size_t number, std::uint64_t archived, std::uint64_t live) const {
+  [[nodiscard]] bool compare_scalar(const kernel_record& kernel, std::size_t number, std::uint64_t archived,
+                                    std::uint64_t live) const {
     if (point_alike(archived, live)) return true;
-    if (are_both_stale(archived, live)) return false;
+    if (are_both_stale(archived, live) || differ_in_padding(kernel, number, archived, live)) return false;
     differ(fmt::format("parameter {}", number), pointer_text(archived, archived_), pointer_text(live, live_));
   }
 

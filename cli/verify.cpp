@@ -88,22 +88,49 @@ void report(const archive& archived, const comparison& totals) {
                          count_text(totals.graphs, "graph"), count_text(totals.nodes, "node")));
 }
 
+// `record_again` returns the path of another fresh recording.
+comparison compare_without_padding(const archive& archived, const archive& live,
+                                   const std::function<std::string()>& record_again) {
+  progress clock;
+  padding_map padding;
+  const auto compare = [&](const archive& other) {
+    const auto after_graph = [&](const comparison& so_far) {
+      if (clock.is_due()) log_line("compared " + count_text(so_far.graphs, "graph"));
+      stop_if_asked();
+    };
+    return compare_archives(other, live, after_graph, &padding);
+  };
+  try {
+    return compare(archived);
+  } catch (const difference&) {
+    if (!padding.met_a_difference) throw;
+  }
+  log_line("recording again, to see whether a parameter that differs is a number or holds padding");
+  padding.is_learning = true;
+  try {
+    static_cast<void>(compare(archive(record_again())));
+  } catch (const difference&) {  // NOLINT(bugprone-empty-catch): what was learned up to there still holds
+  }
+  padding.is_learning = false;
+  return compare(archived);
+}
+
 void compare_with_command(const std::list<archive>& all, const options& chosen, const std::string& folder) {
   if (all.size() == 1) adopt_range(all.front());
   starter command(chosen, folder);
   log_line(fmt::format("recording: the command {}, to compare them with the archive's",
                        unstaged::is_in(all.front().index()) ? "makes its graphs" : "runs its stages"));
-  const std::string path = folder + "/live.medusa";
-  finished_start fresh = command.record(all.size() == 1 ? plan_like(all.front()) : start_plan());
-  assemble(fresh.processes.empty() ? number_processes(fresh.unstaged) : choose_ranks(fresh.processes), path);
-  const archive live(path);
+  const auto record = [&] {
+    finished_start fresh = command.record(all.size() == 1 ? plan_like(all.front()) : start_plan());
+    const std::string path = fmt::format("{}/live-{}.medusa", folder, command.starts());
+    assemble(fresh.processes.empty() ? number_processes(fresh.unstaged) : choose_ranks(fresh.processes),
+             path);
+    return path;
+  };
+  const archive live(record());
   const archive& archived = archive_for(live.index().machine, all, chosen.archive);
-  progress clock;
   try {
-    report(archived, compare_archives(archived, live, [&](const comparison& so_far) {
-             if (clock.is_due()) log_line("compared " + count_text(so_far.graphs, "graph"));
-             stop_if_asked();
-           }));
+    report(archived, compare_without_padding(archived, live, record));
   } catch (const difference& found) {
     fail("{} does not match the command: {}", archived.path(), found.what());
   }

@@ -304,6 +304,21 @@ TEST(comparison, a_graph_that_faults_without_a_request_counts_as_not_reached) {
   starts.expect_stages("restored,restored");
 }
 
+TEST(verify, tells_padding_in_a_small_parameter_from_a_changed_number) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    // The kernel takes a pointer in this place, and the graph is never launched.
+    const std::array<unsigned, 2> padded{static_cast<unsigned>(getpid()),
+                                         engine.is("changed") ? 0x3F000000U : 0x3E800000U};
+    engine.stage("graphs", [&] { engine.put("graph", [&] { engine.launch("mix", out, padded, 1U); }); });
+  });
+  starts.expect_captured();
+  const start same = starts.verify();
+  EXPECT_EQ(same.status, 0) << same;
+  EXPECT_THAT(starts.verify("changed").err, HasSubstr("parameter 1 is 0x3e800000"));
+}
+
 TEST(comparison, digests_large_weights_on_the_device) {
   ONLY_ON_EMULATOR();
   constexpr std::size_t weights_bytes = 300 << 20;
