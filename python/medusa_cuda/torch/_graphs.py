@@ -85,7 +85,6 @@ class RestoredGraph:
         self._pool: Pool | None = pool
         self._device = torch.cuda.current_device()
         self._context = _driver.current_context()
-        self._executable: int | None = None
 
     def _live_pool(self) -> Pool:
         if self._pool is None:
@@ -95,24 +94,22 @@ class RestoredGraph:
     def raw_cuda_graph_exec(self) -> int:
         """Waits for the graph to be built. Medusa owns it: do not update or destroy it."""
         self._live_pool()
-        if self._executable is None:
-            try:
-                self._executable = api.get_graph(self._key)
-            except api.MedusaError:  # the cache may have taken the memory that the graph needs
-                torch.cuda.empty_cache()
-                self._executable = api.get_graph(self._key)
-            if self._executable is None:
-                raise api.MedusaError(
-                    f"graph {self._key!r} has gone with its context or its NCCL communicator"
-                )
-        return self._executable
+        try:
+            executable = api.get_graph(self._key)
+        except api.MedusaError:  # the cache may have taken the memory that the graph needs
+            torch.cuda.empty_cache()
+            executable = api.get_graph(self._key)
+        if executable is None:
+            raise api.MedusaError(f"graph {self._key!r} has gone with its context or its NCCL communicator")
+        return executable
 
     def replay(self) -> None:
+        # The handle is not kept, since the end of a communicator destroys the graphs that use it.
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        _driver.launch(self._context, self._executable or self.raw_cuda_graph_exec(), stream)
+        _driver.launch(self._context, self.raw_cuda_graph_exec(), stream)
 
     def pool(self) -> Any:
         return self._live_pool().key
 
     def reset(self) -> None:
-        self._pool = self._executable = None
+        self._pool = None

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import time
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +17,38 @@ _rank = 0
 _rounds = itertools.count()
 
 
+@functools.cache
+def _attempt() -> str:
+    """A name that this set of processes shares, and that no earlier set has used.
+
+    When torchrun restarts its workers, the store keeps their old keys. So the first rank makes up a name, and
+    gives it to each other rank under a key which that rank has made up.
+    """
+    store = distributed.distributed_c10d._get_default_store()
+    fresh = uuid.uuid4().hex
+    if _rank != 0:
+        store.set(f"medusa/asks/{_members[_rank]}", fresh)
+        name = bytes(store.get(f"medusa/told/{fresh}")).decode()
+        store.set(f"medusa/{name}/knows/{_members[_rank]}", "")
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for member in _members[1:]:
+        while not store.check([f"medusa/{fresh}/knows/{member}"]):
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"rank {member} has not begun its first stage")
+            # The question may be an earlier process's, so it is answered until this rank has heard.
+            if store.check([f"medusa/asks/{member}"]):
+                store.set(f"medusa/told/{bytes(store.get(f'medusa/asks/{member}')).decode()}", fresh)
+            time.sleep(0.001)
+    return fresh
+
+
 def allgather(data: bytes) -> list[bytes]:
     if len(_members) < 2:
         return [data]
     store = distributed.distributed_c10d._get_default_store()
     number = next(_rounds)
-    keys = [f"medusa/{number}/{member}" for member in _members]
+    keys = [f"medusa/{_attempt()}/{number}/{member}" for member in _members]
     store.set(keys[_rank], data)
     return [bytes(part) for part in store.multi_get(keys)]
 

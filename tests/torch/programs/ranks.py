@@ -34,8 +34,14 @@ def work(rank, meeting):
             graph.replay()
             shown += [graph.outputs.tolist(), step(3).tolist()]
     os.write(1, f"result {json.dumps({'rank': rank, 'shown': shown})}\n".encode())
+    restored = graphs[1] if graphs[1].restored and os.environ["VARIANT"] == "outlives" else None
     del graphs, graph, extra
     distributed.destroy_process_group()
+    if restored is not None:
+        try:
+            restored.replay()
+        except medusa.MedusaError as error:
+            os.write(2, f"refused: {error}\n".encode())
 
 
 if __name__ == "__main__":
