@@ -8,6 +8,7 @@ add_library(
   kernel_nodes.cpp
   live_graph.cpp
   observations.cpp
+  other_threads.cpp
   pointers.cpp
   recorder.cpp
   stage_memory.cpp

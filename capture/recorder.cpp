@@ -67,11 +67,6 @@ void recorder::note_loaded(void* module_or_library) {
   }
 }
 
-void recorder::note_write_elsewhere(range written) {
-  const std::lock_guard lock(mutex_);
-  written_elsewhere_.add(written);
-}
-
 void recorder::note_progress() {
   const std::lock_guard lock(mutex_);
   for (std::string& warning : std::exchange(freed_, {}))
@@ -155,11 +150,13 @@ void recorder::begin_stage(const std::string& name, std::uint32_t number, const 
     {
       const std::lock_guard lock(mutex_);
       if (!memory_failure_.empty()) throw error(memory_failure_);
-      written_elsewhere_ = {};
     }
     append_memory_held();
     placements_ = process_.memory.place_live();
-    if (witness_) witness_->begin_stage();
+    if (witness_) {
+      threads_.begin_stage();
+      witness_->begin_stage();
+    }
     stage_.emplace(*context_, name, number + 1, ballots, caller);
     if (objections_.contains(number)) stage_->must_run(objections_.at(number));
   });
@@ -177,14 +174,9 @@ void recorder::note_cache(const std::string& variable, bool was_filled) {
   guarded([&] { append(cache_noted{variable, was_filled, number_}); });
 }
 
-range_set recorder::written_elsewhere() {
-  const std::lock_guard lock(mutex_);
-  return written_elsewhere_;
-}
-
 void recorder::repair() {
   if (stage_ && witness_ && witness_->watch() != nullptr)
-    repair_stage(*context_, *stage_, *witness_->watch(), written_elsewhere());
+    repair_stage(*context_, *stage_, *witness_->watch(), threads_);
 }
 
 stage_recorded recorder::finish_stage(bool succeeded, const range_set& written_by_others) {
@@ -219,12 +211,13 @@ bool recorder::end_stage(bool succeeded, const digest& values) {
       if (!memory_failure_.empty()) throw error(memory_failure_);
       if (!refusal_.empty()) stage_->refuse(refusal_);
     }
-    const range_set written_by_others = witness_ ? written_elsewhere() : range_set();
+    const range_set written_by_others = threads_.written_by_bystanders();
     stage_recorded recorded = finish_stage(succeeded, written_by_others);
     recorded.stage.values = values;
     const bool is_kept = is_saved(recorded.stage);
     append(std::move(recorded));
     if (witness_) witness_->end_stage(is_kept ? &stage_->record() : nullptr, written_by_others);
+    threads_.end_stage();
     was_saved = is_kept;
     stage_.reset();
   });

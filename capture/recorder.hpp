@@ -1,6 +1,7 @@
 // Records a process's stages into its journal, for `medusa capture`.
 #pragma once
 
+#include "capture/other_threads.hpp"
 #include "capture/stage_recorder.hpp"
 #include "evidence/witness.hpp"
 
@@ -16,8 +17,7 @@ class recorder {
   [[nodiscard]] observations& seen() { return seen_; }
   void note_loaded(void* module_or_library);
   void note_freed(const allocation& freed);
-  // A thread that has no stage open has copied to this memory, or filled it.
-  void note_write_elsewhere(range written);
+  [[nodiscard]] other_threads& threads() { return threads_; }
   // For a buffer that the open stage is about to free, on the stage's thread.
   void scramble(const allocation& freed);
   // The program goes on, so what it has freed was not part of its shutdown.
@@ -48,11 +48,11 @@ class recorder {
   void open_journal();
   void append(journal_entry entry);
   void append_memory_held();
-  [[nodiscard]] range_set written_elsewhere();
   [[nodiscard]] stage_recorded finish_stage(bool succeeded, const range_set& written_by_others);
 
   process_state& process_;
   observations seen_;
+  other_threads threads_;
   std::string folder_;
   std::once_flag memory_prepared_;
   std::optional<journal_writer> journal_;
@@ -73,7 +73,6 @@ class recorder {
   std::string memory_failure_;
   std::string refusal_;
   std::map<std::uint64_t, std::string> graph_buffers_;
-  range_set written_elsewhere_;
   std::vector<std::string> freed_;
   std::vector<journal_entry> notes_;  // from other threads
 };

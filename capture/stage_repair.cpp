@@ -18,16 +18,16 @@ bool still_matches(process_state& process, const logged_copy& copy) {
 }  // namespace
 
 void repair_stage(recording_context& context, stage_recorder& stage, stage_watch& watch,
-                  range_set written_elsewhere) {
+                  const other_threads& threads) {
   stage.attempt([&] {
     context.process.settle();
     // A restore makes the stage's own copies and fills again, so those need no repair.
-    range_set& ignored = written_elsewhere;
+    range_set ignored = threads.written_by_bystanders();
     for (const range& written : stage.writes().written()) ignored.add(written);
     for (const logged_copy& copy : stage.writes().copies()) {
       if (still_matches(context.process, copy)) ignored.add({copy.to, copy.from.size});
     }
-    for (const auto& [addresses, global] : watch.repair(ignored)) {
+    for (const auto& [addresses, global] : watch.repair(ignored, threads.may_launch_kernels())) {
       if (global) context.seen.search_for_globals(global->module, global->device);
       stage.note_write({addresses.address, addresses.size});
     }

@@ -1,15 +1,15 @@
 // Makes a stage save what its kernels changed in earlier memory, once a comparison has shown that it matters.
 #pragma once
 
+#include "capture/other_threads.hpp"
 #include "capture/stage_recorder.hpp"
 #include "evidence/stage_watch.hpp"
 
 namespace medusa {
 
-// Call when the stage's work is done. Other threads wrote `written_elsewhere` meanwhile. If the change cannot
-// be saved, the stage will always run.
+// Call when the stage's work is done. If the change cannot be saved, the stage will always run.
 void repair_stage(recording_context& context, stage_recorder& stage, stage_watch& watch,
-                  range_set written_elsewhere);
+                  const other_threads& threads);
 
 // What a saved stage may have read to compute the bytes that it saves. `watch` may be null. If that memory
 // cannot be read, the stage's entry says that it always runs.

@@ -61,8 +61,7 @@ std::vector<logged_copy> write_log::trace(const logged_copy& copy) const {
 void write_log::add_row(range written, std::uint64_t source) {
   const logged_copy copy{{source, written.size}, written.address};
   const owner target = owner_of(written.address);
-  const std::vector<logged_copy> traced =
-      source != 0 && target != owner::host ? trace(copy) : std::vector<logged_copy>();
+  const std::vector<logged_copy> traced = source != 0 ? trace(copy) : std::vector<logged_copy>();
   forget_copies_into(written);
   for (const logged_copy& part : traced) origins_.add(part);
   if (!is_stage_memory(written.address) && target != owner::host) overwritten_.add(written);
@@ -101,7 +100,10 @@ std::vector<logged_copy> write_log::clones() const {
 
 void write_log::add(written_box box) {
   if (box.width == 0) return;
-  if (box.source != 0 && owner_of(box.source) == owner::host) box.source = 0;
+  // Pageable memory matters only as a stop on the way from earlier memory.
+  const range first_row{box.source, box.width};
+  if (box.source != 0 && owner_of(box.source) == owner::host && origins_.into(first_row).empty())
+    box.source = 0;
   const bool rows_touch =
       box.height == 1 || (box.pitch == box.width && (box.source == 0 || box.source_pitch == box.width));
   const std::uint64_t rows = rows_touch ? 1 : box.height;

@@ -81,14 +81,21 @@ const process_story* recording::rank(std::uint32_t number) const {
 
 memory_comparison compare_memory(const state_seen& normal, const state_seen& other) {
   std::map<memory_span, const area_seen*> others;
-  for (const area_seen& area : other.areas) others[area.span] = &area;
+  std::map<std::vector<std::uint64_t>, const area_seen*> swappable;  // by their digests
+  for (const area_seen& area : other.areas) {
+    others[area.span] = &area;
+    if (area.may_swap) swappable[area.digests] = &area;
+  }
   memory_comparison result;
   for (const area_seen& area : normal.areas) {
-    const auto found = others.find(area.span);
+    const area_seen* theirs = others.contains(area.span) ? others.at(area.span) : nullptr;
+    if (area.may_swap && swappable.contains(area.digests)) theirs = swappable.at(area.digests);
     const std::uint64_t agreeing_before = result.agreeing_bytes;
     for (std::size_t number = 0; number < area.digests.size(); ++number) {
       const memory_span block = block_of(area.span, number);
-      const agreement outcome = compare_block(area, found == others.end() ? nullptr : found->second, number);
+      const agreement outcome = compare_block(area, theirs, number);
+      if (outcome == agreement::same && area.digests[number] != theirs->digests[number])
+        result.with_pointers.insert(block);
       if (outcome == agreement::same) result.agreeing_bytes += block.size;
       if (outcome == agreement::different)
         result.differing.push_back({block, area.kind, area.description, area.holder_address, area.scope});

@@ -24,7 +24,8 @@ struct recording {
 };
 
 struct memory_comparison {
-  std::vector<area_seen> differing;  // each block as an area of its own, without digests
+  std::vector<area_seen> differing;     // each block as an area of its own, without digests
+  std::set<memory_span> with_pointers;  // blocks that agree, and hold pointers to memory that has moved
   std::uint64_t agreeing_bytes = 0;
   std::uint64_t buffers = 0;  // of which at least a block agrees
   std::uint64_t globals = 0;

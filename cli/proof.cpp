@@ -123,13 +123,14 @@ void proof::check_first() {
 // For an archive in which some stages have been made to run. That can make a later stage miss.
 void proof::check_or_give_up() {
   checked_.reset();
-  while (!stages_to_check().empty()) {
+  // The other hosts are waiting for this start, even if this host has nothing to check.
+  for (bool is_awaited = has_other_hosts_; is_awaited || !stages_to_check().empty(); is_awaited = false) {
     if (starts_left() == 0) return run_from(0, "capture has no start left to check it");
     try {
       return check();
     } catch (const stage_missed& miss) {
       const bool was_saved = stages_to_check().contains(miss.stage());
-      run_from(was_saved ? miss.stage() : 0, miss.what());
+      run_from(was_saved && !has_other_hosts_ ? miss.stage() : 0, miss.what());
     }
   }
 }
@@ -194,8 +195,8 @@ void proof::explain(const verdict& found) {
   explained_.emplace();
   second_ = record_for_noise();
   explained_->watched = second_.get();
-  if (has_other_hosts_ || starts_left() == 0 || !has_dealt_with_a_stage(*normal_, *second_) ||
-      judge(*normal_, *checked_, &*explained_).findings.empty())
+  if (!has_other_hosts_ && (starts_left() == 0 || !has_dealt_with_a_stage(*normal_, *second_) ||
+                            judge(*normal_, *checked_, &*explained_).findings.empty()))
     return;
   checked_.reset();
   normal_ = std::move(second_);
@@ -214,7 +215,7 @@ std::map<std::uint32_t, std::string> proof::blame(const verdict& found) const {
       [&](const finding& one) { return one.is_traced ? still_saved(one.stages) : stage_set(); },
       [&](const finding& one) { return still_saved(one.stages); },
       [&](const finding&) { return still_saved(found.stages_with_losses); },
-      [&](const finding&) { return saved; }};
+      [&](const finding&) { return stages_to_check(); }};
   std::map<std::uint32_t, std::string> reasons;
   std::vector<bool> has_suspect(found.findings.size());
   for (const auto& suspects_of : suspects) {
@@ -247,13 +248,15 @@ void proof::make_stages_run(const verdict& found) {
     checked_.reset();
     normal_ = record();
     if (explained_) explained_->watched = normal_.get();
-  } else {
-    const std::uint32_t first = reasons.begin()->first;
-    run_from(starts_left() != 0 && !has_other_hosts_ ? first : 0,
-             fmt::format("stage {} has to run, and capture has no start left to check the others without it",
-                         in_quotes(normal_->ranks.front()->stages[first].name)));
+    return check_or_give_up();
   }
-  check_or_give_up();
+  const std::uint32_t first = reasons.begin()->first;
+  const bool can_check = starts_left() != 0 && !has_other_hosts_;
+  run_from(
+      can_check ? first : 0,
+      fmt::format("stage {} has to run, and capture can make no further start to check the others without it",
+                  in_quotes(normal_->ranks.front()->stages[first].name)));
+  if (can_check) check_or_give_up();
 }
 
 // Keeps what was reached, and leaves out of each stage's inputs the blocks that differ from start to start.

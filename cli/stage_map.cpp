@@ -24,8 +24,7 @@ stage_map::stage_map(const checked_rank& rank, const process_story* watched) {
     stage& changing = found->second;
     changing.saved.insert(changes.saved.begin(), changes.saved.end());
     changing.lost.insert(changes.lost.begin(), changes.lost.end());
-    (watched == rank.normal ? changing.repaired : changing.lost)
-        .insert(changes.repaired.begin(), changes.repaired.end());
+    if (watched != rank.normal) changing.lost.insert(changes.repaired.begin(), changes.repaired.end());
   }
 }
 
@@ -54,10 +53,6 @@ stage_set stage_map::with(std::set<memory_span> stage::* list, const memory_span
     if (any_overlaps(one.*list, block)) found.insert(number);
   }
   return found;
-}
-
-bool stage_map::is_changed_by_any(const memory_span& block) const {
-  return !with(&stage::lost, block).empty() || !with(&stage::saved, block).empty();
 }
 
 }  // namespace medusa::cli

@@ -16,8 +16,7 @@ class stage_map {
   struct stage {
     std::vector<std::string> graphs;  // their keys
     std::set<memory_span> lost;       // what it changes, and a restore does not
-    std::set<memory_span> repaired;
-    std::set<memory_span> saved;  // what it changes, and a restore should
+    std::set<memory_span> saved;      // what it changes, and a restore should
   };
 
   // By their numbers.
@@ -27,7 +26,6 @@ class stage_map {
   [[nodiscard]] stage_set users_of(const kernel_seen& kernel) const;
   // The stages that have the block in this list of theirs.
   [[nodiscard]] stage_set with(std::set<memory_span> stage::* list, const memory_span& block) const;
-  [[nodiscard]] bool is_changed_by_any(const memory_span& block) const;
 
  private:
   std::map<std::uint32_t, stage> stages_;

@@ -104,7 +104,7 @@ class rank_judge {
             answered_.contains(digest_of(key)) ? graph_reach::answers : judge_replay(number, key);
         reached[number].push_back(static_cast<std::uint64_t>(reach));
       }
-      judge_inputs(number, stage);
+      judge_inputs(number);
       if (!stage.lost.empty()) result_.stages_with_losses.insert(number);
     }
     for (const stage_changes& changes : normal_.changes)
@@ -152,9 +152,9 @@ class rank_judge {
     evidence.memory_bytes += memory.agreeing_bytes;
     evidence.buffers += memory.buffers;
     evidence.globals += memory.globals;
+    with_pointers_ = std::move(memory.with_pointers);
     std::map<std::pair<std::uint64_t, area_kind>, bool> excusable;  // by the holder's address
     for (area_seen& block : memory.differing) {
-      differing_.insert(block.span);
       const auto [known, is_new] = excusable.try_emplace({block.holder_address, block.kind});
       if (is_new) known->second = can_be_excused(block, summary);
       if (known->second && summary.all_agree) {
@@ -245,21 +245,27 @@ class rank_judge {
     return graph_reach::none;
   }
 
-  // A block that differs between the two starts is left out of a stage's inputs, so the stage must not need
-  // it.
-  void judge_inputs(std::uint32_t number, const stage_map::stage& stage) {
-    // If what was repaired differs between normal starts, the stage may compute it from such a block.
-    const bool repairs_noise = std::ranges::any_of(stage.repaired, [&](const memory_span& block) {
-      return any_overlaps(noise_.blocks, block) && !any_overlaps(differing_, block);
-    });
+  // An input that differs between the two starts cannot be checked in a later one, so there must be a reason
+  // to think that the stage's result does not depend on the difference.
+  [[nodiscard]] bool can_be_left_out(const memory_span& block, std::uint32_t stage) const {
+    const stage_set losing = stages_.with(&stage_map::stage::lost, block);
+    const bool is_leftover = !losing.empty() && *losing.begin() < stage;
+    const bool is_overwritten =
+        any_overlaps(stages_.restored().at(stage).saved, block) && !any_overlaps(noise_.blocks, block);
+    return is_leftover || is_overwritten || any_overlaps(with_pointers_, block);
+  }
+
+  void judge_inputs(std::uint32_t number) {
     for (const std::uint64_t changed : rank_.results[number]->changed_inputs) {
       const input_seen& input = normal_.inputs[number].at(changed / most_blocks);
-      const bool may_be_read = repairs_noise && input.span.size != 0 &&
-                               !stages_.is_changed_by_any(block_of(input.span, changed % most_blocks));
-      if (!input.is_required && !may_be_read) continue;
-      add(fmt::format("what it saves may come from {}{}, which held something else in the checking start. Do "
-                      "that work outside the stage",
-                      input.description, on_rank(normal_)),
+      // An input with no span is pinned memory that the stage copied from, and may have filled itself.
+      if (!input.is_required &&
+          (input.span.size == 0 || can_be_left_out(block_of(input.span, changed % most_blocks), number)))
+        continue;
+      add(fmt::format(
+              "what it saves may come from {}{}, which held something else in the checking start. Do "
+              "that work outside the stage, or mark that memory as scratch if it is never initialised",
+              input.description, on_rank(normal_)),
           {number}, true);
       return;
     }
@@ -275,7 +281,7 @@ class rank_judge {
   rank_noise noise_;
   double tolerance_ = 0;
   std::set<digest> answered_;  // the graphs that answers launched, unless those were noise
-  std::set<memory_span> differing_;
+  std::set<memory_span> with_pointers_;
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ range_set memory_to_copy(const memory_survey& survey, const stage_reach& stage, 
     if (one.global != nullptr && std::ranges::count(stage.modules, one.global->module) != 0)
       wholes.push_back(one.addresses);
   }
-  std::ranges::stable_sort(wholes, {}, &range::size);
+  std::ranges::sort(wholes, {}, [](const range& one) { return std::pair(one.size, one.address); });
   range_set chosen;
   std::uint64_t left = budget_bytes;
   for (const range& whole : wholes) {

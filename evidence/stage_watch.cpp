@@ -70,7 +70,7 @@ std::vector<range> stage_watch::changed_in(const watched_block& block, const mem
   return changed;
 }
 
-bool stage_watch::can_repair(const watched_block& block, const holder& owner) const {
+std::string stage_watch::obstacle_to_repair(const watched_block& block, const holder& owner) const {
   // Another rank may be reading or writing shared memory at the moment when a restore would write it.
   const bool may_be_shared =
       owner.buffer != nullptr &&
@@ -81,12 +81,15 @@ bool stage_watch::can_repair(const watched_block& block, const holder& owner) co
     const holder& other = *at_begin_.locate(area.span).value().owner;
     return other.repeats() || other.global != nullptr;
   };
-  const bool has_fixed_place = owner.repeats() || owner.global != nullptr;
-  return block.digests.empty() && !may_be_shared && has_fixed_place &&
-         (!repaired_.empty() || std::ranges::all_of(areas_, can_be_found));
+  if (!block.digests.empty()) return "the change is too large";
+  if (may_be_shared) return "other ranks can reach that memory";
+  if (!owner.repeats() && owner.global == nullptr) return "that memory is elsewhere in each start";
+  const auto unfound = repaired_.empty() ? std::ranges::find_if_not(areas_, can_be_found) : areas_.end();
+  if (unfound == areas_.end()) return "";
+  return fmt::format("it may come from {}, which is elsewhere in each start", unfound->description);
 }
 
-std::vector<changed_words> stage_watch::repair(const range_set& ignored) {
+std::vector<changed_words> stage_watch::repair(const range_set& ignored, bool others_may_launch) {
   if (watched_.empty()) return {};
   process_.settle();
   const memory_survey now(process_, globals_);
@@ -104,9 +107,13 @@ std::vector<changed_words> stage_watch::repair(const range_set& ignored) {
       }
     }
     if (all.size() == earlier) continue;
-    const bool is_repaired = all.size() <= most_runs && can_repair(block, *found->owner);
-    (is_repaired ? repaired_ : lost_).insert(block.area->span);
-    if (!is_repaired && objection_.empty()) objection_ = why_a_change_matters(*block.area);
+    const std::string obstacle = others_may_launch        ? "another thread's kernels may have made it"
+                                 : all.size() > most_runs ? "the change is too scattered"
+                                                          : obstacle_to_repair(block, *found->owner);
+    (obstacle.empty() ? repaired_ : lost_).insert(block.area->span);
+    if (!obstacle.empty() && objection_.empty())
+      objection_ =
+          fmt::format("{}. Medusa cannot save the change: {}", why_a_change_matters(*block.area), obstacle);
   }
   if (!objection_.empty()) return {};
   return all;

@@ -22,7 +22,7 @@ class stage_watch {
 
   // Returns the watched words that have changed, apart from `ignored`, for the stage to save. It may be
   // called more than once.
-  [[nodiscard]] std::vector<changed_words> repair(const range_set& ignored);
+  [[nodiscard]] std::vector<changed_words> repair(const range_set& ignored, bool others_may_launch);
   // Why the stage has to run instead, or empty. It completes "it always runs: ".
   [[nodiscard]] const std::string& objection() const { return objection_; }
   // Call when the stage has ended. Other threads wrote `written_elsewhere`.
@@ -39,7 +39,8 @@ class stage_watch {
 
   [[nodiscard]] std::vector<range> changed_in(const watched_block& block, const memory_part& part,
                                               const memory_survey& now, memory_reader& reader) const;
-  [[nodiscard]] bool can_repair(const watched_block& block, const holder& owner) const;
+  // Returns why the block's change cannot be saved, or nothing if it can.
+  [[nodiscard]] std::string obstacle_to_repair(const watched_block& block, const holder& owner) const;
 
   process_state& process_;
   global_catalog& globals_;

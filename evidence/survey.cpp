@@ -44,7 +44,8 @@ class name_index {
  public:
   explicit name_index(const std::map<std::string, range>& names) {
     for (const auto& [name, addresses] : names) sorted_.push_back({name, addresses});
-    std::ranges::stable_sort(sorted_, {}, [](const named_buffer& one) { return one.addresses.address; });
+    std::ranges::sort(sorted_, {},
+                      [](const named_buffer& one) { return std::tie(one.addresses.address, one.name); });
   }
 
   // Returns the start of `rest` that has one name or none. Each call must begin at or after the last.
@@ -176,11 +177,12 @@ std::vector<area_seen> memory_survey::areas() const {
     while (rest.size != 0) {
       const auto [run, named] = names.first_run(rest);
       rest = {run.end(), rest.size - run.size};
-      if (named == nullptr && owner.buffer != nullptr && racing.contains(owner.buffer->record.key.group))
-        continue;
+      const bool may_swap =
+          named == nullptr && owner.buffer != nullptr && racing.contains(owner.buffer->record.key.group);
       const auto add = [&, named = named](range part, area_kind kind) {
         areas.push_back({owner.span_of(part), owner.global != nullptr ? area_kind::global : kind,
-                         describe(owner, part, named), owner.addresses.address, owner.scope});
+                         describe(owner, part, named), owner.addresses.address, owner.scope, false,
+                         may_swap});
       };
       for (const range& part : weights.inside(run)) add(part, area_kind::weights);
       for (const range& part : weights.outside(run)) add(part, area_kind::buffer);

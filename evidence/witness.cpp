@@ -88,7 +88,11 @@ void witness::take_state(const range_set& ignored) {
 void witness::report_state(state_seen state, const range_set& ignored) {
   state.after_stages = stages_ended_;
   state.is_final = has_final_state_;
-  for (area_seen& area : state.areas) ignore_blocks(area, ignored);
+  // A loader gets further during a stage that runs than during one that is restored.
+  for (area_seen& area : state.areas) {
+    if (!ignored.inside({area.holder_address + area.span.offset, area.span.size}).empty())
+      std::ranges::fill(area.digests, no_digest);
+  }
   journal_.append(std::move(state));
 }
 

@@ -61,6 +61,13 @@ void capture_has_ended(CUstream stream) {
 
 }  // namespace
 
+CUresult on_make_current(const original<PFN_cuCtxSetCurrent_v4000>& real, CUcontext context) {
+  const CUresult status = real.call(context);
+  if (status == CUDA_SUCCESS && context != nullptr && !is_called_by_nccl(real.caller))
+    session::using_cuda().recording()->threads().note_context();
+  return status;
+}
+
 CUresult on_set_limit(const original<PFN_cuCtxSetLimit_v3010>& real, CUlimit limit, std::size_t value) {
   const CUresult status = with_room([&] { return real.call(limit, value); });
   if (status != CUDA_SUCCESS) return status;

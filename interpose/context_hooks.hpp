@@ -5,6 +5,7 @@
 
 namespace medusa {
 
+CUresult on_make_current(const original<PFN_cuCtxSetCurrent_v4000>& real, CUcontext context);
 CUresult on_set_limit(const original<PFN_cuCtxSetLimit_v3010>& real, CUlimit limit, std::size_t value);
 CUresult on_destroy_context(const original<PFN_cuCtxDestroy_v4000>& real, CUcontext context);
 CUresult on_release_primary(const original<PFN_cuDevicePrimaryCtxRelease_v11000>& real, CUdevice ordinal);

@@ -8,6 +8,7 @@
 
 // cudaTypedefs.h hides these older versions, which runtimes still ask for.
 using PFN_cuCtxDestroy_v2000 = CUresult (*)(CUcontext);
+using PFN_cuCtxPushCurrent_v2000 = CUresult (*)(CUcontext);
 using PFN_cuDevicePrimaryCtxRelease_v7000 = CUresult (*)(CUdevice);
 using PFN_cuDevicePrimaryCtxReset_v7000 = CUresult (*)(CUdevice);
 using PFN_cuEventDestroy_v2000 = CUresult (*)(CUevent);

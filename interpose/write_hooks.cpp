@@ -13,11 +13,11 @@ void note_write_elsewhere(recorder& recording, const written_box& box) {
     return box.address + z * box.slice_pitch + y * box.pitch;
   };
   if (box.height * box.depth > most_rows) {
-    return recording.note_write_elsewhere(
+    return recording.threads().note_write(
         {box.address, row(box.height - 1, box.depth - 1) + box.width - box.address});
   }
   for (std::uint64_t z = 0; z < box.depth; ++z) {
-    for (std::uint64_t y = 0; y < box.height; ++y) recording.note_write_elsewhere({row(y, z), box.width});
+    for (std::uint64_t y = 0; y < box.height; ++y) recording.threads().note_write({row(y, z), box.width});
   }
 }
 

@@ -51,6 +51,7 @@ struct area_seen {
   std::uint64_t holder_address = 0;  // in this start
   std::uint32_t scope = 0;           // 0, or 1 + the number of the stage that allocated or loaded the holder
   bool must_exist = false;           // a changed global: a start without its module would get it unchanged
+  bool may_swap = false;  // several threads allocated buffers of its size, so another may be in its place
   std::vector<std::uint64_t> digests;
   // Small areas also have digests for which each pointer was replaced by what it points at, since globals and
   // host memory move between starts. Two blocks agree if either kind of digest does.

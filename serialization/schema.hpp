@@ -81,8 +81,8 @@ MEDUSA_FIELDS(body_record, r.is_difference, r.kernels, r.copies, r.fills, r.even
 
 // Journals and plans are private to one capture, so schema.proto leaves these out.
 MEDUSA_FIELDS(memory_span, r.holder, r.offset, r.size)
-MEDUSA_FIELDS(area_seen, r.span, r.kind, r.description, r.holder_address, r.scope, r.must_exist, r.digests,
-              r.portable_digests)
+MEDUSA_FIELDS(area_seen, r.span, r.kind, r.description, r.holder_address, r.scope, r.must_exist, r.may_swap,
+              r.digests, r.portable_digests)
 MEDUSA_FIELDS(kernel_seen, r.module, r.kernel)
 MEDUSA_FIELDS(state_seen, r.after_stages, r.is_final, r.areas, r.kernels, r.modules)
 MEDUSA_FIELDS(graph_seen, r.graph, r.exact, r.portable)

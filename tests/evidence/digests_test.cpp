@@ -34,7 +34,7 @@ TEST(digests, an_area_of_any_size_has_a_bounded_number_of_blocks_that_cover_it) 
 TEST(digests, a_changed_bit_or_two_swapped_words_change_their_block_alone) {
   const std::string bytes = random_bytes(20'003, 1);
   const std::vector<std::uint64_t> before = block_digests(bytes);
-  std::mt19937 random(2);
+  std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): it must repeat
   for (int trial = 0; trial < 200; ++trial) {
     std::string changed = bytes;
     std::size_t offset = trial == 1 ? bytes.size() - 1 : random() % bytes.size();

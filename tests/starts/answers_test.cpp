@@ -94,10 +94,12 @@ void loses_host_state(program& engine) {
   engine.start();
   const CUdeviceptr out = engine.buffer(1);
   const CUdeviceptr other = engine.buffer(2);
-  double noise = 0;
+  const auto number_after = [&](const char* word) {
+    return std::stod(engine.variant().substr(engine.variant().find(word) + std::strlen(word)));
+  };
+  const double noise = number_after("noise");
+  const double effect = number_after("effect");
   double lost = 0;
-  double effect = 0;
-  MUST_HOLD(std::sscanf(engine.variant().c_str(), "noise %lf, effect %lf", &noise, &effect) == 2);
   engine.stage("scale", [&] {
     lost = effect;
     engine.put("scaled", [&] { engine.mix(out, out); });
@@ -107,7 +109,7 @@ void loses_host_state(program& engine) {
     std::random_device random;
     std::array<double, 200> numbers{};
     for (double& one : numbers) one = 1 + lost + std::uniform_real_distribution(-noise, noise)(random);
-    numbers[0] = -INFINITY;
+    numbers[0] = -HUGE_VAL;
     numbers[1] = NAN;
     engine.run_undescribed("scaled");
     MUST(medusa_put_answer("numbers", MEDUSA_ANSWER_FLOAT64, numbers.data(), sizeof numbers, 0));

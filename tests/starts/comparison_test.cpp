@@ -1,5 +1,8 @@
 // Capture compares the state and the replays of a normal and a restored start.
 
+#include <semaphore>
+#include <thread>
+
 #include "tests/starts/evidence.hpp"
 #include "tests/starts/ranks.hpp"
 
@@ -267,18 +270,83 @@ TEST(comparison, noise_and_moving_pointers_raise_no_alarm) {
   }
 }
 
-TEST(comparison, what_a_stage_computes_from_noise_is_not_repaired) {
+TEST(comparison, what_a_stage_may_compute_from_noise_is_not_repaired) {
   scenario starts([](program& engine) {
     engine.start();
-    const CUdeviceptr seed = engine.buffer(getpid());
+    const CUdeviceptr in = engine.buffer(1, 1024);
     const CUdeviceptr state = engine.buffer(0);
-    engine.stage("seeding", [&] { engine.mix(state, seed); });
+    engine.fill(engine.is("in place") ? state : in + (engine.is("beside its input") ? 512 : 0), getpid());
+    engine.stage("seeding", [&] { engine.mix(state, in); });
     add_plain_stage(engine);
     become_ready();
   });
-  EXPECT_THAT(starts.expect_captured().err,
-              HasSubstr("stage \"seeding\" always runs: what it saves may come from"));
-  EXPECT_EQ(starts.restore().stages, "always_runs,restored");
+  for (const char* variant : {"from a seed", "in place", "beside its input"}) {
+    EXPECT_THAT(starts.expect_captured(variant).err,
+                HasSubstr("stage \"seeding\" always runs: what it saves may come from"));
+    EXPECT_EQ(starts.restore(variant).stages, "always_runs,restored");
+  }
+}
+
+// Another thread writes `data` while the first stage is open.
+void has_another_thread(program& engine) {
+  engine.start();
+  CUdeviceptr data = engine.buffer(1, 1024);
+  const auto on_thread = [&](const std::function<void()>& work) {
+    return std::thread([&engine, work] {
+      MUST(cuCtxSetCurrent(engine.context));
+      work();
+    });
+  };
+  if (engine.is("allocated it")) on_thread([&] { data = engine.buffer(2, 1024); }).join();
+  std::binary_semaphore may_load(0);
+  std::thread loader;
+  if (engine.is("loader's copy") || engine.is("loader's kernel")) {
+    loader = on_thread([&] {
+      may_load.acquire();
+      engine.is("loader's copy") ? engine.fill(data, 70) : engine.mix(data, data);
+    });
+  }
+  const auto load = [&] {
+    may_load.release();
+    if (loader.joinable()) loader.join();
+  };
+  engine.stage("first", [&] {
+    if (engine.is("works for the stage")) on_thread([&] { engine.fill(data, 80); }).join();
+    if (engine.is("allocated it")) engine.mix(data, data);
+    load();
+  });
+  add_plain_stage(engine);
+  if (loader.joinable()) load();
+  engine.show(data);
+}
+
+TEST(comparison, a_loaders_work_is_never_saved_and_that_of_the_stages_own_threads_is) {
+  scenario starts(has_another_thread);
+  starts.expect_always_runs("another thread's kernels may have made it", "loader's kernel");
+  for (const auto& [variant, repaired] :
+       {std::pair{"loader's copy", 0}, {"works for the stage", 128}, {"allocated it", 128}}) {
+    starts.expect_captured(variant);
+    EXPECT_EQ(evidence_of(starts)["repaired_bytes"], repaired) << variant;
+    starts.expect_stages("restored,restored", variant);
+  }
+}
+
+TEST(comparison, a_copy_by_way_of_pageable_memory_makes_its_source_an_input) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr in = engine.buffer(engine.is("other") ? 2 : 1);
+    engine.stage("copies", [&] {
+      std::array<unsigned, words> host{};
+      const CUdeviceptr own = engine.buffer(0);
+      MUST(cuMemcpyDtoH(host.data(), in, buffer_bytes));
+      MUST(cuMemcpyHtoD(own, host.data(), buffer_bytes));
+      MUST(cuCtxSynchronize());
+      engine.put_address("own", own);
+    });
+    engine.show(engine.address("own"));
+  });
+  starts.expect_restored();
+  starts.expect_stages("contents_changed", "other");
 }
 
 TEST(comparison, a_graph_that_faults_without_a_request_counts_as_not_reached) {
@@ -300,7 +368,7 @@ TEST(comparison, a_graph_that_faults_without_a_request_counts_as_not_reached) {
     engine.run("b: needs a table");
     engine.show(out);
   });
-  EXPECT_THAT(starts.expect_captured().err, HasSubstr("replays 1 more, and 2 did not run"));
+  EXPECT_THAT(starts.expect_captured().err, HasSubstr("replays 1 more, and neither reached 2"));
   starts.expect_stages("restored,restored");
 }
 

@@ -20,7 +20,7 @@ inline medusa_mode mode_now() {
 inline void become_ready() {
   const medusa_mode mode = mode_now();
   MUST(medusa_ready());
-  while (mode == MEDUSA_MODE_RECORD || mode == MEDUSA_MODE_CHECK) pause();
+  if (mode == MEDUSA_MODE_RECORD || mode == MEDUSA_MODE_CHECK) pause();
 }
 
 inline bool wants_answers() {

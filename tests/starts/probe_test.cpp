@@ -29,7 +29,7 @@ void serves(program& engine) {
   engine.print(std::to_string(first + lost));
   write_file(folder + "/partial", std::to_string(first + lost));
   std::filesystem::rename(folder + "/partial", folder + "/reply");
-  while (is_captured) pause();
+  if (is_captured) pause();
 }
 
 constexpr const char* ask =
