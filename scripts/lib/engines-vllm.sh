@@ -1,10 +1,13 @@
 # shellcheck shell=bash
-# Sets up vLLM's own wheel over the PyTorch that runs on the emulator. docs/vllm.md describes the bench.
+# Sets up vLLM's own wheel: over the PyTorch that runs on the emulator, or as it is for a GPU.
+# docs/vllm.md describes the emulator's bench.
 
 MEDUSA_VLLM_BENCH=$MEDUSA_ROOT/tests/engines/vllm_bench
 MEDUSA_VLLM_REQUIREMENTS=$MEDUSA_ROOT/scripts/lib/engines-vllm-requirements.txt
 # The wheel has these kernels only as machine code, so they are compiled from the same release's source.
 MEDUSA_VLLM_KERNELS=(cache_kernels custom_all_reduce vocab_parallel_embedding_kernels)
+
+medusa_vllm_version() { sed -n 's/^vllm==//p' "$MEDUSA_VLLM_REQUIREMENTS"; }
 
 medusa_compile_vllm_kernels() {
   local prefix=$1 version=$2 name work=$1/vllm-source
@@ -25,10 +28,28 @@ medusa_compile_vllm_kernels() {
 
 medusa_setup_vllm() {
   local prefix=$1 version
-  version=$(sed -n 's/^vllm==//p' "$MEDUSA_VLLM_REQUIREMENTS")
+  version=$(medusa_vllm_version)
   medusa_setup_torch "$prefix" "$MEDUSA_VLLM_REQUIREMENTS" --no-deps
   cc -shared -fPIC -o "$prefix/lib/libolder_torch.so" "$MEDUSA_VLLM_BENCH/older_torch.c"
   printf '%s\n' "$MEDUSA_VLLM_BENCH" 'import older_torch' >"$prefix/lib/python3.13/site-packages/medusa-vllm.pth"
   medusa_once "$prefix/conda-meta/medusa-kernels" "$version ${MEDUSA_VLLM_KERNELS[*]}" \
     medusa_compile_vllm_kernels "$prefix" "$version"
+}
+
+medusa_install_stock_vllm() {
+  medusa_say "Installing vLLM $2 into $1 (about 10 GB)"
+  python3 -m venv "$1" || medusa_die "python3 could not make a virtual environment in $1"
+  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "vllm==$2" >&2 ||
+    medusa_die "pip could not install vLLM $2"
+}
+
+# Makes PREFIX/bin/python for a GPU, with vLLM and its dependencies from PyPI, and this checkout's package.
+medusa_setup_stock_vllm() {
+  local prefix=$1 version packages
+  version=$(medusa_vllm_version)
+  # Triton compiles its launchers against Python's headers.
+  medusa_apt python3-dev
+  medusa_once "$prefix/medusa-vllm" "$version" medusa_install_stock_vllm "$prefix" "$version"
+  packages=$("$prefix/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+  printf '%s\n' "$MEDUSA_ROOT/python" >"$packages/medusa.pth"
 }
