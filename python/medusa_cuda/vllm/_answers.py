@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from medusa_cuda import api
 from medusa_cuda.engines import answers
 from medusa_cuda.engines.answers import Answer
 from medusa_cuda.engines.patching import wrapped
+from medusa_cuda.vllm._graphs import _name
 
 _USUAL_BLOCK_TOKENS = 16
 # vLLM's warm-up asks for as many log-probabilities, so the kernels for these counts are compiled already.
@@ -196,14 +198,37 @@ def _prefilling(steps: _Steps, runner: Any, graphs: dict[str, Any]) -> Iterator[
             yield Answer(name, steps.run(steps.requests(lengths)))
 
 
-def batches(worker: Any, graphs: dict[str, Any], most_blocks: int | None) -> Generator[Answer, None, None]:
-    """`graphs` gives vLLM's descriptor of each captured batch, by the name of its stage and of its answer.
+@contextlib.contextmanager
+def pieces_left_to_answers() -> Iterator[None]:
+    """Inside `Graphs.in_stages`. Capture must not replay a piece, which needs the attention before it.
+
+    This is not in _graphs.py because that file's source is part of every archive's config, so any change to
+    it makes existing archives miss.
+    """
+    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+
+    def run_pieces(original: Any, *arguments: Any, **named: Any) -> Any:
+        api.skip_replays()
+        return original(*arguments, **named)
+
+    def capture(original: Any, *arguments: Any, **named: Any) -> Any:
+        with wrapped(CudaGraphManager, "run_pw_graph", run_pieces):
+            return original(*arguments, **named)
+
+    with wrapped(CudaGraphManager, "capture", capture):
+        yield
+
+
+def batches(worker: Any, most_blocks: int | None) -> Generator[Answer, None, None]:
+    """Each graph's answer has the name of its stage.
 
     `most_blocks` is the size that an extensible KV cache is about to get.
     """
     runner = worker.model_runner
     if runner.is_pooling_model:
         raise NotImplementedError("a pooling model gives no log-probabilities")
+    captured = runner.cudagraph_manager._capture_descs.values()
+    graphs = {_name(batch): batch for of_one_mode in captured for batch in of_one_mode}
     steps = _Steps(worker, most_blocks)
     with steps.apart_from_serving():
         yield from _decoding(steps, runner, graphs)

@@ -56,7 +56,6 @@ class Graphs:
 
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        self.batches: dict[str, Any] = {}  # vLLM's descriptor of each captured batch, by its stage's name
         self._pieces: list[weakref.ref[Any]] = []  # of the compiled model, in an order that repeats
         self._restored: list[medusa.RestoredGraph] = []
         self._full: dict[Any, Any] = {}
@@ -98,7 +97,6 @@ class Graphs:
 
         def prepare(batch: Any) -> Forward:
             forward = create_forward_fn(batch)
-            self.batches[_name(batch)] = batch
             times_prepared[batch] = times_prepared.get(batch, 0) + 1
             if batch.cg_mode == CUDAGraphMode.FULL and times_prepared[batch] == 2:
                 self._defer_next_capture()
@@ -178,7 +176,6 @@ class Graphs:
 
     def _capture_pieces(self, manager: Any, batch: Any, forward: Forward) -> None:
         def work() -> list[list[Any]]:
-            api.skip_replays()  # a piece reads what the attention before it computed outside any graph
             tables = [piece.concrete_cudagraph_entries for piece in self._live_pieces()]
             earlier = [set(table) for table in tables]
             forward(CUDAGraphMode.PIECEWISE)

@@ -21,6 +21,7 @@ WORKER_SEAMS: dict[str, tuple[str, ...]] = {
     "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": (),
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.profile_cudagraph_memory": (),
     "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.capture": ("create_forward_fn",),
+    "vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.run_pw_graph": (),
     "vllm.v1.worker.gpu.cudagraph_utils:graph_capture": ("device", "stream"),
     "vllm.v1.worker.gpu_worker:measure_kv_cache_blocks": (),
     "vllm.compilation.cuda_graph:CUDAGraphWrapper": ("runnable",),

@@ -88,9 +88,9 @@ def _load_model(load: Any, named: dict[str, Any], undo: Any, worker: Any, carrie
 
     def warm_up_and_capture(original: Any) -> Any:
         undo_warm_up()
-        with graphs.in_stages(), _memory.measuring_after(graphs.build_all):
+        with graphs.in_stages(), _answers.pieces_left_to_answers(), _memory.measuring_after(graphs.build_all):
             result = original()
-        batches = _answers.batches(worker, graphs.batches, result.num_kv_blocks)
+        batches = _answers.batches(worker, result.num_kv_blocks)
         answers.give("vLLM", batches, _gather, is_speaker=worker.rank == 0)
         carried.save()
         medusa.ready()
