@@ -86,8 +86,8 @@ void add_digests(process_state& process, const memory_survey& survey, std::vecto
 void state_taker::note_kernels(const stage_record& stage) {
   for (const kernel_record& kernel : stage.kernels) {
     const module_record& module = stage.modules.at(kernel.module);
-    const auto [entry, is_new] =
-        kernels_.try_emplace({module.image, module.copy, kernel.name, kernel.device});
+    const auto [entry, is_new] = kernels_.try_emplace(
+        {module.image, module.copy, kernel.name, kernel.device, kernel.is_library_kernel});
     if (!is_new) continue;
     entry->second = {module, {0, kernel.name, kernel.device, kernel.is_library_kernel}};
     entry->second.module.parts.clear();
@@ -97,7 +97,8 @@ void state_taker::note_kernels(const stage_record& stage) {
 
 // A kernel whose module is not loaded has no attributes.
 std::vector<function_attribute> state_taker::attributes_of(const kernel_seen& one) {
-  const kernel_key key{one.module.image, one.module.copy, one.kernel.name, one.kernel.device};
+  const kernel_key key{one.module.image, one.module.copy, one.kernel.name, one.kernel.device,
+                       one.kernel.is_library_kernel};
   return attributes_.get(process_.modules.attributes_version(), key, [&] {
     const module_pointer module = process_.modules.find(one.module);
     return module && process_.devices.has_context(one.kernel.device)

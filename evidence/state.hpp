@@ -34,8 +34,8 @@ class state_taker {
 
   process_state& process_;
   global_catalog& globals_;
-  // The module's image, its copy, the kernel's name and its device.
-  using kernel_key = std::tuple<digest, std::uint32_t, std::string, std::uint32_t>;
+  // The module's image, its copy, the kernel's name, its device, and whether it is named by a CUkernel.
+  using kernel_key = std::tuple<digest, std::uint32_t, std::string, std::uint32_t, bool>;
   std::map<kernel_key, kernel_seen> kernels_;
   // The state may be taken after each of many stages. These are valid until any kernel's attribute is set.
   versioned_cache<kernel_key, std::vector<function_attribute>> attributes_;

@@ -201,6 +201,27 @@ TEST(comparison, catches_a_restore_that_leaves_other_state) {
   starts.expect_always_runs("kernel \"mix_shared\" had other attributes", "wrong attribute");
 }
 
+TEST(comparison, a_kernel_that_is_configured_as_a_function_and_launched_as_a_kernel_agrees) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    CUlibrary library = nullptr;
+    CUkernel kernel = nullptr;
+    CUfunction function = nullptr;
+    MUST(cuLibraryLoadData(&library, starts_rebuilt_fatbin, nullptr, nullptr, 0, nullptr, nullptr, 0));
+    MUST(cuLibraryGetKernel(&kernel, library, "mix"));
+    MUST(cuKernelGetFunction(&function, kernel));
+    MUST(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 60'000));
+    add_plain_stage(engine);
+    engine.stage("graphs", [&] {
+      engine.put("graph", [&] { engine.launch(reinterpret_cast<CUfunction>(kernel), out, out, 1U); });
+    });
+    become_ready();
+  });
+  starts.expect_captured();
+  starts.expect_stages("restored,restored");
+}
+
 TEST(comparison, catches_a_wrong_row_in_a_table_of_peers) {
   scenario starts([](program& engine) {
     engine.become_ranks(3);
