@@ -1,13 +1,24 @@
 find_package(GTest REQUIRED)
 
-# medusa_add_test(<name> SOURCES <files>... [LIBRARIES <targets>...] [DEPENDS <targets>...] [ON_DRIVER])
+# GoogleTest as one shared library, so that the GPU bundle does not hold a copy of it in each program.
+file(CONFIGURE OUTPUT "${CMAKE_CURRENT_BINARY_DIR}/no_code.cpp" CONTENT "")
+add_library(medusa_gtest SHARED "${CMAKE_CURRENT_BINARY_DIR}/no_code.cpp")
+target_link_libraries(medusa_gtest PRIVATE -Wl,--whole-archive $<TARGET_FILE:GTest::gtest> $<TARGET_FILE:GTest::gmock>
+                                           -Wl,--no-whole-archive Threads::Threads)
+set_target_properties(medusa_gtest PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")
+
+# medusa_add_test(<name> SOURCES <files>... [LIBRARIES <targets>...] [DEPENDS <targets>...] [ON_DRIVER] [MOVABLE])
 #
 # One GoogleTest program is one CTest test. ON_DRIVER marks a program that calls the driver, or starts
-# one that does: it runs on the emulator here, and on NVIDIA's driver in the GPU bundle.
+# one that does: it runs on the emulator here, and on NVIDIA's driver in the GPU bundle. A MOVABLE program
+# has GoogleTest built in, so that a copy of it runs in any folder.
 function(medusa_add_test name)
-  cmake_parse_arguments(arg "ON_DRIVER" "" "SOURCES;LIBRARIES;DEPENDS" ${ARGN})
+  cmake_parse_arguments(arg "ON_DRIVER;MOVABLE" "" "SOURCES;LIBRARIES;DEPENDS" ${ARGN})
   add_executable(${name} ${arg_SOURCES})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")
+  if(arg_ON_DRIVER AND NOT arg_MOVABLE AND NOT MEDUSA_SANITIZE)
+    target_link_libraries(${name} PRIVATE medusa_gtest)
+  endif()
   target_link_libraries(${name} PRIVATE medusa_test_support GTest::gmock GTest::gtest_main ${arg_LIBRARIES})
   target_compile_options(${name} PRIVATE -O0)
   if(arg_DEPENDS)

@@ -19,7 +19,7 @@ target_compile_options(medusa_scenario PRIVATE -O0)
 add_dependencies(medusa_scenario medusa medusa_cli)
 
 medusa_add_test(
-  starts_test ON_DRIVER
+  starts_test ON_DRIVER MOVABLE
   SOURCES arguments_test.cpp conditions_test.cpp drift_test.cpp effects_test.cpp faults_test.cpp later_stages_test.cpp memory_test.cpp modules_test.cpp nodes_test.cpp
           property_test.cpp timeline_test.cpp
   LIBRARIES medusa_scenario effects_fatbin medusa::json
