@@ -4,7 +4,7 @@ medusa_add_image(bench_image SOURCE kernels.cu SYMBOL bench_image DEPENDS "${CMA
 
 add_library(bench_model STATIC model.cpp)
 target_link_libraries(bench_model PUBLIC bench_image medusa::api medusa::cuda_driver medusa_support)
-add_executable(bench_start start.cpp start_graphs.cpp start_hooks.cpp)
+add_executable(bench_start start.cpp start_comparison.cpp start_graphs.cpp start_hooks.cpp)
 target_link_libraries(bench_start PRIVATE bench_model)
 add_executable(bench_unstaged_start unstaged_start.cpp)
 target_link_libraries(bench_unstaged_start PRIVATE bench_model)

@@ -18,9 +18,10 @@ struct sizes {
   int engine_layers = 50;  // which gives its graphs 457 nodes
   int allocations = 10'000;
   int samples = 200;
+  int weights_mebibytes = 300;  // enough for digests on the device
 };
 
-constexpr sizes quick_sizes{{3, 20, 2}, {2, 20, 2}, {4, 20, 2}, {40, 20, 2}, {5, 14, 1, true}, 1, 50, 3};
+constexpr sizes quick_sizes{{3, 20, 2}, {2, 20, 2}, {4, 20, 2}, {40, 20, 2}, {5, 14, 1, true}, 1, 50, 3, 2};
 constexpr workload tiny{1, 14, 1};
 
 rows first_launch(runner& starts, const sizes& size) {
@@ -128,6 +129,13 @@ rows device_memory(runner& starts, const sizes& size) {
            found.at("used"), found.at("aligned"), 1.02, unit::bytes}};
 }
 
+rows comparison_memory(runner& starts, const sizes& size) {
+  const int small = size.weights_mebibytes;
+  return {{fmt::format("host memory of the comparison, {} MiB of weights / {}", 4 * small, small),
+           starts.compared(4 * small).at("private_bytes"), starts.compared(small).at("private_bytes"), 1.1,
+           unit::bytes}};
+}
+
 rows preload(runner& starts, const sizes& size) {
   const std::string archive = starts.archive_of(tiny);
   std::vector<double> with_medusa;
@@ -187,6 +195,7 @@ std::vector<experiment> all_experiments(bool quick) {
       {"launch_cost", sized(launch_cost), false},
       {"allocation", sized(allocation)},
       {"device_memory", sized(device_memory), false},
+      {"comparison_memory", sized(comparison_memory), false},
       {"preload", sized(preload)},
       {"archiving_256", saving(size.many)},
       {"archiving_1700", saving(size.staged)},

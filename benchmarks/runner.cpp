@@ -117,6 +117,11 @@ readings runner::capture(const workload& work) {
   return result;
 }
 
+readings runner::compared(double mebibytes) const {
+  return read(command{built("bin/medusa"), "capture", "-o", folder_ + "/compared.medusa", "--"} +
+              start_command("compare", {1, 1, 1}, mebibytes));
+}
+
 std::string runner::capture_sample_engine(const command& options) const {
   std::string archive = folder_ + "/engine.medusa";
   static_cast<void>(run(capture_command(archive) + command{built("bin/medusa-sample-llm")} + options));

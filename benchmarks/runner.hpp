@@ -28,6 +28,8 @@ class runner {
   [[nodiscard]] readings restored(const char* task, const workload& work, double amount = 0);
   // Adds "writing": the time from the program's end until the archive is published.
   [[nodiscard]] readings capture(const workload& work);
+  // A capture with its checking start, for so many MiB of weights. The readings are that start's.
+  [[nodiscard]] readings compared(double mebibytes) const;
   [[nodiscard]] std::string capture_sample_engine(const command& options) const;
 
   // A program with no stages: without Medusa, and under `medusa run`, which adds the graphs "prepared".

@@ -26,6 +26,7 @@ void describe_device(const start&) {
 void run(const std::vector<std::string>& words) {
   const std::map<std::string, void (*)(const start&)> tasks{{"device", describe_device},
                                                             {"capture", time_capture},
+                                                            {"compare", measure_comparison_memory},
                                                             {"floor", time_floor},
                                                             {"first-launch", time_first_launch},
                                                             {"all-built", time_all_built},

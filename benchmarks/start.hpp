@@ -24,6 +24,8 @@ void time_capture(const start& self);
 // Without it.
 void time_floor(const start& self);
 void time_bare_allocations(const start& self);  // `amount` of them
+// Under `medusa capture`.
+void measure_comparison_memory(const start& self);  // for `amount` MiB of weights
 // From an archive.
 void time_first_launch(const start& self);
 void time_all_built(const start& self);

@@ -37,6 +37,7 @@ TEST(benchmarks, every_target_gets_a_labelled_figure_and_a_verdict) {
   expect_row("routes to a launch", "0", "met");
   expect_row("allocate and free", "1.2", judged);
   expect_row("device memory", "1.02", judged);
+  expect_row("host memory of the comparison", "1.1", judged);
   expect_row("/bin/true", "1.2", judged);
 
   const std::string on_a_gpu = on_emulator() ? "needs a GPU" : judged;

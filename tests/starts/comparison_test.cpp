@@ -416,14 +416,8 @@ TEST(comparison, digests_large_weights_on_the_device) {
     const CUdeviceptr weights = engine.buffer(1, weights_bytes);
     add_plain_stage(engine);
     const unsigned long long copies = call_count("cuMemcpyAsync");
-    // The emulator's memory is shared with files, so this figure leaves it out.
-    const auto private_kibibytes = [] {
-      const std::string status = read_file("/proc/self/status");
-      return std::stoul(status.substr(status.find("RssAnon:") + 8));
-    };
-    const unsigned long before = private_kibibytes();
     if (!wants_answers()) return engine.show(weights);
-    MUST_HOLD(private_kibibytes() < before + (16 << 10) && call_count("cuMemcpyAsync") < copies + 20);
+    MUST_HOLD(call_count("cuMemcpyAsync") < copies + 20);
     become_ready();
   });
   starts.expect_restored();
