@@ -71,8 +71,8 @@ class Program:
         return self._start([MEDUSA, "run", self.archive, "--report", self.report, "--"], variant, **more)
 
     @contextlib.contextmanager
-    def forking(self):
-        """Gives a quicker `restore`, for variables that are not read while PyTorch is imported."""
+    def forking(self, *modules):
+        """Gives a quicker `restore`, for variables that are not read while PyTorch or `modules` load."""
         python, script, *fixed = self.command
         outputs = [self.report.with_name(name) for name in ("output", "log")]
         command = [
@@ -84,6 +84,7 @@ class Program:
             "--",
             python,
             PROGRAMS / "forking.py",
+            *modules,
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(command, env=os.environ | self.variables, text=True, **pipes) as parent:

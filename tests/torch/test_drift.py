@@ -78,12 +78,12 @@ def test_other_tensors_and_a_moved_source_folder_change_nothing(restore, variant
         ("hidden shifted", "second", "condition_failed", "a tensor of 112 bytes"),
         ("hidden shifted by its twin", "second", "condition_failed", "1 at capture, 2 now"),
         ("output kept", "second", "condition_failed", "would overwrite the output"),
-        ("attribute", "first", "condition_failed", "Model#0.scale was 2.0 at capture, and is now 3.0"),
+        ("attribute", "first", "condition_failed", "Model#0.scale has changed"),
         ("untied", "second", "condition_failed", "tensor tied[0] was float32[24]"),
-        ("word", "first", "condition_failed", "Model#0.activation.approximate was 'none'"),
-        ("tuple", "first", "condition_failed", "Model#0.pooling.kernel_size was (2, 2)"),
-        ("number", "second", "condition_failed", "variable gain was 2 at capture, and is now 3"),
-        ("default", "third", "condition_failed", "was 7 at capture, and is now 8"),
+        ("word", "first", "condition_failed", "Model#0.activation.approximate has changed"),
+        ("tuple", "first", "condition_failed", "Model#0.pooling.kernel_size[1] has changed"),
+        ("number", "second", "condition_failed", "gain has changed"),
+        ("default", "third", "condition_failed", "__defaults__[0] has changed"),
         (
             "no seam",
             "first",
@@ -98,7 +98,7 @@ def test_a_difference_in_tensors_or_settings_is_a_miss(restore, variant, stage, 
 
 
 def test_a_number_that_a_model_takes_from_the_environment_is_checked(restore):
-    expect_miss(restore(SLOPE="2"), "first", "condition_failed", "variable SLOPE was 1.0")
+    expect_miss(restore(SLOPE="2"), "first", "condition_failed", "SLOPE has changed")
 
 
 @pytest.mark.parametrize(
@@ -117,7 +117,7 @@ def test_an_edited_constant_is_a_miss(restore, tmp_path, edited, stage, reason, 
 
 
 def test_the_arguments_are_config_until_the_program_gives_its_own(captured, restore, program):
-    expect_miss(restore(arguments=["--port=1"]), "first", "config_changed", "--port=1")
+    expect_miss(restore(arguments=["--port=1"]), "first", "config_changed", "arguments")
     starts = program("drift.py", **captured.variables)
     starts.capture("configured")
     with starts.forking() as configured:

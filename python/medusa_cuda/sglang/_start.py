@@ -27,6 +27,7 @@ def _decline(reason: str) -> None:
 
 class _Start:
     def __init__(self, scheduler: Any, carried: caches.Caches) -> None:
+        medusa.compare_listed_only()
         self._scheduler = scheduler
         self._graphs = _graphs.Graphs()
         self._caches = carried

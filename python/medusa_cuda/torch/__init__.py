@@ -14,6 +14,8 @@ from medusa_cuda.api import MedusaError
 from medusa_cuda.torch._answers import answer, begin_answers, ready
 from medusa_cuda.torch._config import configure
 from medusa_cuda.torch._graphs import RestoredGraph
+from medusa_cuda.torch._listed import compare_listed_only
+from medusa_cuda.torch._may_differ import may_differ
 from medusa_cuda.torch._ranks import follow_default_group as _follow_default_group
 from medusa_cuda.torch._ranks import set_ranks
 from medusa_cuda.torch._scratch import scratch
@@ -26,8 +28,10 @@ __all__ = [
     "RestoredGraph",
     "answer",
     "begin_answers",
+    "compare_listed_only",
     "configure",
     "graph",
+    "may_differ",
     "ready",
     "scratch",
     "set_ranks",

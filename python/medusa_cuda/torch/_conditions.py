@@ -5,27 +5,27 @@ import pickle
 from typing import Any, NamedTuple
 
 from medusa_cuda.api import Range
-from medusa_cuda.torch import _config, _layout, _paths, _results, _sources, _tracking
+from medusa_cuda.torch import _config, _layout, _listed, _paths, _results, _sources, _tracking
+from medusa_cuda.torch._fingerprint import Fingerprint
 from medusa_cuda.torch._layout import Block, Layout
 from medusa_cuda.torch._paths import Inventory, Path, Roots, View
 
 # An earlier stage has these among its conditions, and a stage restores only after the earlier ones.
 _recorded_sources: dict[str, str] = {}
-_recorded_facts: dict[str, str] = {}
 _surplus = (0, 0)  # of live blocks over the capture's, which collecting garbage did not remove
 
 
 class Condition(NamedTuple):
     switches: dict[str, str]
     sources: dict[str, str]
-    facts: dict[str, str]
+    facts: dict[str, str]  # for the rules of `_listed`
     totals: tuple[int, int]
     blocks: list[tuple[int, int]]  # that the stage uses
     paths: list[tuple[int, Path]]  # that lead into them, shortened
     tensors: list[tuple[View, int]]  # at those paths, with their blocks' addresses
     namesakes: dict[int, list[int]]  # all ordinary blocks of those sizes
     vacant: list[Range]  # in shared pools, which its graphs may write
-    numbers: list[tuple[Path, str]]  # in the variables of the program's functions
+    numbers: list[tuple[Path, str]]  # for the rules of `_listed`
 
 
 class Record(NamedTuple):
@@ -36,6 +36,7 @@ class Record(NamedTuple):
     segments: list[int]  # that the stage added to its pool
     is_expandable: bool
     random_offset: int  # how far it advanced the GPU's generator
+    fingerprint: Fingerprint | None  # None if it was saved under the rules of `_listed`
 
 
 def encode(record: Record) -> bytes:
@@ -52,7 +53,9 @@ def encode(record: Record) -> bytes:
 def decode(data: bytes) -> Record:
     condition, (pickled, storages, objects, graphs), *rest = pickle.loads(data)
     saved = _results.Saved(pickled, [_results.Storage(*one) for one in storages], objects, graphs)
-    return Record(Condition(*condition), saved, *rest)
+    segments, is_expandable, random_offset, fingerprint = (*rest, None)[:4]  # release 502fec1 saved three
+    fingerprint = fingerprint and Fingerprint(*fingerprint)
+    return Record(Condition(*condition), saved, segments, is_expandable, random_offset, fingerprint)
 
 
 def switches() -> dict[str, str]:
@@ -65,8 +68,7 @@ def record(
     inventory: Inventory,
     roots: Roots,
     used: list[Range],
-    *,
-    has_graphs: bool,
+    numbers: list[tuple[Path, str]],
 ) -> Condition:
     blocks = before.blocks_used(used)
     paths, tensors = [], []
@@ -82,35 +84,31 @@ def record(
     return Condition(
         at_begin,
         {name: digest for name, digest in _sources.own_modules().items() if name not in _recorded_sources},
-        {name: fact for name, fact in _tracking.facts.items() if _recorded_facts.get(name) != fact},
+        _listed.new_facts(),
         before.totals(),
         sorted((block.address, block.size) for block in blocks),
         _paths.shorten(paths),
         tensors,
         {block.size: groups[block.size] for block in sorted(blocks) if not block.in_graph_pool},
         [free for one in touched for free in one.free if _layout.any_overlap([free], used)],
-        # A value often starts from a measurement, which no two starts share.
-        [one for one in inventory.numbers if has_graphs and _paths.number_at(roots, one[0]) == one[1]],
+        _listed.unchanged(roots, numbers),
     )
 
 
 def note_saved(condition: Condition) -> None:
     _recorded_sources.update(condition.sources)
-    _recorded_facts.update(condition.facts)
+    _listed.note_saved(condition.facts)
 
 
 def _changed_setting(condition: Condition, roots: Roots) -> str | None:
-    for was, now in ((condition.switches, switches()), (condition.facts, _tracking.facts)):
-        for name, text in was.items():
-            if now.get(name) != text:
-                return f"{name} was {text} at capture, and is now {now.get(name, 'not there')}"
+    now = switches()
+    for name, text in condition.switches.items():
+        if now.get(name) != text:
+            return f"{name} was {text} at capture, and is now {now.get(name, 'not there')}"
     for name, digest in condition.sources.items():
         if _sources.has_changed(name, digest):
             return f"the source of module {name} has changed"
-    for path, text in condition.numbers:
-        if (number := _paths.number_at(roots, path)) not in (text, None):
-            return f"variable {_paths.describe(path)} was {text} at capture, and is now {number}"
-    return None
+    return _listed.difference(condition.facts, condition.numbers, roots)
 
 
 def _changed_memory(condition: Condition, layout: Layout, roots: Roots) -> str | None:

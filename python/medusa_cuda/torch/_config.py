@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _sources, _support
+from medusa_cuda.torch import _sources, _support, _values
 
 # Of what this package saves with a stage. An archive with another number is a miss, not an error.
 _FORMAT = "3"
@@ -110,15 +110,17 @@ def uncovered() -> str | None:
     return "the script is in no file, so a restore could not tell if it has changed. Call medusa.configure"
 
 
-def declare() -> None:
-    """Tells the library, before a stage."""
+def declare(*, hides_values: bool) -> None:
+    """Tells the library, before a stage. Settings and arguments may be secrets, so it can give digests."""
     _wanted["medusa_cuda format"] = _FORMAT
     release = f"{torch.__version__} ({torch.version.git_version}) for CUDA {torch.version.cuda}"
     _wanted["PyTorch"] = _support.obstacle() or release  # so nothing restores where nothing can be checked
     _wanted["source of the script"] = _sources.script_digest() or "no file"
     _wanted["arguments"] = "replaced by medusa.configure" if _is_configured else _text(sys.argv[1:])
     _given.clear()
-    for key, text in _wanted.items():
+    for key, value in _wanted.items():
+        is_given = key.startswith("setting ") or (key == "arguments" and not _is_configured)
+        text = f"digest {_values.digest(value)}" if hides_values and is_given else value
         if _declared.get(key) != text:
             api.set_config(key, text)
             _declared[key] = text

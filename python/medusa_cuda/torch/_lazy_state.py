@@ -131,11 +131,11 @@ def _settle_attention() -> None:
         torch._fused_sdp_choice(query, query, query)
 
 
-def prime(stream: torch.cuda.Stream) -> None:
+def prime(*streams: torch.cuda.Stream) -> None:
     device = torch.cuda.current_device()
     if device not in _workspaces:
         _workspaces[device], _seeds[device] = _Workspaces(device), _Seeds(device)
-    _workspaces[device].prime((side_stream(), stream))
+    _workspaces[device].prime((side_stream(), *streams))
     _settle_attention()
 
 

@@ -12,7 +12,7 @@ import itertools
 import operator
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -69,7 +69,7 @@ def attributes(thing: object) -> Mapping[str, object]:
 
 
 @functools.cache
-def _slots(kind: Any) -> dict[str, Any]:
+def slots(kind: Any) -> dict[str, Any]:
     if kind is types.MethodType:
         return {name: vars(kind)[name] for name in ("__self__", "__func__")}
     if kind is functools.partial:
@@ -86,7 +86,7 @@ def _slots(kind: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def _variables_in(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+def variables_in(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     """The globals that it reads, and the globals and cells that it assigns."""
     read, assigned = [], set()
     for instruction in dis.get_instructions(code):
@@ -96,7 +96,7 @@ def _variables_in(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]
             assigned.add(instruction.argval)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner = _variables_in(constant)
+            inner = variables_in(constant)
             read += inner[0]
             assigned |= inner[1]
     return tuple(dict.fromkeys([*read, *sorted(assigned)])), frozenset(assigned)
@@ -124,7 +124,7 @@ def _steps(thing: Any, *, is_root: bool) -> Iterator[Step]:
     if kind is types.FunctionType:
         yield from (("cell", name) for name in thing.__code__.co_freevars)
         if is_root or is_own_function(thing):
-            yield from (("global", name) for name in _variables_in(thing.__code__)[0])
+            yield from (("global", name) for name in variables_in(thing.__code__)[0])
     elif issubclass(kind, dict):
         for place, (key, item) in enumerate(list(dict.items(thing))):
             if type(item) not in SCALARS:
@@ -135,10 +135,10 @@ def _steps(thing: Any, *, is_root: bool) -> Iterator[Step]:
     yield from (
         ("attribute", name) for name, item in list(attributes(thing).items()) if type(item) not in SCALARS
     )
-    yield from (("slot", name) for name in _slots(kind))
+    yield from (("slot", name) for name in slots(kind))
 
 
-def _take(thing: Any, step: Step) -> object:
+def take(thing: Any, step: Step) -> object:
     how, key = step
     try:
         match how:
@@ -151,7 +151,7 @@ def _take(thing: Any, step: Step) -> object:
             case "place":
                 return next(itertools.islice(dict.values(thing), key, None), MISSING)
             case "slot":
-                return _slots(cast(Any, type(thing)))[key].__get__(thing)
+                return slots(cast(Any, type(thing)))[key].__get__(thing)
             case "method":
                 return _method(type(thing), key)
             case "cell":
@@ -168,7 +168,7 @@ def resolve(roots: Roots, path: Path) -> object:
     """The object at `path`, or MISSING."""
     thing: object = roots
     for step in path:
-        thing = _take(thing, step)
+        thing = take(thing, step)
     return thing
 
 
@@ -190,7 +190,7 @@ def resolve_all(roots: Roots, shortened: Iterable[tuple[int, Path]]) -> Iterator
         path = path[:shared] + rest
         del things[shared + 1 :]
         for step in rest:
-            things.append(_take(things[-1], step))
+            things.append(take(things[-1], step))
         yield path, things[-1]
 
 
@@ -210,7 +210,7 @@ def walk(roots: Roots, *, into_methods: bool = False) -> Iterator[tuple[Path, ob
         yield path, thing
         methods = _methods(cast(Any, type(thing))) if into_methods else ()
         for step in (*_steps(thing, is_root=len(path) == 1), *methods):
-            child = _take(thing, step)
+            child = take(thing, step)
             # Each module has a dozen empty tables of hooks.
             if type(child) is not collections.OrderedDict or child:
                 waiting.append(((*path, step), child))
@@ -234,27 +234,6 @@ def describe(path: Path) -> str:
     return text
 
 
-def _number_steps(thing: Any) -> Iterator[Path]:
-    """Where a function of the program's own, or a partial one, may have been given a number."""
-    if is_own_function(thing):
-        assigned = _variables_in(thing.__code__)[1]  # such as a count of its calls
-        for step in _steps(thing, is_root=False):
-            if step[0] in ("cell", "global") and step[1] not in assigned:
-                yield (step,)
-        ordered, named = ("slot", "__defaults__"), ("slot", "__kwdefaults__")
-    elif type(thing) is functools.partial and is_own_function(thing.func):
-        ordered, named = ("slot", "args"), ("slot", "keywords")
-    else:
-        return
-    yield from ((ordered, ("index", index)) for index in range(len(cast(Any, _take(thing, ordered)) or ())))
-    yield from ((named, ("key", key)) for key in cast(Any, _take(thing, named)) or ())
-
-
-def number_at(roots: Roots, path: Path) -> str | None:
-    found = resolve(roots, path)
-    return repr(found) if type(found) in (int, float) else None
-
-
 class ReachableTensor(NamedTuple):
     path: Path
     view: View
@@ -264,17 +243,15 @@ class ReachableTensor(NamedTuple):
 class Inventory:
     """What could be reached at one moment. It keeps nothing alive, since that would move later tensors."""
 
-    def __init__(self, roots: Roots) -> None:
+    def __init__(self, roots: Roots, visit: Callable[[Path, object], None] | None = None) -> None:
         self._roots = roots
         self._paths: dict[int, Path] = {}
         self.tensors: list[ReachableTensor] = []
         self.generators: list[tuple[Path, torch.Generator]] = []
-        self.numbers: list[tuple[Path, str]] = []
         for path, thing in walk(roots, into_methods=True):
             self._paths.setdefault(id(thing), path)
-            for steps in _number_steps(thing):
-                if (number := number_at(roots, path + steps)) is not None:
-                    self.numbers.append((path + steps, number))
+            if visit is not None:
+                visit(path, thing)
             if (view := view_of(thing)) is not None:
                 self.tensors.append(ReachableTensor(path, view, weakref.ref(thing)))
             elif type(thing) is torch.Generator:

@@ -8,7 +8,17 @@ import torch
 
 from medusa_cuda import api
 from medusa_cuda.api import Range
-from medusa_cuda.torch import _conditions, _config, _layout, _lazy_state, _paths, _results, _scratch
+from medusa_cuda.torch import (
+    _conditions,
+    _config,
+    _fingerprint,
+    _layout,
+    _lazy_state,
+    _listed,
+    _paths,
+    _results,
+    _scratch,
+)
 from medusa_cuda.torch._layout import Block, Layout
 from medusa_cuda.torch._paths import Inventory, Roots
 from medusa_cuda.torch._pools import Pool
@@ -37,10 +47,13 @@ def _kept_outputs(result: _results.Saved, writer: _results.Writer) -> list[Block
 
 
 class Recording:
-    def __init__(self, roots: Roots, before: Layout) -> None:
+    def __init__(self, roots: Roots, before: Layout, watch: _fingerprint.Watch | None) -> None:
         self._roots = roots
+        self._watch = watch
         self._before = before
-        self._inventory = Inventory(roots)
+        numbers: list[tuple[_paths.Path, str]] = []
+        self._inventory = Inventory(roots, lambda *found: numbers.extend(_listed.numbers_of(roots, *found)))
+        self._numbers = numbers
         self._switches = _conditions.switches()
         self._seed, self._offset = generator().initial_seed(), generator().get_offset()
         others = [("the CPU's generator", torch.default_generator)]
@@ -49,6 +62,7 @@ class Recording:
         self._generators = [(name, one, one.get_state()) for name, one in others if one is not generator()]
         self._writes_at_begin = self._writes_after_warm_up = self._count_writes()
         self.condition: _conditions.Condition | None = None
+        self.fingerprint: _fingerprint.Fingerprint | None = None
 
     def _count_writes(self) -> list[int]:
         tensors = (one.tensor() for one in self._inventory.tensors)
@@ -118,8 +132,17 @@ class Recording:
         allocated = api.memory_allocated()
         self._check_allocations(allocated, sorted(one.addresses for one in segments))
 
+        if self._watch is not None:
+            if (path := self._watch.lasting_change(used)) is not None:
+                raise UnsaveableError(
+                    f"state escapes from it: it sets {path} on the host, which a skipped stage would not. "
+                    "Do that before the stage, or call medusa.may_differ if no result depends on it"
+                )
+            self.fingerprint = self._watch.fingerprint(used)
+        # A value often starts from a measurement, which no two starts share.
+        numbers = self._numbers if writer.graphs else []
         self.condition = _conditions.record(
-            self._switches, self._before, self._inventory, self._roots, used, has_graphs=bool(writer.graphs)
+            self._switches, self._before, self._inventory, self._roots, used, numbers
         )
         record = _conditions.Record(
             self.condition,
@@ -127,6 +150,7 @@ class Recording:
             [one.address for one in allocated],
             any(one.is_expandable for one in segments),
             generator().get_offset() - self._offset,
+            self.fingerprint,
         )
         api.put_condition(key, _conditions.encode(record))
 

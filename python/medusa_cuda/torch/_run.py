@@ -12,12 +12,15 @@ import torch
 from medusa_cuda import api
 from medusa_cuda.api import Mode, Outcome
 from medusa_cuda.torch import (
+    _catching_up,
     _clock,
     _conditions,
     _config,
+    _fingerprint,
     _graphs,
     _layout,
     _lazy_state,
+    _listed,
     _ranks,
     _results,
     _scratch,
@@ -31,6 +34,8 @@ from medusa_cuda.torch._recording import Recording, generator
 _lock = threading.RLock()  # stages on several threads take turns
 _times_used: collections.Counter[str] = collections.Counter()
 _is_open = False
+_has_skipped_compiling = False  # a restored stage had compiled code at capture
+_has_listed_archive = False  # a stage of the archive was saved under the rules of `_listed`
 
 
 class Stage(NamedTuple):
@@ -77,6 +82,11 @@ def _prime(stage: Stage) -> None:
         _lazy_state.prime(stage.stream or torch.cuda.current_stream())
 
 
+def _prime_streams(streams: list[torch.cuda.Stream]) -> None:
+    if streams:
+        _lazy_state.prime(*sorted(streams, key=lambda stream: stream.stream_id))
+
+
 class _Run:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -85,6 +95,7 @@ class _Run:
         self._roots = _tracking.roots() | stage.callables
         self._pools = StagePools(stage.pool, is_recording=self._mode == Mode.RECORD)
         self._recording: Recording | None = None
+        self._watch: _fingerprint.Watch | None = None
         # A forked worker ends without the exit handlers that would log the summary and write the report.
         if not _times_used and self._mode == Mode.RESTORE and multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, api.ready, exitpriority=0)
@@ -93,11 +104,17 @@ class _Run:
 
     def perform(self) -> tuple[Any, bool]:
         began = _clock.now()
+        is_restoring = self._is_watched and self._mode != Mode.RECORD
+        saved = self._load() if is_restoring else None
+        is_listed = _listed.is_chosen or _has_listed_archive
         if self._mode != Mode.NORMAL:
             _config.cover(self._stage.callables.values())
-            _config.declare()
+            _config.declare(hides_values=not is_listed)
             _tracking.declare()
-        saved = self._check() if self._is_watched and self._mode != Mode.RECORD else None
+        if saved is not None:
+            saved = self._check(saved)
+        elif self._is_watched and not is_listed:
+            self._look_around()
         if saved is None:
             _layout.release_cache(collect=self._is_watched)
         is_compared = self._is_watched and self._mode in (Mode.RECORD, Mode.CHECK)
@@ -113,6 +130,10 @@ class _Run:
                 result = self._restore(saved)
                 api.set_stage_time(_clock.now() - began)
             else:
+                if _has_skipped_compiling and self._stage.warm_ups == 0:
+                    _catching_up.warm_up(
+                        self._stage.callables["the callable"], self._roots, self._stage.stream
+                    )
                 result = self._run_watched() if self._is_watched else self._run_plainly()
             if is_compared:
                 _scratch.mark(Layout())
@@ -126,23 +147,65 @@ class _Run:
             _scratch.zero_free_blocks()
         return result, is_restored
 
-    def _check(self) -> _conditions.Record | None:
-        """Checks what the library cannot, and returns what was saved if the stage may restore."""
-        reason = None
+    def _load(self) -> _conditions.Record | None:
+        global _has_listed_archive
+        reason = "PyTorch's tensors were not recorded"
         try:
             if (data := api.get_condition(f"{self._key}#torch")) is not None:
                 saved = _conditions.decode(data)
-                if (reason := _conditions.why_not(saved, self._roots)) is None:
-                    return saved
+                _has_listed_archive = saved.fingerprint is None
+                return saved
         except Exception as error:
             reason = f"its tensors could not be checked: {error!r}"
-        api.fail_condition(reason or "PyTorch's tensors were not recorded")
+        api.fail_condition(reason)
+        return None
+
+    def _look_around(self) -> None:
+        """For a stage that will run. cuBLAS needs a workspace on each stream that the stage can reach."""
+        with _clock.examining():
+            try:
+                if self._mode == Mode.RECORD:
+                    self._watch = _fingerprint.Watch(self._roots)
+                    streams = list(self._watch.streams.values())
+                else:
+                    streams = _fingerprint.streams_in(self._roots)
+            except Exception:  # a recording start then makes the stage always run
+                return
+        _prime_streams(streams)
+
+    def _check(self, saved: _conditions.Record) -> _conditions.Record | None:
+        """Checks what the library cannot, and returns what was saved if the stage may restore."""
+        try:
+            if saved.fingerprint is None:
+                reason = _conditions.why_not(saved, self._roots)
+            else:
+                now = _fingerprint.Comparison(saved.fingerprint, self._roots)
+                _prime_streams(now.streams)
+                reason = _conditions.why_not(saved, self._roots) or self._changed_on_host(now)
+        except Exception as error:
+            reason = f"its tensors could not be checked: {error!r}"
+        if reason is None:
+            return saved
+        api.fail_condition(reason)
+        return None
+
+    def _changed_on_host(self, now: _fingerprint.Comparison) -> str | None:
+        reason = now.changed_surroundings() or now.changed_value()
+        if reason is None or self._mode != Mode.CHECK:
+            return reason
+        # A miss here would fail the capture, which can still compare the two starts.
+        api.log(
+            f'warning: stage "{self._stage.name}" will miss in later starts, because the starts of this '
+            f"capture differ already: {reason}. If no result depends on it, name it in medusa.may_differ."
+        )
         return None
 
     def _graph_key(self, number: int) -> str:
         return self._key if number == 0 else f"{self._key}#graph {number}"
 
     def _restore(self, saved: _conditions.Record) -> Any:
+        global _has_skipped_compiling
+        _has_skipped_compiling |= saved.fingerprint is not None and saved.fingerprint.has_compiled
         pool = self._pools.declared()
         if saved.result.graphs or saved.segments:
             pool.adopt(saved.segments, is_expandable=saved.is_expandable)
@@ -180,20 +243,34 @@ class _Run:
     def _run_watched(self) -> Any:
         before, offset = Layout(), generator().get_offset()
         if self._mode == Mode.RECORD:
-            self._recording = Recording(self._roots, before)
+            self._recording = Recording(self._roots, before, self._watch)
         began = _clock.now()
         with self._watching_graphs():
             if self._stage.warm_up is not None:
-                self._stage.warm_up()
+                with self._following():
+                    self._stage.warm_up()
                 with _clock.examining():
                     self._after_warm_up(before, offset)
-            holder = [self._put_value(self._stage.work())]
+            with self._following():
+                holder = [self._put_value(self._stage.work())]
         if self._recording is not None:
             torch.cuda.synchronize()
             api.set_stage_time(_clock.now() - began)
             self._save(self._recording, holder)
         _layout.release_cache(collect=self._recording is None)
         return holder[0]
+
+    @contextlib.contextmanager
+    def _following(self) -> Iterator[None]:
+        """Around the warm-up and around the work, to see what they read and change on the host."""
+        with self._watch.trace.following() if self._watch else contextlib.nullcontext():
+            yield
+        if self._watch is not None:
+            with _clock.examining():
+                try:
+                    self._watch.note_state()
+                except Exception:  # the stage then always runs
+                    self._watch = None
 
     def _after_warm_up(self, before: Layout, random_offset: int) -> None:
         if self._recording is not None:
@@ -205,6 +282,10 @@ class _Run:
 
     def _save(self, recording: Recording, holder: list[Any]) -> None:
         try:
+            if self._watch is not None:
+                self._watch.sort_changes(repeats=bool(self._stage.warm_ups))
+            elif not _listed.is_chosen:
+                raise _results.UnsaveableError("the Python objects that it can reach could not be examined")
             if self._stage.is_value or self._stage.warm_ups is not None:
                 recording.check_writes(self._stage.warm_ups)
             recording.save(holder, self._pools.with_graphs(), self._graph_key, f"{self._key}#torch")
@@ -220,6 +301,8 @@ class _Run:
         )
         if is_saved and recording and recording.condition:
             _conditions.note_saved(recording.condition)
+            if recording.fingerprint is not None:
+                _fingerprint.note_saved(recording.fingerprint)
             self._pools.note_saved()
         elif outcome != Outcome.MISS and self._pools.leave_unforeseen() and recording:
             recording.note_unrepeatable(self._stage.name)

@@ -7,6 +7,7 @@ import os
 import sys
 import sysconfig
 import types
+from collections.abc import Iterable
 
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 # The script is config, and PyTorch generates modules in folders that a later start lacks.
@@ -36,7 +37,7 @@ def file_digest(path: str) -> str | None:
     return hashlib.sha256(source.partition(b"\n")[2] if source.startswith(b"#!") else source).hexdigest()[:32]
 
 
-def _loaded_file(name: str) -> str | None:
+def loaded_file(name: str) -> str | None:
     # Not getattr: a lazy module would import itself.
     try:
         path = object.__getattribute__(sys.modules[name], "__dict__").get("__file__")
@@ -61,14 +62,14 @@ def _importable_file(name: str) -> str | None:
 
 def module_digest(name: str) -> str | None:
     """Of a module's file, whether or not it has been imported."""
-    path = _loaded_file(name) or _importable_file(name)
+    path = loaded_file(name) or _importable_file(name)
     return file_digest(path) if path else None
 
 
 def script_digest() -> str | None:
     if sys.argv[:1] == ["-c"]:
         return hashlib.sha256(os.fsencode(sys.orig_argv[-len(sys.argv)])).hexdigest()[:32]
-    path = _loaded_file("__main__")
+    path = loaded_file("__main__")
     return file_digest(path) if path else None
 
 
@@ -82,7 +83,7 @@ def own_modules() -> dict[str, str]:
     """The digests of the program's own modules that are loaded."""
     found = {}
     for name in sorted(sys.modules.keys() - _examined):
-        path = _loaded_file(name)
+        path = loaded_file(name)
         digest = (
             file_digest(path) if path and not is_installed(path) and not name.startswith(_NOT_OWN) else None
         )
@@ -100,3 +101,38 @@ def has_changed(name: str, digest: str) -> bool:
     if digest.startswith(_IF_LOADED) and name not in sys.modules:
         return False
     return module_digest(name) != digest.removeprefix(_IF_LOADED)
+
+
+def _in_package_folder(path: str) -> str | None:
+    """The part of an installed file's path that is the same wherever its package is installed."""
+    parts = path.split(os.sep)
+    places = [place for place, part in enumerate(parts) if part in _PACKAGE_FOLDERS]
+    return "/".join(parts[places[-1] + 1 :]) if places else None
+
+
+@functools.cache
+def is_framework_file(path: str) -> bool:
+    """Whether the file is part of Python, Medusa, PyTorch or its compilers."""
+    name = _in_package_folder(path)
+    if name is None:
+        return is_installed(path)
+    return name.startswith(("torch/", "triton/", "numpy/", "sympy/", "medusa_cuda/"))
+
+
+def installed_digest(name: str) -> str | None:
+    """Of the file that `installed_files` gave this name, whether or not it has been imported."""
+    loaded = loaded_file(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))
+    paths = [loaded] if loaded and loaded.endswith(name) else (os.path.join(one, name) for one in sys.path)
+    return next(filter(None, map(file_digest, paths)), None)
+
+
+def installed_files(paths: Iterable[str]) -> dict[str, str]:
+    """The digests of those files that belong to installed packages. PyTorch's version covers its insides."""
+    found = {}
+    for path in sorted(paths):
+        name = _in_package_folder(path)
+        if name and not name.startswith(("torch/_", "torch/fx/", "torch/utils/", "sympy/", "medusa_cuda/")):
+            digest = file_digest(path)
+            if digest and any(file_digest(os.path.join(one, name)) == digest for one in sys.path):
+                found[name] = digest
+    return found

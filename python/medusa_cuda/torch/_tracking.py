@@ -9,16 +9,12 @@ from typing import Any
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _config, _paths, _support
-
-_ATTENTION = "_attn_implementation_internal"  # of the configs of transformers' models
+from medusa_cuda.torch import _config, _listed, _paths, _support
 
 _tracked: dict[str, "weakref.ref[Any]"] = {}
 _unnamed: list[str] = []  # their buffers are named at the next stage, by when they are on the GPU
 _positions = 0
 _has_staged = False
-# What tracked modules held when they were tracked: their classes, and numbers such as `eps`.
-facts: dict[str, str] = {}
 
 
 def _leaves(name: str, thing: object) -> Iterator[tuple[str, object]]:
@@ -53,7 +49,7 @@ def track(*things: object, **named: object) -> None:
     _unnamed.extend(references)
     for name, leaf in leaves.items():
         _name_buffer(name, leaf)  # a view that was made for this call is gone by the next stage
-        _note_facts(name, leaf)
+        _note_classes(name, leaf)
 
 
 def _name_buffer(name: str, thing: object) -> None:
@@ -62,29 +58,11 @@ def _name_buffer(name: str, thing: object) -> None:
         api.name_buffer(name, view.address, extent(thing))
 
 
-def _settings_of(thing: object, numbers: tuple[type, ...]) -> Iterator[tuple[str, str]]:
-    words = (*getattr(type(thing), "__constants__", ()), _ATTENTION)  # other text may be a path
-    for key, item in _paths.attributes(thing).items():
-        kind = type(item)
-        if (kind is str and key in words) or (
-            (kind in numbers or (kind is tuple and item and all(type(one) in numbers for one in item)))  # type: ignore[attr-defined]
-            and not key.startswith("_")
-            and key != "training"
-        ):
-            yield key, repr(item)
-
-
-def _note_facts(name: str, thing: object) -> None:
-    # A whole number may count calls, which a skipped stage does not make.
-    numbers = (bool, float) if _has_staged else (bool, float, int)
+def _note_classes(name: str, thing: object) -> None:
     kinds = {type(thing)}
     for path, one in _paths.walk({name: thing}):
-        is_module = issubclass(type(one), torch.nn.Module)
-        if is_module or _ATTENTION in _paths.attributes(one):
-            where = _paths.describe(path)
-            facts[f"the class of {where}"] = type(one).__qualname__
-            facts.update((f"{where}.{key}", text) for key, text in _settings_of(one, numbers))
-        if is_module:
+        _listed.note_tracked(path, one, has_staged=_has_staged)
+        if issubclass(type(one), torch.nn.Module):
             kinds.add(type(one))
     _config.cover(sorted({base for kind in kinds for base in kind.__mro__[:-1]}, key=repr))
 

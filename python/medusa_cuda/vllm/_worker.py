@@ -34,6 +34,7 @@ def _init_device(original: Any, wrapper: Any) -> Any:
 
     import medusa_cuda.torch as medusa  # from here on, it takes the ranks from torch.distributed
 
+    medusa.compare_listed_only()
     medusa.configure(settings)
     result = original(wrapper)
     carried = _caches.restored()

@@ -3,6 +3,7 @@
 Each start adds a line to the file that the argument names.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -58,7 +59,7 @@ class Model(torch.nn.Module):
         return x + sum(part.sum(0) for part in self.terms.split(rows))
 
     def setting_the_input(self):
-        host["input"] = 7.0
+        host.value = 7.0
         return self.plain()
 
 
@@ -69,7 +70,7 @@ def tune():
 
 model = Model()
 x = torch.ones(64, device="cuda")
-host = {"input": 2.0}
+host = ctypes.c_double(2.0)  # state in C, which only an answer can show
 medusa.track(model=model, x=x)
 rows = medusa.value("tuning", tune) if VARIANT == "tuner" else None
 functions = {
@@ -97,7 +98,7 @@ if VARIANT == "empty afterwards":
 
 
 def replay(name):
-    x.fill_(host["input"] if name == "middle" else 3.0)
+    x.fill_(host.value if name == "middle" else 3.0)
     graphs[name].replay()
     return graphs[name].outputs
 

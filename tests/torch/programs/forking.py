@@ -1,6 +1,7 @@
 """Imports PyTorch once, which is most of a small program's time, and then forks a start for each request."""
 
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -10,6 +11,8 @@ import torch  # noqa: F401
 
 from medusa_cuda import api
 
+for name in sys.argv[1:]:
+    importlib.import_module(name)
 gc.freeze()
 
 for line in iter(sys.stdin.readline, ""):

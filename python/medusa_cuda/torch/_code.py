@@ -1,0 +1,135 @@
+"""Which Python code a stage runs, and which names and environment variables that code reads."""
+
+import collections
+import contextlib
+import cProfile
+import dis
+import functools
+import hashlib
+import os
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from medusa_cuda.torch import _sources
+
+_FRAMEWORK = frozenset(("torch", "triton", "numpy", "sympy", "medusa_cuda", *sys.stdlib_module_names))
+
+
+@functools.cache
+def is_framework(module: str) -> bool:
+    """Whether the module is part of Python, PyTorch or its compilers, whose globals are not compared."""
+    if module.partition(".")[0] not in _FRAMEWORK:
+        return False
+    path = _sources.loaded_file(module)  # the program may have a module with a name like `profile`
+    return path is None or module.startswith("torch.") or _sources.is_installed(path)
+
+
+def is_own(code: types.CodeType) -> bool:
+    return not _sources.is_installed(code.co_filename)
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)
+
+
+@functools.cache
+def all_names(code: types.CodeType) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for one in _with_inner(code) for name in one.co_names))
+
+
+@functools.cache
+def names_read(code: types.CodeType) -> frozenset[str]:
+    """The attributes and globals that it loads, and its strings, which it may give to `getattr`."""
+    return frozenset(
+        step.argval
+        for one in _with_inner(code)
+        for step in dis.get_instructions(one)
+        if step.opname.startswith("LOAD_")
+        and not step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE"))
+        and type(step.argval) is str
+        and step.argval.isidentifier()
+    )
+
+
+@functools.cache
+def identity(code: types.CodeType) -> str:
+    """Tells apart two functions of one name, and covers code that was generated and has no file."""
+    parts = [
+        (one.co_code, one.co_names, [it for it in one.co_consts if type(it) in (int, float, str, bool)])
+        for one in _with_inner(code)
+    ]
+    return f"{code.co_name} {hashlib.sha256(ascii(parts).encode()).hexdigest()}"
+
+
+class Trace:
+    """Collects the code that runs, and the environment variables that it asks for by name."""
+
+    def __init__(self) -> None:
+        self.codes: list[types.CodeType] = []
+        self.variables: dict[str, str | None] = {}
+        self.is_complete = True  # it is not if the program has a profiler of its own
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        # A hook that is written in Python would be traced by torch.compile. This profiler is written in C.
+        profile = cProfile.Profile(subcalls=False, builtins=False)
+        with self._watching_environment():
+            try:
+                is_on = sys.getprofile() is None
+                if is_on:
+                    profile.enable()
+            except ValueError:
+                is_on = False
+            self.is_complete &= is_on
+            try:
+                yield
+            finally:
+                if is_on:
+                    profile.disable()
+                    self.codes += (one.code for one in profile.getstats() if not isinstance(one.code, str))
+
+    @contextlib.contextmanager
+    def _watching_environment(self) -> Iterator[None]:
+        """It replaces the table inside `os.environ`, so that every reference to that object is covered."""
+        environment: Any = os.environ
+        original, variables = environment._data, self.variables
+        listed: collections.deque[bytes] = collections.deque()
+
+        class Watched(dict[bytes, bytes]):
+            def __iter__(self) -> Iterator[bytes]:
+                listed.clear()
+                listed.extend(original)
+                return iter(original)
+
+            def __getitem__(self, key: bytes) -> bytes:
+                if listed and listed[0] == key:  # a copy of the whole environment, as for a subprocess
+                    listed.popleft()
+                else:
+                    found = original.get(key)
+                    variables.setdefault(os.fsdecode(key), None if found is None else os.fsdecode(found))
+                return original[key]
+
+            def __setitem__(self, key: bytes, value: bytes) -> None:
+                written.add(os.fsdecode(key))
+                original[key] = value
+                super().__setitem__(key, value)
+
+            def __delitem__(self, key: bytes) -> None:
+                written.add(os.fsdecode(key))
+                del original[key]
+                super().__delitem__(key)
+
+        environment._data = Watched(original)
+        try:
+            yield
+        finally:
+            environment._data = original
+
+
+# The environment variables that stages have set. They differ once those stages are skipped.
+written: set[str] = set()

@@ -1,0 +1,296 @@
+"""Digests of all that a stage could have read on the host, and what the stage itself changed there."""
+
+import json
+import os
+import re
+import types
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from medusa_cuda.api import Range
+from medusa_cuda.torch import _code, _layout, _may_differ, _paths, _scratch, _sources, _tracking
+from medusa_cuda.torch._paths import Roots
+from medusa_cuda.torch._values import Place, Walk, digest
+
+# PyTorch reads these whenever a module is called.
+_ALWAYS_READ = ("forward", "training", "_forward_hooks", "_forward_pre_hooks", "__wrapped__", "data")
+# Code that uses one of these may read an attribute without naming it.
+_REFLECTION = frozenset(
+    [
+        "getattr",
+        "vars",
+        "__dict__",
+        "__getattribute__",
+        "attrgetter",
+        "asdict",
+        "astuple",
+        "format",
+        "format_map",
+        "eval",
+    ]
+)
+_COMPILERS = ("/torch/_dynamo/convert_frame.py", "/triton/compiler/compiler.py")
+
+# What earlier stages changed. It is different after those stages are skipped, so later ones leave it out.
+_changed_by_stages: set[Place] = set()
+_saved_files: set[str] = set()  # an earlier stage checks these, and a stage restores only after that one
+
+
+class Fingerprint(NamedTuple):
+    methods: list[str]
+    names: list[str] | None
+    left_out: list[str]
+    whole: str  # the digest of the whole table
+    parts: bytes  # the digest of each value by its path, compressed. Only a miss needs them.
+    variables: dict[str, str]
+    files: dict[str, str]  # of installed packages
+    has_compiled: bool
+
+
+def _all_roots(roots: Roots) -> Roots:
+    hooks = vars(torch.nn.modules.module)
+    return {
+        **roots,
+        **{name: hooks.get(name) for name in ("_global_forward_hooks", "_global_forward_pre_hooks")},
+    }
+
+
+def _whole(table: dict[str, str]) -> str:
+    return digest("\0".join((*table, *table.values())))
+
+
+def streams_in(roots: Roots) -> list[torch.cuda.Stream]:
+    return list(_Snapshot.of(roots, _methods_of(roots)).streams.values())
+
+
+class Comparison:
+    """Walks this start's objects as the capture walked its own."""
+
+    def __init__(self, saved: Fingerprint, roots: Roots) -> None:
+        self._saved = saved
+        names = None if saved.names is None else set(saved.names)
+        walk = Walk(set(saved.methods), names, set(saved.left_out)).run(_all_roots(roots))
+        self._table, self.streams = walk.table, list(walk.streams.values())
+
+    def changed_surroundings(self) -> str | None:
+        for name, was in self._saved.files.items():
+            if _sources.installed_digest(name) != was:
+                return f"the source of {name} has changed"
+        for name, was in self._saved.variables.items():
+            if digest(_may_differ.variable(name, os.environ.get(name))) != was:
+                return f"environment variable {name} has changed since capture"
+        return None
+
+    def changed_value(self) -> str | None:
+        if _whole(self._table) == self._saved.whole:
+            return None
+        was = json.loads(zlib.decompress(self._saved.parts))
+        for path, text in self._table.items():
+            if was.get(path) != digest(text):
+                return f"{path} has changed since capture" if path in was else f"{path} is new since capture"
+        for path in was:
+            if path not in self._table:
+                return f"{path} was there at capture, and is gone"
+        moved = next(path for path, other in zip(self._table, was, strict=True) if path != other)
+        return f"{moved} is at another place in the order since capture"
+
+
+class _Seen(NamedTuple):
+    path: str
+    text: str
+    is_quiet: bool  # changing it is no effect that later code depends on
+    pinned: Range | None
+
+
+class _Snapshot(Walk):
+    """Every value by the object that holds it, so that it can be recognised by another path."""
+
+    _found: dict[Place, tuple[str, bool, Range | None]]
+    _holders: dict[str, int]
+
+    @classmethod
+    def of(cls, roots: Roots, methods: set[str]) -> "_Snapshot":
+        walk = cls(methods, None)
+        walk._found, walk._holders = {}, {}
+        walk.run(_all_roots(roots))
+        return walk
+
+    def admits(self, path: str, place: Place, thing: Any, in_library: bool) -> bool:
+        is_quiet = in_library or isinstance(thing, types.ModuleType) or _is_incidental(place, thing)
+        self._found.setdefault(_settled(place), (path, is_quiet, _pinned(thing)))
+        self._holders[path] = id(thing)
+        return True
+
+    def values(self) -> dict[Place, _Seen]:
+        # An object has its full description only at the first path that leads to it.
+        first: dict[int, str] = {}
+        for path, identity in self._holders.items():
+            first.setdefault(identity, self.table[path])
+        return {
+            place: _Seen(path, first[self._holders[path]] if text.startswith("same as ") else text, *rest)
+            for place, (path, *rest) in self._found.items()
+            for text in (self.table[path],)
+        }
+
+
+def _settled(place: Place) -> Place:
+    """A variable's key is its place already, since many functions can share the variable."""
+    return place[1] if type(place[1]) is tuple else place
+
+
+def _is_incidental(place: Place, thing: Any) -> bool:
+    if _paths.is_tensor(thing) and thing.is_cpu and _paths.view_of(thing) and _scratch.is_scratch(thing):
+        return True
+    return _may_differ.covers_value(str(_settled(place)[1]).strip("'"), thing)
+
+
+def _pinned(thing: Any) -> Range | None:
+    view = _paths.view_of(thing) if _paths.is_tensor(thing) and thing.is_cpu else None
+    return view and Range(view.address, _tracking.extent(thing))
+
+
+class _Final(Walk):
+    """Makes the table that a later start must match, and lists the paths that it leaves out."""
+
+    used: list[Range]
+    omitted: list[str]
+    first_counts: dict[Place, str]  # a later start is compared before the stage has advanced these
+
+    def admits(self, path: str, place: Place, thing: Any, in_library: bool) -> bool:
+        if _settled(place) in self.first_counts and not _is_incidental(place, thing):
+            self.table[path] = self.first_counts[_settled(place)]
+            return False
+        pinned = _pinned(thing)  # a graph that points into it reads it anew at each replay
+        if (
+            _settled(place) in _changed_by_stages
+            or _is_incidental(place, thing)
+            or (pinned and _layout.any_overlap([pinned], self.used))
+        ):
+            self.omitted.append(path)
+            return False
+        return True
+
+
+def _names_in(codes: Iterable[types.CodeType]) -> set[str]:
+    return {name for code in codes for name in _code.names_read(code)}
+
+
+def _methods_of(roots: Roots) -> set[str]:
+    """The names that the callable's code reads, and those that the methods with these names read in turn."""
+    names = set(_ALWAYS_READ)
+    while more := _names_in(Walk(names, None).run(_all_roots(roots)).codes) - names:
+        names |= more
+    return names
+
+
+def _count(text: str | None) -> float | None:
+    """The whole number that a table's text stands for. An absent value has counted nothing."""
+    if text is None:
+        return 0
+    if text.startswith("list of "):
+        return int(text.split()[2])
+    if text.startswith(("0x", "-0x")):
+        return int(text, 16)
+    return float(text) if re.fullmatch(r"\d+\.0", text) else None
+
+
+def _is_tally(before: str | None, between: str | None, after: str | None, *, repeats: bool) -> bool:
+    """Whether a change is that of a counter or a log, which each call advances."""
+    if repeats:
+        return before != between != after and (_count(after) is not None or str(after).startswith("tensor"))
+    was, now = _count(before), _count(after)
+    return was is not None and now is not None and now > was and not str(after).endswith(".0")
+
+
+class Watch:
+    """Follows one stage of a recording start. It keeps none of the program's tensors alive."""
+
+    def __init__(self, roots: Roots) -> None:
+        self._roots, self._methods = roots, _methods_of(roots)
+        first = _Snapshot.of(roots, self._methods)
+        self.streams = first.streams
+        self._codes = first.codes
+        self._states = [first.values()]
+        self._lasting: dict[Place, _Seen] = {}
+        self._first_counts: dict[Place, str] = {}  # of the counters that no earlier stage has advanced
+        self.trace = _code.Trace()
+
+    def note_state(self) -> None:
+        """Call it after the warm-up, if there is one, and after the stage's work."""
+        self._states.append(_Snapshot.of(self._roots, self._methods).values())
+
+    def _names(self) -> set[str] | None:
+        """The attributes that the stage could have read. None stands for all."""
+        ran = [code for code in self.trace.codes if not _sources.is_framework_file(code.co_filename)]
+        reached = [code for code in self._codes if not _sources.is_framework_file(code.co_filename)]
+        if not self.trace.is_complete or _REFLECTION & _names_in((*ran, *reached)):
+            return None
+        layers = [code for code in self.trace.codes if "/torch/nn/" in code.co_filename]
+        to_streams = (name for path in self.streams for name in re.findall(r"\w+", path))
+        return self._methods | _names_in((*ran, *layers)) | set(to_streams)
+
+    def sort_changes(self, *, repeats: bool) -> None:
+        """A change that each call repeats is a counter or a log, and later stages leave it out. Any other
+        sets something up for good. `repeats` says that the warm-up and the work call the same function."""
+        first, middle, last = self._states[0], self._states[-2], self._states[-1]
+        read = self._methods | _names_in(
+            code for code in self.trace.codes if not _sources.is_framework_file(code.co_filename)
+        )
+        settled: list[str] = []  # the paths of changed values, whose members need no verdict of their own
+        for place in last | first:
+            states = first.get(place), middle.get(place), last.get(place)
+            before, between, after = (one and one.text for one in states)
+            seen = states[2] or states[0]
+            if seen is None or before == after:
+                continue
+            if any(seen.path.startswith(path) and seen.path[len(path) :][:1] in ".[ " for path in settled):
+                continue
+            settled.append(seen.path)
+            is_tally = _is_tally(before, between, after, repeats=repeats)
+            if is_tally and before and before.startswith("0x") and place not in _changed_by_stages:
+                self._first_counts[place] = before
+            is_unread = seen.path.endswith(f".{place[1]}") and place[1] not in read
+            is_quiet = seen.is_quiet or _may_differ.is_timing(seen.path, seen.text)
+            if is_tally or is_unread or is_quiet or place in _changed_by_stages:
+                _changed_by_stages.add(place)
+            else:
+                self._lasting[place] = seen
+
+    def lasting_change(self, used: list[Range]) -> str | None:
+        """The path of a value that the stage has set up. Pinned memory that its graphs use is left to
+        capture's comparison of memory."""
+        for place, seen in self._lasting.items():
+            if not (seen.pinned and _layout.any_overlap([seen.pinned], used)):
+                return seen.path
+            _changed_by_stages.add(place)
+        return None
+
+    def fingerprint(self, used: list[Range]) -> Fingerprint:
+        names = self._names()
+        walk = _Final(self._methods, names)
+        walk.used, walk.omitted, walk.first_counts = used, [], self._first_counts
+        table = walk.run(_all_roots(self._roots)).table
+        paths = {code.co_filename for code in (*self.trace.codes, *self._codes)}
+        files = _sources.installed_files(paths)
+        variables = {
+            name: _may_differ.variable(name, value)
+            for name, value in sorted(self.trace.variables.items())
+            if name not in _code.written
+        }
+        return Fingerprint(
+            sorted(self._methods),
+            None if names is None else sorted(names),
+            walk.omitted,
+            _whole(table),
+            zlib.compress(json.dumps({path: digest(text) for path, text in table.items()}).encode()),
+            {name: digest(text) for name, text in variables.items()},
+            {name: one for name, one in files.items() if name not in _saved_files},
+            any(path.endswith(_COMPILERS) for path in paths),
+        )
+
+
+def note_saved(fingerprint: Fingerprint) -> None:
+    _saved_files.update(fingerprint.files)
