@@ -15,6 +15,7 @@ from typing import Any
 from medusa_cuda.torch import _sources
 
 _FRAMEWORK = frozenset(("torch", "triton", "numpy", "sympy", "medusa_cuda", *sys.stdlib_module_names))
+_COMPUTING = ("LOAD_", "STORE_", "BINARY_", "INPLACE_", "CALL")
 
 
 @functools.cache
@@ -54,6 +55,18 @@ def names_read(code: types.CodeType) -> frozenset[str]:
         and type(step.argval) is str
         and step.argval.isidentifier()
     )
+
+
+def uses(code: types.CodeType, name: str) -> bool:
+    """Whether it reads the attribute, key or variable for more than adding to it."""
+    for one in _with_inner(code) if name in names_read(code) or name in code.co_freevars else ():
+        steps = [step for step in dis.get_instructions(one) if step.opname.startswith(_COMPUTING)]
+        for place, step in enumerate(steps):
+            if step.opname.startswith("LOAD_") and step.argval == name:
+                following = steps[place + 1 : place + 4]
+                if not any(it.argrepr == "+=" or it.opname == "INPLACE_ADD" for it in following):
+                    return True
+    return False
 
 
 @functools.cache

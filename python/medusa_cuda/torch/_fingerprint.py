@@ -226,7 +226,10 @@ class Watch:
         """The attributes that the stage could have read. None stands for all."""
         ran = [code for code in self.trace.codes if not _sources.is_framework_file(code.co_filename)]
         reached = [code for code in self._codes if not _sources.is_framework_file(code.co_filename)]
-        if not self.trace.is_complete or _REFLECTION & _names_in((*ran, *reached)):
+        # Compilers run helper packages and generated code, which never see the program's objects.
+        packages = {_sources.package_of(code.co_filename) for code in reached}
+        near = [code for code in ran if _sources.package_of(code.co_filename) in packages - {None}]
+        if not self.trace.is_complete or _REFLECTION & _names_in((*near, *reached)):
             return None
         layers = [code for code in self.trace.codes if "/torch/nn/" in code.co_filename]
         to_streams = (name for path in self.streams for name in re.findall(r"\w+", path))
@@ -250,7 +253,8 @@ class Watch:
                 continue
             settled.append(seen.path)
             is_tally = _is_tally(before, between, after, repeats=repeats)
-            if is_tally and before and before.startswith("0x") and place not in _changed_by_stages:
+            is_first = is_tally and place not in _changed_by_stages
+            if is_first and before and before.startswith("0x") and self._is_used(place):
                 self._first_counts[place] = before
             is_unread = seen.path.endswith(f".{place[1]}") and place[1] not in read
             is_quiet = seen.is_quiet or _may_differ.is_timing(seen.path, seen.text)
@@ -258,6 +262,9 @@ class Watch:
                 _changed_by_stages.add(place)
             else:
                 self._lasting[place] = seen
+
+    def _is_used(self, counter: Place) -> bool:
+        return any(_code.uses(code, str(counter[1]).strip("'")) for code in self._codes)
 
     def lasting_change(self, used: list[Range]) -> str | None:
         """The path of a value that the stage has set up. Pinned memory that its graphs use is left to

@@ -58,7 +58,7 @@ def covers_value(name: str, value: object) -> bool:
         )
     if type(value) is int:
         is_address = 1 << 46 < value < 1 << 47  # as `id` returns
-        is_own_pid = value == os.getpid() and value > 999 and value % 8 != 0
+        is_own_pid = value == os.getpid() and value > 999 and value.bit_count() > 1
         is_time = value < 1 << 63 and value > 0 and _is_clock_reading(value)
         return bool(_NUMBER.search(name)) or is_address or is_own_pid or is_time
     if type(value) is float:

@@ -119,6 +119,13 @@ def is_framework_file(path: str) -> bool:
     return name.startswith(("torch/", "triton/", "numpy/", "sympy/", "medusa_cuda/"))
 
 
+def package_of(path: str) -> str | None:
+    """The installed package that has the file. It is "" for the program's own, and None for generated code."""
+    if path.startswith("<"):
+        return None
+    return (_in_package_folder(path) or "").partition("/")[0]
+
+
 def installed_digest(name: str) -> str | None:
     """Of the file that `installed_files` gave this name, whether or not it has been imported."""
     loaded = loaded_file(name.removesuffix(".py").removesuffix("/__init__").replace("/", "."))

@@ -62,13 +62,16 @@ class Model(torch.nn.Module):
         self.calls = either("counter's start", 0, 5)
         self.log = []
         # These differ between any two starts, or between machines.
-        self.origin = (os.getpid(), time.time(), uuid.uuid4().hex, repr(object()), tempfile.gettempdir())
+        self.origin = (time.time(), uuid.uuid4().hex, repr(object()), tempfile.gettempdir())
+        self.pid = os.getpid()
         self.port, self.host = (8000, "first") if VARIANT != "elsewhere" else (8001, "second")
         self.unread, self.ticket = random.random(), random.random()
 
     def forward(self, x):
         self.calls += 1
-        self.log.append((self.origin, self.port, self.host, self.ticket, len(self.password)))
+        self.log.append(
+            (self.calls, self.pid, self.origin, self.port, self.host, self.ticket, len(self.password))
+        )
         y = self.inner(x) * self._private * self.strength["default"][0] * self.options.gain + self.shift
         y = y * self.options.kind.value * self.small.item() * self.pinned.item() * float(self.array[0])
         y = self.activation(y) * float(os.environ.get("GAIN", 1)) + ("gate" in self.targets)
