@@ -110,7 +110,8 @@ class Trace:
     def _watching_environment(self) -> Iterator[None]:
         """It replaces the table inside `os.environ`, so that every reference to that object is covered."""
         environment: Any = os.environ
-        original, variables = environment._data, self.variables
+        original: dict[bytes, bytes] = environment._data
+        variables = self.variables
         listed: collections.deque[bytes] = collections.deque()
 
         class Watched(dict[bytes, bytes]):

@@ -53,8 +53,8 @@ def encode(record: Record) -> bytes:
 def decode(data: bytes) -> Record:
     condition, (pickled, storages, objects, graphs), *rest = pickle.loads(data)
     saved = _results.Saved(pickled, [_results.Storage(*one) for one in storages], objects, graphs)
-    segments, is_expandable, random_offset, fingerprint = (*rest, None)[:4]  # release 502fec1 saved three
-    fingerprint = fingerprint and Fingerprint(*fingerprint)
+    segments, is_expandable, random_offset, *more = rest  # release 502fec1 saved no more
+    fingerprint = Fingerprint(*more[0]) if more and more[0] else None
     return Record(Condition(*condition), saved, segments, is_expandable, random_offset, fingerprint)
 
 

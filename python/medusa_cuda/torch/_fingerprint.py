@@ -108,7 +108,7 @@ class _Seen(NamedTuple):
 class _Snapshot(Walk):
     """Every value by the object that holds it, so that it can be recognised by another path."""
 
-    _found: dict[Place, tuple[str, bool, Range | None]]
+    _found: dict[Place, tuple[str, tuple[bool, Range | None]]]
     _holders: dict[str, int]
 
     @classmethod
@@ -120,7 +120,7 @@ class _Snapshot(Walk):
 
     def admits(self, path: str, place: Place, thing: Any, in_library: bool) -> bool:
         is_quiet = in_library or isinstance(thing, types.ModuleType) or _is_incidental(place, thing)
-        self._found.setdefault(_settled(place), (path, is_quiet, _pinned(thing)))
+        self._found.setdefault(_settled(place), (path, (is_quiet, _pinned(thing))))
         self._holders[path] = id(thing)
         return True
 
@@ -130,8 +130,8 @@ class _Snapshot(Walk):
         for path, identity in self._holders.items():
             first.setdefault(identity, self.table[path])
         return {
-            place: _Seen(path, first[self._holders[path]] if text.startswith("same as ") else text, *rest)
-            for place, (path, *rest) in self._found.items()
+            place: _Seen(path, first[self._holders[path]] if text.startswith("same as ") else text, *facts)
+            for place, (path, facts) in self._found.items()
             for text in (self.table[path],)
         }
 

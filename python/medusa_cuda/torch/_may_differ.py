@@ -60,7 +60,8 @@ def covers_value(name: str, value: object) -> bool:
         is_address = 1 << 46 < value < 1 << 47  # as `id` returns
         is_own_pid = value == os.getpid() and value > 999 and value.bit_count() > 1
         is_time = value < 1 << 63 and value > 0 and _is_clock_reading(value)
-        return bool(_NUMBER.search(name)) or is_address or is_own_pid or is_time
+        is_hash = abs(value) >> 32 != 0 and name.endswith(("hash", "_id"))  # Python salts those of text
+        return bool(_NUMBER.search(name)) or is_hash or is_address or is_own_pid or is_time
     if type(value) is float:
         return _is_clock_reading(value) or (len(repr(value)) > 12 and bool(_DURATION.search(name)))
     # The handle of a memory pool is a pair of counters.

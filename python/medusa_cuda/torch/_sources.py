@@ -120,7 +120,7 @@ def is_framework_file(path: str) -> bool:
 
 
 def package_of(path: str) -> str | None:
-    """The installed package that has the file. It is "" for the program's own, and None for generated code."""
+    """The installed package that has the file. It is "" for the program, and None for generated code."""
     if path.startswith("<"):
         return None
     return (_in_package_folder(path) or "").partition("/")[0]

@@ -63,14 +63,23 @@ class Model(torch.nn.Module):
         self.log = []
         # These differ between any two starts, or between machines.
         self.origin = (time.time(), uuid.uuid4().hex, repr(object()), tempfile.gettempdir())
-        self.pid = os.getpid()
+        self.pid, self.name_hash = os.getpid(), hash("name")
         self.port, self.host = (8000, "first") if VARIANT != "elsewhere" else (8001, "second")
         self.unread, self.ticket = random.random(), random.random()
 
     def forward(self, x):
         self.calls += 1
         self.log.append(
-            (self.calls, self.pid, self.origin, self.port, self.host, self.ticket, len(self.password))
+            (
+                self.calls,
+                self.pid,
+                self.name_hash,
+                self.origin,
+                self.port,
+                self.host,
+                self.ticket,
+                len(self.password),
+            )
         )
         y = self.inner(x) * self._private * self.strength["default"][0] * self.options.gain + self.shift
         y = y * self.options.kind.value * self.small.item() * self.pinned.item() * float(self.array[0])
