@@ -57,16 +57,31 @@ def names_read(code: types.CodeType) -> frozenset[str]:
     )
 
 
-def uses(code: types.CodeType, name: str) -> bool:
-    """Whether it reads the attribute, key or variable for more than adding to it."""
-    for one in _with_inner(code) if name in names_read(code) or name in code.co_freevars else ():
+def _only_updates(following: list[dis.Instruction]) -> bool:
+    """Whether these instructions, which follow a load, only count in what was loaded or store into it."""
+    if len(following) < 2:
+        return False
+    first, second = following[:2]
+    # As in `count += 1` and `counts["key"] += 1`.
+    adding = following[1:] if first.opname == "BINARY_SUBSCR" or first.argrepr == "[]" else following
+    if len(adding) > 1 and (adding[1].argrepr == "+=" or adding[1].opname == "INPLACE_ADD"):
+        return adding[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    if first.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return first.argval in ("append", "add")
+    return second.opname == "STORE_SUBSCR" and first.opname.count("LOAD_") == 1
+
+
+@functools.cache
+def names_used(code: types.CodeType) -> frozenset[str]:
+    """The attributes, keys and variables that it reads for more than updating them."""
+    found = set()
+    for one in _with_inner(code):
         steps = [step for step in dis.get_instructions(one) if step.opname.startswith(_COMPUTING)]
         for place, step in enumerate(steps):
-            if step.opname.startswith("LOAD_") and step.argval == name:
-                following = steps[place + 1 : place + 4]
-                if not any(it.argrepr == "+=" or it.opname == "INPLACE_ADD" for it in following):
-                    return True
-    return False
+            is_load = step.opname.startswith("LOAD_") and type(step.argval) is str
+            if is_load and not _only_updates(steps[place + 1 : place + 4]):
+                found.add(step.argval)
+    return frozenset(found)
 
 
 @functools.cache

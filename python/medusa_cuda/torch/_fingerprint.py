@@ -42,6 +42,7 @@ _saved_files: set[str] = set()  # an earlier stage checks these, and a stage res
 class Fingerprint(NamedTuple):
     methods: list[str]
     names: list[str] | None
+    opens_libraries: bool
     left_out: list[str]
     whole: str  # the digest of the whole table
     parts: bytes  # the digest of each value by its path, compressed. Only a miss needs them.
@@ -72,7 +73,8 @@ class Comparison:
     def __init__(self, saved: Fingerprint, roots: Roots) -> None:
         self._saved = saved
         names = None if saved.names is None else set(saved.names)
-        walk = Walk(set(saved.methods), names, set(saved.left_out)).run(_all_roots(roots))
+        walk = Walk(set(saved.methods), names, set(saved.left_out), opens_libraries=saved.opens_libraries)
+        walk.run(_all_roots(roots))
         self._table, self.streams = walk.table, list(walk.streams.values())
 
     def changed_surroundings(self) -> str | None:
@@ -152,11 +154,18 @@ def _pinned(thing: Any) -> Range | None:
     return view and Range(view.address, _tracking.extent(thing))
 
 
+def _is_only_written(path: str, names_used: set[str]) -> bool:
+    """Whether the path ends in a variable that no code reads, or in an item of one."""
+    variable = re.search(r" > (\w+)(\[[^\]]*\])?$", path)
+    return variable is not None and variable[1] not in names_used
+
+
 class _Final(Walk):
     """Makes the table that a later start must match, and lists the paths that it leaves out."""
 
     used: list[Range]
     omitted: list[str]
+    names_used: set[str]
     first_counts: dict[Place, str]  # a later start is compared before the stage has advanced these
 
     def admits(self, path: str, place: Place, thing: Any, in_library: bool) -> bool:
@@ -167,6 +176,7 @@ class _Final(Walk):
         if (
             _settled(place) in _changed_by_stages
             or _is_incidental(place, thing)
+            or _is_only_written(path, self.names_used)
             or (pinned and _layout.any_overlap([pinned], self.used))
         ):
             self.omitted.append(path)
@@ -222,18 +232,19 @@ class Watch:
         """Call it after the warm-up, if there is one, and after the stage's work."""
         self._states.append(_Snapshot.of(self._roots, self._methods).values())
 
-    def _names(self) -> set[str] | None:
-        """The attributes that the stage could have read. None stands for all."""
+    def _names(self) -> tuple[set[str] | None, bool]:
+        """The attributes that the stage could have read, as `names` and `opens_libraries` of a `Walk`."""
         ran = [code for code in self.trace.codes if not _sources.is_framework_file(code.co_filename)]
         reached = [code for code in self._codes if not _sources.is_framework_file(code.co_filename)]
         # Compilers run helper packages and generated code, which never see the program's objects.
         packages = {_sources.package_of(code.co_filename) for code in reached}
         near = [code for code in ran if _sources.package_of(code.co_filename) in packages - {None}]
-        if not self.trace.is_complete or _REFLECTION & _names_in((*near, *reached)):
-            return None
+        reflecting = [code for code in (*near, *reached) if _REFLECTION & _code.names_read(code)]
+        if not self.trace.is_complete or any(map(_code.is_own, reflecting)):
+            return None, True
         layers = [code for code in self.trace.codes if "/torch/nn/" in code.co_filename]
         to_streams = (name for path in self.streams for name in re.findall(r"\w+", path))
-        return self._methods | _names_in((*ran, *layers)) | set(to_streams)
+        return self._methods | _names_in((*ran, *layers)) | set(to_streams), bool(reflecting)
 
     def sort_changes(self, *, repeats: bool) -> None:
         """A change that each call repeats is a counter or a log, and later stages leave it out. Any other
@@ -242,6 +253,7 @@ class Watch:
         read = self._methods | _names_in(
             code for code in self.trace.codes if not _sources.is_framework_file(code.co_filename)
         )
+        used = self._names_used()
         settled: list[str] = []  # the paths of changed values, whose members need no verdict of their own
         for place in last | first:
             states = first.get(place), middle.get(place), last.get(place)
@@ -254,17 +266,18 @@ class Watch:
             settled.append(seen.path)
             is_tally = _is_tally(before, between, after, repeats=repeats)
             is_first = is_tally and place not in _changed_by_stages
-            if is_first and before and before.startswith("0x") and self._is_used(place):
+            if is_first and before and before.startswith("0x") and str(place[1]).strip("'") in used:
                 self._first_counts[place] = before
             is_unread = seen.path.endswith(f".{place[1]}") and place[1] not in read
+            is_unread |= _is_only_written(seen.path, used)
             is_quiet = seen.is_quiet or _may_differ.is_timing(seen.path, seen.text)
             if is_tally or is_unread or is_quiet or place in _changed_by_stages:
                 _changed_by_stages.add(place)
             else:
                 self._lasting[place] = seen
 
-    def _is_used(self, counter: Place) -> bool:
-        return any(_code.uses(code, str(counter[1]).strip("'")) for code in self._codes)
+    def _names_used(self) -> set[str]:
+        return {name for code in self._codes for name in _code.names_used(code)}
 
     def lasting_change(self, used: list[Range]) -> str | None:
         """The path of a value that the stage has set up. Pinned memory that its graphs use is left to
@@ -276,8 +289,9 @@ class Watch:
         return None
 
     def fingerprint(self, used: list[Range]) -> Fingerprint:
-        names = self._names()
-        walk = _Final(self._methods, names)
+        names, opens_libraries = self._names()
+        walk = _Final(self._methods, names, opens_libraries=opens_libraries)
+        walk.names_used = self._names_used()
         walk.used, walk.omitted, walk.first_counts = used, [], self._first_counts
         table = walk.run(_all_roots(self._roots)).table
         paths = {code.co_filename for code in (*self.trace.codes, *self._codes)}
@@ -290,6 +304,7 @@ class Watch:
         return Fingerprint(
             sorted(self._methods),
             None if names is None else sorted(names),
+            opens_libraries,
             walk.omitted,
             _whole(table),
             zlib.compress(json.dumps({path: digest(text) for path, text in table.items()}).encode()),

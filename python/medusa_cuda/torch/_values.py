@@ -18,7 +18,7 @@ from typing import Any, cast
 
 import torch
 
-from medusa_cuda.torch import _code, _paths
+from medusa_cuda.torch import _code, _paths, _sources
 
 Place = tuple[int, object]  # the id of an object, and the name or key of one of its members
 Member = tuple[str, object, object]  # the text that it adds to a path, its name or key, and its value
@@ -70,12 +70,19 @@ def _shown(key: str) -> str:
 
 class Walk:
     """`methods` are the names of the methods to follow. `names` are the attributes to compare, or None for
-    all. The walk stays out of the paths in `left_out`."""
+    all. With `opens_libraries`, all attributes count in objects whose classes are not wholly the program's.
+    The walk stays out of the paths in `left_out`."""
 
     def __init__(
-        self, methods: Collection[str], names: Collection[str] | None, left_out: Collection[str] = ()
+        self,
+        methods: Collection[str],
+        names: Collection[str] | None,
+        left_out: Collection[str] = (),
+        *,
+        opens_libraries: bool = False,
     ) -> None:
         self._methods, self._names, self._left_out = methods, names, left_out
+        self._opens_libraries = opens_libraries
         self._in_library = False  # among the globals of an installed package
         self.table: dict[str, str] = {}
         self.streams: dict[str, torch.cuda.Stream] = {}
@@ -118,7 +125,7 @@ class Walk:
         return self
 
     def _attributes(self, thing: object) -> list[Member]:
-        names = self._names
+        names = None if self._opens_libraries and _is_from_library(cast(Any, type(thing))) else self._names
         return [
             ("." + name, name, one)
             for name, one in list(_paths.attributes(thing).items())
@@ -279,6 +286,14 @@ Reader = Callable[[Walk, Any, str], tuple[str, list[Member]]]
 @functools.cache
 def _class_name(kind: Any) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@functools.cache
+def _is_from_library(kind: Any) -> bool:
+    """Whether an installed package could read any attribute of such an object. PyTorch's classes do not."""
+    modules = (str(base.__module__) for base in kind.__mro__)
+    paths = (_sources.loaded_file(module) for module in modules if not _code.is_framework(module))
+    return any(path is not None and _sources.is_installed(path) for path in paths)
 
 
 def _leaf(summarise: Callable[[Any], object]) -> Reader:
