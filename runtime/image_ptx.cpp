@@ -109,7 +109,7 @@ class scanner {
 };
 
 bool is_name(std::string_view token) {
-  return is_in(word_characters, token[0]) && (token[0] < '0' || token[0] > '9');
+  return !token.empty() && is_in(word_characters, token[0]) && (token[0] < '0' || token[0] > '9');
 }
 
 // Reads what follows a state space, such as `.align 4 .u32 first = 1, second[2];`.

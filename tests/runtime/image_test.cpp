@@ -125,6 +125,7 @@ TEST(image, reads_declarations_as_people_write_them) {
 
 TEST(image, refuses_ptx_whose_variables_cannot_all_be_listed) {
   EXPECT_THAT(refusal_of(".version 8.0 .global .u32 a"), HasSubstr("a declaration does not end"));
+  EXPECT_THAT(refusal_of(".version 8.0 .global <"), HasSubstr("a declaration does not end"));
   EXPECT_THAT(refusal_of(".version 8.0 .entry k() {"), HasSubstr("a bracket is not closed"));
   EXPECT_THAT(refusal_of(".version 8.0 /*"), HasSubstr("a comment does not end"));
   EXPECT_THAT(refusal_of(".version 8.0 .file 1 \"a"), HasSubstr("a string does not end"));
