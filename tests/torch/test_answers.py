@@ -32,9 +32,16 @@ def test_an_empty_buffer_that_warm_ups_write_is_harmless_with_answers(judge):
 
 
 def test_without_answers_that_buffer_is_repaired(judge):
-    starts, _, restored = judge("staging, no answers")
+    starts, _, restored = judge("staging, no answers", untidy=False)
     assert restored.outcomes() == dict.fromkeys(GRAPHS, "restored")
     assert (starts.evidence()["repaired_bytes"], starts.evidence()["harmless_bytes"]) == (64 * 4, 0)
+
+
+def test_a_stage_that_may_read_uninitialised_memory_runs_in_place_of_a_repair(judge):
+    starts, _, restored = judge("parameter")
+    assert running(restored) == {"middle": "always_runs"}
+    assert "held something else in the checking start" in restored.message("middle")
+    assert restored.results == starts.normal("parameter").results
 
 
 def test_a_later_empty_tensor_inherits_nothing_from_a_stage(judge):
@@ -45,7 +52,7 @@ def test_a_later_empty_tensor_inherits_nothing_from_a_stage(judge):
 
 @pytest.mark.parametrize(("variant", "name"), [("parameter", "average"), ("buffer", "calls")])
 def test_agreeing_answers_do_not_excuse_a_changed_weight(judge, variant, name):
-    starts, _, restored = judge(variant)
+    starts, _, restored = judge(variant, untidy=False)
     assert restored.outcomes() == dict.fromkeys(GRAPHS, "restored")
     assert starts.evidence()["repaired_bytes"] == len(restored.results[0][name]) * 4
     assert set(restored.results[0][name]) == {3.0}  # two warm-ups and a replay
