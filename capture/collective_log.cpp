@@ -3,7 +3,7 @@
 #include <unordered_set>
 
 #include "capture/observations.hpp"
-#include "runtime/live_nodes.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 
 namespace medusa {
 namespace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "runtime/collectives.hpp"
+#include "runtime/ranks/collectives.hpp"
 
 namespace medusa {
 

@@ -5,7 +5,7 @@
 
 #include <map>
 
-#include "runtime/devices.hpp"
+#include "runtime/driver/devices.hpp"
 
 namespace medusa {
 

@@ -2,8 +2,8 @@
 
 #include <sys/stat.h>
 
+#include "runtime/graphs/live_nodes.hpp"
 #include "runtime/identity.hpp"
-#include "runtime/live_nodes.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/text.hpp"
 

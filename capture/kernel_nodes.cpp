@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/live_nodes.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 
 namespace medusa {
 namespace {

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "runtime/live_nodes.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 #include "support/text.hpp"
 
 namespace medusa {

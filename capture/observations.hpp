@@ -23,7 +23,7 @@ struct known_global {
 };
 
 struct created_event {
-  std::uint32_t scope = 0;
+  std::uint32_t stage_id = 0;
   std::uint32_t flags = 0;
   CUcontext context = nullptr;
 };

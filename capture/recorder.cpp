@@ -54,12 +54,12 @@ void recorder::note_loaded(void* module_or_library) {
   if (!module || !process_.modules.would_be_adopted(module)) return;
   const digest image = process_.modules.describe(module).image;
   for (const module_pointer& older : process_.modules.in_use()) {
-    if (older->scope == 0 || older->image_size != module->image_size ||
+    if (older->stage_id == 0 || older->image_size != module->image_size ||
         process_.modules.describe(older).image != image)
       continue;
     const std::lock_guard lock(mutex_);
     notes_.emplace_back(stage_objection{
-        older->scope - 1,
+        older->stage_id - 1,
         fmt::format(
             "it loads an image from {} that the program loads again later. After a restore the two are one "
             "module, with one copy of each global. Load it once, or both times outside stages",

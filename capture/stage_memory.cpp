@@ -72,7 +72,7 @@ void stage_memory_saver::save_allocations() {
   for (const allocation& one : at_end_->all) {
     const bool has_contents =
         one.kind() == memory_kind::pinned || (one.kind() == memory_kind::device && !one.is_graph_owned());
-    if (one.scope() != history_.scope || !has_contents) continue;
+    if (one.stage_id() != history_.stage_id || !has_contents) continue;
     for (const range& part : process_.memory.not_scratch(one.addresses()))
       contents_.save(part, {0, part.address}, tables_.device(one.device), false);
   }
@@ -84,7 +84,8 @@ void stage_memory_saver::save_allocations() {
 void stage_memory_saver::save_graph_memory() {
   for (std::size_t uses = 0; std::exchange(uses, pointers_.uses().size()) != pointers_.uses().size();) {
     for (const allocation& one : at_end_->all) {
-      if (one.scope() != history_.scope || !one.is_graph_owned() || !pointers_.uses().contains(one.serial))
+      if (one.stage_id() != history_.stage_id || !one.is_graph_owned() ||
+          !pointers_.uses().contains(one.serial))
         continue;
       for (const range& part : process_.memory.not_scratch(one.addresses()))
         contents_.save(part, {0, part.address}, tables_.device(one.device), false);
@@ -96,7 +97,8 @@ void stage_memory_saver::list_allocations() {
   std::vector<const allocation*> made;
   std::uint64_t graphs_own = 0;
   for (const allocation& one : at_end_->all) {
-    if (one.scope() != history_.scope || (one.is_graph_owned() && !pointers_.uses().contains(one.serial)))
+    if (one.stage_id() != history_.stage_id ||
+        (one.is_graph_owned() && !pointers_.uses().contains(one.serial)))
       continue;
     made.push_back(&one);
     if (one.is_graph_owned()) graphs_own += one.addresses().size;
@@ -135,7 +137,7 @@ void stage_memory_saver::save_changed_globals(const module_pointer& module, std:
 // What kernels wrote into the globals of a module that the stage itself loaded, and that it saves anyway.
 void stage_memory_saver::save_fresh_globals() {
   for (const auto& [module, device] : tables_.modules_in_use()) {
-    if (module->scope != history_.scope) continue;
+    if (module->stage_id != history_.stage_id) continue;
     save_changed_globals(module, device);
     examined_.emplace(module, device);
   }
@@ -145,7 +147,7 @@ void stage_memory_saver::save_fresh_globals() {
 // globals. A library has globals on each GPU, and no hook sees on which of them its kernels ran.
 void stage_memory_saver::save_other_fresh_globals() {
   std::vector<std::pair<module_pointer, std::uint32_t>> fresh;
-  for (const module_pointer& module : process_.modules.first_used_in(history_.scope)) {
+  for (const module_pointer& module : process_.modules.first_used_in(history_.stage_id)) {
     for (std::uint32_t device = 0, count = process_.devices.count(); device < count; ++device) {
       const bool is_there =
           process_.devices.has_context(device) && (module->is_library() || module->device == device);
@@ -213,7 +215,7 @@ void stage_memory_saver::add_copy_source(range source, const write_log& writes) 
 
 void stage_memory_saver::save_mappings() {
   for (const mapping& one : mapped_at_end_->all) {
-    if (one.scope != history_.scope) continue;
+    if (one.stage_id != history_.stage_id) continue;
     const auto created =
         std::find_if(history_.created.rbegin(), history_.created.rend(), [&](const created_memory& memory) {
           return std::ranges::find(memory.mapped_at, one.addresses) != memory.mapped_at.end();
@@ -264,7 +266,7 @@ void stage_memory_saver::save_clone(const logged_copy& clone) {
   const allocation* buffer = at_end_->at(clone.to);
   const bool is_global = global && global->variable.addresses.holds(target);
   if ((!is_global && (buffer == nullptr || buffer->kind() == memory_kind::imported ||
-                      (buffer->kind() == memory_kind::pinned && buffer->scope() != history_.scope))) ||
+                      (buffer->kind() == memory_kind::pinned && buffer->stage_id() != history_.stage_id))) ||
       process_.memory.not_scratch(target).empty()) {
     return;
   }
@@ -291,8 +293,8 @@ std::uint64_t stage_memory_saver::save_written(range written) {
       const mapping* mapped = mapped_at_end_->at(written.address);
       const std::uint64_t granule = process_.devices.at(0).granule;
       part = up_to(mapped != nullptr ? mapped->addresses.end() : round_up(written.address + 1, granule));
-      if (mapped == nullptr || mapped->scope == history_.scope) return part.size;
-    } else if (buffer->scope() == history_.scope) {
+      if (mapped == nullptr || mapped->stage_id == history_.stage_id) return part.size;
+    } else if (buffer->stage_id() == history_.stage_id) {
       return part.size;
     }
     pointers_.use(*buffer, part.address);
@@ -324,7 +326,7 @@ std::vector<range> stage_memory_saver::mappings_used(const buffer_use& use) cons
   const range_set& earlier = has_changed ? unchanged : mapped_at_end_->covered;
   for (const std::uint64_t address : use.addresses) {
     const mapping* mapped = mapped_at_end_->at(address);
-    if (mapped != nullptr && mapped->scope != history_.scope && !earlier.covers(mapped->addresses)) {
+    if (mapped != nullptr && mapped->stage_id != history_.stage_id && !earlier.covers(mapped->addresses)) {
       fail<unsaveable>("it uses memory at {:#x} that another thread mapped during the stage", address);
     }
   }
@@ -356,7 +358,7 @@ void stage_memory_saver::save_dependencies() {
     }
     const std::vector<range> mapped =
         use.buffer.kind() == memory_kind::reservation ? mappings_used(use) : std::vector<range>();
-    if (use.buffer.scope() == history_.scope) continue;
+    if (use.buffer.stage_id() == history_.stage_id) continue;
     if (!history_.at_begin->has(use.buffer))
       fail<unsaveable>("{}, which another thread allocated during the stage", usage());
     if (!use.buffer.repeats) fail<unsaveable>("{}, which was allocated before medusa_set_ranks", usage());

@@ -17,7 +17,7 @@ struct created_memory {
 
 // What the stage began with, and what its thread did.
 struct memory_history {
-  std::uint32_t scope = 0;
+  std::uint32_t stage_id = 0;
   std::shared_ptr<const memory_snapshot> at_begin;
   std::shared_ptr<const mapping_snapshot> mapped_at_begin;
   std::vector<ballot> ballots;

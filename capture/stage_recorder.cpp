@@ -29,12 +29,12 @@ std::string changed_after_put(const std::string& key) {
 
 }  // namespace
 
-stage_recorder::stage_recorder(recording_context& context, std::string name, std::uint32_t scope,
+stage_recorder::stage_recorder(recording_context& context, std::string name, std::uint32_t stage_id,
                                std::vector<ballot> ballots, const void* caller)
     : context_(context),
       process_(context.process),
-      history_{scope, process_.memory.snapshot(), process_.mappings.snapshot(), std::move(ballots)},
-      writes_(process_, context.seen, scope) {
+      history_{stage_id, process_.memory.snapshot(), process_.mappings.snapshot(), std::move(ballots)},
+      writes_(process_, context.seen, stage_id) {
   result_.entry.name = std::move(name);
   result_.entry.memory.held_at_begin = process_.memory.held();
   attempt([&] { begin(caller); });
@@ -44,7 +44,7 @@ void stage_recorder::begin(const void* caller) {
   CUcontext context = current_context();
   if (context == nullptr) fail<unsaveable>("no CUDA context was current when it began");
   record_.devices = process_.devices.describe();
-  tables_.emplace(process_, context_.seen, record_, history_.scope);
+  tables_.emplace(process_, context_.seen, record_, history_.stage_id);
   pointers_.emplace(process_, context_.seen, *tables_);
   reader_.emplace(record_, *tables_, *pointers_, collectives_, result_.warnings);
   record_.device = tables_->device(context);
@@ -232,7 +232,7 @@ std::vector<range> stage_recorder::memory_allocated() {
   attempt([&] {
     const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
     for (const allocation& one : memory->all) {
-      if (one.scope() == history_.scope && one.kind() != memory_kind::imported && !one.is_graph_owned())
+      if (one.stage_id() == history_.stage_id && one.kind() != memory_kind::imported && !one.is_graph_owned())
         allocated.push_back(one.addresses());
     }
   });
@@ -290,7 +290,7 @@ void stage_recorder::look_for_lasting_effects() {
   for (const auto& [handle, key] : graphs_changed_) must_run(changed_after_put(key));
   for (const std::uint64_t address : attached_) {
     const std::optional<driver_allocation> live = process_.driver_memory.find(address);
-    if (live && live->addresses.address == address && live->scope == history_.scope) {
+    if (live && live->addresses.address == address && live->stage_id == history_.stage_id) {
       must_run(fmt::format(
           "it leaves {} of {} at {:#x}, which a restore does not repeat. Do that before the stage",
           size_text(live->addresses.size), describe(live->kind), address));
@@ -319,7 +319,7 @@ void stage_recorder::save() {
   result_.entry.record = put_record(context_.chunks, record_);
   result_.modules = tables_->modules_in_use();
   const auto is_unchecked = [&](const auto& used) {
-    return used.first->scope == history_.scope && used.first->is_from_heap;
+    return used.first->stage_id == history_.stage_id && used.first->is_from_heap;
   };
   if (process_.declared.config.empty() && std::ranges::any_of(result_.modules, is_unchecked)) {
     result_.warnings.emplace_back(

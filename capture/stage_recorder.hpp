@@ -38,7 +38,7 @@ struct recorded_stage {
 class stage_recorder {
  public:
   // `caller` is the code that began the stage.
-  stage_recorder(recording_context& context, std::string name, std::uint32_t scope,
+  stage_recorder(recording_context& context, std::string name, std::uint32_t stage_id,
                  std::vector<ballot> ballots, const void* caller);
 
   // The stage cannot be saved, so it will always run. The first reason is kept.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/live_nodes.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -24,8 +24,12 @@ std::string kernel_name(const CUDA_KERNEL_NODE_PARAMS& launch) {
 }
 
 stage_tables::stage_tables(process_state& process, observations& seen, stage_record& record,
-                           std::uint32_t scope)
-    : process_(process), seen_(seen), record_(record), scope_(scope), bound_events_(process.declared.events) {
+                           std::uint32_t stage_id)
+    : process_(process),
+      seen_(seen),
+      record_(record),
+      stage_id_(stage_id),
+      bound_events_(process.declared.events) {
   for (std::uint32_t number = 0; number < record.devices.size(); ++number) {
     had_context_.push_back(process.devices.has_context(number));
   }
@@ -51,7 +55,7 @@ std::uint32_t stage_tables::device(CUcontext context) const {
 std::uint32_t stage_tables::module(const module_pointer& used) {
   const auto found = std::ranges::find(modules_, used);
   if (found != modules_.end()) return found - modules_.begin();
-  if (used->scope != 0 && used->has_host_options) {
+  if (used->stage_id != 0 && used->has_host_options) {
     fail<unsaveable>("its module was loaded in a stage, with options that point into the process");
   }
   record_.modules.push_back(process_.modules.describe(used));
@@ -75,7 +79,7 @@ void stage_tables::keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch) {
   if (!loaded)
     fail<unsaveable>("it sets an attribute of kernel {}, whose module Medusa did not see load",
                      in_quotes(kernel_name(launch)));
-  if (loaded->scope == 0) {
+  if (loaded->stage_id == 0) {
     static_cast<void>(kernel(launch));
   } else {
     waiting_attributes_.emplace_back(loaded, launch);
@@ -159,7 +163,7 @@ std::uint32_t stage_tables::event(CUevent handle) {
   const std::optional<created_event> created = seen_.event(handle);
   if (bound != bound_events_.end()) {
     record_.events.push_back({.name = bound->first});
-  } else if (created && created->scope == scope_ && (created->flags & CU_EVENT_INTERPROCESS) == 0) {
+  } else if (created && created->stage_id == stage_id_ && (created->flags & CU_EVENT_INTERPROCESS) == 0) {
     record_.events.push_back({.flags = created->flags, .device = device(created->context)});
   } else {
     fail<unsaveable>(
@@ -222,7 +226,7 @@ std::set<std::string> stage_tables::finish(chunk_sink& chunks,
                        in_quotes(record_.modules[i].origin));
     }
     files.insert(used->files.begin(), used->files.end());
-    if (used->scope == 0) continue;
+    if (used->stage_id == 0) continue;
     if (!saved_images.contains(used)) {
       std::vector<blob> parts;
       parts.reserve(image.parts.size());

@@ -11,7 +11,7 @@ namespace medusa {
 
 class stage_tables {
  public:
-  stage_tables(process_state& process, observations& seen, stage_record& record, std::uint32_t scope);
+  stage_tables(process_state& process, observations& seen, stage_record& record, std::uint32_t stage_id);
 
   [[nodiscard]] std::uint32_t device(CUcontext context) const;
   [[nodiscard]] std::uint32_t device(std::uint32_t number) const;
@@ -51,7 +51,7 @@ class stage_tables {
   process_state& process_;
   observations& seen_;
   stage_record& record_;
-  std::uint32_t scope_;
+  std::uint32_t stage_id_;
   std::vector<bool> had_context_;
   std::map<std::string, CUevent> bound_events_;  // as of the stage's beginning
   std::vector<module_pointer> modules_;

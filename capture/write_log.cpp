@@ -6,32 +6,34 @@
 namespace medusa {
 
 write_log::owner write_log::owner_of(std::uint64_t address) const {
-  const auto by_scope = [&](std::uint32_t scope) { return scope == scope_ ? owner::stage : owner::earlier; };
+  const auto by_stage_id = [&](std::uint32_t stage_id) {
+    return stage_id == stage_id_ ? owner::stage : owner::earlier;
+  };
   if (const std::optional<allocation> holder = process_.memory.find(address)) {
     if (holder->kind() == memory_kind::imported) return owner::earlier;
-    if (holder->kind() != memory_kind::reservation) return by_scope(holder->scope());
+    if (holder->kind() != memory_kind::reservation) return by_stage_id(holder->stage_id());
     const std::vector<mapping> mapped = process_.mappings.inside({address, 1});
-    return mapped.empty() ? owner::earlier : by_scope(mapped.front().scope);
+    return mapped.empty() ? owner::earlier : by_stage_id(mapped.front().stage_id);
   }
   if (const auto placed = process_.driver_memory.find(address); placed && placed->addresses.holds(address))
-    return placed->kind == driver_memory_kind::imported ? owner::earlier : by_scope(placed->scope);
+    return placed->kind == driver_memory_kind::imported ? owner::earlier : by_stage_id(placed->stage_id);
   if (const auto global = seen_.global_at(address); global && global->variable.addresses.holds(address))
-    return process_.modules.is_first_used_in(*global->module, scope_) ? owner::stage : owner::earlier;
+    return process_.modules.is_first_used_in(*global->module, stage_id_) ? owner::stage : owner::earlier;
   return process_.driver_memory.is_graph_address(address) ? owner::earlier : owner::host;
 }
 
 bool write_log::is_stage_memory(std::uint64_t address) const {
   const std::optional<allocation> holder = process_.memory.find(address);
   return holder && holder->kind() != memory_kind::reservation && holder->kind() != memory_kind::imported &&
-         holder->scope() == scope_;
+         holder->stage_id() == stage_id_;
 }
 
 bool write_log::is_earlier_device_memory(range addresses) const {
   const std::optional<allocation> holder = process_.memory.find(addresses.address);
-  if (!holder || holder->scope() == scope_) return false;
+  if (!holder || holder->stage_id() == stage_id_) return false;
   if (holder->kind() != memory_kind::reservation) return holder->kind() == memory_kind::device;
   return std::ranges::none_of(process_.mappings.inside(addresses),
-                              [&](const mapping& one) { return one.scope == scope_; });
+                              [&](const mapping& one) { return one.stage_id == stage_id_; });
 }
 
 // The host writes pinned memory unseen, and kernels write scratch.

@@ -28,8 +28,8 @@ struct written_box {
 
 class write_log {
  public:
-  write_log(process_state& process, const observations& seen, std::uint32_t scope)
-      : process_(process), seen_(seen), scope_(scope) {}
+  write_log(process_state& process, const observations& seen, std::uint32_t stage_id)
+      : process_(process), seen_(seen), stage_id_(stage_id) {}
 
   void add(written_box box);
   // The stage frees this, or writes it anew.
@@ -64,7 +64,7 @@ class write_log {
 
   process_state& process_;
   const observations& seen_;
-  std::uint32_t scope_;
+  std::uint32_t stage_id_;
   range_set written_;
   range_set overwritten_;  // the same, with the targets of `copies_`
   std::vector<logged_copy> copies_;

@@ -19,7 +19,7 @@ std::string pointer_text(std::uint64_t address, const stage_view& stage) {
                      kinds.at(static_cast<std::size_t>(group.kind)),
                      holder->name.empty() ? "" : in_quotes(holder->name) + " ", holder->key.slot, group.size,
                      group.device == 0 ? "" : fmt::format(", on device {}", group.device),
-                     group.scope == 0 ? "" : fmt::format(", from stage {}", group.scope));
+                     group.stage_id == 0 ? "" : fmt::format(", from stage {}", group.stage_id));
 }
 
 std::string place_text(const place& where, const stage_view& stage) {

@@ -98,7 +98,7 @@ memory_comparison compare_memory(const state_seen& normal, const state_seen& oth
         result.with_pointers.insert(block);
       if (outcome == agreement::same) result.agreeing_bytes += block.size;
       if (outcome == agreement::different)
-        result.differing.push_back({block, area.kind, area.description, area.holder_address, area.scope});
+        result.differing.push_back({block, area.kind, area.description, area.holder_address, area.stage_id});
     }
     if (result.agreeing_bytes != agreeing_before)
       ++(area.kind == area_kind::global ? result.globals : result.buffers);

@@ -180,7 +180,7 @@ class rank_judge {
     const bool may_be_noise = causes.empty();
     if (causes.empty()) {
       causes = stages_.with(&stage_map::stage::saved, block.span);
-      if (block.scope != 0 && rank_.restores(block.scope - 1)) causes.insert(block.scope - 1);
+      if (block.stage_id != 0 && rank_.restores(block.stage_id - 1)) causes.insert(block.stage_id - 1);
       reason = fmt::format(
           "{}{} differed when it was restored. Save the host state that it sets as a value, or, if nothing "
           "reads that memory, mark it as scratch",

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "runtime/devices.hpp"
+#include "runtime/driver/devices.hpp"
 
 namespace medusa {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstring>
 
-#include "runtime/live_nodes.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 
 namespace medusa {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/live_nodes.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 
 namespace medusa {
 namespace {
@@ -117,7 +117,7 @@ void state_taker::mark_changed_globals(const memory_survey& survey, std::vector<
   range_set changed;
   const auto is_data = [&](std::uint64_t address) { return survey.at(address) != nullptr; };
   for (area_seen& area : areas) {
-    if (area.kind != area_kind::global || area.scope == 0) continue;
+    if (area.kind != area_kind::global || area.stage_id == 0) continue;
     const located_span found = survey.locate(area.span).value();
     const listed_global& global = *found.owner->global;
     if (examined.emplace(global.module, global.device).second) {

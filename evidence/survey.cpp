@@ -15,9 +15,9 @@ std::uint64_t id_of(fmt::format_string<Parts...> format, Parts&&... parts) {
 }
 
 // Memory from before medusa_set_ranks is Medusa's while recording, and may be the driver's in a restore.
-std::uint64_t id_of_moving(driver_memory_kind kind, std::uint32_t scope, std::uint64_t size,
+std::uint64_t id_of_moving(driver_memory_kind kind, std::uint32_t stage_id, std::uint64_t size,
                            std::uint32_t slot) {
-  return id_of("moving {} {} {} {}", static_cast<int>(kind), scope, size, slot);
+  return id_of("moving {} {} {} {}", static_cast<int>(kind), stage_id, size, slot);
 }
 
 std::string describe(const holder& one) {
@@ -89,7 +89,7 @@ memory_survey::memory_survey(process_state& process, global_catalog& globals)
     holders_.push_back({.id = id_of("global {} {} {} {}", one.record->image.hex(), one.record->copy,
                                     one.device, one.variable.name),
                         .addresses = addresses,
-                        .scope = one.module->scope,
+                        .stage_id = one.module->stage_id,
                         .parts = {{addresses, one.device}},
                         .global = &one});
   }
@@ -118,10 +118,10 @@ std::vector<memory_part> memory_survey::mapped_parts(const allocation& reservati
 void memory_survey::add_buffer(const allocation& one) {
   const auto& [group, slot] = one.record.key;
   const bool is_pinned = one.kind() == memory_kind::pinned;
-  holder made{.id = id_of("buffer {} {} {} {} {}", static_cast<int>(group.kind), group.scope, group.device,
+  holder made{.id = id_of("buffer {} {} {} {} {}", static_cast<int>(group.kind), group.stage_id, group.device,
                           group.size, slot),
               .addresses = one.addresses(),
-              .scope = one.scope(),
+              .stage_id = one.stage_id(),
               .buffer = &one};
   if (one.kind() == memory_kind::reservation) {
     made.parts = mapped_parts(one);
@@ -130,8 +130,8 @@ void memory_survey::add_buffer(const allocation& one) {
     const std::uint64_t granule = is_pinned ? 1 : process_.devices.at(one.device).granule;
     made.parts = {{made.addresses, one.device, !is_pinned, round_up(made.addresses.end(), granule)}};
     if (!one.repeats) {
-      made.id = id_of_moving(is_pinned ? driver_memory_kind::pinned : driver_memory_kind::device, group.scope,
-                             group.size, slot);
+      made.id = id_of_moving(is_pinned ? driver_memory_kind::pinned : driver_memory_kind::device,
+                             group.stage_id, group.size, slot);
     }
   }
   holders_.push_back(std::move(made));
@@ -140,9 +140,9 @@ void memory_survey::add_buffer(const allocation& one) {
 void memory_survey::add_placed(const driver_allocation& one) {
   using enum driver_memory_kind;
   if (one.is_nccls || fixed_.holds(one.addresses.address)) return;
-  holder made{.id = id_of_moving(one.kind, one.scope, one.addresses.size, one.slot),
+  holder made{.id = id_of_moving(one.kind, one.stage_id, one.addresses.size, one.slot),
               .addresses = one.addresses,
-              .scope = one.scope,
+              .stage_id = one.stage_id,
               .placed = &one};
   // Another process may own what was mapped or imported, and a multicast mapping may not be read at all.
   const std::optional<std::uint32_t> owner = process_.devices.known_context(one.context);
@@ -181,7 +181,7 @@ std::vector<area_seen> memory_survey::areas() const {
           named == nullptr && owner.buffer != nullptr && racing.contains(owner.buffer->record.key.group);
       const auto add = [&, named = named](range part, area_kind kind) {
         areas.push_back({owner.span_of(part), owner.global != nullptr ? area_kind::global : kind,
-                         describe(owner, part, named), owner.addresses.address, owner.scope, false,
+                         describe(owner, part, named), owner.addresses.address, owner.stage_id, false,
                          may_swap});
       };
       for (const range& part : weights.inside(run)) add(part, area_kind::weights);

@@ -13,7 +13,7 @@ namespace medusa {
 struct holder {
   std::uint64_t id = 0;  // the same in every start
   range addresses;
-  std::uint32_t scope = 0;
+  std::uint32_t stage_id = 0;
   std::vector<memory_part> parts;  // what is mapped, and is this process's own
   const allocation* buffer = nullptr;
   const driver_allocation* placed = nullptr;

@@ -58,7 +58,7 @@ std::uint64_t try_allocate(const call_site& site, allocation_request request) {
     const std::optional<std::uint32_t> device = medusa.process.devices.current();
     if (!device || !medusa.prepare_memory()) return 0;
     if (recorder* recording = medusa.recording()) recording->note_progress();
-    request.scope = session::scope();
+    request.stage_id = session::stage_id();
     request.device = *device;
     const std::uint64_t address = medusa.process.memory.allocate(request);
     if (graph_preparer* preparer = medusa.preparer()) preparer->note_progress();
@@ -73,7 +73,7 @@ void note_release(const allocation& released) {
   if (recorder* recording = medusa.recording()) recording->note_freed(released);
   stage_recorder* stage = medusa.recording_stage();
   if (stage != nullptr) stage->note_gone(released.addresses());
-  if (stage != nullptr && released.scope() != session::scope()) {
+  if (stage != nullptr && released.stage_id() != session::stage_id()) {
     stage->refuse(fmt::format("it frees {}, which it did not allocate", describe(released.record)));
   }
 }

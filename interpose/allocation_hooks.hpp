@@ -2,11 +2,11 @@
 #pragma once
 
 #include "interpose/original.hpp"
-#include "runtime/memory.hpp"
+#include "runtime/memory/memory.hpp"
 
 namespace medusa {
 
-// 0 if the driver should serve it. The request's scope and device are filled in here.
+// 0 if the driver should serve it. The request's stage id and device are filled in here.
 [[nodiscard]] std::uint64_t try_allocate(const call_site& site, allocation_request request);
 // The program is about to free or close this.
 void note_release(const allocation& released);

@@ -54,7 +54,7 @@ range range_from(CUdeviceptr address, size_t bytes) {
 
 template <typename Handle>
 void hand_out(session& medusa, const char* key, Handle* result,
-              Handle (graph_library::*getter)(const std::string&)) {
+              Handle (executable_graphs::*getter)(const std::string&)) {
   const std::string name = name_from(key, "key");
   require(result != nullptr, "the pointer for the result is null");
   try {
@@ -134,14 +134,14 @@ medusa_status medusa_stage_end(int succeeded) {
 medusa_status medusa_get_graph(const char* key, CUgraphExec* exec) {
   if (exec != nullptr) *exec = nullptr;
   return guarded(
-      __func__, [&](session& medusa) { hand_out(medusa, key, exec, &graph_library::graph); },
+      __func__, [&](session& medusa) { hand_out(medusa, key, exec, &executable_graphs::graph); },
       MEDUSA_NOT_FOUND);
 }
 
 medusa_status medusa_copy_graph(const char* key, CUgraph* graph) {
   if (graph != nullptr) *graph = nullptr;
   return guarded(
-      __func__, [&](session& medusa) { hand_out(medusa, key, graph, &graph_library::copy); },
+      __func__, [&](session& medusa) { hand_out(medusa, key, graph, &executable_graphs::copy); },
       MEDUSA_NOT_FOUND);
 }
 

@@ -24,7 +24,7 @@ CUresult end_context(CUcontext context, const driver_call& call, const std::func
     process().forget_context(*device);
     return device;
   };
-  if (graph_library* library = session::get().library()) {
+  if (executable_graphs* library = session::get().library()) {
     library->while_idle(end);
   } else if (graph_preparer* preparer = session::get().preparer()) {
     preparer->ending_context(context, [&] { return end().has_value(); });
@@ -120,14 +120,14 @@ CUresult on_destroy_stream(const original<PFN_cuStreamDestroy_v4000>& real, CUst
 CUresult on_create_event(const original<PFN_cuEventCreate_v2000>& real, CUevent* event, unsigned flags) {
   const CUresult status = real.call(event, flags);
   if (status != CUDA_SUCCESS) return status;
-  const std::uint32_t scope = session::scope();
+  const std::uint32_t stage_id = session::stage_id();
   session::using_cuda().recording()->seen().note_event(
-      *event, {scope, flags, scope != 0 ? current_context() : nullptr});
+      *event, {stage_id, flags, stage_id != 0 ? current_context() : nullptr});
   return status;
 }
 
 CUresult on_destroy_event(const original<PFN_cuEventDestroy_v4000>& real, CUevent event) {
-  if (graph_library* library = session::using_cuda().library()) library->withdraw_users_of(event);
+  if (executable_graphs* library = session::using_cuda().library()) library->withdraw_users_of(event);
   return real.call(event);
 }
 

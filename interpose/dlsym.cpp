@@ -8,7 +8,7 @@
 #include <cerrno>
 
 #include "interpose/hook_table.hpp"
-#include "runtime/objects.hpp"
+#include "runtime/driver/objects.hpp"
 
 namespace {
 

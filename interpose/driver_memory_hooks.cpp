@@ -11,7 +11,7 @@ CUresult note_obtained(const call_site& site, CUresult status, driver_memory_kin
   driver_memory_table& table = process().driver_memory;
   CUcontext context = nullptr;
   MEDUSA_TRY(cuCtxGetCurrent, &context);
-  table.add({{*address, size}, kind, context, session::scope(), is_called_by_nccl(site.caller)});
+  table.add({{*address, size}, kind, context, session::stage_id(), is_called_by_nccl(site.caller)});
   const bool is_attached = kind == driver_memory_kind::registered || kind == driver_memory_kind::mapped;
   if (stage_recorder* stage = stage_of(site); stage != nullptr && is_attached) stage->note_attached(*address);
   return status;
@@ -52,7 +52,7 @@ CUresult give_back(const call_site& site, range addresses, const driver_call& ca
     table.remove(one);
     if (stage == nullptr) continue;
     stage->note_gone(one.addresses);
-    if (one.scope != session::scope()) {
+    if (one.stage_id != session::stage_id()) {
       stage->must_run(fmt::format("it calls {} on {} at {:#x}, which is older than the stage", site.name,
                                   describe(one.kind), one.addresses.address));
     }

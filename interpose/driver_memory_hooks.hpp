@@ -3,7 +3,7 @@
 #pragma once
 
 #include "interpose/original.hpp"
-#include "runtime/driver_memory.hpp"
+#include "runtime/memory/driver_memory.hpp"
 
 // cudaTypedefs.h hides this older version, which runtimes still ask for.
 using PFN_cuMemHostRegister_v4000 = CUresult (*)(void*, size_t, unsigned);

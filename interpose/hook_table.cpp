@@ -48,8 +48,8 @@ enum row : std::size_t {
   row_count
 };
 
-constexpr library owner_of(std::string_view symbol) {
-  return symbol.starts_with("nccl") ? library::nccl : library::driver;
+constexpr called_library owner_of(std::string_view symbol) {
+  return symbol.starts_with("nccl") ? called_library::nccl : called_library::driver;
 }
 
 constinit std::array<hook, row_count> hooks{{
@@ -151,7 +151,7 @@ hook* hook_named(const char* symbol) noexcept {
 
 void* substitute(void* function) noexcept {
   for (hook& one : hooks) {
-    if (function == nullptr || one.real.owner() != library::driver || !one.is_active()) continue;
+    if (function == nullptr || one.real.owner() != called_library::driver || !one.is_active()) continue;
     if (one.real.address() == function) return reinterpret_cast<void*>(one.exported);
   }
   return function;

@@ -1,7 +1,7 @@
 // Finds hooks by name and by the address of the real function.
 #pragma once
 
-#include "runtime/libraries.hpp"
+#include "runtime/driver/entry_points.hpp"
 
 namespace medusa {
 

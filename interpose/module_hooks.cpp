@@ -46,7 +46,7 @@ CUresult load_once(const call_site& site, Handle* handle, load_request& request,
   session& medusa = session::using_cuda();
   if (handle == nullptr || (request.image == nullptr && request.file.empty())) return call();
   request.caller = site.caller;
-  request.scope = session::scope();
+  request.stage_id = session::stage_id();
   graph_preparer* const preparer = medusa.preparer();
   std::shared_lock<std::shared_timed_mutex> none_in_background;
   if (preparer != nullptr) none_in_background = preparer->code().hold_loads();
@@ -88,7 +88,7 @@ observations& seen() { return session::using_cuda().recording()->seen(); }
 // A restored start would still have the module, and take its old globals for those of a fresh copy.
 void note_unloading(stage_recorder& stage, void* module_or_library) {
   const module_pointer module = process().modules.by_handle(module_or_library);
-  if (!module || module->scope == session::scope()) return;
+  if (!module || module->stage_id == session::stage_id()) return;
   try {
     if (!process().modules.has_globals(*module)) return;
   } catch (const error&) {  // NOLINT(bugprone-empty-catch): an image that cannot be read may have some
@@ -98,7 +98,7 @@ void note_unloading(stage_recorder& stage, void* module_or_library) {
 }
 
 CUresult note_use(CUresult status, void* module_or_library) {
-  if (status == CUDA_SUCCESS) process().modules.note_use(module_or_library, session::scope());
+  if (status == CUDA_SUCCESS) process().modules.note_use(module_or_library, session::stage_id());
   return status;
 }
 

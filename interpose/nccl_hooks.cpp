@@ -23,7 +23,7 @@ ncclResult_t leave_group(const call_site& site, stage_recorder& stage, ncclResul
 
 ncclResult_t create_communicators(const call_site& site, std::span<ncclComm_t> created,
                                   const nccl_call& call) {
-  resolve_functions(library::nccl);
+  resolve_functions(called_library::nccl);
   const bool is_programs = !is_called_by_nccl(site.caller);
   const ncclResult_t status = inside_nccl(call);
   if (!is_programs || (status != ncclSuccess && status != ncclInProgress)) return status;
@@ -42,7 +42,7 @@ ncclResult_t on_create_communicators(const original<decltype(&ncclCommInitAll)>&
 ncclResult_t on_destroy_communicator(const original<decltype(&ncclCommDestroy)>& real,
                                      ncclComm_t communicator) {
   session& medusa = session::using_cuda();
-  if (graph_library* library = medusa.library()) library->destroy_graphs_of(communicator);
+  if (executable_graphs* library = medusa.library()) library->destroy_graphs_of(communicator);
   medusa.process.communicators.remove(communicator);
   return inside_nccl([&] { return real.call(communicator); });
 }

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "interpose/original.hpp"
-#include "runtime/collectives.hpp"
+#include "runtime/ranks/collectives.hpp"
 
 namespace medusa {
 

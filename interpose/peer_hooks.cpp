@@ -74,10 +74,11 @@ CUresult on_open_ipc_handle(const original<PFN_cuIpcOpenMemHandle_v11000>& real,
   if (medusa.is_tracking()) static_cast<void>(medusa.prepare_memory());
   // NCCL opens buffers that a peer has registered when it sees fit, which differs in a restore.
   const bool repeats = !is_called_by_nccl(real.caller);
-  *address = process().peers.open(handle, session::scope(), *device, repeats);
+  *address = process().peers.open(handle, session::stage_id(), *device, repeats);
 
   stage_recorder* stage = medusa.recording_stage();
-  if (stage != nullptr && repeats && process().memory.find(*address).value().scope() != session::scope()) {
+  if (stage != nullptr && repeats &&
+      process().memory.find(*address).value().stage_id() != session::stage_id()) {
     stage->refuse(fmt::format("it opens the peer's buffer at {:#x} again", *address));
   }
   return CUDA_SUCCESS;

@@ -12,7 +12,7 @@
 namespace medusa {
 namespace {
 
-constinit thread_local std::uint32_t thread_scope = 0;
+constinit thread_local std::uint32_t thread_stage_id = 0;
 
 template <typename... Arguments>
 [[noreturn]] void out_of_order(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
@@ -64,11 +64,11 @@ session& session::get() {
 
 session& session::using_cuda() {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, turn_off);
-  resolve_functions(medusa::library::driver);
+  resolve_functions(medusa::called_library::driver);
   return get();
 }
 
-std::uint32_t session::scope() { return thread_scope; }
+std::uint32_t session::stage_id() { return thread_stage_id; }
 
 bool session::prepare_memory() {
   if (recorder_) {
@@ -90,7 +90,7 @@ void session::expect_stages() {
 void session::set_config(const std::string& key, const std::string& value) {
   const std::lock_guard lock(mutex_);
   expect_stages();
-  if (scope() != 0) {
+  if (stage_id() != 0) {
     if (stage_recorder* stage = recording_stage())
       stage->refuse(fmt::format("it sets config {} after it has begun", in_quotes(key)));
     out_of_order("config {} is set inside stage {}, which a restore skips; set it before", in_quotes(key),
@@ -110,7 +110,7 @@ void session::name_buffer(const std::string& name, range addresses) {
 void session::bind_event(const std::string& name, CUevent event) {
   const std::lock_guard lock(mutex_);
   expect_stages();
-  if (scope() != 0) {
+  if (stage_id() != 0) {
     if (stage_recorder* stage = recording_stage())
       stage->refuse(fmt::format("it binds event {} after it has begun", in_quotes(name)));
     out_of_order("event {} is bound inside stage {}, which a restore skips; bind it before", in_quotes(name),
@@ -165,13 +165,13 @@ bool session::begin_stage(const std::string& name, const void* caller) {
     keys_.insert(stage_keys_.begin(), stage_keys_.end());
   }
   close.dismiss();
-  thread_scope = number + 1;
+  thread_stage_id = number + 1;
   return is_restored_;
 }
 
 void session::require_own_stage() const {
   if (!open_stage_) out_of_order("no stage is open");
-  if (scope() == 0) out_of_order("stage {} belongs to another thread", in_quotes(*open_stage_));
+  if (stage_id() == 0) out_of_order("stage {} belongs to another thread", in_quotes(*open_stage_));
 }
 
 void session::require_no_stage() const {
@@ -213,7 +213,7 @@ void session::put_value(const std::string& key, std::string_view bytes) {
 void session::end_stage(bool succeeded) {
   const std::lock_guard lock(mutex_);
   require_own_stage();
-  thread_scope = 0;
+  thread_stage_id = 0;
   open_stage_.reset();
   if (!succeeded) {
     for (const std::string& key : stage_keys_) keys_.erase(key);
@@ -231,7 +231,7 @@ void session::end_stage(bool succeeded) {
 
 medusa_mode session::start_mode() const {
   if (recorder_) return MEDUSA_MODE_RECORD;
-  if (restorer_->is_trial()) return MEDUSA_MODE_CHECK;
+  if (restorer_->is_checking()) return MEDUSA_MODE_CHECK;
   return restorer_->is_active() ? MEDUSA_MODE_RESTORE : MEDUSA_MODE_NORMAL;
 }
 
@@ -341,7 +341,7 @@ void session::ready() {
 
 void session::at_exit() {
   try {
-    if (graph_library* graphs = library()) graphs->stop();
+    if (executable_graphs* graphs = library()) graphs->stop();
     // Another thread may be waiting in a vote.
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (lock && recorder_) recorder_->at_exit();

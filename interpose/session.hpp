@@ -6,7 +6,7 @@
 #include <unordered_set>
 
 #include "capture/graph_recorder.hpp"
-#include "restore/unstaged_start.hpp"
+#include "restore/unstaged/unstaged_start.hpp"
 
 namespace medusa {
 
@@ -31,7 +31,7 @@ class session {
   // The same as `get`. A fork after this turns Medusa off in the child, which cannot use CUDA either.
   [[nodiscard]] static session& using_cuda();
   // 0, or 1 + the number of the stage that this thread has open.
-  [[nodiscard]] static std::uint32_t scope();
+  [[nodiscard]] static std::uint32_t stage_id();
   [[nodiscard]] std::uint32_t rank() const { return rank_; }
   // Whether a stage may yet need the allocations and modules that come now.
   [[nodiscard]] bool is_tracking() const {
@@ -42,9 +42,9 @@ class session {
   // These three may be null. The stage is this thread's.
   [[nodiscard]] recorder* recording() { return recorder_ ? &*recorder_ : nullptr; }
   [[nodiscard]] stage_recorder* recording_stage() {
-    return scope() != 0 && recorder_ ? recorder_->open_stage() : nullptr;
+    return stage_id() != 0 && recorder_ ? recorder_->open_stage() : nullptr;
   }
-  [[nodiscard]] graph_library* library() const { return restorer_ ? restorer_->library() : nullptr; }
+  [[nodiscard]] executable_graphs* library() const { return restorer_ ? restorer_->library() : nullptr; }
   // So may these, which serve a program with no Medusa calls. The first is there while recording, and the
   // second at other times.
   [[nodiscard]] graph_recorder* recording_graphs() { return graph_recorder_ ? &*graph_recorder_ : nullptr; }

@@ -22,7 +22,7 @@ bool is_reserved(range addresses) {
 void refuse_changes_to(const std::vector<mapping>& changed, const char* change) {
   stage_recorder* stage = session::get().recording_stage();
   for (const mapping& one : changed) {
-    if (stage != nullptr && one.scope != session::scope()) {
+    if (stage != nullptr && one.stage_id != session::stage_id()) {
       stage->refuse(
           fmt::format("it {} the memory at {:#x}, which it did not map", change, one.addresses.address));
     }
@@ -63,7 +63,7 @@ CUresult on_map(const original<PFN_cuMemMap_v10020>& real, CUdeviceptr address, 
   if (is_fixed && !is_reserved({address, size})) return CUDA_ERROR_INVALID_VALUE;
   const CUresult status = real.call(address, size, offset, handle, flags);
   if (status != CUDA_SUCCESS) return status;
-  if (is_fixed) process().mappings.add({address, size}, session::scope());
+  if (is_fixed) process().mappings.add({address, size}, session::stage_id());
   if (!is_fixed) note_obtained(real, status, driver_memory_kind::mapped, &address, size);
   if (graph_preparer* preparer = session::get().preparer()) preparer->note_progress();
   if (stage_recorder* stage = session::get().recording_stage()) stage->note_mapped(handle, {address, size});

@@ -26,7 +26,7 @@ void note_write_elsewhere(recorder& recording, const written_box& box) {
 CUresult note_write(const call_site& site, CUresult status, const written_box& box) {
   recorder* recording = session::using_cuda().recording();
   if (recording == nullptr || status != CUDA_SUCCESS) return status;
-  if (session::scope() == 0) note_write_elsewhere(*recording, box);
+  if (session::stage_id() == 0) note_write_elsewhere(*recording, box);
   if (stage_recorder* stage = stage_of(site)) stage->note_write(box);
   return status;
 }

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "evidence/inputs.hpp"
-#include "restore/watchdog.hpp"
+#include "restore/ranks/watchdog.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -40,7 +40,7 @@ restorer::restorer(process_state& process, restore_options options)
       checker_(process),
 
       is_active_(!options_.archive.empty()) {
-  report_.is_checking = is_trial();
+  report_.is_checking = is_checking();
   if (!options_.timeline.empty()) open_timeline(options_.timeline);
 }
 
@@ -104,7 +104,7 @@ void restorer::install(attempt& tried, std::uint32_t number, std::optional<std::
 
   const relaxed_capture_scope scope;
   const std::uint64_t held_before = process_.memory.held();
-  stage_installation& installation =
+  stage_applier& installation =
       tried.installation.emplace(process_, source_.decoded(), prepared, number + 1, tried.recalled);
   installation.install();
   const std::uint64_t unbuilt =
@@ -122,7 +122,7 @@ void restorer::check_inputs() {
   const inputs_record saved = get_inputs(source_.file(), entry_->inputs);
   process_.settle();
   std::vector<std::uint64_t> changed = changed_inputs(process_, saved);
-  if (trial_) return trial_->note_changed_inputs(std::move(changed));
+  if (checking_) return checking_->note_changed_inputs(std::move(changed));
   if (changed.empty()) return;
   missed(reason::contents_changed, "what it saved may come from {}, which held something else at capture",
          describe(saved.inputs.at(changed.front() / most_blocks)));
@@ -221,10 +221,10 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
 
   attempt tried{{stage_identity(name, number)}};
   try {
-    if (is_trial() && !trial_)
-      trial_.emplace(process_, options_.journal,
-                     [this](const std::string& key) { return owned_library_->graph(key); });
-    if (trial_) trial_->before_stage();
+    if (is_checking() && !checking_)
+      checking_.emplace(process_, options_.journal,
+                        [this](const std::string& key) { return owned_library_->graph(key); });
+    if (checking_) checking_->before_stage();
     prepare(name, number, tried);
   } catch (const std::exception&) {
     tried.failure = miss::from_current_exception();
@@ -292,9 +292,9 @@ outcome restorer::end_stage(bool succeeded, const digest& values) {
     }
   }
   span_.reset();
-  if (trial_) trial_->after_stage(report_, capture_id_, restored_.get(), library_);
+  if (checking_) checking_->after_stage(report_, capture_id_, restored_.get(), library_);
   // A checking start goes on tracking, so that what it allocates and loads later can be compared too.
-  if (report_.stages.size() >= recorded_stages_ && !trial_) deactivate();
+  if (report_.stages.size() >= recorded_stages_ && !checking_) deactivate();
   return stage.result;
 }
 
@@ -314,7 +314,7 @@ void restorer::ready() {
   if (std::exchange(is_ready_, true)) return;
   mark_timeline("ready");
   finish_report();
-  if (trial_) trial_->ready();
+  if (checking_) checking_->ready();
 }
 
 void restorer::at_exit() { finish_report(); }

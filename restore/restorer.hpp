@@ -2,15 +2,15 @@
 // calls, except where they are marked as safe on several threads.
 #pragma once
 
-#include "restore/checks.hpp"
-#include "restore/collective_graph.hpp"
-#include "restore/connections.hpp"
-#include "restore/graph_library.hpp"
-#include "restore/installation.hpp"
-#include "restore/report.hpp"
-#include "restore/source.hpp"
-#include "restore/timeline.hpp"
-#include "restore/trial.hpp"
+#include "restore/archive/source.hpp"
+#include "restore/checking_start.hpp"
+#include "restore/graphs/executable_graphs.hpp"
+#include "restore/ranks/collective_graph.hpp"
+#include "restore/ranks/connections.hpp"
+#include "restore/reporting/report.hpp"
+#include "restore/reporting/timeline.hpp"
+#include "restore/stages/checks.hpp"
+#include "restore/stages/stage_applier.hpp"
 #include "support/thread.hpp"
 
 namespace medusa {
@@ -29,13 +29,13 @@ class restorer {
 
   // Safe on several threads.
   [[nodiscard]] archive_source& source() { return source_; }
-  [[nodiscard]] graph_library* library() const { return library_; }
+  [[nodiscard]] executable_graphs* library() const { return library_; }
   // Whether a later stage may still restore, and so needs allocations and modules tracked.
   [[nodiscard]] bool is_active() const { return is_active_; }
   // Whether this is a checking start of `medusa capture`.
-  [[nodiscard]] bool is_trial() const { return !options_.journal.empty(); }
+  [[nodiscard]] bool is_checking() const { return !options_.journal.empty(); }
   // Null except in a checking start, once a stage has begun.
-  [[nodiscard]] witness* evidence() { return trial_ ? trial_->evidence() : nullptr; }
+  [[nodiscard]] witness* evidence() { return checking_ ? checking_->evidence() : nullptr; }
 
   // Before stage `number` begins: one of its values as it was put, and the program's objection to it.
   [[nodiscard]] std::optional<std::string> preview_value(std::uint32_t number, const std::string& key);
@@ -54,7 +54,7 @@ class restorer {
     std::optional<miss> failure;
     std::optional<prepared_stage> prepared;
     stage_memo::findings recalled;
-    std::optional<stage_installation> installation;
+    std::optional<stage_applier> installation;
     std::vector<graph> collective_graphs;  // read before the vote, since reading can fail
     connection_plan connections;
     std::uint64_t peer_timeout = 0;  // in seconds, if there are such graphs
@@ -82,8 +82,8 @@ class restorer {
   stage_checker checker_;
   stage_memo memo_;
 
-  std::atomic<graph_library*> library_ = nullptr;
-  std::optional<graph_library> owned_library_;
+  std::atomic<executable_graphs*> library_ = nullptr;
+  std::optional<executable_graphs> owned_library_;
   std::atomic<bool> is_active_;
 
   start_report report_;
@@ -103,7 +103,7 @@ class restorer {
   std::uint64_t capture_id_ = 0;
   stopwatch clock_;
 
-  std::optional<trial_start> trial_;
+  std::optional<checking_start> checking_;
 };
 
 }  // namespace medusa

@@ -1,27 +1,27 @@
-include(image.cmake)
+include(code/image.cmake)
 
 add_library(
   medusa_runtime STATIC
-  address_plan.cpp
-  backing.cpp
-  block_socket.cpp
-  capture_gate.cpp
-  collectives.cpp
+  code/global_copies.cpp
+  code/modules.cpp
   declarations.cpp
-  devices.cpp
   diagnosis.cpp
-  driver.cpp
-  driver_memory.cpp
-  global_copies.cpp
+  driver/devices.cpp
+  driver/driver.cpp
+  driver/entry_points.cpp
+  driver/objects.cpp
+  graphs/live_nodes.cpp
+  graphs/stream_capture_gate.cpp
   identity.cpp
-  libraries.cpp
-  live_nodes.cpp
-  mappings.cpp
-  memory.cpp
-  modules.cpp
-  objects.cpp
-  peers.cpp
+  memory/address_plan.cpp
+  memory/backing.cpp
+  memory/driver_memory.cpp
+  memory/mappings.cpp
+  memory/memory.cpp
   process.cpp
-  ranks.cpp)
+  ranks/block_socket.cpp
+  ranks/collectives.cpp
+  ranks/peers.cpp
+  ranks/ranks.cpp)
 target_link_libraries(medusa_runtime PUBLIC medusa_serialization medusa_image medusa_support medusa::cuda_headers
                                             medusa::nccl_headers ${CMAKE_DL_LIBS})

@@ -4,8 +4,8 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/driver.hpp"
-#include "runtime/ranks.hpp"
+#include "runtime/driver/driver.hpp"
+#include "runtime/ranks/ranks.hpp"
 #include "serialization/records.hpp"
 
 namespace medusa {

@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "runtime/address_plan.hpp"
-#include "runtime/backing.hpp"
+#include "runtime/memory/address_plan.hpp"
+#include "runtime/memory/backing.hpp"
 #include "support/scope_exit.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"

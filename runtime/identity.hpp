@@ -1,7 +1,7 @@
 // What tells apart the processes of a command that gives Medusa no ranks, from one start to the next.
 #pragma once
 
-#include "runtime/devices.hpp"
+#include "runtime/driver/devices.hpp"
 
 namespace medusa {
 

@@ -2,10 +2,10 @@
 
 namespace medusa {
 
-void process_state::settle(std::optional<std::uint32_t> in_scope) {
+void process_state::settle(std::optional<std::uint32_t> of_stage_id) {
   for (std::uint32_t device = 0, count = devices.count(); device < count; ++device) {
     CUcontext context = devices.context_or_null(device);
-    if (context != nullptr && !captures.synchronize(context, std::chrono::seconds(5), device == in_scope))
+    if (context != nullptr && !captures.synchronize(context, std::chrono::seconds(5), device == of_stage_id))
       fail("a stream capture is open, so Medusa cannot wait for the GPU");
   }
 }

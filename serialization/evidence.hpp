@@ -49,7 +49,7 @@ struct area_seen {
   area_kind kind = area_kind::buffer;
   std::string description;           // `buffer "kv" (2.0 MiB at 0x2f0000000000)`
   std::uint64_t holder_address = 0;  // in this start
-  std::uint32_t scope = 0;           // 0, or 1 + the number of the stage that allocated or loaded the holder
+  std::uint32_t stage_id = 0;        // 0, or 1 + the number of the stage that allocated or loaded the holder
   bool must_exist = false;           // a changed global: a start without its module would get it unchanged
   bool may_swap = false;  // several threads allocated buffers of its size, so another may be in its place
   std::vector<std::uint64_t> digests;

@@ -31,7 +31,7 @@ enum class memory_kind : std::uint32_t {
 
 // Allocations that Medusa can tell apart only by their order.
 struct size_class {
-  std::uint32_t scope = 0;  // 0 outside stages, or else 1 + the number of the stage that allocated
+  std::uint32_t stage_id = 0;  // 0 outside stages, or else 1 + the number of the stage that allocated
   memory_kind kind = memory_kind::device;
   std::uint32_t device = 0;  // 0 for pinned memory and reservations
   std::uint64_t size = 0;

@@ -30,7 +30,7 @@ MEDUSA_FIELDS(collective_call, r.operation, r.communicator, r.send, r.receive, r
               r.reduction, r.peer)
 
 MEDUSA_FIELDS(blob, r.size, r.pieces)
-MEDUSA_FIELDS(size_class, r.scope, r.kind, r.device, r.size)
+MEDUSA_FIELDS(size_class, r.stage_id, r.kind, r.device, r.size)
 MEDUSA_FIELDS(allocation_key, r.group, r.slot)
 MEDUSA_FIELDS(placement, r.key, r.address)
 MEDUSA_FIELDS(allocation_record, r.key, r.address, r.order, r.siblings, r.flags, r.exported, r.peer_rank,
@@ -81,8 +81,8 @@ MEDUSA_FIELDS(body_record, r.is_difference, r.kernels, r.copies, r.fills, r.even
 
 // Journals and plans are private to one capture, so schema.proto leaves these out.
 MEDUSA_FIELDS(memory_span, r.holder, r.offset, r.size)
-MEDUSA_FIELDS(area_seen, r.span, r.kind, r.description, r.holder_address, r.scope, r.must_exist, r.may_swap,
-              r.digests, r.portable_digests)
+MEDUSA_FIELDS(area_seen, r.span, r.kind, r.description, r.holder_address, r.stage_id, r.must_exist,
+              r.may_swap, r.digests, r.portable_digests)
 MEDUSA_FIELDS(kernel_seen, r.module, r.kernel)
 MEDUSA_FIELDS(state_seen, r.after_stages, r.is_final, r.areas, r.kernels, r.modules)
 MEDUSA_FIELDS(graph_seen, r.graph, r.exact, r.portable)

@@ -5,7 +5,7 @@
 #include <fstream>
 #include <thread>
 
-#include "runtime/objects.hpp"
+#include "runtime/driver/objects.hpp"
 #include "tests/support/files.hpp"
 
 namespace medusa::testing {

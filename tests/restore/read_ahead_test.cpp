@@ -1,4 +1,4 @@
-#include "restore/read_ahead.hpp"
+#include "restore/archive/read_ahead.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "runtime/address_plan.hpp"
+#include "runtime/memory/address_plan.hpp"
 
 #include <gtest/gtest.h>
 

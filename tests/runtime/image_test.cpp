@@ -1,4 +1,4 @@
-#include "runtime/image.hpp"
+#include "runtime/code/image.hpp"
 
 #include <elf.h>
 #include <gmock/gmock.h>

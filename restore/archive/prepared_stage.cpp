@@ -1,0 +1,30 @@
+#include "restore/archive/prepared_stage.hpp"
+
+#include <algorithm>
+
+#include "serialization/chunks.hpp"
+
+namespace medusa {
+namespace {
+
+// By their encoding, so that no field of the lists can be forgotten. The record lends them for a moment.
+digest digest_of_lists(stage_record& record, auto... lists) {
+  stage_record part{.device = record.device};
+  (std::swap(part.*lists, record.*lists), ...);
+  const digest result = id_of_record(part);
+  (std::swap(part.*lists, record.*lists), ...);
+  return result;
+}
+
+}  // namespace
+
+prepared_stage::prepared_stage(stage_record record)
+    : code(digest_of_lists(record, &stage_record::devices, &stage_record::files, &stage_record::modules,
+                           &stage_record::kernels)),
+      dependencies(digest_of_lists(record, &stage_record::dependencies)),
+      has_exports(std::ranges::any_of(record.allocations, &allocation_record::exported) ||
+                  std::ranges::any_of(record.dependencies, &allocation_record::exported)) {
+  stage = std::make_shared<restored_stage>(restored_stage{std::move(record)});
+}
+
+}  // namespace medusa

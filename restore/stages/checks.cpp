@@ -1,0 +1,189 @@
+#include "restore/stages/checks.hpp"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "restore/reporting/miss.hpp"
+#include "restore/reporting/timeline.hpp"
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+std::string value_text(const config_record& config, const std::string& key) {
+  const auto found = std::ranges::find(config.entries, key, &config_entry::key);
+  return found == config.entries.end() ? "not given" : in_quotes(found->value);
+}
+
+std::optional<std::string> id_if_readable(const std::string& path) {
+  try {
+    return file_id(path);
+  } catch (const error&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+void stage_checker::check(const chunk_source& chunks, const stage_record& stage,
+                          std::optional<std::uint32_t> current, const stage_memo::findings& recalled) {
+  const timeline_span span("compare with the capture");
+  if (recalled.known_code == nullptr) check_devices(stage);
+  if (current != stage.device)
+    missed(reason::gpu_changed, "another context was current when the stage began");
+  if (recalled.known_code == nullptr) check_files(stage.files);
+  const std::tuple declared{process_.declared.version, stage.config, stage.names};
+  if (declared != declarations_) check_config(get_config(chunks, stage.config));
+  if (!recalled.knows_dependencies) {
+    const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
+    for (const allocation_record& needed : stage.dependencies) check_dependency(needed, *memory);
+  }
+  if (declared != declarations_) check_names(get_names(chunks, stage.names));
+  declarations_ = declared;
+}
+
+void stage_checker::check_devices(const stage_record& stage) const {
+  const std::vector<device_record> devices = process_.devices.describe();
+  if (devices.size() < stage.devices.size()) {
+    missed(reason::gpu_changed, "the program had used {} by then, and has now used {}",
+           count_text(stage.devices.size(), "GPU"), devices.size());
+  }
+  for (std::size_t i = 0; i < stage.devices.size(); ++i) {
+    if (devices[i].gpu != stage.devices[i].gpu)
+      missed(reason::gpu_changed, "one of the GPUs was {}, and is now {}", stage.devices[i].gpu,
+             devices[i].gpu);
+    if (devices[i].ordinal_offset != stage.devices[i].ordinal_offset)
+      missed(reason::gpu_changed, "the program uses its GPUs in another order");
+  }
+}
+
+void stage_checker::check_config(const config_record& recorded) const {
+  const config_record config = process_.declared.effective_config();
+  if (config.from_arguments != recorded.from_arguments) {
+    missed(reason::config_changed, "the program set {} config at capture, and {} now",
+           recorded.from_arguments ? "no" : "a", config.from_arguments ? "none" : "one");
+  }
+  if (config.entries == recorded.entries) return;
+  const auto [was, is] = std::ranges::mismatch(recorded.entries, config.entries);
+  const bool was_first = is == config.entries.end() || (was != recorded.entries.end() && was->key <= is->key);
+  const std::string& key = was_first ? was->key : is->key;
+  if (config.from_arguments) {
+    missed(reason::config_changed,
+           "argument {} was {} at capture, and is now {}; a program that sets no config must get the same "
+           "arguments",
+           key, value_text(recorded, key), value_text(config, key));
+  }
+  missed(reason::config_changed, "config {} was {} at capture, and is now {}", in_quotes(key),
+         value_text(recorded, key), value_text(config, key));
+}
+
+void stage_checker::check_names(const names_record& recorded) const {
+  for (const auto& [name, was] : recorded.buffers) {
+    const auto found = process_.declared.buffers.find(name);
+    if (found == process_.declared.buffers.end())
+      missed(reason::name_changed, "buffer {} has not been named in this start", in_quotes(name));
+    const range is = found->second;
+    if (is != was) {
+      missed(reason::name_changed, "buffer {} was {} at {:#x}, and is now {} at {:#x}", in_quotes(name),
+             count_text(was.size, "byte"), was.address, count_text(is.size, "byte"), is.address);
+    }
+  }
+}
+
+void stage_checker::check_files(const std::vector<file_record>& files) {
+  for (const file_record& one : files) {
+    if (file_ids_.contains(one.id)) continue;
+    if (&one != &files.front()) {
+      check_library(one);
+    } else if (const std::string id = file_id(program_path()); id != one.id) {
+      missed(reason::program_changed, "the program {} has changed: it had {}, and now has {}",
+             file_name(one.path), one.id, id);
+    }
+    file_ids_.insert(one.id);
+  }
+}
+
+// A library that is loaded is the one that counts, whatever its name. One that the skipped stage would
+// have loaded is looked for beside the program, which may have moved, and at its old path. There is no
+// telling which of those two the program would use, so neither may differ.
+void stage_checker::check_library(const file_record& library) const {
+  const std::string name = file_name(library.path);
+  std::vector<std::string> candidates;
+  for (const std::string& path : loaded_object_paths()) {
+    const bool has_its_name = file_name(path) == name;
+    if (has_its_name ? id_if_readable(path) == library.id : loaded_build_id(path) == library.id) return;
+    if (has_its_name) candidates.push_back(path);
+  }
+  if (candidates.empty()) {
+    candidates = {std::filesystem::path(program_path()).parent_path() / library.path_from_program,
+                  library.path};
+  }
+  bool found = false;
+  for (const std::string& path : candidates) {
+    const std::optional<std::string> id = id_if_readable(path);
+    if (id && *id != library.id) {
+      missed(reason::library_changed,
+             "{}, which the stage's code came from, has changed: it had {}, and now has {}", name, library.id,
+             *id);
+    }
+    found |= id.has_value();
+  }
+  if (!found)
+    missed(reason::library_changed,
+           "{}, which the stage's code came from, is neither loaded nor where it was", name);
+}
+
+void stage_checker::check_dependency(const allocation_record& needed, const memory_snapshot& memory) const {
+  const allocation* live = memory.at(needed.address);
+  if (live == nullptr || live->record.address != needed.address || live->record.key != needed.key) {
+    if (needed.key.group.kind == memory_kind::imported) {
+      missed(reason::peer_miss, "it needs {}, which is not there; rank {}, its owner, may not be restoring",
+             describe(needed), needed.peer_rank);
+    }
+    missed(reason::buffer_changed, "it needs {}, which has not been allocated, or has another size",
+           describe(needed));
+  }
+  if (live->record.siblings != needed.siblings) {
+    missed(reason::buffer_changed, "it needs {}, one of {} of that size at capture, but now there are {}",
+           describe(needed), needed.siblings, live->record.siblings);
+  }
+  if (live->record.order != needed.order) {
+    missed(reason::buffer_changed,
+           "it needs {}, but the buffers of that size were allocated in another order", describe(needed));
+  }
+  if (live->record.peer_rank != needed.peer_rank || live->record.peer_address != needed.peer_address) {
+    missed(reason::buffer_changed, "it needs {} to be {:#x} of rank {}, but it is {:#x} of rank {}",
+           describe(needed), needed.peer_address, needed.peer_rank, live->record.peer_address,
+           live->record.peer_rank);
+  }
+  for (const range& mapped : needed.mapped) {
+    if (!process_.mappings.covers(mapped)) {
+      missed(reason::buffer_changed, "it needs the program's mapping of {} at {:#x}, which is not all there",
+             count_text(mapped.size, "byte"), mapped.address);
+    }
+  }
+}
+
+void stage_checker::check_room(const stage_entry& entry, std::uint64_t held_before,
+                               std::uint64_t graph_bytes) const {
+  const memory_use& use = entry.memory;
+  if (graph_bytes == 0 && !use.asked_for_free) return;
+  const std::uint64_t free = free_memory();
+  if (free < graph_bytes)
+    missed(reason::out_of_memory, "its graphs need about {}, and {} is free", size_text(graph_bytes),
+           size_text(free));
+  if (!use.asked_for_free) return;
+
+  // What it saved was sized by the memory that was free, so all that followed from it has to fit again.
+  const std::uint64_t held = process_.memory.held();
+  const std::uint64_t mapped = held - std::min(held, held_before);
+  const std::uint64_t growth = use.held_later - std::min(use.held_later, use.held_at_begin);
+  const std::uint64_t needed = std::min(growth + use.temporary, use.free_at_begin);
+  if (free + mapped < needed) {
+    missed(reason::out_of_memory,
+           "it measured {} of free memory at capture, of which the start went on to need {}; now {} is free",
+           size_text(use.free_at_begin), size_text(needed), size_text(free + mapped));
+  }
+}
+
+}  // namespace medusa

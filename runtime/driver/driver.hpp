@@ -1,0 +1,79 @@
+// Calls to the real driver.
+//
+//   MEDUSA_CUDA(cuMemMap, ...)     throws driver_error
+//   MEDUSA_TRY(cuMemMap, ...)      returns the status
+//   MEDUSA_CLEAN(cuMemUnmap, ...)  for releasing and undoing, where a failure has nobody to go to
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+
+#include "runtime/driver/entry_points.hpp"
+#include "support/error.hpp"
+
+namespace medusa {
+
+class driver_error : public error {
+ public:
+  driver_error(const char* call, CUresult status);
+  [[nodiscard]] CUresult status() const { return status_; }
+
+ private:
+  CUresult status_;
+};
+
+inline void check_status(const char* call, CUresult status) {
+  if (status != CUDA_SUCCESS) throw driver_error(call, status);
+}
+
+template <typename... Parameters>
+CUresult call_driver(CUresult (*function)(Parameters...), std::type_identity_t<Parameters>... arguments) {
+  return function == nullptr ? CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER : function(arguments...);
+}
+
+#define MEDUSA_TRY(name, ...) ::medusa::call_driver(MEDUSA_FUNCTION(name) __VA_OPT__(, ) __VA_ARGS__)
+#define MEDUSA_CUDA(name, ...) ::medusa::check_status(#name, MEDUSA_TRY(name, __VA_ARGS__))
+// A call can return an error that earlier work left behind, so a second try can succeed.
+#define MEDUSA_CLEAN(name, ...) \
+  for (int tries = 0; tries < 2 && MEDUSA_TRY(name, __VA_ARGS__) != CUDA_SUCCESS;) ++tries
+
+[[nodiscard]] CUcontext current_context();
+
+// Keeps this thread's calls from invalidating other threads' captures.
+class relaxed_capture_scope {
+ public:
+  relaxed_capture_scope();
+  ~relaxed_capture_scope();
+  relaxed_capture_scope(const relaxed_capture_scope&) = delete;
+  relaxed_capture_scope& operator=(const relaxed_capture_scope&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// The same, and makes a context current.
+class context_scope {
+ public:
+  explicit context_scope(CUcontext context);
+  ~context_scope();
+  context_scope(const context_scope&) = delete;
+  context_scope& operator=(const context_scope&) = delete;
+
+ private:
+  relaxed_capture_scope relaxed_;
+};
+
+struct graph_destroyer {
+  void operator()(CUgraph graph) const;
+};
+using owned_graph = std::unique_ptr<CUgraph_st, graph_destroyer>;
+
+[[nodiscard]] inline std::uint64_t address_of(const void* pointer) {
+  return reinterpret_cast<std::uint64_t>(pointer);
+}
+[[nodiscard]] inline void* pointer_to(std::uint64_t address) { return reinterpret_cast<void*>(address); }
+
+}  // namespace medusa

@@ -1,0 +1,63 @@
+// The real entry points of the driver and of NCCL, past Medusa's own hooks.
+#pragma once
+
+#include <cuda.h>
+
+#include <atomic>
+
+namespace medusa {
+
+enum class called_library { driver, nccl };
+
+using dlsym_function = void* (*)(void* handle, const char* name);
+
+// The C library's dlsym, which libmedusa.so hides with its own.
+[[nodiscard]] dlsym_function real_dlsym() noexcept;
+
+[[nodiscard]] bool is_loaded(called_library owner) noexcept;
+
+// Null if the library lacks the symbol, or the program has not loaded it: Medusa never loads one itself.
+[[nodiscard]] void* find_symbol(called_library owner, const char* symbol) noexcept;
+
+// For a function that lives in a library of another name, such as one that links NCCL statically:
+// what the code at `caller` would have reached without Medusa's own export of that name.
+[[nodiscard]] void* find_symbol_for(const void* caller, const char* symbol) noexcept;
+
+class lazy_symbol {
+ public:
+  constexpr lazy_symbol(called_library owner, const char* name) : owner_(owner), name_(name) {}
+
+  [[nodiscard]] called_library owner() const { return owner_; }
+  [[nodiscard]] const char* name() const { return name_; }
+  [[nodiscard]] void* address() noexcept {
+    void* found = address_.load(std::memory_order_acquire);
+    if (found != nullptr || is_absent_ || !is_loaded(owner_)) return found;
+    address_.store(found = find_symbol(owner_, name_), std::memory_order_release);
+    is_absent_ = found == nullptr;
+    return found;
+  }
+
+ private:
+  called_library owner_;
+  const char* name_;
+  std::atomic<void*> address_ = nullptr;
+  std::atomic<bool> is_absent_ = false;
+};
+
+enum class called_function {
+#define MEDUSA_CALLS(owner, name) name,
+#include "runtime/driver/functions.def"
+#undef MEDUSA_CALLS
+  count
+};
+
+// Looks up all that Medusa calls in a library, once it is loaded. A lookup takes the loader's lock, which
+// a library's constructor holds while it calls the driver. So call this before taking any lock of Medusa's.
+void resolve_functions(called_library owner) noexcept;
+[[nodiscard]] void* function_address(called_function function) noexcept;
+
+// Null if the library lacks it. The headers' macros turn a name such as cuMemAlloc into its current version.
+#define MEDUSA_FUNCTION(name) \
+  reinterpret_cast<decltype(&(name))>(::medusa::function_address(::medusa::called_function::name))
+
+}  // namespace medusa

@@ -1,0 +1,56 @@
+#include "runtime/graphs/stream_capture_gate.hpp"
+
+#include <algorithm>
+#include <optional>
+
+#include "support/scope_exit.hpp"
+
+namespace medusa {
+
+stream_capture_gate::stream_key stream_capture_gate::key_of(CUstream stream) {
+  return {stream, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
+}
+
+CUresult stream_capture_gate::open(CUstream stream, const std::function<CUresult()>& begin) {
+  CUcontext context = nullptr;  // stays null, which holds up every context, if the driver will not say
+  MEDUSA_TRY(cuStreamGetCtx, stream, &context);
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [&] { return !synchronizing_.contains(context); });
+  const CUresult status = begin();
+  if (status == CUDA_SUCCESS) open_[key_of(stream)] = context;
+  return status;
+}
+
+void stream_capture_gate::close(CUstream stream) {
+  const std::lock_guard lock(mutex_);
+  if (open_.erase(key_of(stream)) != 0) changed_.notify_all();
+}
+
+void stream_capture_gate::forget_context(CUcontext context) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(open_, [&](const auto& capture) { return capture.second == context; });
+}
+
+bool stream_capture_gate::synchronize(CUcontext context, std::chrono::milliseconds patience,
+                                      bool is_in_scope) {
+  const auto is_quiet = [&] {
+    return std::ranges::none_of(
+        open_, [&](const auto& capture) { return capture.second == context || capture.second == nullptr; });
+  };
+  {
+    std::unique_lock lock(mutex_);
+    if (!is_quiet() && !changed_.wait_for(lock, patience, is_quiet)) return false;
+    ++synchronizing_[context];
+  }
+  const scope_exit done([&] {
+    const std::lock_guard lock(mutex_);
+    if (--synchronizing_[context] == 0) synchronizing_.erase(context);
+    changed_.notify_all();
+  });
+  std::optional<context_scope> scope;
+  if (!is_in_scope) scope.emplace(context);
+  MEDUSA_CUDA(cuCtxSynchronize);
+  return true;
+}
+
+}  // namespace medusa

@@ -1,0 +1,354 @@
+#include "runtime/memory/memory.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "support/scope_exit.hpp"
+#include "support/text.hpp"
+
+namespace medusa {
+namespace {
+
+template <typename Map>
+auto holder_of(Map& live, std::uint64_t address) {
+  const auto next = live.upper_bound(address);
+  return next != live.begin() && std::prev(next)->second.addresses().holds(address) ? std::prev(next)
+                                                                                    : live.end();
+}
+
+}  // namespace
+
+std::string describe(const allocation_record& record) {
+  constexpr std::array kinds{"buffer", "pinned buffer", "address reservation", "imported buffer"};
+  const char* kind = kinds.at(static_cast<std::size_t>(record.key.group.kind));
+  const std::string where =
+      fmt::format("{} at {:#x}", count_text(record.key.group.size, "byte"), record.address);
+  if (record.name.empty()) return fmt::format("the {} of {}", kind, where);
+  return fmt::format("{} {} ({})", kind, in_quotes(record.name), where);
+}
+
+const allocation* memory_snapshot::at(std::uint64_t address) const {
+  const auto next =
+      std::ranges::upper_bound(all, address, {}, [](const allocation& one) { return one.record.address; });
+  return next != all.begin() && std::prev(next)->addresses().holds(address) ? &*std::prev(next) : nullptr;
+}
+
+bool memory_snapshot::has(const allocation& other) const {
+  const allocation* found = at(other.record.address);
+  return found != nullptr && found->serial == other.serial;
+}
+
+void memory_manager::start(range addresses, const std::vector<placement>& placements) {
+  const gpu& first = devices_.at(0);
+  if (!first.has_virtual_memory) fail("{} does not support virtual memory management", first.model);
+  address_plan plan(addresses, first.granule);
+  plan.follow(placements);
+  reserve_range(addresses);
+  const std::lock_guard lock(mutex_);
+  addresses_ = addresses;
+  plan_ = std::move(plan);
+  serving_ = true;
+}
+
+range memory_manager::addresses() const {
+  const std::lock_guard lock(mutex_);
+  return addresses_;
+}
+
+range memory_manager::block_of(const allocation& one) const {
+  const std::uint64_t granule = devices_.at(one.device).granule;
+  return {one.base / granule * granule, round_up(one.record.key.group.size, granule)};
+}
+
+std::uint32_t memory_manager::take_slot(const size_class& group, std::optional<std::uint32_t> wanted) {
+  slot_set& slots = slots_[group];
+  const std::uint32_t slot = wanted.value_or(slots.vacant.empty() ? slots.end : *slots.vacant.begin());
+  while (slots.end <= slot) slots.vacant.insert(slots.end++);
+  if (slots.vacant.erase(slot) == 0) fail("a buffer of {} bytes is already in its place", group.size);
+  return slot;
+}
+
+void memory_manager::vacate(const allocation_key& key) {
+  slot_set& slots = slots_.at(key.group);
+  slots.vacant.insert(key.slot);
+  if (slots.vacant.size() == slots.end) slots_.erase(key.group);
+}
+
+void memory_manager::back(const allocation& fresh, const shared_block* imported) {
+  if (fresh.kind() == memory_kind::reservation) return;
+  const gpu& hardware = devices_.at(fresh.device);
+  if (fresh.kind() == memory_kind::pinned) {
+    if (!hardware.maps_host_pointers) fail("{} cannot use host addresses for pinned memory", hardware.model);
+    const context_scope scope(devices_.context(fresh.device));
+    pin_pages({fresh.base, plan_->span(fresh.record.key.group)});
+    return;
+  }
+  if (hardware.granule != devices_.at(0).granule) fail("{} maps memory in another unit", hardware.model);
+  blocks_.use(block_of(fresh), fresh.device, imported != nullptr ? &imported->memory : nullptr);
+  peak_ = std::max(peak_, blocks_.held() + mapped_);
+}
+
+std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t> slot,
+                                  std::uint64_t alignment, const shared_block* imported) {
+  const std::lock_guard lock(mutex_);
+  allocation_key& key = fresh.record.key;
+  fresh.repeats &= serving_;
+  if (!fresh.repeats && imported == nullptr) fail("the fixed range is no longer in use");
+  if (!devices_.at(fresh.device).has_virtual_memory)
+    fail("this GPU does not support virtual memory management");
+
+  if (fresh.repeats) key.slot = take_slot(key.group, slot);
+  scope_exit undo_slot([&] {
+    if (fresh.repeats) vacate(key);
+  });
+  if (fresh.repeats) {
+    fresh.base = plan_->take(key, alignment);
+    if (fresh.base == 0) fail("the fixed range has no room for {}", size_text(key.group.size));
+  } else {
+    CUdeviceptr anywhere = 0;
+    MEDUSA_CUDA(cuMemAddressReserve, &anywhere, block_of(fresh).size, 0, 0, 0);
+    fresh.base = anywhere;
+  }
+  scope_exit undo_address([&] {
+    if (fresh.repeats) return plan_->give_back({key, fresh.base});
+    MEDUSA_CLEAN(cuMemAddressFree, fresh.base, block_of(fresh).size);
+  });
+
+  const std::uint64_t address = fresh.base + (imported != nullptr ? imported->offset : 0);
+  if (slot && address != fresh.record.address) fail("{} would be at {:#x}", describe(fresh.record), address);
+  back(fresh, imported);
+  undo_address.dismiss();
+  undo_slot.dismiss();
+
+  fresh.record.address = address;
+  fresh.serial = ++serials_;
+  fresh.thread = std::this_thread::get_id();
+  live_.emplace(address, std::move(fresh));
+  snapshot_.reset();
+  return address;
+}
+
+std::uint64_t memory_manager::allocate(const allocation_request& request) {
+  const bool is_on_device = request.kind == memory_kind::device || request.kind == memory_kind::imported;
+  allocation fresh{.device = request.device, .repeats = request.repeats};
+  fresh.record.key.group = {request.stage_id, request.kind, is_on_device ? request.device : 0, request.size};
+  fresh.record.flags = request.flags;
+  fresh.record.peer_rank = request.peer_rank;
+  fresh.record.peer_address = request.peer_address;
+  return add(std::move(fresh), std::nullopt, request.alignment, request.imported);
+}
+
+void memory_manager::recreate(const allocation_record& record, std::uint32_t device,
+                              const shared_block* imported) {
+  allocation fresh{.record = record, .device = device};
+  fresh.record.scratch.clear();
+  fresh.record.name.clear();
+  add(std::move(fresh), record.key.slot, 0, imported);
+}
+
+std::optional<allocation> memory_manager::remove(std::uint64_t address) {
+  auto removed = live_.extract(address);
+  if (removed.empty()) return std::nullopt;
+  scratch_.remove(removed.mapped().addresses());
+  snapshot_.reset();
+  return std::move(removed.mapped());
+}
+
+void memory_manager::release(const allocation& removed, bool context_is_alive) {
+  const allocation_key& key = removed.record.key;
+  if (removed.kind() == memory_kind::pinned) {
+    unpin_pages({removed.base, plan_->span(key.group)}, context_is_alive);
+  } else if (removed.kind() != memory_kind::reservation) {
+    blocks_.drop(block_of(removed).address);
+  }
+  if (removed.repeats) vacate(key);
+  if (addresses_.holds(removed.base)) {
+    plan_->give_back({key, removed.base});
+  } else {
+    MEDUSA_CLEAN(cuMemAddressFree, removed.base, block_of(removed).size);
+  }
+}
+
+bool memory_manager::wait_until_unused(const allocation& one) {
+  if (one.kind() == memory_kind::reservation) return true;
+  std::unique_lock lock(mutex_);
+  const std::set<CUdevice> readers = blocks_.readers_of(one.device);
+  lock.unlock();
+  // Pinned memory is visible to every GPU.
+  for (std::uint32_t device = 0, count = devices_.count(); device < count; ++device) {
+    const bool can_use = device == one.device || one.kind() == memory_kind::pinned ||
+                         readers.contains(devices_.at(device).ordinal);
+    if (can_use && devices_.has_context(device) && !captures_.synchronize(devices_.context(device)))
+      return false;
+  }
+  return true;
+}
+
+void memory_manager::free(std::uint64_t address) {
+  const std::optional<allocation> found = find(address);
+  if (!found) throw driver_error("cuMemFree", CUDA_ERROR_INVALID_VALUE);
+  if (wait_until_unused(*found)) return discard(address);
+  {
+    const std::lock_guard lock(mutex_);
+    if (auto removed = remove(address)) deferred_.push_back(std::move(*removed));
+  }
+  free_deferred();  // the capture may have ended meanwhile
+}
+
+void memory_manager::discard(std::uint64_t address) {
+  const std::optional<allocation> found = find(address);
+  if (!found) return;
+  std::optional<context_scope> scope;
+  if (found->kind() == memory_kind::pinned) scope.emplace(devices_.context(found->device));
+  const std::lock_guard lock(mutex_);
+  if (const auto removed = remove(address)) release(*removed, true);
+}
+
+void memory_manager::free_deferred() {
+  std::unique_lock lock(mutex_);
+  const std::vector<allocation> waiting = deferred_;
+  lock.unlock();
+  for (const allocation& one : waiting) {
+    if (!wait_until_unused(one)) continue;
+    const context_scope scope(devices_.context(one.device));
+    const std::lock_guard relock(mutex_);
+    if (std::erase_if(deferred_, [&](const allocation& other) { return other.serial == one.serial; }) != 0) {
+      release(one, true);
+    }
+  }
+}
+
+// Reservations, like all that the program makes with the VMM calls, outlive a context.
+void memory_manager::forget_context(std::uint32_t device) {
+  const std::lock_guard lock(mutex_);
+  const auto is_lost = [&](const allocation& one) {
+    return one.device == device && one.kind() != memory_kind::reservation;
+  };
+  std::vector<std::uint64_t> lost;
+  for (const auto& [address, one] : live_) {
+    if (is_lost(one)) lost.push_back(address);
+  }
+  for (const std::uint64_t address : lost) deferred_.push_back(*remove(address));
+  for (const allocation& one : deferred_) {
+    if (is_lost(one)) release(one, false);
+  }
+  std::erase_if(deferred_, is_lost);
+  blocks_.forget_peers(device);
+}
+
+std::optional<allocation> memory_manager::find(std::uint64_t address) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = holder_of(live_, address);
+  return found == live_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::shared_ptr<const memory_snapshot> memory_manager::snapshot() {
+  const std::lock_guard lock(mutex_);
+  if (snapshot_) return snapshot_;
+  auto taken = std::make_shared<memory_snapshot>();
+  taken->newest_serial = serials_;
+  taken->all.reserve(live_.size());
+  std::map<size_class, std::vector<allocation*>> groups;
+  for (const auto& [address, one] : live_) {
+    allocation& copy = taken->all.emplace_back(one);
+    copy.record.scratch = scratch_.inside(one.addresses());
+    if (copy.repeats) groups[copy.record.key.group].push_back(&copy);
+  }
+  for (auto& [group, members] : groups) {
+    std::ranges::sort(members, {}, &allocation::serial);
+    for (std::uint32_t order = 0; order < members.size(); ++order) {
+      members[order]->record.order = order;
+      members[order]->record.siblings = members.size();
+    }
+  }
+  return snapshot_ = taken;
+}
+
+std::vector<placement> memory_manager::place_live() {
+  const std::lock_guard lock(mutex_);
+  std::vector<placement> added;
+  if (std::exchange(serials_placed_, serials_) == serials_) return added;
+  for (const auto& [address, one] : live_) {
+    if (one.repeats && plan_->place({one.record.key, one.base})) added.push_back({one.record.key, one.base});
+  }
+  return added;
+}
+
+void memory_manager::forget_placements() {
+  const std::lock_guard lock(mutex_);
+  if (plan_) plan_->forget_placements();
+  serials_placed_ = 0;
+}
+
+// Later allocations get the same keys, and must not get the same addresses with them.
+void memory_manager::disown_live() {
+  forget_placements();
+  const std::lock_guard lock(mutex_);
+  for (auto& [address, one] : live_) {
+    if (std::exchange(one.repeats, false)) vacate(one.record.key);
+  }
+  snapshot_.reset();
+}
+
+void memory_manager::mark_scratch(range addresses) {
+  const std::lock_guard lock(mutex_);
+  if (scratch_.covers(addresses)) return;
+  scratch_.add(addresses);
+  snapshot_.reset();
+}
+
+void memory_manager::unmark_scratch(range addresses) {
+  const std::lock_guard lock(mutex_);
+  scratch_.remove(addresses);
+  snapshot_.reset();
+}
+
+std::vector<range> memory_manager::not_scratch(range addresses) const {
+  const std::lock_guard lock(mutex_);
+  return scratch_.outside(addresses);
+}
+
+void memory_manager::mark_exported(std::uint64_t address) {
+  const std::lock_guard lock(mutex_);
+  const auto found = holder_of(live_, address);
+  if (found != live_.end() && !std::exchange(found->second.record.exported, true)) snapshot_.reset();
+}
+
+void memory_manager::set_sync_memops(std::uint64_t address, bool on) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = holder_of(live_, address); found != live_.end()) found->second.sync_memops = on;
+}
+
+shared_block memory_manager::share(std::uint64_t address, std::uint64_t serial) {
+  const std::lock_guard lock(mutex_);
+  const auto found = live_.find(address);
+  if (found == live_.end() || !found->second.record.exported ||
+      (serial != 0 && serial != found->second.serial)) {
+    fail("no exported buffer is at {:#x}", address);
+  }
+  const range block = block_of(found->second);
+  return {blocks_.share(block.address), address - block.address, found->second.addresses().size};
+}
+
+void memory_manager::set_peer_access(CUdevice reader, std::uint32_t owner, bool allowed) {
+  const std::lock_guard lock(mutex_);
+  blocks_.set_peer_access(reader, owner, allowed);
+}
+
+void memory_manager::count_mapped(std::int64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  mapped_ += bytes;
+  peak_ = std::max(peak_, blocks_.held() + mapped_);
+}
+
+std::uint64_t memory_manager::held() const {
+  const std::lock_guard lock(mutex_);
+  return blocks_.held() + mapped_;
+}
+
+std::uint64_t memory_manager::take_peak() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(peak_, blocks_.held() + mapped_);
+}
+
+}  // namespace medusa

@@ -1,0 +1,152 @@
+// The program's allocations in the fixed range. Safe on several threads.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "runtime/graphs/stream_capture_gate.hpp"
+#include "runtime/memory/address_plan.hpp"
+#include "runtime/memory/backing.hpp"
+
+namespace medusa {
+
+// The flags of device memory that cuMemAllocAsync gave under capture. A graph would allocate it anew at
+// each launch, so it lasts as long as its context, whoever frees it.
+inline constexpr std::uint32_t graph_owned = 1;
+
+struct allocation {
+  allocation_record record;  // its order, siblings and scratch are filled in only in a snapshot
+  std::uint64_t base = 0;    // what the plan gave it; an import may start later
+  std::uint64_t serial = 0;  // differs for every allocation of the process
+  std::uint32_t device = 0;  // whose context owns it
+  std::thread::id thread;
+  bool repeats = true;  // its address will be the same in a restore
+  bool sync_memops = false;
+
+  [[nodiscard]] range addresses() const { return {record.address, record.key.group.size}; }
+  [[nodiscard]] memory_kind kind() const { return record.key.group.kind; }
+  [[nodiscard]] std::uint32_t stage_id() const { return record.key.group.stage_id; }
+  [[nodiscard]] bool is_graph_owned() const {
+    return kind() == memory_kind::device && record.flags == graph_owned;
+  }
+};
+
+// `buffer "kv" (2.0 MiB at 0x2f0000000000)`, or `the pinned buffer of 2.0 MiB at ...`.
+[[nodiscard]] std::string describe(const allocation_record& record);
+
+// The live allocations at one moment, by address.
+struct memory_snapshot {
+  std::vector<allocation> all;
+  std::uint64_t newest_serial = 0;  // none of them has a higher one
+
+  [[nodiscard]] const allocation* at(std::uint64_t address) const;
+  // Whether this very allocation is in the snapshot, and not just another at its address.
+  [[nodiscard]] bool has(const allocation& other) const;
+};
+
+// A block of another process's memory, and where in it the allocation starts.
+struct shared_block {
+  descriptor memory;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;  // of the allocation
+};
+
+struct allocation_request {
+  memory_kind kind = memory_kind::device;
+  std::uint32_t stage_id = 0;
+  std::uint32_t device = 0;
+  std::uint64_t size = 0;
+  std::uint64_t alignment = 0;
+  std::uint32_t flags = 0;
+  const shared_block* imported = nullptr;
+  std::uint32_t peer_rank = 0;
+  std::uint64_t peer_address = 0;
+  bool repeats = true;  // or else an import goes wherever the driver puts it
+};
+
+class memory_manager {
+ public:
+  memory_manager(device_table& devices, stream_capture_gate& captures)
+      : devices_(devices), captures_(captures), blocks_(devices) {}
+
+  // Reserves the range, and serves allocations from it until `stop`. What it has served stays valid.
+  void start(range addresses, const std::vector<placement>& placements);
+  void stop() { serving_ = false; }
+  [[nodiscard]] bool is_serving() const { return serving_; }
+  [[nodiscard]] range addresses() const;
+
+  // Throws if the memory cannot be had. Only imports can be made when it is not serving.
+  [[nodiscard]] std::uint64_t allocate(const allocation_request& request);
+  // Makes the allocation that a skipped stage would have made.
+  void recreate(const allocation_record& record, std::uint32_t device,
+                const shared_block* imported = nullptr);
+  // Waits for the device as cuMemFree does. While a capture forbids that, the memory is kept for later.
+  void free(std::uint64_t address);
+  // For memory that no work can be using.
+  void discard(std::uint64_t address);
+  void free_deferred();
+  void forget_context(std::uint32_t device);
+
+  // The allocation that holds this address.
+  [[nodiscard]] std::optional<allocation> find(std::uint64_t address) const;
+  [[nodiscard]] std::shared_ptr<const memory_snapshot> snapshot();
+  // Gives each live allocation its address for good, and returns the placements that are new.
+  [[nodiscard]] std::vector<placement> place_live();
+  void forget_placements();
+  // What is live now was allocated before the rank was known, when a restore has no plan to follow.
+  void disown_live();
+
+  void mark_scratch(range addresses);
+  void unmark_scratch(range addresses);
+  [[nodiscard]] std::vector<range> not_scratch(range addresses) const;
+  void mark_exported(std::uint64_t address);
+  void set_sync_memops(std::uint64_t address, bool on);
+  // Throws unless an exported allocation starts there. A `serial` of 0 matches any.
+  [[nodiscard]] shared_block share(std::uint64_t address, std::uint64_t serial);
+  void set_peer_access(CUdevice reader, std::uint32_t owner, bool allowed);
+
+  // Device memory in bytes, with what the program has mapped itself.
+  void count_mapped(std::int64_t bytes);
+  [[nodiscard]] std::uint64_t held() const;
+  [[nodiscard]] std::uint64_t take_peak();  // since the last call
+
+ private:
+  struct slot_set {
+    std::set<std::uint32_t> vacant;
+    std::uint32_t end = 0;
+  };
+
+  [[nodiscard]] range block_of(const allocation& one) const;
+  [[nodiscard]] std::uint32_t take_slot(const size_class& group, std::optional<std::uint32_t> wanted);
+  void vacate(const allocation_key& key);
+  void back(const allocation& fresh, const shared_block* imported);
+  std::uint64_t add(allocation fresh, std::optional<std::uint32_t> slot, std::uint64_t alignment,
+                    const shared_block* imported);
+  std::optional<allocation> remove(std::uint64_t address);
+  void release(const allocation& removed, bool context_is_alive);
+  [[nodiscard]] bool wait_until_unused(const allocation& one);
+
+  device_table& devices_;
+  stream_capture_gate& captures_;
+  std::atomic<bool> serving_ = false;
+
+  mutable std::mutex mutex_;
+  range addresses_;
+  std::optional<address_plan> plan_;
+  block_table blocks_;
+  std::map<std::uint64_t, allocation> live_;
+  std::map<size_class, slot_set> slots_;
+  std::vector<allocation> deferred_;  // they keep their slots, so that nothing takes their addresses
+  range_set scratch_;
+  std::shared_ptr<const memory_snapshot> snapshot_;  // null once it is out of date
+  std::uint64_t serials_ = 0;
+  std::uint64_t serials_placed_ = 0;
+  std::uint64_t mapped_ = 0;
+  std::uint64_t peak_ = 0;
+};
+
+}  // namespace medusa
