@@ -157,6 +157,10 @@ struct rank_plan {
   std::vector<area_seen> watched;  // for a recording start: blocks that differed, each as an area
 };
 
+struct archive_path {
+  std::string path;
+};
+
 struct start_plan {
   bool compares = false;
   bool guesses_last_stage = false;  // a first recording takes the state after any stage that may be the last
@@ -165,6 +169,7 @@ struct start_plan {
   bool watches_stages = false;  // a recording start finds what each stage changes
   std::vector<stage_objection> objections;
   std::vector<rank_plan> ranks;
+  std::vector<archive_path> verified_archives;  // under `medusa verify`; the start reads their conditions
 };
 
 // Both lie in the start's folder of journals. A start with no plan gets the default one.

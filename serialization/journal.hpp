@@ -45,6 +45,7 @@ struct stage_checked {
   std::uint64_t microseconds = 0;  // blocked in medusa_stage_begin
   // The blocks of its inputs that differ from the capture's, each as input * most_blocks + block.
   std::vector<std::uint64_t> changed_inputs;
+  std::vector<noisy_value> noisy_values;  // that the program has named since the previous stage
 };
 
 struct warning_given {

@@ -299,6 +299,12 @@ struct rank_record {
   std::vector<stage_entry> stages;
 };
 
+// A value on the host that already differed between the starts of one capture, such as a random name.
+struct noisy_value {
+  std::string name;
+  auto operator<=>(const noisy_value&) const = default;
+};
+
 enum class check_level : std::uint32_t { not_recorded, unchecked, compared };
 
 // What capture found to agree between a normal and a restored start, on all ranks together.
@@ -317,6 +323,7 @@ struct evidence_record {
   std::uint64_t harmless_bytes = 0;
   std::uint64_t noisy_bytes = 0;
   std::uint64_t noisy_answers = 0;
+  std::vector<noisy_value> noisy_values;  // sorted
 };
 
 struct index_record {

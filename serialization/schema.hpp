@@ -68,9 +68,10 @@ MEDUSA_FIELDS(stage_entry, r.name, r.always_runs, r.discarded, r.values, r.recor
 MEDUSA_FIELDS(machine_record, r.gpu, r.driver)
 MEDUSA_FIELDS(layout_record, r.placements)
 MEDUSA_FIELDS(rank_record, r.rank, r.world_size, r.capture_id, r.layout, r.stages)
+MEDUSA_FIELDS(noisy_value, r.name)
 MEDUSA_FIELDS(evidence_record, r.level, r.starts, r.memory_bytes, r.buffers, r.globals, r.kernels,
               r.graphs_read, r.answers, r.probe_bytes, r.tolerance_millionths, r.repaired_bytes,
-              r.harmless_bytes, r.noisy_bytes, r.noisy_answers)
+              r.harmless_bytes, r.noisy_bytes, r.noisy_answers, r.noisy_values)
 MEDUSA_FIELDS(index_record, r.medusa_version, r.created, r.machine, r.addresses, r.ranks, r.evidence)
 
 MEDUSA_FIELDS(column, r.values)
@@ -97,12 +98,14 @@ MEDUSA_FIELDS(stage_objection, r.stage, r.reason)
 MEDUSA_FIELDS(request_served, r.which)
 MEDUSA_FIELDS(evidence_failed, r.message)
 MEDUSA_FIELDS(rank_plan, r.rank, r.state_after_stages, r.expected, r.replays, r.watched)
+MEDUSA_FIELDS(archive_path, r.path)
 MEDUSA_FIELDS(start_plan, r.compares, r.guesses_last_stage, r.takes_requests, r.skips_replays,
-              r.watches_stages, r.objections, r.ranks)
+              r.watches_stages, r.objections, r.ranks, r.verified_archives)
 MEDUSA_FIELDS(process_began, r.rank, r.world_size, r.capture_id, r.machine, r.addresses)
 MEDUSA_FIELDS(stage_recorded, r.stage, r.placements, r.inputs)
 MEDUSA_FIELDS(memory_held, r.bytes)
-MEDUSA_FIELDS(stage_checked, r.name, r.outcome, r.reason, r.message, r.microseconds, r.changed_inputs)
+MEDUSA_FIELDS(stage_checked, r.name, r.outcome, r.reason, r.message, r.microseconds, r.changed_inputs,
+              r.noisy_values)
 MEDUSA_FIELDS(warning_given, r.message)
 MEDUSA_FIELDS(recording_failed, r.message)
 MEDUSA_FIELDS(became_ready)
