@@ -3,6 +3,7 @@ project(medusa VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MEDUSA_BUILD_TESTS "Build the tests" ON)
 option(MEDUSA_BUILD_SAMPLES "Build the sample engine" ON)
+option(MEDUSA_BUILD_EVALUATION "Build the program that `medusa eval` runs" ON)
 option(MEDUSA_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(MEDUSA_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 option(MEDUSA_SANITIZE_TOOLS "Also sanitize the command's own code and the emulator" ON)

@@ -1,7 +1,14 @@
-# What `medusa verify` compares with, apart so that tests can call it.
-add_library(medusa_comparison STATIC compare_archives.cpp compare_graphs.cpp output.cpp)
-target_link_libraries(medusa_comparison PUBLIC medusa_serialization)
-target_compile_options(medusa_comparison PRIVATE -O1)
+# These programs spend their time in other programs and in serialization/, so their own code is optimised only
+# lightly, which shortens the build.
+add_compile_options(-O1)
+
+# What the `medusa` command and the evaluation program both use.
+add_library(medusa_cli_support STATIC environment.cpp installation.cpp output.cpp process_tree.cpp supervisor.cpp)
+target_link_libraries(medusa_cli_support PUBLIC medusa_serialization)
+
+# The comparison of two archives for `medusa verify`. It is a library so that tests can call it.
+add_library(medusa_comparison STATIC compare_archives.cpp compare_graphs.cpp)
+target_link_libraries(medusa_comparison PUBLIC medusa_cli_support)
 
 add_executable(
   medusa_cli
@@ -11,15 +18,11 @@ add_executable(
   check.cpp
   differences.cpp
   doctor.cpp
-  eval.cpp
-  eval_options.cpp
   inspect.cpp
   inspect_dot.cpp
   inspect_json.cpp
-  installation.cpp
   main.cpp
   probe.cpp
-  process_tree.cpp
   proof.cpp
   ready_url.cpp
   run.cpp
@@ -27,13 +30,16 @@ add_executable(
   start.cpp
   story.cpp
   summary.cpp
-  supervisor.cpp
   unstaged.cpp
   verdict.cpp
   verify.cpp)
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
-target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evaluation medusa_evidence medusa::cli11
-                                         medusa::json ${CMAKE_DL_LIBS})
-# The command's time goes to other programs and to serialization/, so its own code is built for a short build.
-target_compile_options(medusa_cli PRIVATE -O1)
-set_source_files_properties(arguments.cpp eval.cpp eval_options.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evidence medusa::cli11 medusa::json ${CMAKE_DL_LIBS})
+set_source_files_properties(arguments.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+# The program that `medusa eval` runs. It is not called medusa-eval, which is its default folder for results.
+if(MEDUSA_BUILD_EVALUATION)
+  add_executable(medusa-evaluation eval/live.cpp eval/main.cpp eval/offline.cpp eval/options.cpp eval/shared.cpp)
+  target_link_libraries(medusa-evaluation PRIVATE medusa_cli_support medusa_evaluation medusa::cli11)
+  target_compile_options(medusa-evaluation PRIVATE -O0)
+endif()

@@ -1,4 +1,4 @@
-// CLI11 is slow to compile, so only this file and eval_options.cpp include it.
+// CLI11 is slow to compile, so only this file and eval/options.cpp include it.
 #include <CLI/CLI.hpp>
 
 #include <algorithm>
@@ -22,14 +22,15 @@ struct subcommand {
   takes_command command;
 };
 
-// The options that are text until they have been checked.
+// Options that are kept as text until they have been checked, and only then converted into `options`.
 struct unchecked_options {
   std::string timeout;
   std::string dot;
   std::string rank;
 };
 
-// Variables are read here rather than by CLI11, so that they mean the same to the command as to the library.
+// Environment variables are read here rather than by CLI11, so that the command and libmedusa.so agree on
+// which values mean "on".
 void add_flag(CLI::App* parser, const char* name, const char* variable, bool& value, const char* help) {
   value = settings::is_on(variable);
   parser->add_flag(name, value, fmt::format("{} [{}]", help, variable));
@@ -52,7 +53,7 @@ void add_start_options(CLI::App* parser, options& chosen, unchecked_options& tex
   add_emulate(parser, chosen);
 }
 
-// Shows the part after "--", which CLI11 never sees.
+// Prints a usage line of our own, since CLI11 never sees the command after "--" and would leave it out.
 class usage_formatter : public CLI::Formatter {
  public:
   explicit usage_formatter(std::string usage) : usage_(std::move(usage)) { column_width(24); }
@@ -114,7 +115,7 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
   add_emulate(
       declare("doctor", " [OPTIONS]", doctor, takes_command::never, "Check that Medusa can work here"),
       chosen);
-  // Only for the help: main passes its arguments to a parser of its own.
+  // This only lists `eval` in the help. main() hands that command to the evaluation program.
   app.add_subcommand("eval", "Run, simulate and report on the cold-start experiments");
   return all;
 }
@@ -154,7 +155,7 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
     fail("`medusa {}` does not take {}{}", name, in_quotes(extras.front()),
          is_option || used.command == takes_command::never ? "" : ": put -- before the command");
   }
-  // MEDUSA_OUTPUT is for `capture` only.
+  // MEDUSA_OUTPUT also fills `archive`, but only `capture` may take its archive from that variable.
   const bool is_positional = used.action != capture && used.action != doctor;
   if (is_positional && (used.parser->count("ARCHIVE") == 0 || chosen.archive.empty())) {
     fail("`medusa {}` needs an ARCHIVE", name);
@@ -190,7 +191,7 @@ invocation parse_arguments(std::vector<std::string> arguments) {
     return std::ranges::find_if(commands, [](const auto& each) { return each.parser->parsed(); });
   };
   try {
-    std::ranges::reverse(arguments);  // as CLI11 wants them
+    std::ranges::reverse(arguments);  // CLI11 takes the arguments from the back
     app.parse(arguments);
     if (!app.remaining().empty()) fail("{} is not a command or option", in_quotes(app.remaining().front()));
     if (used() == commands.end()) fail("name a command: capture, run, verify, inspect, doctor or eval");

@@ -36,10 +36,11 @@ int verify(const options& chosen);
 int inspect(const options& chosen);
 int doctor(const options& chosen);
 
+// A parsed command line.
 struct invocation {
   int (*action)(const options&) = nullptr;  // null when help, the version or a usage error has been printed
   options chosen;
-  int status = 0;  // to exit with when there is no action
+  int status = 0;  // the exit status when there is no action
 };
 
 [[nodiscard]] invocation parse_arguments(std::vector<std::string> arguments);

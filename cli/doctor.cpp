@@ -19,7 +19,7 @@ finding find_library() {
   }
 }
 
-// Once it is loaded, the loader answers a request for libcuda.so.1 with it.
+// Loads the emulator by its path. The diagnosis then gets it when it asks the loader for libcuda.so.1.
 void load_emulator() {
   const std::string path = emulator_folder_for_loader() + "/libcuda.so.1";
   if (dlopen(path.c_str(), RTLD_NOW) == nullptr) fail("cannot load the emulator: {}", dlerror());

@@ -5,15 +5,13 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdlib>
-#include <cstring>
 #include <filesystem>
 #include <optional>
 
+#include "cli/environment.hpp"
 #include "support/digest.hpp"
 #include "support/error.hpp"
 #include "support/settings.hpp"
-#include "support/text.hpp"
 
 namespace medusa::cli {
 namespace {
@@ -23,12 +21,7 @@ namespace fs = std::filesystem;
 constexpr const char* library_name = "libmedusa.so";
 constexpr const char* emulator_folder = "medusa/emulator";
 
-std::string library_folder() {
-  std::error_code problem;
-  const fs::path program = fs::read_symlink("/proc/self/exe", problem);
-  if (problem) fail("cannot find this program's own path: /proc/self/exe: {}", problem.message());
-  return program.parent_path().parent_path() / "lib";
-}
+std::string library_folder() { return fs::path(program_folder()).parent_path() / "lib"; }
 
 std::string installed(const std::string& name) {
   const std::string path = library_folder() + '/' + name;
@@ -36,15 +29,18 @@ std::string installed(const std::string& name) {
   return path;
 }
 
-// The loader splits its lists at spaces, colons and semicolons, expands $NAME, and has no quoting.
+// The dynamic loader splits LD_PRELOAD and LD_LIBRARY_PATH at spaces, colons and semicolons, expands $NAME,
+// and has no quoting.
 bool loader_can_take(const std::string& path) { return path.find_first_of(" :;$") == std::string::npos; }
 
-// The link stays, because the program's children load through it for as long as they start.
+// Makes a symbolic link to `target` under `root`, with a path that the loader can take. Returns nothing if it
+// cannot. The link is never removed, because the program may start children at any time, which load through
+// it.
 std::optional<std::string> link_to(const std::string& target, const std::string& root) {
   const std::string folder = fmt::format("{}/medusa-links-{}", root, geteuid());
   if (!loader_can_take(folder)) return std::nullopt;
-  // Others may follow the link, since a program may change its user. Only this user may choose where it
-  // leads.
+  // Other users must be able to follow the link, since a program may change its user. They must not be able
+  // to replace it, since it decides which code is loaded.
   if (mkdir(folder.c_str(), 0755) == 0) (void)chmod(folder.c_str(), 0755);
   struct stat status{};
   if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
@@ -63,13 +59,32 @@ std::string library_folder_for_loader() {
   for (const std::string& root : {temporary_root(), std::string("/tmp"), std::string("/dev/shm")}) {
     if (const std::optional<std::string> link = link_to(folder, root)) return *link;
   }
-  // With nowhere to write, an open descriptor serves for as long as this process lives and keeps it.
+  // No folder is writable, so name the folder by an open descriptor. That path is valid for as long as this
+  // process lives and keeps the descriptor open.
   const int number = open(folder.c_str(), O_PATH | O_DIRECTORY);
   if (number < 0) fail_with_errno("cannot open " + folder);
   return fmt::format("/proc/{}/fd/{}", getpid(), number);
 }
 
 }  // namespace
+
+std::string program_folder() {
+  std::error_code problem;
+  const fs::path program = fs::read_symlink("/proc/self/exe", problem);
+  if (problem) fail("cannot find this program's own path: /proc/self/exe: {}", problem.message());
+  return program.parent_path();
+}
+
+std::string evaluation_program() {
+  const std::string path = program_folder() + "/medusa-evaluation";
+  if (access(path.c_str(), F_OK) != 0) {
+    fail(
+        "`medusa eval` needs the program {}, which this installation leaves out. Install Medusa again with "
+        "the evaluation, as pip and `cmake --install` do unless MEDUSA_BUILD_EVALUATION is OFF",
+        path);
+  }
+  return path;
+}
 
 std::string library_path() { return installed(library_name); }
 
@@ -78,13 +93,10 @@ std::string emulator_folder_for_loader() {
   return library_folder_for_loader() + '/' + emulator_folder;
 }
 
-void set_variable(const char* name, const std::string& value) {
-  if (setenv(name, value.c_str(), 1) != 0) fail_with_errno(fmt::format("cannot set {}", name));
-}
-
 void preload_library() {
   (void)library_path();
-  // The user's own come first, as a sanitizer's runtime must. Another copy of Medusa would hook this one.
+  // The user's preloads stay in front, where a sanitizer's runtime has to be. Any other copy of libmedusa.so
+  // is dropped, because the two copies would hook each other.
   const std::string others = settings::text("LD_PRELOAD");
   std::string list;
   for (std::size_t start = 0; start < others.size();) {
@@ -97,32 +109,9 @@ void preload_library() {
 }
 
 void put_emulator_on_library_path() {
-  // An empty entry would stand for the current folder.
+  // Add no colon to an empty list: the loader would take the empty entry for the current folder.
   const std::string others = settings::text("LD_LIBRARY_PATH");
   set_variable("LD_LIBRARY_PATH", emulator_folder_for_loader() + (others.empty() ? "" : ':' + others));
-}
-
-std::string absolute_path(const std::string& path) {
-  std::error_code problem;
-  const fs::path result = fs::absolute(path, problem);
-  if (problem) fail("cannot find where {} is: {}", in_quotes(path), problem.message());
-  return result;
-}
-
-std::string temporary_root() {
-  const std::string chosen = settings::text("TMPDIR");
-  return chosen.empty() ? "/tmp" : absolute_path(chosen);
-}
-
-int execute(std::vector<std::string> command) {
-  std::vector<char*> words;
-  words.reserve(command.size() + 1);
-  for (std::string& word : command) words.push_back(word.data());
-  words.push_back(nullptr);
-  execvp(command.front().c_str(), words.data());
-  const int number = errno;
-  log_line(fmt::format("cannot run {}: {}", in_quotes(command.front()), std::strerror(number)));
-  return number == ENOENT ? 127 : 126;
 }
 
 }  // namespace medusa::cli

@@ -1,26 +1,23 @@
-// The files that come with this program, and the environment that makes another program load them.
+// The installation: the folder with bin/ and lib/ that this program runs from. A build folder is one too.
+// It is found from this program's own path, so it can be moved.
 #pragma once
 
 #include <string>
-#include <vector>
 
 namespace medusa::cli {
 
-// These throw if the file is not where this program's own path says.
-[[nodiscard]] std::string library_path();
+// The installation's bin/, which holds `medusa`, the evaluation and the samples.
+[[nodiscard]] std::string program_folder();
+
+// These three return a path in the installation, and throw if the file is missing.
+[[nodiscard]] std::string evaluation_program();
+[[nodiscard]] std::string library_path();  // of libmedusa.so
+// The emulator's folder, under a name that can stand in LD_LIBRARY_PATH.
 [[nodiscard]] std::string emulator_folder_for_loader();
 
-// These change this process's environment, which the programs that it starts inherit.
-void set_variable(const char* name, const std::string& value);
+// These two change LD_PRELOAD and LD_LIBRARY_PATH, so that the programs which this process starts load
+// libmedusa.so or the emulator.
 void preload_library();
 void put_emulator_on_library_path();
-
-[[nodiscard]] std::string absolute_path(const std::string& path);
-// TMPDIR, or else /tmp.
-[[nodiscard]] std::string temporary_root();
-
-// Replaces this process with the command. If that fails, it logs why and returns the status that a shell
-// would.
-[[nodiscard]] int execute(std::vector<std::string> command);
 
 }  // namespace medusa::cli

@@ -11,9 +11,9 @@
 
 namespace medusa::cli {
 
-// Throws if standard output does not take it all.
+// Writes to standard output. Throws if not all of the text can be written.
 void print(std::string_view text);
-// Makes the line printable, since most hold a user's text.
+// Prints one line with its control characters escaped, since most lines hold text from the user.
 void print_line(std::string_view line);
 
 // Returns the action's status, or logs its error and returns failure_status.
@@ -21,14 +21,14 @@ int reporting_errors(const std::function<int()>& action);
 
 [[nodiscard]] bool is_emulated(const machine_record& machine);
 [[nodiscard]] std::string machine_text(const machine_record& machine);
-// "12 ms", "3.4 s".
+// A duration for people, such as "12 ms" or "3.4 s".
 [[nodiscard]] std::string time_text(std::uint64_t microseconds);
 // The same, with "(emulated)" if the time was taken on the emulator.
 [[nodiscard]] std::string time_text(std::uint64_t microseconds, const machine_record& machine);
-// Of a stage that is not saved.
+// The reason why a stage is not saved in the archive.
 [[nodiscard]] std::string why_it_always_runs(const stage_entry& stage);
 
-// Says when long work is due for a line: after a few seconds, and then less and less often.
+// A timer for progress messages. The first is due after five seconds, and later ones less and less often.
 class progress {
  public:
   [[nodiscard]] bool is_due();

@@ -1,4 +1,5 @@
-// Runs the shell command of --probe, which asks a ready start for an answer.
+// The probe is the shell command that --probe gives. Capture runs it once each start of the program is ready,
+// and compares its output between the starts.
 #pragma once
 
 #include <string>
@@ -8,8 +9,9 @@
 
 namespace medusa::cli {
 
-// Returns the probe's standard output. Throws, with the end of all that it printed, if it fails or takes too
-// long. Its output is kept in `folder` meanwhile. `activity` is "recording" or "checking".
+// Runs the probe, and returns its standard output. If the probe fails or takes too long, this logs the end of
+// its output and throws. `folder` is for temporary files. `activity` is "recording" or "checking", for
+// messages.
 [[nodiscard]] std::string run_probe(const options& chosen, process_tree& tree, const std::string& folder,
                                     const char* activity);
 

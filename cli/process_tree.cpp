@@ -12,7 +12,7 @@
 #include <map>
 #include <memory>
 
-#include "cli/installation.hpp"
+#include "cli/environment.hpp"
 #include "cli/output.hpp"
 #include "cli/supervisor.hpp"
 #include "support/error.hpp"

@@ -20,7 +20,7 @@ namespace {
 
 using clock = std::chrono::steady_clock;
 constexpr std::chrono::milliseconds pause_between_requests(200);
-// Some health checks generate a token, and a server may listen long before it accepts.
+// A request may be slow: some health checks generate a token, and a server may listen long before it accepts.
 constexpr std::chrono::seconds longest_request(60);
 
 bool is_port(const std::string& text) {
@@ -57,7 +57,7 @@ url parse_url(const std::string& text) {
 }
 
 // A name such as localhost has several addresses, and the server may listen on any of them.
-void ready_probe::connect_to_all_addresses() {
+void ready_poller::connect_to_all_addresses() {
   requests_.clear();
   asked_ = clock::now();
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
@@ -78,7 +78,7 @@ void ready_probe::connect_to_all_addresses() {
   }
 }
 
-bool ready_probe::advance(request& open) {
+bool ready_poller::advance(request& open) {
   const auto end = [&](std::string answer) {
     last_answer_ = std::move(answer);
     open.socket = descriptor();
@@ -101,7 +101,7 @@ bool ready_probe::advance(request& open) {
   return open.received[9] == '2';
 }
 
-bool ready_probe::advance_all(int wait_milliseconds) {
+bool ready_poller::advance_all(int wait_milliseconds) {
   std::vector<pollfd> waits;
   waits.reserve(requests_.size());
   for (const request& open : requests_) {
@@ -114,14 +114,14 @@ bool ready_probe::advance_all(int wait_milliseconds) {
   return ready;
 }
 
-bool ready_probe::poll() {
+bool ready_poller::poll() {
   const clock::duration since = clock::now() - asked_;
   if (since > longest_request || (requests_.empty() && since > pause_between_requests))
     connect_to_all_addresses();
   return advance_all(0);
 }
 
-bool ready_probe::answers_now() {
+bool ready_poller::answers_now() {
   connect_to_all_addresses();
   bool ready = false;
   while (!ready && !requests_.empty() && clock::now() - asked_ < std::chrono::seconds(2))

@@ -1,4 +1,4 @@
-// Asks a server whether it is up.
+// Asks the URL that --ready-url gives whether the server is up.
 //
 // This needs only the status line of a plain GET, without blocking. An HTTP library would make `medusa`,
 // which is the entry point of other people's containers, depend on that library and on OpenSSL being there.
@@ -22,15 +22,16 @@ struct url {
 // Throws unless it is http://HOST[:PORT][/PATH].
 [[nodiscard]] url parse_url(const std::string& text);
 
-class ready_probe {
+class ready_poller {
  public:
-  explicit ready_probe(const std::string& text) : url_(parse_url(text)) {}
+  explicit ready_poller(const std::string& text) : url_(parse_url(text)) {}
 
-  // Whether an answer of 2xx has come. Call it again and again: it asks anew when a request has failed.
+  // Returns whether a 2xx answer has come, without blocking. Call it repeatedly: it sends a new request when
+  // the last one has failed.
   [[nodiscard]] bool poll();
-  // Makes one request, and waits a moment for its answer.
+  // Sends one request, and returns whether a 2xx answer comes within two seconds.
   [[nodiscard]] bool answers_now();
-  // "Connection refused", "status 503".
+  // How the last request ended, such as "Connection refused" or "status 503".
   [[nodiscard]] const std::string& last_answer() const { return last_answer_; }
 
  private:
@@ -41,7 +42,7 @@ class ready_probe {
   };
 
   void connect_to_all_addresses();
-  // Closes the socket once the request has an outcome. True for 2xx.
+  // Sends or receives what it can, and closes the socket once the request has ended. Returns true for 2xx.
   bool advance(request& open);
   bool advance_all(int wait_milliseconds);
 

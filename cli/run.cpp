@@ -1,6 +1,7 @@
 #include <cstdlib>
 
 #include "cli/commands.hpp"
+#include "cli/environment.hpp"
 #include "cli/installation.hpp"
 #include "support/settings.hpp"
 

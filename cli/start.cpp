@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "cli/environment.hpp"
 #include "cli/installation.hpp"
 #include "cli/output.hpp"
 #include "cli/probe.hpp"
@@ -171,7 +172,7 @@ class starter::start {
   const options& chosen_;
   const char* activity_;
   std::string folder_;
-  std::optional<ready_probe> url_;
+  std::optional<ready_poller> url_;
   std::set<std::string> paths_;
   std::map<std::string, std::string> variables_;
   finished_start result_;

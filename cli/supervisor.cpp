@@ -11,7 +11,7 @@
 #include <filesystem>
 
 #include "cli/commands.hpp"
-#include "cli/installation.hpp"
+#include "cli/environment.hpp"
 #include "cli/output.hpp"
 #include "cli/process_tree.hpp"
 #include "support/digest.hpp"

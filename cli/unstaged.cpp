@@ -9,7 +9,8 @@
 namespace medusa::cli {
 namespace {
 
-// Processes that are alike in all else are told apart by the order in which they were started.
+// The key that processes are sorted by: the rank in their environment, their program and their GPU. Processes
+// that agree in all three are told apart by their ids, which follow the order in which they were started.
 auto place_of(const process_story& story) {
   config_record config;
   std::string program;
@@ -23,7 +24,7 @@ auto place_of(const process_story& story) {
                     story.process_id);
 }
 
-// Lists a few lines of one kind, and counts the rest.
+// Logs the first lines that it is given, and then only how many more there were.
 class short_list {
  public:
   void add(const std::string& line) {
@@ -58,7 +59,8 @@ void log_unsaved(const index_record& index) {
 
 bool was_prepared(const stage_checked& graph) { return graph.outcome == "restored"; }
 
-// Several may have taken themselves for it.
+// Finds the process of the checking start that used this recorded process's graphs. If several chose the same
+// record, this returns the one that had the most graphs prepared.
 const process_story* counterpart(const rank_record& process, const stories& second) {
   const process_story* best = nullptr;
   for (const process_story& story : second) {
@@ -71,7 +73,8 @@ const process_story* counterpart(const rank_record& process, const stories& seco
   return best;
 }
 
-// Of one process. Times are in microseconds.
+// What one process gains from prepared graphs. Times are in microseconds: what the recording took to
+// instantiate the graphs, and what the checking start took to compare them and take them over.
 struct gain {
   std::uint64_t graphs = 0;
   std::uint64_t instantiating = 0;
@@ -171,7 +174,7 @@ void log_graphs(const index_record& index, const stories* second) {
                        saved, count_text(graphs, "graph"), count_text(nodes, "node")));
   log_unsaved(index);
 
-  // Processes work side by side, so the one that gains most stands for them.
+  // Processes start in parallel, so their savings do not add up. The largest saving is reported.
   short_list lines;
   std::uint64_t prepared = 0;
   gain best;

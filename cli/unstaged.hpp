@@ -1,4 +1,5 @@
-// What the commands do for a program with no Medusa calls, whose graphs are recorded in place of stages.
+// What the commands do for an unstaged program: one that makes no Medusa calls, and so has no stages. Each
+// graph that it instantiates is recorded in place of a stage.
 #pragma once
 
 #include "cli/start.hpp"
@@ -6,17 +7,19 @@
 
 namespace medusa::cli {
 
-// Those that instantiated graphs, numbered as ranks in an order that the next start repeats. Throws if none
-// did.
+// Returns the processes that instantiated graphs, and numbers them as ranks, in an order that the next start
+// will repeat. Throws if there are none.
 [[nodiscard]] std::vector<const process_story*> number_processes(stories& recorded);
 
 // Throws if the archive holds nothing that a start could use.
 void require_usable_graphs(const index_record& index);
-// Throws unless the second start could use the archive.
+// Throws unless the checking start, which is capture's second, could use the archive.
 void check_second_start(const stories& second);
-// `second` is null if there was no second start.
+// Logs capture's summary: the graphs that were saved, and the time that they save. `second` holds the
+// processes of the checking start, and is null if there was none.
 void log_graphs(const index_record& index, const stories* second);
 
+// Prints one process's part of `medusa inspect`.
 void print_process(const archive& opened, const rank_record& process);
 [[nodiscard]] std::string processes_text(std::size_t count);
 

@@ -3,8 +3,8 @@
 
 #include "cli/assembly.hpp"
 #include "cli/compare.hpp"
+#include "cli/environment.hpp"
 #include "cli/inspect.hpp"
-#include "cli/installation.hpp"
 #include "cli/output.hpp"
 #include "cli/supervisor.hpp"
 #include "cli/unstaged.hpp"

@@ -8,9 +8,9 @@ write_basic_package_version_file("${package_directory}/medusa-config-version.cma
 set(root "")
 set(emulator_filter "")
 if(SKBUILD)
-  # pip puts a wheel's data under the environment's prefix, so the command on the path is the program itself.
+  # pip puts a wheel's data under the environment's prefix, so bin/medusa is on the path with no Python wrapper.
   set(root "${SKBUILD_DATA_DIR}/")
-  # A wheel cannot hold the links, and a copy under another name would load as a second emulator.
+  # A wheel cannot hold symbolic links such as libcuda.so, and a copy in place of one would load as a second emulator.
   set(emulator_filter PATTERN "*.so" EXCLUDE)
 endif()
 
@@ -20,15 +20,20 @@ install(DIRECTORY "${package_directory}" DESTINATION "${root}lib/cmake")
 install(DIRECTORY include/medusa DESTINATION "${root}include")
 install(FILES serialization/schema.proto DESTINATION "${root}share/medusa")
 
-# A file of each project whose code is compiled into Medusa's programs and libraries.
+# One file from each third-party project that is compiled into Medusa. Its licence notice is found from that file.
 set(built_in
-    "${MEDUSA_INCLUDE_cli11}/CLI/CLI.hpp" "${MEDUSA_INCLUDE_fmt_headers}/fmt/format.h" "${MEDUSA_CHART_LIBRARY}"
+    "${MEDUSA_INCLUDE_cli11}/CLI/CLI.hpp" "${MEDUSA_INCLUDE_fmt_headers}/fmt/format.h"
     "${MEDUSA_LIBRARY_lz4}" "${MEDUSA_INCLUDE_protozero}/protozero/pbf_reader.hpp"
     "${MEDUSA_INCLUDE_xxhash}/xxhash.h" "${MEDUSA_LIBRARY_zstd}" "${MEDUSA_INCLUDE_json}/nlohmann/json.hpp")
 
+if(MEDUSA_BUILD_EVALUATION)
+  list(APPEND built_in "${MEDUSA_CHART_LIBRARY}")
+  install(TARGETS medusa-evaluation RUNTIME DESTINATION "${root}bin")
+endif()
+
 if(MEDUSA_BUILD_SAMPLES)
   list(APPEND built_in "${MEDUSA_INCLUDE_httplib}/httplib.h")
-  # `medusa eval` runs them from its own folder.
+  # The evaluation looks for the samples in the folder that it is in.
   set(samples medusa-sample-llm medusa-sample-all-reduce)
   install(TARGETS ${samples} medusa-sample-plain RUNTIME DESTINATION "${root}bin" OPTIONAL)
 endif()

@@ -1,5 +1,5 @@
-# Names all that the machine lacks in one message, since `pip install` gets here without scripts/setup.
-# What it finds is cached under the names that the rest of the build looks for.
+# Looks for the system packages that the build needs, and names all missing ones in one message. `pip install`
+# gets here without having run scripts/setup. The paths are cached in the variables that the other files use.
 
 if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux" OR NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   message(FATAL_ERROR "Medusa runs on Linux on x86-64, and this is ${CMAKE_SYSTEM_NAME} on ${CMAKE_SYSTEM_PROCESSOR}.")
@@ -19,13 +19,15 @@ endmacro()
 
 medusa_need(libcli11-dev path MEDUSA_INCLUDE_cli11 CLI/CLI.hpp)
 medusa_need(libfmt-dev path MEDUSA_INCLUDE_fmt_headers fmt/format.h)
-medusa_need(libjs-chart.js file MEDUSA_CHART_LIBRARY chart.min.js Chart.min.js PATHS /usr/share /usr/local/share
-            PATH_SUFFIXES javascript/chart.js)
 medusa_need(liblz4-dev library MEDUSA_LIBRARY_lz4 liblz4.a)
 medusa_need(libprotozero-dev path MEDUSA_INCLUDE_protozero protozero/pbf_reader.hpp)
 medusa_need(libxxhash-dev path MEDUSA_INCLUDE_xxhash xxhash.h)
 medusa_need(libzstd-dev library MEDUSA_LIBRARY_zstd libzstd.a)
 medusa_need(nlohmann-json3-dev path MEDUSA_INCLUDE_json nlohmann/json.hpp)
+if(MEDUSA_BUILD_EVALUATION)
+  medusa_need(libjs-chart.js file MEDUSA_CHART_LIBRARY chart.min.js Chart.min.js PATHS /usr/share /usr/local/share
+              PATH_SUFFIXES javascript/chart.js)
+endif()
 if(MEDUSA_BUILD_SAMPLES)
   medusa_need(libcpp-httplib-dev path MEDUSA_INCLUDE_httplib httplib.h)
   medusa_need(libpcre2-dev path MEDUSA_INCLUDE_pcre2 pcre2.h)

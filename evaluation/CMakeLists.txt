@@ -1,6 +1,8 @@
-find_file(MEDUSA_CHART_LIBRARY NAMES chart.min.js Chart.min.js PATHS /usr/share /usr/local/share
-          PATH_SUFFIXES javascript/chart.js REQUIRED DOC "Chart.js, which goes into the report's page")
+if(NOT MEDUSA_BUILD_EVALUATION)
+  return()
+endif()
 
+# medusa_embed(<symbol> <file>) puts a file's contents into the program, under a name that embedded.hpp declares.
 set(embedded "")
 macro(medusa_embed symbol path)
   set(arg_SYMBOL ${symbol})
@@ -17,19 +19,22 @@ medusa_embed(eval_page_html report/page.html)
 medusa_embed(eval_page_script report/page.js)
 medusa_embed(eval_chart_library "${MEDUSA_CHART_LIBRARY}")
 
-set(hot autoscaler.cpp input/table.cpp input/trace.cpp results.cpp simulation/simulator.cpp)
+set(hot autoscaler.cpp input/numbers.cpp input/splitter.cpp input/table.cpp input/text.cpp input/trace.cpp results.cpp
+        simulation/simulator.cpp)
 add_library(
   medusa_evaluation STATIC
   ${embedded}
   ${hot}
+  input/figure_readers.cpp
   input/readers.cpp
   input/ttft_readers.cpp
   json.cpp
   live/allreduce.cpp
+  live/child_process.cpp
   live/client.cpp
   live/decode.cpp
   live/engine.cpp
-  live/session.cpp
+  live/harness.cpp
   live/startup.cpp
   live/ttft.cpp
   output.cpp
@@ -38,6 +43,6 @@ add_library(
   simulation/profile.cpp)
 target_link_libraries(medusa_evaluation PUBLIC medusa_support
                       PRIVATE medusa_serialization medusa::cuda_headers medusa::json ${CMAKE_DL_LIBS})
-# Only the work that grows with a million requests is worth the time that optimising takes.
+# Optimising slows the build, so it is kept for the files whose work grows with the number of requests.
 target_compile_options(medusa_evaluation PRIVATE -O0)
 set_source_files_properties(${hot} PROPERTIES COMPILE_OPTIONS -O1)

@@ -7,7 +7,7 @@
 
 namespace medusa::eval {
 
-// The defaults are the paper's.
+// A slot is a place for one worker, which is one server. The defaults are the paper's.
 struct policy {
   int slots = 4;
   int in_flight_limit = 16;
@@ -25,7 +25,8 @@ class autoscaler {
 
   explicit autoscaler(const policy& chosen);
 
-  // The first worker under the limit; else a new one in the first free slot; else the least loaded.
+  // Chooses a slot for a request: that of the first worker under the in-flight limit, or else the first free
+  // slot, where a worker then starts, or else that of the least loaded worker.
   [[nodiscard]] placement place();
   // A request has ended. Nothing changes until the next poll.
   void note_end(int slot);
@@ -38,8 +39,8 @@ class autoscaler {
   void set_load(int slot, int load);
 
   int limit_;
-  std::vector<int> loads_;  // in flight, as of the last poll; 0 in a free slot
-  std::vector<int> ended_;
+  std::vector<int> loads_;  // by slot, the requests in flight as of the last poll; 0 in a free slot
+  std::vector<int> ended_;  // by slot, the requests that have ended since the last poll
   std::set<int> free_;
   std::set<int> busy_;
   std::set<int> under_limit_;

@@ -19,13 +19,14 @@ struct json_document::tree {
 };
 
 json_document::json_document(std::string_view text) {
-  static constexpr int deepest = 64;  // the library writes values by recursion
+  static constexpr int deepest = 64;  // the JSON library's dump() recurses, and could overflow the stack
   const auto limit_depth = [](int depth, json::parse_event_t, json&) {
     if (depth > deepest) fail("the JSON is nested more than {} deep", deepest);
     return true;
   };
   try {
-    tree_ = std::make_shared<tree>(tree{json::parse(text.begin(), text.end(), limit_depth)});
+    tree_ = std::make_shared<tree>(tree{json::parse(text.begin(), text.end(), limit_depth,
+                                                    /*allow_exceptions=*/true, /*ignore_comments=*/true)});
   } catch (const json::exception& problem) {
     const std::string_view message = problem.what();
     fail("not JSON: {}", message.substr(message.find("] ") + 2));
@@ -34,6 +35,11 @@ json_document::json_document(std::string_view text) {
 }
 
 bool json_document::has(const std::string& pointer) const { return tree_->find(pointer) != nullptr; }
+
+bool json_document::is_text(const std::string& pointer) const {
+  const json* value = tree_->find(pointer);
+  return value != nullptr && value->is_string();
+}
 
 std::optional<double> json_document::number(const std::string& pointer) const {
   const json* value = tree_->find(pointer);

@@ -17,6 +17,7 @@ class json_document {
   explicit json_document(std::string_view text);
 
   [[nodiscard]] bool has(const std::string& pointer) const;
+  [[nodiscard]] bool is_text(const std::string& pointer) const;
   // These three throw if the value has another type.
   [[nodiscard]] std::optional<double> number(const std::string& pointer) const;
   [[nodiscard]] std::optional<std::string> text(const std::string& pointer) const;
@@ -29,7 +30,8 @@ class json_document {
   std::shared_ptr<const tree> tree_;
 };
 
-// These return JSON, and the last two take it. A string is ASCII with no "<", so it is safe in a page.
+// These return JSON text. The items of a list and the values of an object must be JSON text already. Strings
+// are escaped to ASCII with no "<", so that they are safe inside an HTML page.
 [[nodiscard]] std::string json_string(std::string_view text);
 [[nodiscard]] std::string json_number(std::optional<double> number);
 [[nodiscard]] std::string json_list(const std::vector<std::string>& items);

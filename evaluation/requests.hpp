@@ -1,4 +1,4 @@
-// What became of each request of a live run, and the series that this makes.
+// The outcome of each request of a live run, and the series of TTFTs that is computed from them.
 #pragma once
 
 #include <optional>

@@ -14,10 +14,12 @@
 
 namespace medusa::eval {
 
+// The times to first token (TTFT), in seconds, of one model in one mode under one load.
 struct ttft_series {
   std::string name;
   std::string origin;
-  std::optional<std::size_t> count;  // of the requests at hand, failed ones too; unknown in a bare summary
+  std::optional<std::size_t>
+      count;  // of requests, failed ones included; unknown if the file has only percentiles
   std::size_t failed = 0;
   bool complete = true;  // false if the file was cut or the run interrupted
   std::optional<double> p50;
@@ -28,7 +30,7 @@ struct ttft_series {
 };
 
 // Interpolates linearly among `total` values, of which `lowest` are the first in ascending order.
-// Nothing if it falls among the others.
+// Returns nothing if the percentile falls among the other values.
 [[nodiscard]] std::optional<double> percentile(const std::vector<double>& lowest, std::size_t total,
                                                double part);
 // Sets the CDF and the percentiles. The rest of the `total` requests count as slower than all of these.
@@ -36,6 +38,10 @@ void set_samples(ttft_series& series, std::vector<double> samples, std::size_t t
 
 // "Qwen-4B_sync_qps_2", as in the paper.
 [[nodiscard]] std::string series_name(std::string_view model, std::string_view mode, double rate);
+// The name as one word, for the paper's layout, which separates cells with spaces and has no quoting.
+[[nodiscard]] std::string label_of(std::string_view name);
+// Whether the names are equal, or one is a label of the other.
+[[nodiscard]] bool is_same_name(std::string_view first, std::string_view second);
 struct name_parts {
   std::string model;
   std::string mode;  // empty, like the rate, if the name has another form
@@ -44,11 +50,13 @@ struct name_parts {
 [[nodiscard]] name_parts parts_of(const std::string& name);
 [[nodiscard]] bool is_quoted(std::string_view origin);
 
-// A kind of table. It is saved as <name>-table.csv. The first `keys` columns identify it in a file.
+// A sheet is a kind of result table with fixed columns. It is saved as <name>-table.csv. The first `keys`
+// columns identify it in a file.
 struct sheet {
   struct column {
     const char* name;
     bool is_number;
+    bool is_count = false;  // a number of things, such as tokens, and so usually whole
   };
   const char* name;
   const char* title;
@@ -74,11 +82,12 @@ struct results {
   std::map<const sheet*, std::vector<cells>> rows;  // a missing number is an empty cell
   std::vector<std::string> notes;
 
-  // Leaves out what is here already, so that a result may be read in several of its forms.
+  // Adds the other's results, except those that are here already. A folder holds each result in several
+  // forms.
   void merge(results other);
 };
 
-// One of our series beside a series of that name which is nearer to a real GPU.
+// A series beside its reference: a series of the same name whose origin is nearer to a real GPU.
 struct comparison {
   const ttft_series* ours;
   const ttft_series* reference;

@@ -1,8 +1,6 @@
 #include "evaluation/input/readers.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cstdio>
 #include <filesystem>
 
 #include "evaluation/embedded.hpp"
@@ -16,116 +14,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-const table::names model_names{"model", "", "Unnamed: 0"};
-constexpr std::array stage_names{"init_model",    "load_weights", "init_tokenizer",
-                                 "init_kv_cache", "warm-up",      "capture_model"};
-
-std::string number_cell(const table& source, const table_row& row, std::string_view name) {
-  const std::optional<std::size_t> column = source.find({name});
-  return column ? number_text(source.number_or_missing(row, *column)) : "";
-}
-
-void add(reading& into, const sheet& kind, cells row) {
-  row.push_back(into.quoted);
-  into.found.rows[&kind].push_back(std::move(row));
-}
-
-// Figure 2 gives each model's stages in percent. Figure 8 gives Qwen-4B's in seconds, a row for each mode.
-void read_stages(const table& source, reading& into) {
-  const bool in_percent = !source.find({"warm-up"});
-  for (const table_row& row : source.rows) {
-    const std::string& label = source.text(row, source.column(model_names));
-    const std::string model = in_percent ? label : "Qwen-4B";
-    std::string mode(in_percent || label == "vLLM" ? sync_mode : label);
-    if (!in_percent && label == "Medusa") mode = restored_mode;
-    if (!in_percent && label == "vLLM+async") mode = async_mode;
-    const std::optional<double> total = source.number_or_missing(row, source.column({"total_load_time"}));
-    for (const char* stage : stage_names) {
-      if (!source.find({stage})) continue;
-      std::optional<double> seconds = source.number_or_missing(row, source.column({stage}));
-      if (seconds && in_percent) seconds = total ? std::optional(*seconds * *total / 100) : std::nullopt;
-      add(into, stages_sheet, {model, mode, stage, number_text(seconds)});
-    }
-    const std::optional<double> start = source.number_or_missing(row, source.column({"runtime_time"}));
-    add(into, loading_sheet,
-        {model, mode, number_text(total), total && start ? number_text(*total + *start) : "", "", ""});
-  }
-}
-
-// Figure 7 has two tables with one header. The second adds process start.
-void read_loading(const table& source, reading& into) {
-  constexpr std::array<std::pair<const char*, std::string_view>, 3> columns{
-      {{"overall_sync", sync_mode},
-       {"overall_async_load", async_mode},
-       {"overall_with_load_graph", restored_mode}}};
-  std::vector<cells>& rows = into.found.rows[&loading_sheet];
-  const bool adds_start = !rows.empty() || plain_name(source.title).find("runtimeinit") != std::string::npos;
-  for (const table_row& row : source.rows) {
-    const std::string& model = source.text(row, source.column(model_names));
-    for (const auto& [name, mode] : columns) {
-      const std::string_view wanted = mode;
-      auto same = std::ranges::find_if(
-          rows, [&](const cells& each) { return each[0] == model && each[1] == wanted; });
-      if (same == rows.end())
-        same = rows.insert(same, {model, std::string(mode), "", "", "", "", into.quoted});
-      (*same)[adds_start ? 3 : 2] = number_cell(source, row, name);
-    }
-  }
-}
-
-struct decode_column {
-  int batch = 0;
-  int tokens = 0;
-  bool graphs = false;
-};
-
-// "bs8_o338_w/o_graph_(ms)"
-std::optional<decode_column> decode_column_of(const std::string& heading) {
-  const std::string name = plain_name(heading);
-  decode_column found{.graphs = name.ends_with("withgraphms")};
-  // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): the widths rule out overflow
-  if (std::sscanf(name.c_str(), "bs%6do%6d", &found.batch, &found.tokens) != 2) return std::nullopt;
-  return found.tokens > 0 && name.ends_with("graphms") ? std::optional(found) : std::nullopt;
-}
-
-void read_decode(const table& source, reading& into) {
-  for (const table_row& row : source.rows) {
-    for (std::size_t i = 0; i < source.header.size(); ++i) {
-      const std::optional<decode_column> column = decode_column_of(source.header[i]);
-      if (!column) continue;
-      const std::optional<double> total = source.number_or_missing(row, i);
-      add(into, decode_sheet,
-          {source.text(row, source.column(model_names)), column->graphs ? "yes" : "no",
-           number_text(column->batch), "", number_text(column->tokens), number_text(total),
-           total ? number_text(*total / column->tokens) : ""});
-    }
-  }
-}
-
-void read_offline(const table& source, reading& into) {
-  for (const table_row& row : source.rows) {
-    add(into, offline_sheet,
-        {source.text(row, source.column(model_names)), number_cell(source, row, "total_time"),
-         number_cell(source, row, "capture_stage"), number_cell(source, row, "analysis_stage"), ""});
-  }
-}
-
-// Table 1 has a column for each model, and totals below.
-void read_nodes(const table& source, reading& into) {
-  const std::size_t label = source.column({"mode"});
-  const auto cell = [&](const char* name, std::size_t column) {
-    const auto row = std::ranges::find_if(source.rows, [&](const table_row& each) {
-      return label < each.values.size() && plain_name(each.values[label]) == name;
-    });
-    return row == source.rows.end() ? "" : number_text(source.number_or_missing(*row, column));
-  };
-  for (std::size_t i = 0; i < source.header.size(); ++i) {
-    if (i != label)
-      add(into, graphs_sheet, {source.header[i], cell("cudagraphnodes", i), cell("totalsizegb", i), ""});
-  }
-}
-
-// Our files in other people's columns state their origin in a cell that has room for it.
+// Returns the origin of a row whose table has no column for it. We write allreduce.csv and engine-latency.csv
+// in other people's layouts, and state the origin in the device or Library cell. It is removed from the
+// latter.
 std::string origin_in_columns(const sheet& kind, cells& row, const std::string& quoted) {
   if (&kind == &allreduce_sheet) {
     const bool is_emulated = plain_name(row[2]).find("emulated") != std::string::npos;
@@ -140,6 +31,37 @@ std::string origin_in_columns(const sheet& kind, cells& row, const std::string& 
   return origin;
 }
 
+// Returns a cell as we write it ourselves, so that the same row compares equal however it was spelled.
+std::string normal_cell(const sheet::column& wanted, const table& source, const table_row& row,
+                        std::size_t column) {
+  if (wanted.is_count) return number_text(source.count_or_missing(row, column));
+  if (wanted.is_number) return number_text(source.number_or_missing(row, column));
+  const std::string& text = source.text(row, column);
+  if (wanted.name == std::string_view("graphs")) {
+    const std::optional<bool> graphs = source.yes_or_no(row, column);
+    return !graphs ? "" : *graphs ? "yes" : "no";
+  }
+  if (wanted.name == std::string_view("mode")) {
+    for (const std::string_view mode : all_modes) {
+      if (plain_name(text) == plain_name(mode)) return std::string(mode);
+    }
+  }
+  return text;
+}
+
+// A line with no number is a row only if it says what was not measured. Otherwise it is a note or a row of
+// units.
+void require_number_or_names(const sheet& kind, const table& source, const table_row& row,
+                             const cells& values) {
+  const char* lacking = nullptr;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const sheet::column& column = kind.columns[i];
+    if (!values[i].empty() && (column.is_number || i + 1 == values.size())) return;
+    if (i < kind.keys && !column.is_number && is_missing(values[i])) lacking = column.name;
+  }
+  if (lacking != nullptr) source.fail_at(row.line, fmt::format("the row has no number and no {}", lacking));
+}
+
 void read_sheet(const sheet& kind, const table& source, reading& into) {
   std::vector<std::optional<std::size_t>> places;
   places.reserve(kind.columns.size());
@@ -149,10 +71,9 @@ void read_sheet(const sheet& kind, const table& source, reading& into) {
   for (const table_row& row : source.rows) {
     cells values(places.size());
     for (std::size_t i = 0; i < places.size(); ++i) {
-      if (!places[i]) continue;
-      values[i] = kind.columns[i].is_number ? number_text(source.number_or_missing(row, *places[i]))
-                                            : source.text(row, *places[i]);
+      if (places[i]) values[i] = normal_cell(kind.columns[i], source, row, *places[i]);
     }
+    require_number_or_names(kind, source, row, values);
     if (values.back().empty()) values.back() = origin_in_columns(kind, values, into.quoted);
     into.found.rows[&kind].push_back(std::move(values));
   }
@@ -160,12 +81,14 @@ void read_sheet(const sheet& kind, const table& source, reading& into) {
 
 using table_reader = std::function<void(const table&, reading&)>;
 
+// Recognises a table by its header. Returns null if the header is not a known one.
 table_reader reader_for(const table& source) {
   const auto has = [&](table::names all) {
     return std::ranges::all_of(all, [&](std::string_view name) { return source.find({name}).has_value(); });
   };
   if (has({"TTFT", "TTFT-CDF"})) return read_cdf;
-  if (has({"p99_error", "reference_origin"})) return [](const table&, reading&) {};  // it is worked out anew
+  // comparison.csv is skipped, because every report computes the comparison again.
+  if (has({"p99_error", "reference_origin"})) return [](const table&, reading&) {};
   if (has({"TTFT_99"}) || has({"ttft_p99"})) return read_summary;
   if (has({"series", "ttft_s"})) return read_requests;
   if (has({"load_weights", "capture_model"})) return read_stages;
@@ -178,10 +101,7 @@ table_reader reader_for(const table& source) {
                       trace.path, count_text(trace.rows.size(), "request")));
     };
   }
-  if (std::ranges::any_of(source.header,
-                          [](const auto& each) { return decode_column_of(each).has_value(); })) {
-    return read_decode;
-  }
+  if (is_decode_header(source)) return read_decode;
   for (const sheet* kind : all_sheets()) {
     const auto known =
         std::count_if(kind->columns.begin(), kind->columns.begin() + static_cast<std::ptrdiff_t>(kind->keys),
@@ -191,12 +111,7 @@ table_reader reader_for(const table& source) {
       return [kind](const table& found, reading& into) { read_sheet(*kind, found, into); };
     }
   }
-  const auto is_model = [](const std::string& each) {
-    const std::string name = plain_name(each);
-    return name.size() > 2 && name.back() == 'b' &&
-           std::isdigit(static_cast<unsigned char>(name[name.size() - 2])) != 0;
-  };
-  if (has({"mode"}) && std::ranges::any_of(source.header, is_model)) return read_nodes;
+  if (is_nodes_header(source)) return read_nodes;
   return nullptr;
 }
 
@@ -208,8 +123,21 @@ void for_each_line(std::string_view text, const std::function<void(std::size_t, 
   }
 }
 
-// One JSON object for each start, with French keys. A time means little unless the answers are right, so
-// each run's are compared with the first run's.
+// The run's number, whether the file has it as 2, 2.0 or "2".
+std::string run_number(const json_document& run) {
+  return run.is_text("/run") ? *run.text("/run") : number_text(run.number("/run"));
+}
+
+// Returns nothing if the run says that it was not timed.
+std::optional<double> seconds_of(const json_document& run) {
+  if (run.is_text("/secondes") && is_missing(*run.text("/secondes"))) return std::nullopt;
+  const std::optional<double> seconds = run.number("/secondes");
+  if (seconds.value_or(0) < 0) fail("/secondes is negative");
+  return seconds;
+}
+
+// Reads a public log of start-ups, which has a line of JSON for each, with French keys. A time means little
+// unless the answers are right, so each run's answers are compared with the first run's.
 void read_runs(const std::string& path, std::string_view text, reading& into) {
   std::optional<json_document> first;
   for_each_line(text, [&](std::size_t number, std::string_view line) {
@@ -225,18 +153,16 @@ void read_runs(const std::string& path, std::string_view text, reading& into) {
         const std::string pointer = fmt::format("/reponses/{}", i);
         same += run.dump(pointer) == first->dump(pointer) ? 1 : 0;
       }
-      const std::string mode = *run.text("/mode");
+      const std::string mode(trimmed(*run.text("/mode")));
       const std::string answers =
-          fmt::format("{} of {} equal those of {}", same, count, *first->text("/mode"));
+          fmt::format("{} of {} equal those of {}", same, count, trimmed(*first->text("/mode")));
       if (count != 0 && same == 0) {
         into.found.notes.push_back(
             fmt::format("{}: {} gives other answers than the first run, so its time proves nothing",
                         path.substr(path.rfind('/') + 1), in_quotes(mode)));
       }
-      const bool is_timed = run.dump("/secondes") != "\"Not-Available\"";
-      add(into, loading_sheet,
-          {"run " + run.dump("/run"), mode, "", is_timed ? number_text(run.number("/secondes")) : "", "",
-           count == 0 ? "not compared" : answers});
+      into.add(loading_sheet, {std::string(trimmed("run " + run_number(run))), mode, "",
+                               number_text(seconds_of(run)), "", count == 0 ? "not compared" : answers});
     } catch (const error& problem) {
       fail("{}, line {}: {}", path, number, problem.what());
     }
@@ -251,15 +177,18 @@ results read_contents(const std::string& path, std::string_view text, std::strin
     log_line(fmt::format("skipped {}, which is a {}", path, is_page ? "report" : "profile"));
     return {};
   }
+  if (start.starts_with('[') && text.find("\"secondes\"") != std::string_view::npos)
+    fail("{} is one JSON array, and must have one object on each line, as `jq -c '.[]'` writes them", path);
   if (start.starts_with('{') ||
       (text.find("\n{") != std::string_view::npos && text.find("\"secondes\":") != std::string_view::npos)) {
     read_runs(path, text, into);
     return into.found;
   }
+  // figure10.txt and figure11.txt give the origin of each series in a line "# NAME: ORIGIN".
   for_each_line(text, [&](std::size_t, std::string_view line) {
     const std::size_t colon = line.find(": ");
     if (line.starts_with("# ") && colon != std::string_view::npos && colon > 2) {
-      into.origins.emplace(line.substr(2, colon - 2), line.substr(colon + 2));
+      into.origins.emplace(line.substr(2, colon - 2), trimmed(line.substr(colon + 2)));
     }
   });
   const auto tables =
@@ -279,10 +208,14 @@ std::vector<std::string> files_at(const std::string& path) {
   std::vector<std::string> files;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(path)) {
     const std::string name = entry.path().filename();
-    const std::string ending = entry.path().extension();
-    const bool is_result = ending == ".csv" || ending == ".tsv" || ending == ".jsonl" ||
-                           plain_name(name).starts_with("figure") || name.starts_with("Table");
-    if (is_result && entry.is_regular_file() && !name.starts_with('.') && !name.starts_with("trace-"))
+    const std::string ending = plain_name(entry.path().extension().string());
+    const bool is_picture = ending == "png" || ending == "pdf" || ending == "svg" || ending == "jpg";
+    const bool is_figure = plain_name(name).starts_with("figure") || name.starts_with("Table");
+    const bool is_result =
+        ending == "csv" || ending == "tsv" || ending == "jsonl" || (is_figure && !is_picture);
+    // Editors and spreadsheets keep their locks in files whose names begin with "." or "~$".
+    if (is_result && entry.is_regular_file() && !name.starts_with('.') && !name.starts_with("~$") &&
+        !name.starts_with("trace-"))
       files.push_back(entry.path());
   }
   std::ranges::sort(files);
@@ -290,6 +223,11 @@ std::vector<std::string> files_at(const std::string& path) {
 }
 
 }  // namespace
+
+void reading::add(const sheet& kind, cells row) {
+  row.push_back(quoted);
+  found.rows[&kind].push_back(std::move(row));
+}
 
 std::string reading::origin_of(const table& source, const table_row& row, const std::string& name) const {
   const std::optional<std::size_t> column = source.find({"origin"});

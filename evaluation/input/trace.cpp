@@ -28,7 +28,7 @@ constexpr quantiles output_lengths{2,   32,  66,  95,  114, 146, 175, 209, 235, 
                                    319, 357, 390, 426, 474, 551, 640, 751, 909, 1647};
 constexpr int context_tokens = 2048;
 
-// The standard's distributions differ between libraries, and a seed must mean one trace everywhere.
+// The distributions of <random> differ between C++ libraries, and a seed must give the same trace everywhere.
 double uniform(std::mt19937_64& random) { return std::ldexp(static_cast<double>(random() >> 11), -53); }
 
 int draw_length(const quantiles& lengths, std::mt19937_64& random) {
@@ -38,8 +38,10 @@ int draw_length(const quantiles& lengths, std::mt19937_64& random) {
   return static_cast<int>(std::lround(lengths[below] * std::pow(ratio, place - std::floor(place))));
 }
 
-// A file called qps2.csv was made at 2 a second, whatever the chance arrivals add up to.
-double rate_of(const std::string& name, const std::vector<request>& requests) {
+// The rate that names a trace's series. A file called qps2.csv was generated at 2 requests a second, even if
+// its random arrivals come to a little more or less.
+double rate_of(std::string name, const std::vector<request>& requests) {
+  for (char& each : name) each = static_cast<char>(std::tolower(static_cast<unsigned char>(each)));
   double rate = 0;
   if (const std::size_t at = name.find("qps"); at != std::string::npos) {
     const std::size_t digits = std::min(name.find_first_not_of("_-", at + 3), name.size());
@@ -81,7 +83,7 @@ trace read_trace(const std::string& path) {
   }
   if (requests.empty()) tables.front().fail_at(tables.front().header_line, "no request follows the header");
   if (!std::ranges::is_sorted(requests, {}, &request::arrival)) sort_by_arrival(requests);
-  // Such times are a clock's, not the experiment's.
+  // A trace that begins after an hour holds clock times, such as Unix times, so it is moved to begin at 0.
   if (const double first = requests.front().arrival; first >= 3600) {
     for (request& each : requests) each.arrival -= first;
   }

@@ -15,7 +15,7 @@ constexpr std::int64_t most = 1LL << 40;
 
 using series_key = std::pair<std::string, std::string>;  // name, origin
 
-// The value under `key`, in a list that keeps the file's order.
+// Returns the value under `key`, which it adds if need be. The list keeps the order of the file.
 template <typename Value>
 Value& entry(std::vector<std::pair<series_key, Value>>& list, const series_key& key) {
   const auto found =
@@ -28,7 +28,9 @@ std::optional<double> number_in(const table& source, const table_row& row,
   return column ? source.number_or_missing(row, *column) : std::nullopt;
 }
 
-// Row k of n requests has the fraction k/n. Equal times may share the rank of any of them, or their mean.
+// Whether the series holds the fastest requests of a CDF of `total` requests, with none left out. Row k of
+// such a CDF has the fraction k / total. Rows with equal times may have the fraction of any of them, or their
+// mean.
 bool is_start_of_cdf(const ttft_series& series, double total) {
   const double slack = std::max(0.2, 1e-6 * total);
   for (std::size_t i = 0; i < series.samples.size(); ++i) {
@@ -42,8 +44,8 @@ bool is_start_of_cdf(const ttft_series& series, double total) {
   return true;
 }
 
-// The fractions give the number of requests even where the end is lost, and so the percentiles before the
-// cut.
+// Even if the end of the CDF is lost, the fractions tell how many requests there were. So the percentiles
+// that lie before the cut can still be computed.
 ttft_series series_from_cdf(const series_key& key, std::vector<std::pair<double, double>> points) {
   std::ranges::sort(points);
   ttft_series series{.name = key.first, .origin = key.second, .count = points.size(), .complete = false};
@@ -61,6 +63,8 @@ ttft_series series_from_cdf(const series_key& key, std::vector<std::pair<double,
   return series;
 }
 
+// Notes a percentile that the file states and its own CDF contradicts. The stated one is used if the CDF
+// gives none.
 void check_stated(const char* what, std::optional<double> stated, std::optional<double>& recomputed,
                   const std::string& name, reading& into) {
   if (stated && recomputed && std::abs(*stated - *recomputed) > 2e-6 + 1e-4 * *stated) {
@@ -85,7 +89,7 @@ void read_cdf(const table& source, reading& into) {
     if (fraction > 1) source.fail_at(row.line, "TTFT-CDF is above 1");
     const std::optional<double> seconds = source.number_or_missing(row, ttft);
     if (!seconds) continue;
-    const std::string& label = source.text(row, name);
+    const std::string& label = source.name(row, name);
     auto& points = entry(groups, {label, into.origin_of(source, row, label)});
     const bool is_cut_number =
         is_last && !points.empty() && fraction < points.back().second && *seconds > points.back().first;
@@ -102,15 +106,17 @@ void read_summary(const table& source, reading& into) {
   const auto complete = source.find({"complete"});
   const std::size_t earlier = into.found.series.size();
   for (const table_row& row : source.rows) {
-    const std::string& label = source.text(row, name);
+    const std::string& label = source.name(row, name);
     ttft_series stated{.name = label,
                        .origin = into.origin_of(source, row, label),
-                       .complete = !complete || plain_name(source.text(row, *complete)) != "false",
+                       .complete = !complete || source.yes_or_no(row, *complete).value_or(true),
                        .p50 = number_in(source, row, source.find({"TTFT_50", "ttft_p50"})),
                        .p99 = number_in(source, row, source.find({"TTFT_99", "ttft_p99"})),
                        .throughput = number_in(source, row, source.find({"throughput"}))};
-    if (number_in(source, row, count)) stated.count = source.whole_number(row, *count, 0, most);
-    if (number_in(source, row, failed)) stated.failed = source.whole_number(row, *failed, 0, most);
+    if (count && source.count_or_missing(row, *count))
+      stated.count = source.whole_number(row, *count, 0, most);
+    if (failed && source.count_or_missing(row, *failed))
+      stated.failed = source.whole_number(row, *failed, 0, most);
 
     std::vector<ttft_series>& all = into.found.series;
     const auto end = all.begin() + static_cast<std::ptrdiff_t>(earlier);
@@ -135,7 +141,7 @@ void read_requests(const table& source, reading& into) {
   const std::size_t seconds = source.column({"run_s"});
   std::vector<std::pair<series_key, std::vector<ttft_run>>> groups;
   for (const table_row& row : source.rows) {
-    std::vector<ttft_run>& runs = entry(groups, {source.text(row, name), into.origin_of(source, row)});
+    std::vector<ttft_run>& runs = entry(groups, {source.name(row, name), into.origin_of(source, row)});
     const auto number = static_cast<std::size_t>(source.whole_number(row, repeat, 1, 10000));
     runs.resize(std::max(runs.size(), number));
     request_outcome outcome{.status = plain_name(source.text(row, status))};

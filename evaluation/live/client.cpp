@@ -39,7 +39,8 @@ std::string body_of(const completion_request& request) {
 
 }  // namespace
 
-http_call::http_call(const session& owner, int port, const std::string& target, const std::string& json_body)
+http_call::http_call(const live_harness& harness, int port, const std::string& target,
+                     const std::string& json_body)
     : socket_(socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)),
       unsent_(fmt::format("{} {} HTTP/1.1\r\nHost: 127.0.0.1:{}\r\nConnection: close\r\n",
                           json_body.empty() ? "GET" : "POST", target, port)) {
@@ -56,7 +57,7 @@ http_call::http_call(const session& owner, int port, const std::string& target, 
   }
   const int yes = 1;
   setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &yes, sizeof yes);
-  owner.watch(socket_);
+  harness.watch(socket_);
 }
 
 void http_call::end(std::string cause) {
@@ -142,11 +143,12 @@ std::string prompt_json(int count, std::uint64_t seed, bool as_text) {
   return as_text ? json_string(text) : json_list(items);
 }
 
-completion::completion(const session& owner, int port, const completion_request& request, double timeout)
-    : sent(owner.now()),
-      owner_(owner),
+completion::completion(const live_harness& harness, int port, const completion_request& request,
+                       double timeout)
+    : sent(harness.now()),
+      harness_(harness),
       timeout_(timeout),
-      call_(owner, port, "/v1/completions", body_of(request)) {}
+      call_(harness, port, "/v1/completions", body_of(request)) {}
 
 bool completion::advance() {
   if (ended) return true;
@@ -158,9 +160,9 @@ bool completion::advance() {
   } catch (const medusa::error& problem) {
     error = problem.what();
   }
-  if (!is_over && owner_.now() - sent > timeout_)
+  if (!is_over && harness_.now() - sent > timeout_)
     error = fmt::format("no whole answer in {:g} s (--timeout)", timeout_);
-  if (is_over || !error.empty()) ended = owner_.now();
+  if (is_over || !error.empty()) ended = harness_.now();
   return ended.has_value();
 }
 
@@ -187,7 +189,7 @@ void completion::take_event(const std::string& data) {
     const bool is_last = event.has("/choices/0/finish_reason");
     if (event.dump("/choices/0/finish_reason") == "\"abort\"") fail("the server aborted the request");
     // A token can have no text, when it is part of a character or is the model's end mark.
-    if (!first_token) first_token = owner_.now();
+    if (!first_token) first_token = harness_.now();
     if (!is_last || !piece.empty()) ++tokens;
     text += piece;
     finished_ |= is_last;

@@ -1,27 +1,28 @@
-// Requests to a server on loopback, which never block.
+// Non-blocking HTTP requests to a server on loopback.
 //
-// An open-loop load needs hundreds of streams at once on a steady clock. An HTTP library would take a
-// thread for each, and make `medusa` depend on that library and on OpenSSL being there.
+// An experiment keeps hundreds of streams open, and must send each request on time. An HTTP library would
+// need a thread for each stream, and would make the program depend on that library and on OpenSSL.
 #pragma once
 
 #include <optional>
 #include <string>
 
-#include "evaluation/live/session.hpp"
+#include "evaluation/live/harness.hpp"
 
 namespace medusa::eval {
 
 class http_call {
  public:
-  // A POST if there is a body.
-  http_call(const session& owner, int port, const std::string& target, const std::string& json_body = {});
+  // Sends a POST if there is a body, and otherwise a GET.
+  http_call(const live_harness& harness, int port, const std::string& target,
+            const std::string& json_body = {});
 
-  // Sends and receives what it can. True once the call has ended.
+  // Sends and receives what it can without blocking. Returns true once the call has ended.
   bool advance();
 
-  int status = 0;     // 0 until the head has come
-  std::string body;   // so far; the caller may consume it
-  std::string error;  // why it ended with no whole answer
+  int status = 0;     // 0 until the response's headers have come
+  std::string body;   // what has come so far; the caller may remove what it has read
+  std::string error;  // set if the call ended without a whole response
 
  private:
   void end(std::string cause);
@@ -45,12 +46,12 @@ struct completion_request {
 // `count` token ids, or as many short words, that differ with the seed so that no prefix cache helps.
 [[nodiscard]] std::string prompt_json(int count, std::uint64_t seed, bool as_text);
 
-// A streamed, greedy /v1/completions. Times are the session's.
+// One streamed request to /v1/completions, with temperature 0. Times are on the harness's clock.
 class completion {
  public:
-  completion(const session& owner, int port, const completion_request& request, double timeout);
+  completion(const live_harness& harness, int port, const completion_request& request, double timeout);
 
-  // True once it has ended, well or not.
+  // Reads what has come. Returns true once the request has succeeded or failed.
   bool advance();
 
   double sent;
@@ -65,7 +66,7 @@ class completion {
   void take_event(const std::string& data);
   [[nodiscard]] std::string judge();
 
-  const session& owner_;
+  const live_harness& harness_;
   double timeout_;
   http_call call_;
   std::string other_lines_;

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "evaluation/input/table.hpp"
+#include "evaluation/input/text.hpp"
 #include "evaluation/json.hpp"
 #include "evaluation/modes.hpp"
 #include "support/settings.hpp"
@@ -16,7 +16,7 @@
 namespace medusa::eval {
 namespace {
 
-constexpr double seconds_between_probes = 0.003;
+constexpr double seconds_between_health_checks = 0.003;
 
 template <typename Function, typename... Arguments>
 bool call_driver(void* library, const char* name, Arguments... arguments) {
@@ -30,7 +30,8 @@ void replace_all(std::string& text, std::string_view from, const std::string& to
   }
 }
 
-// A user's CUDA_VISIBLE_DEVICES says which GPUs are theirs, and the servers' own values replace it.
+// Returns the ids that {gpu} stands for. Each server gets its own CUDA_VISIBLE_DEVICES, which replaces the
+// user's, so the ids are taken from the user's list where there is one.
 std::vector<std::string> visible_gpus(int count) {
   std::vector<std::string> ids;
   std::string listed = medusa::settings::text("CUDA_VISIBLE_DEVICES");
@@ -74,8 +75,8 @@ machine examine_machine(const std::string& driver_library) {
           .emulated = plain_name(name.data()).find("emulated") != std::string::npos};
 }
 
-engine::engine(session& owner, machine host, engine_settings given)
-    : owner(owner), host(std::move(host)), settings(std::move(given)) {
+engine::engine(live_harness& harness, machine host, engine_settings given)
+    : harness(harness), host(std::move(host)), settings(std::move(given)) {
   if (settings.gpus.empty()) settings.gpus = visible_gpus(this->host.gpus);
   if (settings.name.empty()) {
     settings.name = !settings.model.empty() ? last_part(settings.model) : is_sample() ? "sample" : "engine";
@@ -85,7 +86,7 @@ engine::engine(session& owner, machine host, engine_settings given)
   if (!is_sample()) return;
   if (this->host.gpus == 0)
     fail("there is no GPU here. Pass --emulate to run on the emulator, or see `medusa doctor`");
-  settings.archive = owner.new_path(".medusa");
+  settings.archive = harness.new_path(".medusa");
   std::vector<std::string>& words = settings.sample_arguments;
   const auto add_default = [&](const char* option, const std::string& value) {
     const auto is_given = [&](const std::string& word) { return word.starts_with(option); };
@@ -131,8 +132,8 @@ std::optional<double> engine::capture(bool with_check) {
   }
   if (command.empty()) return std::nullopt;
   captured_ = true;
-  owner.announce(with_check ? "capturing" : "capturing, with no check");
-  return run_command(owner, filled(command, 0, owner.new_port()), "the capture", 2 * settings.timeout)
+  harness.announce(with_check ? "capturing" : "capturing, with no check");
+  return run_command(harness, filled(command, 0, harness.new_port()), "the capture", 2 * settings.timeout)
       .seconds;
 }
 
@@ -157,37 +158,38 @@ completion_request engine::request(int prompt_tokens, int output_tokens, std::ui
   return {settings.model, prompt_json(prompt_tokens, seed, settings.text_prompts), output_tokens};
 }
 
-server::server(const engine& kind, std::string_view mode, int slot, bool prespawned)
-    : port(kind.owner.new_port()),
-      spawned(kind.owner.now()),
+server::server(const engine& tested, std::string_view mode, int slot, bool prespawned)
+    : port(tested.harness.new_port()),
+      spawned(tested.harness.now()),
       released(spawned),
-      kind_(kind),
+      tested_(tested),
       mode_(mode),
-      report_path_(kind.owner.new_path(".json")),
-      process_(kind.owner, fmt::format("export {}={}; {}", settings::report, shell_word(report_path_),
-                                       kind.command(mode, slot, port, prespawned))) {}
+      report_path_(tested.harness.new_path(".json")),
+      process_(tested.harness, fmt::format("export {}={}; {}", settings::report, shell_word(report_path_),
+                                           tested.command(mode, slot, port, prespawned))) {}
 
 bool server::answers() {
-  if (!probe_ && kind_.owner.now() - last_probe_ >= seconds_between_probes) {
-    last_probe_ = kind_.owner.now();
-    probe_.emplace(kind_.owner, port, kind_.settings.ready_path);
+  if (!health_check_ && tested_.harness.now() - last_health_check_ >= seconds_between_health_checks) {
+    last_health_check_ = tested_.harness.now();
+    health_check_.emplace(tested_.harness, port, tested_.settings.ready_path);
   }
-  if (!probe_ || !probe_->advance()) return false;
-  const bool is_up = probe_->status / 100 == 2;
-  probe_.reset();
+  if (!health_check_ || !health_check_->advance()) return false;
+  const bool is_up = health_check_->status / 100 == 2;
+  health_check_.reset();
   return is_up;
 }
 
 bool server::advance() {
   if (ready || !error.empty()) return true;
   if (answers()) {
-    ready = kind_.owner.now();
+    ready = tested_.harness.now();
   } else if (const std::optional<int> status = process_.status()) {
     error = fmt::format("the {} server ended with status {} before it was ready; {}", mode_, *status,
-                        process_.last_words());
-  } else if (kind_.owner.now() - released > kind_.settings.timeout) {
-    error = fmt::format("the {} server did not answer {} on 127.0.0.1:{} in {:g} s (--timeout); {}", mode_,
-                        kind_.settings.ready_path, port, kind_.settings.timeout, process_.last_words());
+                        process_.end_of_output());
+  } else if (tested_.harness.now() - released > tested_.settings.timeout) {
+    error =
+        fmt::format("the {} server did not answer {} on 127.0.0.1:{} in {:g} s (--timeout); {}", mode_,
+                    tested_.settings.ready_path, port, tested_.settings.timeout, process_.end_of_output());
   }
   return ready || !error.empty();
 }
@@ -201,33 +203,33 @@ void server::await_waiting() {
                                 "before it loads",
                                 mode_, waiting_line));
     }
-    kind_.owner.show_progress([&] { return std::string("waiting for a server to spawn"); });
-    kind_.owner.wait();
+    tested_.harness.show_progress([&] { return std::string("waiting for a server to spawn"); });
+    tested_.harness.wait();
   }
 }
 
 void server::release() {
-  released = kind_.owner.now();
+  released = tested_.harness.now();
   process_.send_line();
 }
 
 void server::await_ready() {
   while (!advance()) {
-    kind_.owner.show_progress(
-        [&] { return fmt::format("loading for {:.0f} s", kind_.owner.now() - released); });
-    kind_.owner.wait(seconds_between_probes);
+    tested_.harness.show_progress(
+        [&] { return fmt::format("loading for {:.0f} s", tested_.harness.now() - released); });
+    tested_.harness.wait(seconds_between_health_checks);
   }
   if (!ready) fail("{}", error);
 }
 
 void server::await_stop() {
-  while (!stop()) kind_.owner.wait();
+  while (!stop()) tested_.harness.wait();
 }
 
 std::optional<std::string> server::get(const std::string& target) const {
-  const double began = kind_.owner.now();
-  http_call call(kind_.owner, port, target);
-  while (!call.advance() && kind_.owner.now() - began < kind_.settings.timeout) kind_.owner.wait();
+  const double began = tested_.harness.now();
+  http_call call(tested_.harness, port, target);
+  while (!call.advance() && tested_.harness.now() - began < tested_.settings.timeout) tested_.harness.wait();
   return call.status == 200 ? std::optional(call.body) : std::nullopt;
 }
 
@@ -237,8 +239,8 @@ std::string server::medusa_report() const {
 
 std::string server::miss() const {
   const std::string text = medusa_report();
-  if (text.empty() && kind_.is_sample()) return "Medusa wrote no report; is MEDUSA_DISABLE set?";
-  if (!text.ends_with("}\n")) return "";  // there is none, or another rank is writing it
+  if (text.empty() && tested_.is_sample()) return "Medusa wrote no report; is MEDUSA_DISABLE set?";
+  if (!text.ends_with("}\n")) return "";  // there is no report, or a rank is still writing it
   const json_document report(text);
   for (std::size_t rank = 0; rank < report.list_size("/ranks"); ++rank) {
     for (std::size_t i = 0; i < report.list_size(fmt::format("/ranks/{}/stages", rank)); ++i) {
@@ -250,15 +252,16 @@ std::string server::miss() const {
   return "";
 }
 
-std::vector<completion> complete(const engine& kind, const server& target,
+std::vector<completion> complete(const engine& tested, const server& target,
                                  const std::vector<completion_request>& requests) {
   std::vector<completion> all;
   all.reserve(requests.size());
   for (const completion_request& each : requests)
-    all.emplace_back(kind.owner, target.port, each, kind.settings.timeout);
+    all.emplace_back(tested.harness, target.port, each, tested.settings.timeout);
   for (std::size_t ended = 0; (ended = std::ranges::count_if(all, &completion::advance)) < all.size();) {
-    kind.owner.show_progress([&] { return fmt::format("{} of {} answers have come", ended, all.size()); });
-    kind.owner.wait(0.05);
+    tested.harness.show_progress(
+        [&] { return fmt::format("{} of {} answers have come", ended, all.size()); });
+    tested.harness.wait(0.05);
   }
   for (const completion& each : all) {
     if (!each.error.empty()) fail("a request failed: {}", each.error);

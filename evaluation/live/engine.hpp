@@ -6,12 +6,13 @@
 #include <string>
 #include <vector>
 
+#include "evaluation/live/child_process.hpp"
 #include "evaluation/live/client.hpp"
-#include "evaluation/live/session.hpp"
 
 namespace medusa::eval {
 
-// A pre-spawned server prints this, and loads only when a line comes on its standard input.
+// A pre-spawned server is started ahead of time, so that its cold start leaves out the start of the process.
+// It prints this line, and loads its model only when a line comes on its standard input.
 inline constexpr std::string_view waiting_line = "waiting to start";
 
 struct machine {
@@ -23,13 +24,14 @@ struct machine {
   [[nodiscard]] std::string origin() const;
 };
 
-// Asks the driver at this path, without making a context. There are no GPUs if it cannot be loaded.
+// Asks the CUDA driver at this path about the GPUs, without making a context. If the driver cannot be loaded,
+// the machine has no GPUs.
 [[nodiscard]] machine examine_machine(const std::string& driver_library);
 
 struct engine_settings {
   std::string programs;                                      // the folder that holds `medusa`
-  std::map<std::string, std::string, std::less<>> commands;  // by mode; none for the sample engine
-  std::vector<std::string> modes;                            // to run; none for all
+  std::map<std::string, std::string, std::less<>> commands;  // by mode; empty for the sample engine
+  std::vector<std::string> modes;                            // the modes to run; empty for all
   std::vector<std::string> sample_arguments;
   std::string capture_command;
   std::string archive;
@@ -44,7 +46,7 @@ struct engine_settings {
 
 class engine {
  public:
-  engine(session& owner, machine host, engine_settings settings);
+  engine(live_harness& harness, machine host, engine_settings settings);
 
   [[nodiscard]] bool is_sample() const { return settings.commands.empty(); }
   // Whether the mode has a command and was asked for.
@@ -52,7 +54,8 @@ class engine {
   [[nodiscard]] std::string origin() const { return host.origin(); }
   [[nodiscard]] std::string program(const std::string& name) const;
 
-  // Makes the archive, if there is a way to, and returns the seconds that this took.
+  // Runs `medusa capture`, or the user's capture command, and returns the seconds that it took. Returns
+  // nothing if the user's engine has no capture command.
   std::optional<double> capture(bool with_check);
   // Captures, if this mode needs an archive that is not made yet.
   void prepare(std::string_view mode);
@@ -60,7 +63,7 @@ class engine {
   [[nodiscard]] std::string command(std::string_view mode, int slot, int port, bool prespawned) const;
   [[nodiscard]] completion_request request(int prompt_tokens, int output_tokens, std::uint64_t seed) const;
 
-  session& owner;
+  live_harness& harness;
   machine host;
   engine_settings settings;
 
@@ -71,49 +74,49 @@ class engine {
   bool captured_ = false;
 };
 
-// One server process. Times are the session's.
+// One server process. Times are on the harness's clock.
 class server {
  public:
-  server(const engine& kind, std::string_view mode, int slot, bool prespawned);
+  server(const engine& tested, std::string_view mode, int slot, bool prespawned);
 
   // Waits until a pre-spawned server says that it is waiting. Throws if it ends or serves instead.
   void await_waiting();
   // Lets a pre-spawned server load.
   void release();
-  // True once it is ready or has failed.
+  // Checks on the server without blocking. Returns true once it is ready or has failed.
   bool advance();
-  // Throws if it fails.
+  // Waits until the server is ready. Throws if it fails to start.
   void await_ready();
-  // As child::stop.
+  // As child_process::stop.
   bool stop() { return process_.stop(); }
   void await_stop();
 
-  // The body, if the answer is 200.
+  // Sends a GET request, and returns the body if the status is 200.
   [[nodiscard]] std::optional<std::string> get(const std::string& target) const;
   // What `medusa run --report` would have written; empty if Medusa wrote nothing.
   [[nodiscard]] std::string medusa_report() const;
-  // Why this start did not restore, if Medusa reports a miss.
+  // Why this start did not restore, if Medusa reports a miss; otherwise empty.
   [[nodiscard]] std::string miss() const;
 
   const int port;
-  const double spawned;
-  double released;
-  std::optional<double> ready;
+  const double spawned;         // when the process started
+  double released;              // when it was allowed to load
+  std::optional<double> ready;  // when it first answered a health check
   std::string error;
 
  private:
   bool answers();
 
-  const engine& kind_;
+  const engine& tested_;
   std::string mode_;
   std::string report_path_;
-  child process_;
-  std::optional<http_call> probe_;
-  double last_probe_ = -1;
+  child_process process_;
+  std::optional<http_call> health_check_;
+  double last_health_check_ = -1;
 };
 
 // Sends the requests together, and returns when all have ended. Throws if one fails.
-[[nodiscard]] std::vector<completion> complete(const engine& kind, const server& target,
+[[nodiscard]] std::vector<completion> complete(const engine& tested, const server& target,
                                                const std::vector<completion_request>& requests);
 
 }  // namespace medusa::eval

@@ -1,4 +1,4 @@
-// The live experiments. Each adds to its findings as it goes, so that they are kept if it throws.
+// The live experiments. Each adds to `into` as it goes, so that its results so far are kept if it throws.
 #pragma once
 
 #include <algorithm>
@@ -14,11 +14,11 @@
 
 namespace medusa::eval {
 
-struct findings {
+struct experiment_results {
   results found;
-  std::map<std::string, std::string> files;  // contents by name, besides the report's
+  std::map<std::string, std::string> files;  // further files to save beside the report, by name
   profile times;
-  std::vector<std::string> failures;  // these fail the command, though it ran to its end
+  std::vector<std::string> failures;  // messages that make the command fail after it has saved the results
 
   void note_not_run(std::string_view mode) { found.notes.push_back(std::string(mode) + ": not run"); }
 };
@@ -30,18 +30,18 @@ struct findings {
 
 struct ttft_settings {
   std::vector<trace> loads;
-  policy chosen;
+  policy scheduling;
   int repeats = 1;
   int spares = 0;  // pre-spawned servers for each slot
   std::uint64_t seed = 1;
 };
-void run_ttft(engine& kind, const ttft_settings& settings, findings& into);
+void run_ttft(engine& tested, const ttft_settings& settings, experiment_results& into);
 
 struct startup_settings {
   int repeats = 3;
-  bool prespawned = false;  // the sample engine always is
+  bool prespawned = false;  // the sample engine is pre-spawned even without this
 };
-void run_startup(engine& kind, const startup_settings& settings, findings& into);
+void run_startup(engine& tested, const startup_settings& settings, experiment_results& into);
 
 struct decode_settings {
   std::vector<int> batches;
@@ -49,10 +49,10 @@ struct decode_settings {
   std::vector<int> output_lengths;
   int repeats = 3;
 };
-void run_decode(engine& kind, const decode_settings& settings, findings& into);
-// Measures on a server that is ready.
-void measure_decode(const engine& kind, const server& target, bool graphs, const decode_settings& settings,
-                    findings& into);
+void run_decode(engine& tested, const decode_settings& settings, experiment_results& into);
+// Measures decoding on one server, which must be ready.
+void measure_decode(const engine& tested, const server& target, bool graphs, const decode_settings& settings,
+                    experiment_results& into);
 
 struct allreduce_settings {
   std::vector<int> ranks;
@@ -60,6 +60,6 @@ struct allreduce_settings {
   std::vector<std::string> backends;
   int repeats = 20;
 };
-void run_allreduce(engine& kind, const allreduce_settings& settings, findings& into);
+void run_allreduce(engine& tested, const allreduce_settings& settings, experiment_results& into);
 
 }  // namespace medusa::eval

@@ -23,12 +23,12 @@ struct start {
   std::optional<double> loading;  // known if the server was pre-spawned
   double total = 0;
   double first_token = 0;
-  double put_off = 0;  // what the first request took beyond the same request later
+  double put_off = 0;  // how much longer the first request took than the same request does later
   stage_times stages;
   std::vector<std::string> answers;
 };
 
-// The sample engine's stages get the paper's names, so that they are drawn alike.
+// Gives the sample engine's stages the paper's names, so that the report draws both in the same colours.
 std::string paper_name(const std::string& stage) {
   return stage == "kv-profile" ? "init_kv_cache" : stage == "decode-graphs" ? "capture_model" : stage;
 }
@@ -43,12 +43,13 @@ stage_times stages_in(const std::string& text, const std::string& list) {
       if (name && seconds >= 0) stages.emplace_back(paper_name(*name), *seconds);
     }
   } catch (const error&) {
-    return {};  // an engine need not tell, and may serve something else at that path
+    return {};  // the list is optional, and an engine may serve something else at /startup
   }
   return stages;
 }
 
-// From the engine if it tells; else from Medusa's report if there is one, with the remainder as one stage.
+// Returns the stages that the engine lists at /startup. If it lists none, returns those in Medusa's report,
+// if any, and one more stage for the rest of the loading time.
 stage_times stages_of(const server& started) {
   stage_times stages = stages_in(started.get("/startup").value_or(""), "/stages");
   if (!stages.empty()) return stages;
@@ -59,13 +60,13 @@ stage_times stages_of(const server& started) {
   return stages;
 }
 
-// With these, the profile serves the simulator even if `decode` is never run.
-void probe_steps(const engine& kind, const server& target, std::string_view mode, profile& times) {
+// Takes a quick measurement of decoding, so that the profile can be simulated even if `decode` is never run.
+void sample_decode_times(const engine& tested, const server& target, std::string_view mode, profile& times) {
   if (!times.steps(mode).empty()) return;
-  findings probed{.times = times};
+  experiment_results sampled{.times = times};
   try {
-    measure_decode(kind, target, mode != eager_mode, {{1, 8}, {8, 64}, {8}, 1}, probed);
-    times = probed.times;
+    measure_decode(tested, target, mode != eager_mode, {{1, 8}, {8, 64}, {8}, 1}, sampled);
+    times = sampled.times;
   } catch (const interruption&) {
     throw;
   } catch (const error& problem) {
@@ -73,8 +74,8 @@ void probe_steps(const engine& kind, const server& target, std::string_view mode
   }
 }
 
-start start_once(const engine& kind, std::string_view mode, bool prespawned, findings& into) {
-  server target(kind, mode, 0, prespawned);
+start start_once(const engine& tested, std::string_view mode, bool prespawned, experiment_results& into) {
+  server target(tested, mode, 0, prespawned);
   if (prespawned) {
     target.await_waiting();
     target.release();
@@ -82,33 +83,33 @@ start start_once(const engine& kind, std::string_view mode, bool prespawned, fin
   target.await_ready();
   start result{.total = *target.ready - target.spawned};
   if (prespawned) result.loading = *target.ready - target.released;
-  // One at a time, since real engines round differently in different batches.
+  // The prompts are sent one at a time, since real engines round differently in different batches.
   for (const char* prompt : prompts) {
     const std::vector<completion> one =
-        complete(kind, target, {{kind.settings.model, json_string(prompt), answer_tokens, false}});
+        complete(tested, target, {{tested.settings.model, json_string(prompt), answer_tokens, false}});
     if (result.answers.empty()) result.first_token = *one[0].first_token - one[0].sent;
     result.answers.push_back(one[0].text);
   }
   const std::vector<completion> warm =
-      complete(kind, target, {{kind.settings.model, json_string(prompts[0]), 1, false}});
+      complete(tested, target, {{tested.settings.model, json_string(prompts[0]), 1, false}});
   result.put_off = std::max(0.0, result.first_token - (*warm[0].first_token - warm[0].sent));
   result.stages = stages_of(target);
   if (const std::string miss = target.miss(); mode == restored_mode && !miss.empty()) {
     into.failures.push_back(fmt::format("{} did not restore: {}", mode, miss));
   }
-  probe_steps(kind, target, mode, into.times);
+  sample_decode_times(tested, target, mode, into.times);
   target.await_stop();
   return result;
 }
 
-void measure_offline(engine& kind, findings& into) {
-  const std::optional<double> unchecked = kind.is_sample() ? kind.capture(false) : std::nullopt;
-  if (const std::optional<double> total = kind.capture(true)) {
+void measure_offline(engine& tested, experiment_results& into) {
+  const std::optional<double> unchecked = tested.is_sample() ? tested.capture(false) : std::nullopt;
+  if (const std::optional<double> total = tested.capture(true)) {
     into.found.rows[&offline_sheet].push_back(
-        {kind.settings.name, number_text(total), number_text(unchecked.value_or(*total)), "",
-         unchecked ? number_text(std::max(0.0, *total - *unchecked)) : "", kind.origin()});
+        {tested.settings.name, number_text(total), number_text(unchecked.value_or(*total)), "",
+         unchecked ? number_text(std::max(0.0, *total - *unchecked)) : "", tested.origin()});
   }
-  const std::string& path = kind.settings.archive;
+  const std::string& path = tested.settings.archive;
   if (path.empty()) return;
   for (const std::string& each : std::filesystem::is_directory(path) ? archives_in(path) : cells{path}) {
     const archive opened(each);
@@ -116,14 +117,14 @@ void measure_offline(engine& kind, findings& into) {
     for (const rank_record& rank : opened.index().ranks) {
       for (const stage_entry& stage : rank.stages) nodes += stage.nodes;
     }
-    into.found.rows[&graphs_sheet].push_back(
-        {kind.settings.name, std::to_string(nodes), "", std::to_string(opened.file_size()), kind.origin()});
+    into.found.rows[&graphs_sheet].push_back({tested.settings.name, std::to_string(nodes), "",
+                                              std::to_string(opened.file_size()), tested.origin()});
   }
 }
 
 class summary {
  public:
-  summary(const engine& kind, findings& into) : kind_(kind), into_(into) {}
+  summary(const engine& tested, experiment_results& into) : tested_(tested), into_(into) {}
 
   void add(std::string_view mode, start measured) {
     if (reference_.empty()) reference_ = mode;
@@ -147,15 +148,16 @@ class summary {
     const std::string answers = check_answers(mode, all);
     std::ranges::sort(all, {}, [](const start& each) { return each.loading.value_or(each.total); });
     const start& middle = all[(all.size() - 1) / 2];
-    const std::string& model = kind_.settings.name;
+    const std::string& model = tested_.settings.name;
     into_.found.rows[&loading_sheet].push_back({model, std::string(mode), number_text(middle.loading),
                                                 number_text(middle.total), number_text(middle.first_token),
-                                                answers, kind_.origin()});
+                                                answers, tested_.origin()});
     for (const auto& [stage, seconds] : middle.stages) {
       into_.found.rows[&stages_sheet].push_back(
-          {model, std::string(mode), stage, number_text(seconds), kind_.origin()});
+          {model, std::string(mode), stage, number_text(seconds), tested_.origin()});
     }
-    // A start that skips its warm-up leaves work to its first request, which a simulation must not lose.
+    // A start that skips its warm-up leaves work to its first request. The profile counts that work as
+    // loading, so that a simulation includes it.
     std::vector<double> put_off(all.size());
     std::ranges::transform(all, put_off.begin(), &start::put_off);
     into_.times.loading[std::string(mode)] = middle.loading.value_or(middle.total) + median_of(put_off);
@@ -191,24 +193,24 @@ class summary {
     return starts_.size() == 1 ? "not compared" : "the reference";
   }
 
-  const engine& kind_;
-  findings& into_;
+  const engine& tested_;
+  experiment_results& into_;
   std::string_view reference_;
   std::map<std::string_view, std::vector<start>> starts_;
 };
 
 }  // namespace
 
-void run_startup(engine& kind, const startup_settings& settings, findings& into) {
-  if (kind.runs(restored_mode)) measure_offline(kind, into);
-  summary starts(kind, into);
+void run_startup(engine& tested, const startup_settings& settings, experiment_results& into) {
+  if (tested.runs(restored_mode)) measure_offline(tested, into);
+  summary starts(tested, into);
   const scope_exit keep([&] { starts.record(); });
   // The modes take turns, so that caches and other load touch them alike.
   for (int repeat = 1; repeat <= settings.repeats; ++repeat) {
     for (const std::string_view mode : all_modes) {
-      if (kind.runs(mode)) {
-        kind.owner.announce(fmt::format("{}, start {} of {}", mode, repeat, settings.repeats));
-        starts.add(mode, start_once(kind, mode, settings.prespawned || kind.is_sample(), into));
+      if (tested.runs(mode)) {
+        tested.harness.announce(fmt::format("{}, start {} of {}", mode, repeat, settings.repeats));
+        starts.add(mode, start_once(tested, mode, settings.prespawned || tested.is_sample(), into));
       } else if (repeat == 1) {
         into.note_not_run(mode);
       }

@@ -1,4 +1,5 @@
-// Figures 10 and 11: an open-loop load against servers that the autoscaler starts cold.
+// Figures 10 and 11: time to first token (TTFT) on servers that the autoscaler starts when they are needed.
+// Requests are sent at their planned times, whether or not earlier ones have been answered.
 #include <algorithm>
 #include <deque>
 #include <list>
@@ -15,41 +16,42 @@ namespace {
 
 struct slot {
   std::unique_ptr<server> active;
-  std::unique_ptr<server> leaving;  // the next starts only when this one has given its GPU back
+  std::unique_ptr<server> leaving;  // a server that is stopping; the next one waits for its GPU memory
   std::deque<std::unique_ptr<server>> spares;
   std::deque<std::size_t> waiting;
 };
 
 class load_driver {
  public:
-  load_driver(const engine& kind, std::string_view mode, const trace& load, const ttft_settings& settings,
+  load_driver(const engine& tested, std::string_view mode, const trace& load, const ttft_settings& settings,
               ttft_run& run)
-      : kind_(kind),
+      : tested_(tested),
         mode_(mode),
         settings_(settings),
         run_(run),
-        scaler_(settings.chosen),
-        slots_(settings.chosen.slots) {
+        scaler_(settings.scheduling),
+        slots_(settings.scheduling.slots) {
     for (const request& each : load.requests) run_.requests.push_back({.planned = each});
   }
 
   void drive() {
     spawn_spares();
-    began_ = kind_.owner.now();
+    began_ = tested_.harness.now();
     while (next_ < run_.requests.size() || !scaler_.busy_slots().empty()) {
       read_answers();
-      // After a stall, arrivals and polls still take effect in their planned order.
+      // If this process has fallen behind, the overdue arrivals and polls still happen in their planned
+      // order.
       while (std::min(next_arrival(), next_poll()) <= now()) {
         next_poll() <= next_arrival() ? poll() : arrive();
         if (next_ == run_.requests.size() && scaler_.busy_slots().empty()) break;
       }
       for (int index = 0; index < std::ssize(slots_); ++index) tend(index);
-      kind_.owner.show_progress([&] {
+      tested_.harness.show_progress([&] {
         return fmt::format("{:.0f} s, {} of {} requests arrived, {} ended, {} failed, {} busy", now(), next_,
                            run_.requests.size(), ended_, failed_,
                            count_text(scaler_.busy_slots().size(), "slot"));
       });
-      kind_.owner.wait(std::min({next_arrival() - now(), next_poll() - now(), 0.004}));
+      tested_.harness.wait(std::min({next_arrival() - now(), next_poll() - now(), 0.004}));
     }
     for (slot& each : slots_) {
       if (each.leaving) each.leaving->await_stop();
@@ -59,9 +61,9 @@ class load_driver {
   std::string miss;
 
  private:
-  [[nodiscard]] double now() const { return kind_.owner.now() - began_; }
+  [[nodiscard]] double now() const { return tested_.harness.now() - began_; }
   [[nodiscard]] double next_poll() const {
-    return static_cast<double>(polls_ + 1) * settings_.chosen.poll_seconds;
+    return static_cast<double>(polls_ + 1) * settings_.scheduling.poll_seconds;
   }
   [[nodiscard]] double next_arrival() const {
     return next_ < run_.requests.size() ? run_.requests[next_].planned.arrival
@@ -80,7 +82,7 @@ class load_driver {
 
   void refill(int index) {
     while (std::ssize(slots_[index].spares) < settings_.spares) {
-      slots_[index].spares.push_back(std::make_unique<server>(kind_, mode_, index, true));
+      slots_[index].spares.push_back(std::make_unique<server>(tested_, mode_, index, true));
     }
   }
 
@@ -109,7 +111,7 @@ class load_driver {
     }
     if (place.waiting.empty() || place.leaving) return;
     if (!place.active && place.spares.empty()) {
-      place.active = std::make_unique<server>(kind_, mode_, index, false);
+      place.active = std::make_unique<server>(tested_, mode_, index, false);
     } else if (!place.active) {
       place.active = std::move(place.spares.front());
       place.spares.pop_front();
@@ -122,10 +124,11 @@ class load_driver {
   void send(std::size_t number, const server& target) {
     request_outcome& outcome = run_.requests[number];
     if (!target.ready) return finish(outcome, target.error);
-    const completion_request body = kind_.request(
+    const completion_request body = tested_.request(
         outcome.planned.prompt_tokens, outcome.planned.output_tokens, (settings_.seed << 32) + number);
     completion& call =
-        open_.emplace_back(number, completion(kind_.owner, target.port, body, kind_.settings.timeout)).second;
+        open_.emplace_back(number, completion(tested_.harness, target.port, body, tested_.settings.timeout))
+            .second;
     outcome.sent = since_arrival(outcome, call.sent);
     call.advance();
   }
@@ -145,13 +148,13 @@ class load_driver {
   void finish(request_outcome& outcome, const std::string& error) {
     outcome.status = error.empty() ? ok_status : failed_status;
     outcome.error = error;
-    outcome.ended = since_arrival(outcome, kind_.owner.now());
+    outcome.ended = since_arrival(outcome, tested_.harness.now());
     scaler_.note_end(*outcome.slot);
     ++ended_;
     if (!error.empty() && failed_++ == 0) log_line(fmt::format("{}: a request failed: {}", mode_, error));
   }
 
-  const engine& kind_;
+  const engine& tested_;
   std::string_view mode_;
   const ttft_settings& settings_;
   ttft_run& run_;
@@ -165,8 +168,8 @@ class load_driver {
   std::size_t failed_ = 0;
 };
 
-void record(const engine& kind, const ttft_settings& settings, const trace& load, const std::string& name,
-            const std::vector<ttft_run>& runs, findings& into) {
+void record(const engine& tested, const ttft_settings& settings, const trace& load, const std::string& name,
+            const std::vector<ttft_run>& runs, experiment_results& into) {
   std::string& text = into.files["requests.csv"];
   if (text.empty()) {
     text =
@@ -194,31 +197,31 @@ void record(const engine& kind, const ttft_settings& settings, const trace& load
                         number_text(runs[repeat].seconds),
                         load.source,
                         std::to_string(settings.seed),
-                        number_text(settings.chosen.slots),
-                        number_text(settings.chosen.in_flight_limit),
+                        number_text(settings.scheduling.slots),
+                        number_text(settings.scheduling.in_flight_limit),
                         settings.spares > 0 ? "true" : "false",
                         MEDUSA_VERSION,
-                        kind.settings.version,
-                        kind.host.driver,
-                        kind.origin()});
+                        tested.settings.version,
+                        tested.host.driver,
+                        tested.origin()});
     }
   }
-  const ttft_series& series = into.found.series.emplace_back(pooled_series(name, kind.origin(), runs));
+  const ttft_series& series = into.found.series.emplace_back(pooled_series(name, tested.origin(), runs));
   if (series.failed != 0 && series.failed == series.count)
     into.failures.push_back(name + ": every request failed");
 }
 
-void run_series(const engine& kind, std::string_view mode, const trace& load, const ttft_settings& settings,
-                findings& into) {
-  std::string name = series_name(kind.settings.name, mode, load.rate);
+void run_series(const engine& tested, std::string_view mode, const trace& load, const ttft_settings& settings,
+                experiment_results& into) {
+  std::string name = series_name(tested.settings.name, mode, load.rate);
   while (std::ranges::count(into.found.series, name, &ttft_series::name) != 0) name += '+';
   std::vector<ttft_run> runs;
-  const scope_exit keep([&] { record(kind, settings, load, name, runs, into); });
+  const scope_exit keep([&] { record(tested, settings, load, name, runs, into); });
   for (int repeat = 1; repeat <= settings.repeats; ++repeat) {
     const std::string title =
         settings.repeats == 1 ? name : fmt::format("{}, run {} of {}", name, repeat, settings.repeats);
-    kind.owner.announce(title);
-    load_driver driver(kind, mode, load, settings, runs.emplace_back());
+    tested.harness.announce(title);
+    load_driver driver(tested, mode, load, settings, runs.emplace_back());
     driver.drive();
     if (mode == restored_mode && !driver.miss.empty()) {
       into.failures.push_back(fmt::format("{}: a server did not restore: {}", title, driver.miss));
@@ -228,18 +231,18 @@ void run_series(const engine& kind, std::string_view mode, const trace& load, co
 
 }  // namespace
 
-void run_ttft(engine& kind, const ttft_settings& settings, findings& into) {
-  if (kind.runs(restored_mode)) kind.prepare(restored_mode);
-  if (kind.host.gpus > 0 && std::ssize(kind.settings.gpus) < settings.chosen.slots) {
-    into.found.notes.push_back(fmt::format("{} slots share {}", settings.chosen.slots,
-                                           count_text(kind.settings.gpus.size(), "GPU")));
+void run_ttft(engine& tested, const ttft_settings& settings, experiment_results& into) {
+  if (tested.runs(restored_mode)) tested.prepare(restored_mode);
+  if (tested.host.gpus > 0 && std::ssize(tested.settings.gpus) < settings.scheduling.slots) {
+    into.found.notes.push_back(fmt::format("{} slots share {}", settings.scheduling.slots,
+                                           count_text(tested.settings.gpus.size(), "GPU")));
   }
   for (const std::string_view mode : all_modes) {
-    if (!kind.runs(mode)) into.note_not_run(mode);
+    if (!tested.runs(mode)) into.note_not_run(mode);
   }
   for (const trace& load : settings.loads) {
     for (const std::string_view mode : all_modes) {
-      if (kind.runs(mode)) run_series(kind, mode, load, settings, into);
+      if (tested.runs(mode)) run_series(tested, mode, load, settings, into);
     }
   }
 }

@@ -10,7 +10,8 @@
 namespace medusa::eval {
 namespace {
 
-// A screen shows no more points than this. The slowest are all kept, since the tail is what matters.
+// Thins a CDF to about as many points as a screen can show. The slowest requests are all kept, since the tail
+// matters most.
 std::string points_json(const ttft_series& series) {
   constexpr std::size_t most = 500;
   const std::size_t count = series.samples.size();

@@ -32,7 +32,7 @@ std::string cdf_csv(const std::vector<ttft_series>& all) {
   std::string text;
   std::set<std::pair<std::string, std::string>> written;
   for (const ttft_series& each : all) {
-    // Only a header parts two runs of one name and origin.
+    // Two runs may have the same name and origin. Repeating the header lets a reader tell them apart.
     const bool is_repeated = !each.samples.empty() && !written.emplace(each.name, each.origin).second;
     if (!each.samples.empty() && (text.empty() || is_repeated)) text += "name,ttft,ttft_cdf,origin\n";
     for (std::size_t i = 0; i < each.samples.size(); ++i) {
@@ -62,16 +62,15 @@ std::string sheet_csv(const sheet& kind, const std::vector<cells>& rows) {
   return text;
 }
 
-// The paper's layout has no quoting, so a name there is one word. It holds our series if there are any.
+// Chooses the series for the paper's layout, and gives each a label of its own. Quoted series are included
+// only if there are no others.
 std::vector<std::pair<std::string, const ttft_series*>> labelled(const std::vector<ttft_series>& all) {
   const bool has_ours = std::ranges::any_of(all, [](const auto& each) { return !is_quoted(each.origin); });
   std::vector<std::pair<std::string, const ttft_series*>> chosen;
   std::map<std::string, int> uses;
   for (const ttft_series& each : all) {
     if (has_ours && is_quoted(each.origin)) continue;
-    std::string label = printable(each.name);
-    std::ranges::replace(label, ' ', '_');
-    if (label.empty() || label.starts_with('#') || looks_like_formula(label)) label.insert(0, "_");
+    std::string label = label_of(each.name);
     if (const int use = ++uses[label]; use > 1) label += fmt::format("#{}", use);
     chosen.emplace_back(label, &each);
   }
@@ -103,7 +102,8 @@ std::string paper_layout(const std::vector<ttft_series>& all, bool is_figure_10)
   return text;
 }
 
-// An origin is too long for every row: a row gets its first word and a number, and the rest goes below.
+// Origins are too long to repeat in every row of a table. A row gets the origin's first word and a number,
+// and a legend under the table gives the whole text.
 class origin_legend {
  public:
   std::string mark(const std::string& origin) {

@@ -12,7 +12,8 @@ namespace medusa::eval {
 // `beside` is shown in the page and compared with, and is no part of the results.
 std::string write_report(const results& found, const results& beside, const std::string& folder);
 
-// The shipped figures that go with ours in `found`, and that it does not quote itself.
+// Returns those of the paper's built-in figures that are worth showing beside `found`: the kinds that `found`
+// has results of its own for, without any that `found` already quotes.
 [[nodiscard]] results published_beside(const results& found);
 
 // Tables for a terminal.

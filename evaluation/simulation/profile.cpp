@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "evaluation/embedded.hpp"
-#include "evaluation/input/table.hpp"
+#include "evaluation/input/text.hpp"
 #include "evaluation/json.hpp"
 #include "evaluation/modes.hpp"
 #include "support/error.hpp"
@@ -48,7 +48,7 @@ step_times steps_at(const json_document& source, const std::string& pointer) {
 
 profile parse_profile(std::string_view text) {
   const json_document source(text);
-  profile times{.model = source.text("/model").value_or("model"),
+  profile times{.model = std::string(trimmed(source.text("/model").value_or("model"))),
                 .origin = source.text("/origin").value_or("of unstated origin"),
                 .graph_steps = steps_at(source, "/decode/graph"),
                 .eager_steps = steps_at(source, "/decode/eager")};
@@ -94,7 +94,7 @@ double step_seconds(const step_times& known, int batch) {
   if (upper == known.end()) --upper;
   const auto lower = std::prev(upper);
   const double slope = (upper->second - lower->second) / (upper->first - lower->first);
-  // Noise can make the last two sizes slope down, which must not go on for ever.
+  // Noise can make the largest batch look faster than the one before. Do not extrapolate such a fall.
   if (batch > upper->first && slope < 0) return upper->second;
   return std::max(0.0, lower->second + slope * (batch - lower->first));
 }

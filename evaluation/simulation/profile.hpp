@@ -1,4 +1,4 @@
-// How long an engine takes to load, prefill and decode on one kind of device.
+// A profile says how long an engine takes to load, prefill and decode on one kind of device.
 #pragma once
 
 #include <map>
@@ -31,7 +31,8 @@ struct profile {
   [[nodiscard]] std::string lacks(std::string_view mode) const;
 };
 
-// Linear between the given sizes, and beyond them along the nearest two.
+// The time of a decode step at any batch size. It is interpolated between the known sizes, and extrapolated
+// from the nearest two beyond them.
 [[nodiscard]] double step_seconds(const step_times& known, int batch);
 
 [[nodiscard]] std::vector<std::string> shipped_profiles();

@@ -13,8 +13,8 @@
 namespace medusa::eval {
 namespace {
 
-// Whole nanoseconds, so that sums are exact and ties are ties. A double holds them for 104 days, and
-// cannot overflow after that.
+// Time is counted in whole nanoseconds, so that sums are exact and equal times compare as equal. A double
+// holds them exactly for 104 days. After that it rounds, where an integer would overflow.
 using ticks = double;
 constexpr ticks second = 1e9;
 
@@ -26,7 +26,7 @@ struct worker {
   std::deque<std::size_t> waiting;
   // For each request in the batch, the count of decode steps at which it ends.
   std::priority_queue<std::int64_t, std::vector<std::int64_t>, std::greater<>> running;
-  std::deque<ticks> ends;  // that the autoscaler has not been told of
+  std::deque<ticks> ends;  // when requests ended that the autoscaler has not been told of
 };
 
 // Workers do not affect each other, so each is brought up to date only when an arrival or a poll looks at it.
@@ -106,7 +106,8 @@ class simulator {
     busy.waiting.pop_front();
   }
 
-  // Steps are all alike until a request ends or `now` comes, so they are taken at once.
+  // Decode steps all take the same time until a request ends, so this takes all of them up to that point, or
+  // up to `now`, at once.
   void decode(worker& busy, ticks now) const {
     const ticks step = steps_[busy.running.size() - 1];
     const double count =
@@ -117,7 +118,7 @@ class simulator {
 
   const std::vector<request>& requests_;
   prefill_time prefill_;
-  std::vector<ticks> steps_;  // by batch size, from 1
+  std::vector<ticks> steps_;  // the time of a decode step, by batch size less one
   ticks cold_start_;
   ticks period_;
   ticks next_poll_;
@@ -126,7 +127,8 @@ class simulator {
   simulation result_;
 };
 
-// Deciles leave out the cold starts, whose times the prefill has little part in.
+// How far two sets of TTFTs are apart. It compares deciles, which leaves out the few slowest requests: those
+// waited for a cold start, and say little about the prefill time.
 double distance(std::vector<double> simulated, const std::vector<double>& known) {
   std::ranges::sort(simulated);
   double sum = 0;
@@ -162,15 +164,17 @@ prefill_time fit_prefill(profile times, const trace& load, const policy& chosen,
                          const std::vector<ttft_series>& known) {
   std::vector<std::pair<std::string_view, const ttft_series*>> targets;
   for (const std::string_view mode : all_modes) {
-    const auto found =
-        std::ranges::find(known, series_name(times.model, mode, load.rate), &ttft_series::name);
+    const auto found = std::ranges::find_if(known, [&](const ttft_series& each) {
+      return is_same_name(each.name, series_name(times.model, mode, load.rate));
+    });
     const bool is_whole = found != known.end() && found->complete && found->failed == 0;
     if (is_whole && !found->samples.empty() && found->samples.front() > 0)
       targets.emplace_back(mode, &*found);
   }
   if (targets.empty()) fail("there is no whole CDF called {}", series_name(times.model, "MODE", load.rate));
 
-  // The distance is not smooth, so this searches a grid. A prefill is no longer than the median TTFT.
+  // The distance is not a smooth function of the prefill time, so this searches a grid. The grid ends at the
+  // median TTFT, which a prefill cannot exceed.
   constexpr int grid = 32;
   const double median = *targets.front().second->p50;
   prefill_time best;

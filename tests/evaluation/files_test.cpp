@@ -178,6 +178,136 @@ TEST_F(Files, NamesStayTextAndOurFilesReadBack) {
   EXPECT_EQ(from_figure.p50, 0.25);
 }
 
+TEST_F(Files, APointOrCommaBeforeThreeDigitsIsDecidedByTheOtherCells) {
+  const auto rows_from = [&](char separator, std::string rows) {
+    rows.insert(0, "arrival_s|prompt_tokens|output_tokens\n");
+    std::ranges::replace(rows, '|', separator);
+    return trace_from(rows);
+  };
+  for (const char separator : {';', '\t', ','}) {
+    SCOPED_TRACE(separator);
+    EXPECT_EQ(rows_from(separator, "0|2.000|10\n1|30|+1.000\n"), header + "0,2000,10\n1,30,1000\n");
+    EXPECT_EQ(rows_from(separator, "0|1.363|1.000.000\n"), header + "0,1363,1000000\n");
+    EXPECT_EQ(rows_from(separator, "0.000|2.000|10.000\n1.500|30.000|7.000\n"),
+              header + "0,2,10\n1.5,30,7\n");
+    EXPECT_THAT(
+        rows_from(separator, "0|2.000|10\n"),
+        HasSubstr("line 2: prompt_tokens is \"2.000\", where the point may mark decimals or thousands: "
+                  "write 2.0000 or 2000"));
+    EXPECT_THAT(rows_from(separator, "0.5|30|10\n1|2.000|10\n"),
+                HasSubstr("line 3: prompt_tokens is \"2.000\""));
+  }
+  EXPECT_EQ(rows_from(';', "0|2,000|10\n1|30|5\n"), header + "0,2000,10\n1,30,5\n");
+  EXPECT_EQ(rows_from(';', "0,5|2.000|10\n1.500|3.000|5\n"), header + "0.5,2000,10\n1500,3000,5\n");
+  EXPECT_THAT(rows_from(';', "0|2,000|10\n"), HasSubstr("where the comma may mark"));
+  EXPECT_THAT(rows_from(';', "0|1|1\n1.500|1|1\n"), HasSubstr("line 3: arrival_s is \"1.500\", where"));
+  EXPECT_THAT(rows_from('\t', "0|1|1\n1.500|1|1\n"), HasSubstr("line 3: arrival_s is \"1.500\", where"));
+  EXPECT_THAT(rows_from(';', "0.5|1|1\n0.7|1|1\n0,9|1|1\n1,500|1|1\n"), HasSubstr("line 5: arrival_s"));
+}
+
+TEST_F(Files, AVersionDoesNotDecideHowOtherColumnsAreRead) {
+  std::string text = header_line(allreduce_sheet, 10);
+  std::ranges::replace(text, ',', ';');
+  text += "F;0.12;D;op;k;float16;2;1.024;0,5;b\nF;0.12;D;op;k;float16;2;2.048;1,250;b\n";
+  const std::string last_row = "F;0.12;D;op;k;float16;2;512;0,25;b\n";
+  const std::vector<cells> rows = results_from(text + last_row + last_row).rows.at(&allreduce_sheet);
+  EXPECT_EQ(rows.at(1).at(7), "2048");
+  EXPECT_EQ(rows.at(1).at(8), "1.25");
+}
+
+TEST_F(Files, RulesAndRowsWithNoValuesAreNotData) {
+  const std::string names = header_line(latency_sheet, 8);
+  const std::string row = "101,0.045,2.27,44.4,100,100,vLLM,Phi-3\n";
+  const auto plain = results_from(names + row + row).rows;
+  for (const char* line :
+       {"-,-,-,-,-,-,,\n", "---,---,---,---,---,---,---,---\n", "=====\n", "\u2014,\u2014,\n",
+        "\u2500\u2500\u253c\u2500\n", "n/a,NaN,-,n/a,n/a,n/a,n/a,\n"}) {
+    EXPECT_EQ(results_from(names + line + row + line + row + line).rows, plain) << line;
+  }
+  EXPECT_EQ(results_from("TTFT_99 throughput\n- - -\na 5 7\n").series.size(), 1U);
+}
+
+TEST_F(Files, AnEmptyFirstColumnDoesNotHoldTheNames) {
+  for (const char* text : {"|   | TTFT_99 | throughput |\n|:--|--:|--:|\n| a | 5 | 7 |\n| b | 3 | 1 |\n",
+                           ",,TTFT_99,throughput\n,mode,,\n,a,5,7\n,b,3,1\n,Mean,4,4\n"}) {
+    const results found = results_from(text);
+    ASSERT_EQ(found.series.size(), 2U) << text;
+    EXPECT_EQ(found.series[1].name, "b");
+    EXPECT_EQ(found.series[1].p99, 3);
+  }
+}
+
+TEST_F(Files, ATableThatCouldBeMisreadIsRefusedWithTheCause) {
+  const std::string figure_7 = "Model overall_async_load overall_with_load_graph overall_sync";
+  for (const auto& [text, message] : std::vector<std::pair<std::string, std::string>>{
+           {figure_7 + "\nQwen 4B 2 1 3\n", "line 2: the row has 5 cells, and the header on line 1 has 4"},
+           {figure_7 + " unused\nA 2 1 3 9\nB 2 3 9\n", "line 3: the row has 4 cells"},
+           {figure_7 + "\nA 2 1 3\nA 2 1 4\n", "line 3: \"A\" is listed twice"},
+           {figure_7 + "\nA 2 1 3\nB 2 1 slow\n", "line 3: overall_sync is \"slow\""},
+           {",TTFT,TTFT-CDF\na,1,0.5\n,2,1\n", "line 3: the row has no name"},
+           {",TTFT,TTFT-CDF\n,ms,\na,1,1\n", "line 2: \",ms,\" is not a row"},
+           {"name,ttft_p99,complete\na,1,partly\n", "line 2: complete is \"partly\", and must be yes or no"},
+           {header_line(allreduce_sheet, 10) + "F,1,D,op,k,f,2,8,1,b\nSource: a blog,May,,,,,,,,\n",
+            "line 3: the row has no number and no backend"},
+           {"mode A-7B B-4B\nlayers 1 2\n", "line 1: no row is called cuda_graph_nodes"},
+           {R"([{"mode": "a", "secondes": 1}])", "must have one object on each line"},
+       }) {
+    const auto read = [this, input = text] { results_from(input); };
+    EXPECT_THAT(read, ::testing::ThrowsMessage<std::exception>(HasSubstr(message)));
+  }
+  EXPECT_THAT(trace_from("arrival (\u00b5s),prompt_tokens,output_tokens\n5,1,1\n"),
+              HasSubstr("no column arrival_s"));
+}
+
+TEST_F(Files, KeywordsAndRepeatedHeadersAreReadAsMeant) {
+  EXPECT_FALSE(results_from("name;ttft_p99;complete\na;1;FALSCH\n").series.at(0).complete);
+  EXPECT_EQ(
+      results_from(header_line(decode_sheet, 6) + "M,TRUE,1,2,3,4\n").rows.at(&decode_sheet).at(0).at(1),
+      "yes");
+  const std::string loading = "Model overall_async_load overall_with_load_graph overall_sync\n";
+  const results paged = results_from(loading + "A 2 1 3\n" + loading + "B 5 4 6\n");
+  EXPECT_EQ(csv_line(paged.rows.at(&loading_sheet).at(3)), "B,sync,6,,,,quoted from input\n");
+  EXPECT_EQ(
+      results_from("mode,A-7B,Phi-3,note,Total\ncuda_graph_nodes,1,2,old,3\n").rows.at(&graphs_sheet).size(),
+      2U);
+}
+
+TEST_F(Files, AFolderGivesEachResultOnceWhateverItIsCalled) {
+  int folders = 0;
+  for (const std::string name :
+       {"My Model", "#1", "=A1", "a\tb", "a: b", "a,b;c|d", "Total", "\u6a21 \u578b"}) {
+    SCOPED_TRACE(name);
+    results written{.rows = {{&loading_sheet,
+                              {{name, "sync", "", "", "", "not compared", "measured on X"},
+                               {name, "async", "1.234", "", "", "", "measured on X"}}}}};
+    // Three runs of one name, of which two also have the same origin.
+    for (const char* origin : {"measured on\tX", "simulated from a: b", "simulated from a: b"}) {
+      ttft_series series{.name = series_name(name, "sync", 2), .origin = origin, .count = 2, .throughput = 1};
+      set_samples(series, {0.25, 1.0 + static_cast<double>(written.series.size())}, 2);
+      written.series.push_back(series);
+    }
+    const std::string folder = folder_ / std::to_string(++folders);
+    write_report(written, {}, folder);
+    std::filesystem::rename(folder + "/loading-table.csv", folder + "/LOADING.CSV");
+    testing::write_file(folder + "/figure10.png", std::string("\x89PNG\0", 5));
+
+    const results read = read_results({folder});
+    EXPECT_EQ(ttft_json(read.series, {}), ttft_json(written.series, {}));
+    EXPECT_EQ(read.rows, written.rows);
+    // With the figure alone as the reference, the simulated runs still find the measured one.
+    const results figure = read_results({folder + "/figure11.txt"});
+    EXPECT_EQ(compare(written.series, figure.series).size(), 2U);
+  }
+}
+
+TEST_F(Files, WithoutTheEvaluationProgramTheCommandSaysWhatToInstall) {
+  std::filesystem::copy_file(testing::built("bin/medusa"), folder_ / "medusa");
+  const testing::outcome result = testing::run({folder_ / "medusa", "eval", "--help"});
+  EXPECT_EQ(result.status, 1) << result;
+  EXPECT_THAT(result.err,
+              HasSubstr("medusa-evaluation, which this installation leaves out. Install Medusa again"));
+}
+
 TEST_F(Files, UsageErrorsNameTheOption) {
   for (const auto& [arguments, message] : std::vector<std::pair<testing::command, std::string>>{
            {{"simulate", "--slots", "0"}, "--slots is \"0\", and must be a whole number from 1"},

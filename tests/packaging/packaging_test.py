@@ -145,6 +145,18 @@ class Installation(unittest.TestCase):
         self.assertIn("batch 2: ", normal)
         self.assertEqual(restored, normal)
 
+    def test_the_evaluation_runs(self) -> None:
+        simulate = [
+            "eval",
+            "simulate",
+            "--profile=qwen-4b",
+            "--mode=sync",
+            "--qps=2",
+            "--requests=7",
+            "--json",
+        ]
+        self.assertEqual(json.loads(run(self.prefix / "bin/medusa", *simulate))["count"], 7)
+
     def test_it_has_the_notices_of_the_code_that_is_built_in(self) -> None:
         notices = self.prefix / "share/medusa/notices"
         for project in ("chart", "cli11", "fmt", "httplib", "json", "lz4", "protozero", "xxhash", "zstd"):
@@ -266,6 +278,27 @@ class CMakeInstall(Installation):
         refused = self.configure_outside_project("no-cuda", *hidden)
         self.assertNotEqual(refused.returncode, 0)
         self.assertIn("include cuda.h, which was not found", refused.stderr)
+
+
+class WithoutEvaluation(unittest.TestCase):
+    def test_a_serving_image_can_delete_the_program(self) -> None:
+        prefix = SCRATCH / "serving"
+        run("cmake", "--install", BUILD, "--prefix", prefix)
+        (prefix / "bin/medusa-evaluation").unlink()
+        normal, restored = starts(prefix, "medusa-sample-plain", "2")
+        self.assertEqual(restored, normal)
+        refused = attempt(prefix / "bin/medusa", "eval")
+        self.assertEqual(refused.returncode, 1)
+        self.assertIn(f"needs the program {prefix}/bin/medusa-evaluation", refused.stderr)
+
+    def test_the_build_can_leave_it_out(self) -> None:
+        folder = SCRATCH / "no-evaluation"
+        toolkit = [f"-D{name}={setting(name)}" for name in ("MEDUSA_NVCC", "MEDUSA_NCCL_ROOT")]
+        run("cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", "-DMEDUSA_BUILD_EVALUATION=OFF", *toolkit)
+        steps = run("ninja", "-C", folder, "-t", "commands", "all")
+        self.assertIn("cli/main.cpp", steps)
+        self.assertNotRegex(steps, r"evaluation\.dir|medusa.evaluation")
+        self.assertNotIn("MEDUSA_CHART_LIBRARY", (folder / "CMakeCache.txt").read_text())
 
 
 class BareMachine(unittest.TestCase):

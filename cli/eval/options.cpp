@@ -1,4 +1,4 @@
-#include "cli/eval_options.hpp"
+#include "cli/eval/options.hpp"
 
 #include <CLI/CLI.hpp>
 
@@ -17,8 +17,9 @@ namespace {
 
 using words = std::vector<std::string>;
 
-// Every value comes from CLI11 as text. That keeps its templates few, and the messages like the other
-// commands'.
+// Adds options to one titled group of a subcommand's help. CLI11 hands over every value as text, and this
+// class converts it. That instantiates few of CLI11's templates, which are slow to compile, and words the
+// errors as the `medusa` command does.
 class option_group {
  public:
   option_group(CLI::App* parser, const char* title) : parser_(parser), title_(title) {}
@@ -278,7 +279,7 @@ std::optional<eval_options> parse_eval_arguments(std::vector<std::string> argume
     return app.get_subcommands().empty() ? "" : app.get_subcommands().front()->get_name();
   };
   try {
-    std::ranges::reverse(arguments);  // as CLI11 wants them
+    std::ranges::reverse(arguments);  // CLI11 takes the arguments from the back
     app.parse(arguments);
     chosen.experiment = used();
     chosen.slots_given = chosen.experiment == "ttft" && app.get_subcommands().front()->count("--slots") != 0;

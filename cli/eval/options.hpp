@@ -1,4 +1,5 @@
-// The command line of `medusa eval`. An empty list or a 0 stands for the experiment's own default.
+// The command line of `medusa eval`. An empty list or a 0 means that the option was not given, so the
+// subcommand chooses its default.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +13,10 @@
 namespace medusa::cli {
 
 struct eval_options {
-  std::string experiment;  // empty for a bare `medusa eval`
+  std::string experiment;  // the subcommand, or empty if there is none
   std::string folder;
   bool json = false;
-  std::vector<std::string> files;  // to report on, or to compare with
+  std::vector<std::string> files;  // result files to report on, or to compare with
 
   std::vector<std::string> traces;
   std::vector<double> rates;
@@ -43,7 +44,7 @@ struct eval_options {
   std::vector<std::string> backends;
 };
 
-// Nothing when help or a usage error has been printed. `status` is then the one to exit with.
+// Returns nothing if it has printed the help or a usage error, and then sets `status` to the exit status.
 [[nodiscard]] std::optional<eval_options> parse_eval_arguments(std::vector<std::string> arguments,
                                                                int& status);
 
