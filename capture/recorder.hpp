@@ -19,7 +19,7 @@ class recorder {
   void note_freed(const allocation& freed);
   [[nodiscard]] other_threads& threads() { return threads_; }
   // For a buffer that the open stage is about to free, on the stage's thread.
-  void scramble(const allocation& freed);
+  void scramble(const allocation& freed, CUstream stream);
   // The program goes on, so what it has freed was not part of its shutdown.
   void note_progress();
   // From now on no stage can be saved.

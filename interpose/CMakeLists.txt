@@ -1,20 +1,26 @@
 add_library(
   medusa SHARED
-  allocation_hooks.cpp
   api.cpp
-  context_hooks.cpp
   dlsym.cpp
-  driver_memory_hooks.cpp
-  graph_hooks.cpp
   hook_table.cpp
-  mode.cpp
-  module_hooks.cpp
-  nccl_hooks.cpp
-  peer_hooks.cpp
-  pointer_hooks.cpp
-  session.cpp
-  virtual_memory_hooks.cpp
-  write_hooks.cpp)
+  hooks/allocation_hooks.cpp
+  hooks/context_hooks.cpp
+  hooks/driver_memory_hooks.cpp
+  hooks/graph_hooks.cpp
+  hooks/module_hooks.cpp
+  hooks/nccl_hooks.cpp
+  hooks/peer_hooks.cpp
+  hooks/pointer_hooks.cpp
+  hooks/virtual_memory_hooks.cpp
+  hooks/write_hooks.cpp
+  session/active_session.cpp
+  session/mode.cpp
+  session/off_session.cpp
+  session/recording_session.cpp
+  session/recording_session_hooks.cpp
+  session/restoring_session.cpp
+  session/session.cpp
+  session/value_digest.cpp)
 target_compile_definitions(medusa PRIVATE MEDUSA_BUILDING_LIBRARY)
 target_link_libraries(medusa PRIVATE medusa_capture medusa_restore medusa::api)
 target_link_options(medusa PRIVATE -Wl,-z,defs -Wl,-z,nodelete -Wl,--exclude-libs,ALL

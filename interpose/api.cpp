@@ -1,15 +1,14 @@
-// The C API: it checks arguments, and lets no exception out.
+// The C API. Each function checks its arguments, calls the session, and lets no exception out.
 
 #include <array>
 
-#include "interpose/mode.hpp"
-#include "interpose/session.hpp"
-#include "support/text.hpp"
+#include "interpose/session/session.hpp"
+#include "serialization/evidence.hpp"
 
 namespace medusa {
 namespace {
 
-// No destructor, so that calls during a thread's or the process's exit are safe.
+// It has no destructor, so that calls during the exit of a thread or of the process are safe.
 constinit thread_local std::array<char, 1024> last_error{};
 
 medusa_status failed(medusa_status status, const char* function, const char* message) {
@@ -17,15 +16,16 @@ medusa_status failed(medusa_status status, const char* function, const char* mes
   return status;
 }
 
+// `unchecked` is the status for a bad argument if the session does not reject those.
 template <typename Work>
-medusa_status guarded(const char* function, Work work, medusa_status when_off = MEDUSA_OK) {
-  if (current_mode() == mode::off)
-    return when_off == MEDUSA_OK ? MEDUSA_OK : failed(when_off, function, "Medusa is turned off");
+medusa_status guarded(const char* function, Work work, medusa_status unchecked = MEDUSA_OK) {
   try {
     work(session::get());
     return MEDUSA_OK;
   } catch (const api_failure& failure) {
-    return failed(failure.status(), function, failure.what());
+    const bool is_ignored = failure.status() == MEDUSA_INVALID_ARGUMENT && !session::get().rejects_bad_arguments();
+    const medusa_status status = is_ignored ? unchecked : failure.status();
+    return status == MEDUSA_OK ? status : failed(status, function, failure.what());
   } catch (const std::exception& failure) {
     return failed(MEDUSA_FAILED, function, failure.what());
   }
@@ -48,21 +48,31 @@ range range_from(CUdeviceptr address, size_t bytes) {
   return {address, bytes};
 }
 
-[[noreturn]] void not_found(const char* kind, const std::string& key) {
-  throw api_failure(MEDUSA_NOT_FOUND, fmt::format("no {} {} has been restored", kind, in_quotes(key)));
+// For the calls that find something by its key. Without the library, those return MEDUSA_NOT_FOUND.
+template <typename Handle>
+medusa_status find_handle(const char* function, const char* key, Handle* result,
+                          Handle (session::*getter)(const std::string&)) {
+  if (result != nullptr) *result = nullptr;
+  const auto find = [&](session& medusa) {
+    const std::string name = name_from(key, "key");
+    require(result != nullptr, "the pointer for the result is null");
+    *result = (medusa.*getter)(name);
+  };
+  return guarded(function, find, MEDUSA_NOT_FOUND);
 }
 
-template <typename Handle>
-void hand_out(session& medusa, const char* key, Handle* result,
-              Handle (executable_graphs::*getter)(const std::string&)) {
-  const std::string name = name_from(key, "key");
-  require(result != nullptr, "the pointer for the result is null");
-  try {
-    if (medusa.library() != nullptr) *result = (medusa.library()->*getter)(name);
-  } catch (const error& failure) {
-    fail("graph {} cannot be built: {}", in_quotes(name), failure.what());
-  }
-  if (*result == nullptr) not_found("graph", name);
+medusa_status find_bytes(const char* function, const char* key, const void** data, size_t* bytes,
+                         std::string_view (session::*getter)(const std::string&)) {
+  if (data != nullptr) *data = nullptr;
+  if (bytes != nullptr) *bytes = 0;
+  const auto find = [&](session& medusa) {
+    const std::string name = name_from(key, "key");
+    require(data != nullptr && bytes != nullptr, "a pointer for the result is null");
+    const std::string_view found = (medusa.*getter)(name);
+    *data = found.data();
+    *bytes = found.size();
+  };
+  return guarded(function, find, MEDUSA_NOT_FOUND);
 }
 
 }  // namespace
@@ -110,7 +120,7 @@ medusa_status medusa_stage_begin(const char* name, int* restored) {
 
 medusa_status medusa_mark_scratch(CUdeviceptr address, size_t bytes) {
   return guarded(__func__,
-                 [&](session& medusa) { medusa.process.memory.mark_scratch(range_from(address, bytes)); });
+                 [&](session& medusa) { medusa.mark_scratch(range_from(address, bytes)); });
 }
 
 medusa_status medusa_put_graph(const char* key, CUgraph graph, unsigned long long instantiate_flags) {
@@ -132,32 +142,15 @@ medusa_status medusa_stage_end(int succeeded) {
 }
 
 medusa_status medusa_get_graph(const char* key, CUgraphExec* exec) {
-  if (exec != nullptr) *exec = nullptr;
-  return guarded(
-      __func__, [&](session& medusa) { hand_out(medusa, key, exec, &executable_graphs::graph); },
-      MEDUSA_NOT_FOUND);
+  return find_handle(__func__, key, exec, &session::get_graph);
 }
 
 medusa_status medusa_copy_graph(const char* key, CUgraph* graph) {
-  if (graph != nullptr) *graph = nullptr;
-  return guarded(
-      __func__, [&](session& medusa) { hand_out(medusa, key, graph, &executable_graphs::copy); },
-      MEDUSA_NOT_FOUND);
+  return find_handle(__func__, key, graph, &session::copy_graph);
 }
 
 medusa_status medusa_get_value(const char* key, const void** data, size_t* bytes) {
-  if (data != nullptr) *data = nullptr;
-  if (bytes != nullptr) *bytes = 0;
-  const auto get = [&](session& medusa) {
-    const std::string name = name_from(key, "key");
-    require(data != nullptr && bytes != nullptr, "a pointer for the result is null");
-    const std::optional<std::string_view> value =
-        medusa.library() != nullptr ? medusa.library()->value(name) : std::nullopt;
-    if (!value) not_found("value", name);
-    *data = value->data();
-    *bytes = value->size();
-  };
-  return guarded(__func__, get, MEDUSA_NOT_FOUND);
+  return find_bytes(__func__, key, data, bytes, &session::get_value);
 }
 
 medusa_status medusa_ready(void) {
@@ -184,7 +177,7 @@ medusa_status medusa_get_outcome(medusa_outcome* outcome) {
 
 medusa_status medusa_unmark_scratch(CUdeviceptr address, size_t bytes) {
   return guarded(__func__,
-                 [&](session& medusa) { medusa.process.memory.unmark_scratch(range_from(address, bytes)); });
+                 [&](session& medusa) { medusa.unmark_scratch(range_from(address, bytes)); });
 }
 
 medusa_status medusa_list_memory(medusa_memory_list which, const medusa_range** ranges, size_t* count) {
@@ -193,7 +186,7 @@ medusa_status medusa_list_memory(medusa_memory_list which, const medusa_range** 
   return guarded(__func__, [&](session& medusa) {
     require(which == MEDUSA_MEMORY_USED || which == MEDUSA_MEMORY_ALLOCATED, "there is no such list");
     require(ranges != nullptr && count != nullptr, "a pointer for the result is null");
-    const std::vector<medusa_range>& listed = medusa.list_memory(which);
+    const std::span<const medusa_range> listed = medusa.list_memory(which);
     *ranges = listed.data();
     *count = listed.size();
   });
@@ -211,18 +204,7 @@ medusa_status medusa_put_condition(const char* key, const void* data, size_t byt
 }
 
 medusa_status medusa_get_condition(const char* key, const void** data, size_t* bytes) {
-  if (data != nullptr) *data = nullptr;
-  if (bytes != nullptr) *bytes = 0;
-  const auto get = [&](session& medusa) {
-    const std::string name = name_from(key, "key");
-    require(data != nullptr && bytes != nullptr, "a pointer for the result is null");
-    const std::optional<std::string>& condition = medusa.next_condition(name);
-    if (!condition)
-      throw api_failure(MEDUSA_NOT_FOUND, fmt::format("the next stage has no condition {}", in_quotes(name)));
-    *data = condition->data();
-    *bytes = condition->size();
-  };
-  return guarded(__func__, get, MEDUSA_NOT_FOUND);
+  return find_bytes(__func__, key, data, bytes, &session::next_condition);
 }
 
 medusa_status medusa_fail_condition(const char* reason) {

@@ -3,21 +3,22 @@
 #include <array>
 #include <cstring>
 
-#include "interpose/allocation_hooks.hpp"
-#include "interpose/context_hooks.hpp"
-#include "interpose/driver_memory_hooks.hpp"
-#include "interpose/graph_hooks.hpp"
-#include "interpose/mode.hpp"
-#include "interpose/module_hooks.hpp"
-#include "interpose/nccl_hooks.hpp"
-#include "interpose/peer_hooks.hpp"
-#include "interpose/pointer_hooks.hpp"
-#include "interpose/virtual_memory_hooks.hpp"
-#include "interpose/write_hooks.hpp"
+#include "interpose/hooks/allocation_hooks.hpp"
+#include "interpose/hooks/context_hooks.hpp"
+#include "interpose/hooks/driver_memory_hooks.hpp"
+#include "interpose/hooks/graph_hooks.hpp"
+#include "interpose/hooks/module_hooks.hpp"
+#include "interpose/hooks/nccl_hooks.hpp"
+#include "interpose/hooks/peer_hooks.hpp"
+#include "interpose/hooks/pointer_hooks.hpp"
+#include "interpose/hooks/virtual_memory_hooks.hpp"
+#include "interpose/hooks/write_hooks.hpp"
+#include "interpose/session/mode.hpp"
 #include "support/text.hpp"
 
-// Each export jumps to a C++ function of the row's type, which so sees the program's return address.
-// Assembly is needed because cuda.h renames the versions of a function, and declares only the newest.
+// Each exported symbol jumps to a C++ function of the row's type. A jump leaves no stack frame, so that
+// function sees the program's return address. Assembly is needed because cuda.h renames the versions of a
+// function, and declares only the newest.
 #define MEDUSA_HOOK(symbol, type, when, handler)                                  \
   extern "C" __attribute__((visibility("hidden"))) void medusa_export_##symbol(); \
   asm(".pushsection .text\n"                                                      \
@@ -48,8 +49,8 @@ enum row : std::size_t {
   row_count
 };
 
-constexpr called_library owner_of(std::string_view symbol) {
-  return symbol.starts_with("nccl") ? called_library::nccl : called_library::driver;
+constexpr api_provider owner_of(std::string_view symbol) {
+  return symbol.starts_with("nccl") ? api_provider::nccl : api_provider::driver;
 }
 
 constinit std::array<hook, row_count> hooks{{
@@ -66,7 +67,7 @@ CUresult on_lookup(const original<Function>& real, const char* name, void** func
   return status;
 }
 
-// What the exception being handled means for the program.
+// The status that the program gets for the exception that is being handled.
 CUresult status_of_exception(const char* call, CUresult) {
   try {
     throw;
@@ -151,7 +152,7 @@ hook* hook_named(const char* symbol) noexcept {
 
 void* substitute(void* function) noexcept {
   for (hook& one : hooks) {
-    if (function == nullptr || one.real.owner() != called_library::driver || !one.is_active()) continue;
+    if (function == nullptr || one.real.owner() != api_provider::driver || !one.is_active()) continue;
     if (one.real.address() == function) return reinterpret_cast<void*>(one.exported);
   }
   return function;

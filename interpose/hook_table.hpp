@@ -5,6 +5,7 @@
 
 namespace medusa {
 
+// In which starts a hook is active. interpose/hooks.def explains the three.
 enum class hooked { always, capturing, recording };
 
 struct hook {
@@ -17,8 +18,8 @@ struct hook {
 
 [[nodiscard]] hook* hook_named(const char* symbol) noexcept;
 
-// What a lookup that found `function` should return. Names are no guide, since one name has several
-// versions with different signatures.
+// Returns the hook for this function of the driver, or the function itself if it has no active hook. It goes
+// by the address, because one name can stand for several versions with different signatures.
 [[nodiscard]] void* substitute(void* function) noexcept;
 
 }  // namespace medusa

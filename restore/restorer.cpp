@@ -38,7 +38,6 @@ restorer::restorer(process_state& process, restore_options options)
       options_(std::move(options)),
       source_(process, options_.archive),
       checker_(process),
-
       is_active_(!options_.archive.empty()) {
   report_.is_checking = is_checking();
   if (!options_.timeline.empty()) open_timeline(options_.timeline);
@@ -89,31 +88,31 @@ void restorer::prepare(const std::string& name, std::uint32_t number, attempt& t
     return;
   }
   if (!has_gpu) missed(reason::gpu_changed, "no CUDA context is current");
-  install(tried, number, current);
+  apply(tried, number, current);
   tried.own.position = stance::can_restore;
 }
 
-void restorer::install(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current) {
+void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current) {
   const prepared_stage& prepared = tried.prepared.emplace(source_.decoded().take_stage(number));
   const stage_record& record = prepared.stage->record;
   tried.recalled = memo_.recall(process_, prepared);
   checker_.check(source_.decoded(), record, current, tried.recalled);
   if (!failed_condition_.empty()) throw miss(reason::condition_failed, failed_condition_);
-  if (!owned_library_) library_ = &owned_library_.emplace(source_.file(), process_.devices, graphs_witness());
+  if (!owned_graphs_) graphs_ = &owned_graphs_.emplace(source_.file(), process_.devices, graphs_witness());
   check_inputs();
 
   const relaxed_capture_scope scope;
   const std::uint64_t held_before = process_.memory.held();
-  stage_applier& installation =
-      tried.installation.emplace(process_, source_.decoded(), prepared, number + 1, tried.recalled);
-  installation.install();
+  stage_applier& applier =
+      tried.applier.emplace(process_, source_.decoded(), prepared, number + 1, tried.recalled);
+  applier.install();
   const std::uint64_t unbuilt =
-      owned_library_->unbuilt_bytes(installation.stage().contexts.at(record.device));
+      owned_graphs_->unbuilt_bytes(applier.stage().contexts.at(record.device));
   checker_.check_room(*entry_, held_before, graph_bytes(entry_->nodes) + unbuilt);
 
   if (std::ranges::any_of(record.graphs, &graph_entry::has_collectives)) read_collective_graphs(tried);
   if (prepared.has_exports) tried.own.peer_token = process_.peers.serve();
-  tried.own.has_imports = installation.has_imports();
+  tried.own.has_imports = applier.has_imports();
 }
 
 void restorer::check_inputs() {
@@ -129,7 +128,7 @@ void restorer::check_inputs() {
 }
 
 void restorer::read_collective_graphs(attempt& tried) {
-  const stage_record& record = tried.installation->stage().record;
+  const stage_record& record = tried.applier->stage().record;
   graph_reader reader(source_.file());
   for (const graph_entry& entry : record.graphs) {
     if (entry.has_collectives)
@@ -159,7 +158,7 @@ outcome restorer::agree(const std::string& name, attempt& tried) {
   if (std::ranges::none_of(ballots, &ballot::has_imports)) return outcome::restored;
 
   try {
-    tried.installation->open_imports(ballots);
+    tried.applier->open_imports(ballots);
   } catch (const std::exception&) {
     tried.failure = miss::from_current_exception();
     tried.own.position = stance::cannot_restore;
@@ -205,9 +204,9 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
 }
 
 void restorer::commit(const std::string& name, attempt& tried) {
-  restored_ = tried.installation->commit();
-  memo_.remember(*tried.prepared, tried.recalled, tried.installation->modules());
-  owned_library_->add(restored_, build_collective_graphs(name, tried), std::move(tried.prepared->graphs),
+  restored_ = tried.applier->commit();
+  memo_.remember(*tried.prepared, tried.recalled, tried.applier->modules());
+  owned_graphs_->add(restored_, build_collective_graphs(name, tried), std::move(tried.prepared->graphs),
                       std::move(tried.prepared->reader));
 }
 
@@ -223,12 +222,12 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
   try {
     if (is_checking() && !checking_)
       checking_.emplace(process_, options_.journal,
-                        [this](const std::string& key) { return owned_library_->graph(key); });
+                        [this](const std::string& key) { return owned_graphs_->graph(key); });
     if (checking_) checking_->before_stage();
     prepare(name, number, tried);
   } catch (const std::exception&) {
     tried.failure = miss::from_current_exception();
-    tried.installation.reset();
+    tried.applier.reset();
   }
   failed_condition_.clear();
   stage_report& stage = report_.stages.emplace_back(stage_report{name, agree(name, tried)});
@@ -236,7 +235,7 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
     commit(name, tried);
     stage.graphs = restored_->record.graphs.size();
   }
-  tried.installation.reset();
+  tried.applier.reset();
   capture_id_ = tried.own.capture_id;
   if (stage.result == outcome::always_runs)
     stage.message = entry_->always_runs.empty() ? tried.why_it_runs : entry_->always_runs;
@@ -277,7 +276,7 @@ void restorer::deactivate() {
 outcome restorer::end_stage(bool succeeded, const digest& values) {
   stage_report& stage = report_.stages.back();
   stage.total_microseconds = std::max(clock_.microseconds(), stage.microseconds);
-  if (restored_ && !succeeded) owned_library_->withdraw(*restored_);
+  if (restored_ && !succeeded) owned_graphs_->withdraw(*restored_);
   if (!earlier_ && entry_ && report_.stages.size() <= recorded_stages_) {
     const char* difference = nullptr;
     if (succeeded == entry_->discarded) {
@@ -292,7 +291,7 @@ outcome restorer::end_stage(bool succeeded, const digest& values) {
     }
   }
   span_.reset();
-  if (checking_) checking_->after_stage(report_, capture_id_, restored_.get(), library_);
+  if (checking_) checking_->after_stage(report_, capture_id_, restored_.get(), graphs_);
   // A checking start goes on tracking, so that what it allocates and loads later can be compared too.
   if (report_.stages.size() >= recorded_stages_ && !checking_) deactivate();
   return stage.result;

@@ -2,6 +2,7 @@
 // calls, except where they are marked as safe on several threads.
 #pragma once
 
+#include "restore/archive/options.hpp"
 #include "restore/archive/source.hpp"
 #include "restore/checking_start.hpp"
 #include "restore/graphs/executable_graphs.hpp"
@@ -15,21 +16,13 @@
 
 namespace medusa {
 
-struct restore_options {
-  std::string archive;  // with none, it only votes
-  bool strict = false;
-  std::string report;
-  std::string timeline;
-  std::string journal;  // set in a checking start of `medusa capture`
-};
-
 class restorer {
  public:
   restorer(process_state& process, restore_options options);
 
   // Safe on several threads.
   [[nodiscard]] archive_source& source() { return source_; }
-  [[nodiscard]] executable_graphs* library() const { return library_; }
+  [[nodiscard]] executable_graphs* graphs() const { return graphs_; }
   // Whether a later stage may still restore, and so needs allocations and modules tracked.
   [[nodiscard]] bool is_active() const { return is_active_; }
   // Whether this is a checking start of `medusa capture`.
@@ -54,7 +47,7 @@ class restorer {
     std::optional<miss> failure;
     std::optional<prepared_stage> prepared;
     stage_memo::findings recalled;
-    std::optional<stage_applier> installation;
+    std::optional<stage_applier> applier;
     std::vector<graph> collective_graphs;  // read before the vote, since reading can fail
     connection_plan connections;
     std::uint64_t peer_timeout = 0;  // in seconds, if there are such graphs
@@ -62,7 +55,7 @@ class restorer {
   };
 
   void prepare(const std::string& name, std::uint32_t number, attempt& tried);
-  void install(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current);
+  void apply(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current);
   void check_inputs();
   [[nodiscard]] graph_witness* graphs_witness() {
     return evidence() != nullptr ? &evidence()->graphs() : nullptr;
@@ -82,8 +75,8 @@ class restorer {
   stage_checker checker_;
   stage_memo memo_;
 
-  std::atomic<executable_graphs*> library_ = nullptr;
-  std::optional<executable_graphs> owned_library_;
+  std::atomic<executable_graphs*> graphs_ = nullptr;
+  std::optional<executable_graphs> owned_graphs_;
   std::atomic<bool> is_active_;
 
   start_report report_;

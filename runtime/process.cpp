@@ -2,10 +2,10 @@
 
 namespace medusa {
 
-void process_state::settle(std::optional<std::uint32_t> of_stage_id) {
+void process_state::settle(std::optional<std::uint32_t> current_device) {
   for (std::uint32_t device = 0, count = devices.count(); device < count; ++device) {
     CUcontext context = devices.context_or_null(device);
-    if (context != nullptr && !captures.synchronize(context, std::chrono::seconds(5), device == of_stage_id))
+    if (context != nullptr && !captures.synchronize(context, std::chrono::seconds(5), device == current_device))
       fail("a stream capture is open, so Medusa cannot wait for the GPU");
   }
 }
@@ -23,12 +23,14 @@ std::uint32_t process_state::device_of(std::uint64_t address) {
   fail("no GPU may both read and write the program's mapping at {:#x}", address);
 }
 
-void process_state::forget_context(std::uint32_t device) {
-  captures.forget_context(devices.context(device));
-  driver_memory.forget_context(devices.context(device));
-  modules.forget_context(device);
-  memory.forget_context(device);
-  devices.forget_context(device);
+void process_state::forget_context(CUcontext context) {
+  captures.forget_context(context);
+  driver_memory.forget_context(context);
+  const std::optional<std::uint32_t> device = devices.known_context(context);
+  if (!device) return;
+  modules.forget_context(*device);
+  memory.forget_context(*device);
+  devices.forget_context(*device);
 }
 
 std::uint64_t free_memory(CUcontext context) {

@@ -22,17 +22,19 @@ struct process_state {
   declarations declared;
 
   [[nodiscard]] machine_record machine() const { return {devices.at(0).model, driver_description()}; }
-  // Waits for all work on all GPUs. Throws if a stream capture stays open, and so prevents it.
-  // The caller may name a GPU whose context is current, with a relaxed capture mode.
-  void settle(std::optional<std::uint32_t> of_stage_id = std::nullopt);
-  // A GPU that can read and write these addresses, which lie in the fixed range.
+  // Waits for all work on all GPUs. Throws if a stream capture stays open, because waiting would invalidate
+  // it. If a GPU's context is current already, with a relaxed capture mode, naming it saves four driver
+  // calls.
+  void settle(std::optional<std::uint32_t> current_device = std::nullopt);
+  // Returns a GPU that can read and write this address, which lies in the fixed range.
   [[nodiscard]] std::uint32_t device_of(std::uint64_t address);
-  // The context is gone, and with it all that it owned.
-  void forget_context(std::uint32_t device);
+  // Call it once a context has been destroyed. It frees or forgets all that the context owned.
+  void forget_context(CUcontext context);
 };
 
+// The free device memory in bytes, as the driver reports it.
 [[nodiscard]] std::uint64_t free_memory(CUcontext context);
-// For a caller whose context is current, with a relaxed capture mode.
+// The same for the current context. The caller must be in a relaxed capture mode.
 [[nodiscard]] std::uint64_t free_memory();
 
 }  // namespace medusa

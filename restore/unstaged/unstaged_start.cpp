@@ -7,11 +7,13 @@
 #include <algorithm>
 
 #include "restore/archive/archive_choice.hpp"
+#include "restore/reporting/timeline.hpp"
 #include "runtime/identity.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/file.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
+#include "support/thread.hpp"
 
 namespace medusa {
 namespace {
@@ -147,9 +149,26 @@ void unstaged_start::prepare() {
   is_prepared_ = true;
 }
 
+std::uint64_t unstaged_start::held_bytes() const {
+  const graph_preparer* active = preparer();
+  return active != nullptr ? active->held_bytes(current_context()) : 0;
+}
+
+void unstaged_start::note_progress() {
+  if (graph_preparer* active = preparer()) active->note_progress();
+}
+
+void unstaged_start::note_unmapped() {
+  if (graph_preparer* active = preparer()) active->note_unmapped();
+}
+
 void unstaged_start::note_free_memory_query() {
   ++queries_;
-  if (graph_preparer* active = preparer()) active->note_progress();
+  note_progress();
+}
+
+void unstaged_start::note_adopted(void* module_or_library) {
+  if (graph_preparer* begun = preparer_) begun->code().note_adopted(module_or_library);
 }
 
 void unstaged_start::note_limit(CUlimit limit, std::size_t value) {
@@ -246,9 +265,15 @@ void unstaged_start::examine_archive() {
   }).detach();
 }
 
-CUresult unstaged_start::instantiate(const instantiation& call, const std::function<CUresult()>& as_usual) {
+CUresult unstaged_start::instantiate(const instantiation& wanted, const std::function<CUresult()>& call) {
+  const auto as_usual = [&] {
+    const CUresult status = with_room(call);
+    // A prepared graph that was destroyed with its context may have had the same handle.
+    if (status == CUDA_SUCCESS) handed_.forget(*wanted.exec);
+    return status;
+  };
   constexpr std::uint64_t upload = CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;
-  const bool uploads = (call.flags & upload) != 0;
+  const bool uploads = (wanted.flags & upload) != 0;
   try {
     if (!is_silent_ && process_.devices.current()) {
       source_.prepare();
@@ -258,19 +283,19 @@ CUresult unstaged_start::instantiate(const instantiation& call, const std::funct
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the driver judges the call
   }
   graph_preparer* const active = preparer();
-  if (active == nullptr || (uploads && call.upload_stream == nullptr)) return as_usual();
+  if (active == nullptr || (uploads && wanted.upload_stream == nullptr)) return as_usual();
 
   timeline_span span("instantiate a graph");
   const stopwatch clock;
-  claim result = active->take(call.graph, call.flags & ~upload);
+  claim result = active->take(wanted.graph, wanted.flags & ~upload);
   if (result.exec != nullptr && uploads &&
-      MEDUSA_TRY(cuGraphUpload, result.exec, call.upload_stream) != CUDA_SUCCESS) {
+      MEDUSA_TRY(cuGraphUpload, result.exec, wanted.upload_stream) != CUDA_SUCCESS) {
     handed_.forget(result.exec);
     destroy({result.exec, current_context()});
     result = {.report = {.why = reason::graph_not_ready, .message = "it could not be uploaded"}};
   }
   if (result.exec != nullptr) {
-    *call.exec = result.exec;
+    *wanted.exec = result.exec;
   } else if (const CUresult status = as_usual(); status != CUDA_SUCCESS) {
     return status;
   }
@@ -282,6 +307,37 @@ CUresult unstaged_start::instantiate(const instantiation& call, const std::funct
   }
   active->conclude(result);
   return CUDA_SUCCESS;
+}
+
+CUresult unstaged_start::with_room(const std::function<CUresult()>& call) {
+  graph_preparer* const active = preparer();
+  const CUresult status = call();
+  if (active == nullptr) return status;
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) {
+    give_way();
+    return call();
+  }
+  active->note_progress();
+  return status;
+}
+
+CUresult unstaged_start::load_module(const std::function<CUresult()>& load) {
+  return with_room([&] {
+    std::shared_lock<std::shared_timed_mutex> none_in_background;
+    if (graph_preparer* active = preparer()) none_in_background = active->code().hold_loads();
+    return load();
+  });
+}
+
+void unstaged_start::unload_module(void* module_or_library, const std::function<void()>& unlist) {
+  graph_preparer* const active = preparer();
+  if (active == nullptr) return unlist();
+  active->unloading(module_or_library, unlist);
+}
+
+void unstaged_start::end_context(CUcontext context, const std::function<bool()>& end) {
+  if (graph_preparer* active = preparer()) return active->ending_context(context, end);
+  end();
 }
 
 void unstaged_start::give_way() {

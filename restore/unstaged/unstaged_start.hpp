@@ -1,48 +1,59 @@
-// A start, under `medusa run`, of a process that has made no Medusa call. Safe on several threads.
+// Prepares graphs for a process that has made no Medusa call, under `medusa run`. This class is the folder's
+// whole interface, with `handed_graphs`. Safe on several threads.
 //
-// It finds the process in the archive, has its graphs prepared, and tells how that went. With an archive
-// of stages, or from the first call of the C API, it does nothing and says nothing.
+// It finds the process in the archive, has a `graph_preparer` build its graphs, and reports how that went.
+// With an archive of stages, or once the program has called the C API, it prints nothing and only makes the
+// program's calls.
 #pragma once
 
-#include "restore/restorer.hpp"
+#include "restore/archive/options.hpp"
+#include "restore/archive/source.hpp"
 #include "restore/unstaged/graph_preparer.hpp"
+#include "runtime/graphs/instantiation.hpp"
 #include "serialization/journal.hpp"
 
 namespace medusa {
-
-// A call that instantiates a graph.
-struct instantiation {
-  CUgraphExec* exec = nullptr;
-  CUgraph graph = nullptr;
-  std::uint64_t flags = 0;
-  CUstream upload_stream = nullptr;  // null if the call takes none
-};
 
 class unstaged_start {
  public:
   unstaged_start(process_state& process, archive_source& source, restore_options options)
       : process_(process), source_(source), options_(std::move(options)) {}
 
-  // Call with a GPU known, once the source is prepared.
+  // Starts preparing graphs. Call it with a GPU known, once the archive source has been prepared.
   void prepare();
-  // Null unless graphs are being prepared.
-  [[nodiscard]] graph_preparer* preparer() const;
-  // Whether the process has been through its recorded graphs, so that nothing more needs tracking.
+  // The program has called the C API, so this releases all that was prepared and prepares no more.
+  void withdraw();
+  // Whether preparing has begun and ended, so that new allocations and modules need no tracking.
   [[nodiscard]] bool is_over() const { return preparer_ != nullptr && preparer() == nullptr; }
+  // The device memory that unclaimed graphs hold in the current context.
+  [[nodiscard]] std::uint64_t held_bytes() const;
   [[nodiscard]] handed_graphs& handed() { return handed_; }
+
+  // ---- What the program has done, which may let a graph be prepared, or make a prepared one stale
+  void note_progress();  // it has allocated or mapped memory
+  void note_unmapped();
   void note_free_memory_query();
   void note_limit(CUlimit limit, std::size_t value);
-  // `owner` is a function, kernel or context, and `device` a kernel's.
+  // `owner` is a function, a kernel or a context. `device` matters only for a kernel.
   void note_cache_config(const void* owner, CUdevice device, CUfunc_cache config);
+  // It has got a module that was loaded early.
+  void note_adopted(void* module_or_library);
 
-  // Gives the program a prepared graph, or else calls `as_usual`.
-  CUresult instantiate(const instantiation& call, const std::function<CUresult()>& as_usual);
-  // The program has run out of memory, so all that it has not taken is released.
-  void give_way();
-  // The program calls the C API.
-  void withdraw();
+  // ---- These make a call of the program's, and keep the background thread out of its way
+  // Gives the program a prepared graph, or else makes the call.
+  CUresult instantiate(const instantiation& wanted, const std::function<CUresult()>& call);
+  // If the call runs out of device memory, this releases all unclaimed graphs and makes it again.
+  CUresult with_room(const std::function<CUresult()>& call);
+  CUresult load_module(const std::function<CUresult()>& load);
+  // `unlist` takes the module out of the module table. The driver may unload it once this has returned.
+  void unload_module(void* module_or_library, const std::function<void()>& unlist);
+  // `end` may destroy the context, and returns whether it did.
+  void end_context(CUcontext context, const std::function<bool()>& end);
 
  private:
+  // Null unless graphs are being prepared.
+  [[nodiscard]] graph_preparer* preparer() const;
+  void give_way();
   void begin(const archive& file);
   void note_setting(const void* owner, int which, std::uint64_t value);
   void examine_archive();

@@ -8,13 +8,13 @@ namespace medusa {
 namespace {
 
 // Holding a handle also keeps the library loaded, so that addresses in it stay valid.
-void* handle_of(called_library owner) {
+void* handle_of(api_provider owner) {
   static constinit std::array<std::atomic<void*>, 2> handles{};
   std::atomic<void*>& kept = handles[static_cast<std::size_t>(owner)];
   void* handle = kept.load(std::memory_order_acquire);
   if (handle == nullptr) {
     handle =
-        dlopen(owner == called_library::driver ? "libcuda.so.1" : "libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
+        dlopen(owner == api_provider::driver ? "libcuda.so.1" : "libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
     kept.store(handle, std::memory_order_release);
   }
   return handle;
@@ -22,20 +22,20 @@ void* handle_of(called_library owner) {
 
 #define MEDUSA_SYMBOL(name) #name
 constinit std::array<lazy_symbol, static_cast<std::size_t>(called_function::count)> functions{{
-#define MEDUSA_CALLS(owner, name) {called_library::owner, MEDUSA_SYMBOL(name)},
+#define MEDUSA_CALLS(owner, name) {api_provider::owner, MEDUSA_SYMBOL(name)},
 #include "runtime/driver/functions.def"
 #undef MEDUSA_CALLS
 }};
 
 }  // namespace
 
-bool is_loaded(called_library owner) noexcept {
+bool is_loaded(api_provider owner) noexcept {
   if (handle_of(owner) != nullptr) return true;
   dlerror();
   return false;
 }
 
-void resolve_functions(called_library owner) noexcept {
+void resolve_functions(api_provider owner) noexcept {
   static constinit std::array<std::atomic<bool>, 2> resolved{};
   std::atomic<bool>& is_done = resolved[static_cast<std::size_t>(owner)];
   if (is_done || !is_loaded(owner)) return;
@@ -76,7 +76,7 @@ void* find_symbol_for(const void* caller, const char* symbol) noexcept {
   return found;
 }
 
-void* find_symbol(called_library owner, const char* symbol) noexcept {
+void* find_symbol(api_provider owner, const char* symbol) noexcept {
   void* const handle = handle_of(owner);
   void* const found = handle == nullptr ? nullptr : real_dlsym()(handle, symbol);
   if (found == nullptr) dlerror();  // the failure is not the program's

@@ -7,17 +7,17 @@
 
 namespace medusa {
 
-enum class called_library { driver, nccl };
+enum class api_provider { driver, nccl };
 
 using dlsym_function = void* (*)(void* handle, const char* name);
 
 // The C library's dlsym, which libmedusa.so hides with its own.
 [[nodiscard]] dlsym_function real_dlsym() noexcept;
 
-[[nodiscard]] bool is_loaded(called_library owner) noexcept;
+[[nodiscard]] bool is_loaded(api_provider owner) noexcept;
 
 // Null if the library lacks the symbol, or the program has not loaded it: Medusa never loads one itself.
-[[nodiscard]] void* find_symbol(called_library owner, const char* symbol) noexcept;
+[[nodiscard]] void* find_symbol(api_provider owner, const char* symbol) noexcept;
 
 // For a function that lives in a library of another name, such as one that links NCCL statically:
 // what the code at `caller` would have reached without Medusa's own export of that name.
@@ -25,9 +25,9 @@ using dlsym_function = void* (*)(void* handle, const char* name);
 
 class lazy_symbol {
  public:
-  constexpr lazy_symbol(called_library owner, const char* name) : owner_(owner), name_(name) {}
+  constexpr lazy_symbol(api_provider owner, const char* name) : owner_(owner), name_(name) {}
 
-  [[nodiscard]] called_library owner() const { return owner_; }
+  [[nodiscard]] api_provider owner() const { return owner_; }
   [[nodiscard]] const char* name() const { return name_; }
   [[nodiscard]] void* address() noexcept {
     void* found = address_.load(std::memory_order_acquire);
@@ -38,7 +38,7 @@ class lazy_symbol {
   }
 
  private:
-  called_library owner_;
+  api_provider owner_;
   const char* name_;
   std::atomic<void*> address_ = nullptr;
   std::atomic<bool> is_absent_ = false;
@@ -53,7 +53,7 @@ enum class called_function {
 
 // Looks up all that Medusa calls in a library, once it is loaded. A lookup takes the loader's lock, which
 // a library's constructor holds while it calls the driver. So call this before taking any lock of Medusa's.
-void resolve_functions(called_library owner) noexcept;
+void resolve_functions(api_provider owner) noexcept;
 [[nodiscard]] void* function_address(called_function function) noexcept;
 
 // Null if the library lacks it. The headers' macros turn a name such as cuMemAlloc into its current version.

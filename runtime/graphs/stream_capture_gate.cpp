@@ -7,6 +7,15 @@
 
 namespace medusa {
 
+std::optional<stream_capture> stream_capture_of(CUstream stream) {
+  if (stream == CU_STREAM_LEGACY) return std::nullopt;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  cuuint64_t id = 0;
+  MEDUSA_CUDA(cuStreamGetCaptureInfo, stream, &status, &id, nullptr, nullptr, nullptr, nullptr);
+  if (status == CU_STREAM_CAPTURE_STATUS_NONE) return std::nullopt;
+  return stream_capture{id, status == CU_STREAM_CAPTURE_STATUS_ACTIVE};
+}
+
 stream_capture_gate::stream_key stream_capture_gate::key_of(CUstream stream) {
   return {stream, stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
 }
@@ -32,7 +41,7 @@ void stream_capture_gate::forget_context(CUcontext context) {
 }
 
 bool stream_capture_gate::synchronize(CUcontext context, std::chrono::milliseconds patience,
-                                      bool is_in_scope) {
+                                      bool is_current) {
   const auto is_quiet = [&] {
     return std::ranges::none_of(
         open_, [&](const auto& capture) { return capture.second == context || capture.second == nullptr; });
@@ -48,7 +57,7 @@ bool stream_capture_gate::synchronize(CUcontext context, std::chrono::millisecon
     changed_.notify_all();
   });
   std::optional<context_scope> scope;
-  if (!is_in_scope) scope.emplace(context);
+  if (!is_current) scope.emplace(context);
   MEDUSA_CUDA(cuCtxSynchronize);
   return true;
 }

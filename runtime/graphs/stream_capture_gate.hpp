@@ -1,5 +1,7 @@
-// Synchronising a context invalidates its stream captures, on any thread. So Medusa knows which
-// captures are open, and synchronises only when there are none.
+// Keeps Medusa from breaking the program's stream captures. Safe on several threads.
+//
+// Synchronising a context invalidates its open stream captures, on any thread. So the gate knows which are
+// open. It synchronises only when there are none, and holds back new ones until it has finished.
 #pragma once
 
 #include <chrono>
@@ -7,23 +9,33 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "runtime/driver/driver.hpp"
 
 namespace medusa {
 
+struct stream_capture {
+  std::uint64_t id = 0;
+  bool is_active = false;  // false once it has been invalidated
+};
+
+// Asks the driver whether a stream is being captured. The stream must not be null. Throws if it is invalid.
+[[nodiscard]] std::optional<stream_capture> stream_capture_of(CUstream stream);
+
 class stream_capture_gate {
  public:
-  // `begin` begins a capture on `stream`, which is not null.
+  // Runs `begin`, the program's call that begins to capture `stream`. The stream must not be null.
   CUresult open(CUstream stream, const std::function<CUresult()>& begin);
   void close(CUstream stream);
   void forget_context(CUcontext context);
 
-  // False, with nothing done, if one of the context's captures stays open for `patience`.
-  // `is_in_scope` says that the context is current already, with a relaxed capture mode.
+  // Waits for all work in the context. Returns false, without waiting for it, if one of the context's stream
+  // captures stays open for `patience`. `is_current` says that the context is current already, with a relaxed
+  // capture mode.
   [[nodiscard]] bool synchronize(CUcontext context, std::chrono::milliseconds patience = {},
-                                 bool is_in_scope = false);
+                                 bool is_current = false);
 
  private:
   using stream_key = std::pair<CUstream, std::thread::id>;
