@@ -13,7 +13,7 @@ namespace {
 
 using node_numbers = std::pmr::unordered_map<CUgraphNode, std::uint32_t>;
 
-// Carries a message that already names its node out of child graphs.
+// Its message already names the node, so the readers of the enclosing graphs pass it on unchanged.
 class unsaveable_node : public unsaveable {
  public:
   using unsaveable::unsaveable;
@@ -40,7 +40,8 @@ std::string node_name(CUgraphNode handle, std::size_t number, const std::string&
   return fmt::format("node {} of {}", number, graph_name);
 }
 
-// Edges within a group of collectives go with its nodes. Those at its border become full dependencies.
+// All nodes of one group of collectives are saved as a single node. Edges inside the group are dropped, and
+// edges into or out of it become full dependencies.
 std::vector<edge> read_edges(CUgraph handle, const node_numbers& numbers, std::uint32_t first_collective) {
   const auto [from, to, data] = live::list_edges(handle);
   const std::size_t count = from.size();

@@ -19,9 +19,9 @@ void recorder::prepare_memory() {
   });
 }
 
-// A later buffer may get a stage's freed bytes, and keep them where the program leaves it uninitialised. They
-// would be the same in every normal start and missing from a restored one. Random bytes count as noise
-// instead.
+// A later buffer may reuse the memory that a stage freed, and keep the old bytes where the program leaves it
+// uninitialised. Those bytes would be the same in every normal start and missing from a restored one, so the
+// comparison would report a difference. Random bytes count as noise instead.
 void recorder::scramble(const allocation& freed, CUstream) {
   const range addresses = freed.addresses();
   const bool has_bytes = freed.kind() == memory_kind::device || freed.kind() == memory_kind::pinned;

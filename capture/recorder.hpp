@@ -12,38 +12,43 @@ class recorder {
   recorder(process_state& process, std::string journal_folder)
       : process_(process), seen_(process), folder_(std::move(journal_folder)) {}
 
-  // Starts the fixed range, once a GPU is known. Safe on several threads, as are the notes.
+  // ---- Safe on several threads
+  // Starts the fixed range. Call it with a GPU known.
   void prepare_memory();
   [[nodiscard]] observations& seen() { return seen_; }
   void note_loaded(void* module_or_library);
   void note_freed(const allocation& freed);
   [[nodiscard]] other_threads& threads() { return threads_; }
-  // For a buffer that the open stage is about to free, on the stage's thread.
+  // Overwrites a buffer that the open stage is about to free with random bytes. Call it on the stage's
+  // thread. `stream` is null unless the buffer is freed in stream order.
   void scramble(const allocation& freed, CUstream stream);
-  // The program goes on, so what it has freed was not part of its shutdown.
+  // The program is still starting. So the buffers that it has freed were not freed by its shutdown, and those
+  // that saved graphs use deserve a warning.
   void note_progress();
   // From now on no stage can be saved.
   void refuse_all(const std::string& reason);
 
-  // Its owner serialises these.
+  // ---- The caller holds the API lock
   void begin_stage(const std::string& name, std::uint32_t number, const void* caller);
-  // Null if recording has failed.
+  // Null if no stage is open, or if recording has failed.
   [[nodiscard]] stage_recorder* open_stage() { return stage_ ? &*stage_ : nullptr; }
   // Null until a stage has begun, and if the command compares nothing.
   [[nodiscard]] witness* evidence() { return witness_ ? &*witness_ : nullptr; }
   void put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags);
   void note_cache(const std::string& variable, bool was_filled);
-  // Adds to the open stage's writes what its kernels have changed so far, if the command has asked for that.
+  // If the command has asked for a repair, adds the memory that the open stage's kernels have changed so far
+  // to what the stage saves.
   void repair();
-  // Answers are given only under capture, so a restore needs no room for what they allocate.
+  // Stops counting the program's peak memory. Answers are computed only under `medusa capture`, so a restored
+  // start needs no room for what they allocate.
   void stop_counting_memory();
-  // Whether it was saved.
+  // Returns whether the stage was saved.
   [[nodiscard]] bool end_stage(bool succeeded, const digest& values);
   void ready();
   void at_exit();
 
  private:
-  // A failure ends the recording, and the program carries on.
+  // Runs `work`. A failure ends the recording and is reported to the command, and the program carries on.
   void guarded(const std::function<void()>& work);
   void open_journal();
   void append(journal_entry entry);
@@ -57,24 +62,25 @@ class recorder {
   std::once_flag memory_prepared_;
   std::optional<journal_writer> journal_;
   std::optional<recording_context> context_;
-  std::map<std::uint32_t, std::string> objections_;  // the command's, by the number of the stage
+  std::map<std::uint32_t, std::string> objections_;  // why the command wants a stage to run, by its number
   std::optional<witness> witness_;
   std::optional<stage_recorder> stage_;
   std::uint32_t number_ = 0;
   std::uint64_t capture_id_ = 0;
   std::vector<placement> placements_;
-  std::vector<journal_entry> waiting_;  // until the machine is known, which the first entry names
+  std::vector<journal_entry> waiting_;  // held back until the GPU is known, which the first entry names
   bool has_begun_ = false;
   bool has_failed_ = false;
   bool is_ready_ = false;
   bool counts_memory_ = true;
 
-  std::mutex mutex_;  // for the rest
+  std::mutex mutex_;  // guards the members below
   std::string memory_failure_;
   std::string refusal_;
-  std::map<std::uint64_t, std::string> graph_buffers_;
-  std::vector<std::string> freed_;
-  std::vector<journal_entry> notes_;  // from other threads
+  std::map<std::uint64_t, std::string>
+      graph_buffers_;                 // by an allocation's serial, the first node that uses it
+  std::vector<std::string> freed_;    // warnings that wait for `note_progress`
+  std::vector<journal_entry> notes_;  // entries from any thread, which the next `append` writes
 };
 
 }  // namespace medusa

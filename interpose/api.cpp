@@ -23,7 +23,8 @@ medusa_status guarded(const char* function, Work work, medusa_status unchecked =
     work(session::get());
     return MEDUSA_OK;
   } catch (const api_failure& failure) {
-    const bool is_ignored = failure.status() == MEDUSA_INVALID_ARGUMENT && !session::get().rejects_bad_arguments();
+    const bool is_ignored =
+        failure.status() == MEDUSA_INVALID_ARGUMENT && !session::get().rejects_bad_arguments();
     const medusa_status status = is_ignored ? unchecked : failure.status();
     return status == MEDUSA_OK ? status : failed(status, function, failure.what());
   } catch (const std::exception& failure) {
@@ -119,8 +120,7 @@ medusa_status medusa_stage_begin(const char* name, int* restored) {
 }
 
 medusa_status medusa_mark_scratch(CUdeviceptr address, size_t bytes) {
-  return guarded(__func__,
-                 [&](session& medusa) { medusa.mark_scratch(range_from(address, bytes)); });
+  return guarded(__func__, [&](session& medusa) { medusa.mark_scratch(range_from(address, bytes)); });
 }
 
 medusa_status medusa_put_graph(const char* key, CUgraph graph, unsigned long long instantiate_flags) {
@@ -176,8 +176,7 @@ medusa_status medusa_get_outcome(medusa_outcome* outcome) {
 }
 
 medusa_status medusa_unmark_scratch(CUdeviceptr address, size_t bytes) {
-  return guarded(__func__,
-                 [&](session& medusa) { medusa.unmark_scratch(range_from(address, bytes)); });
+  return guarded(__func__, [&](session& medusa) { medusa.unmark_scratch(range_from(address, bytes)); });
 }
 
 medusa_status medusa_list_memory(medusa_memory_list which, const medusa_range** ranges, size_t* count) {

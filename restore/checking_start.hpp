@@ -1,5 +1,6 @@
-// A checking start of `medusa capture`. It builds every graph, so that one which cannot be built shows
-// offline, and tells the command how each stage went.
+// The extra work of a checking start, in which `medusa capture` restores the archive that it has just made.
+// It builds every graph, so that one which cannot be built fails the capture instead of a server, and it
+// tells the command how each stage went.
 #pragma once
 
 #include "evidence/witness.hpp"
@@ -19,7 +20,7 @@ class checking_start {
   void before_stage();
   // Inputs that differ do not make the stage miss here: the command decides what they mean.
   void note_changed_inputs(std::vector<std::uint64_t> changed) { changed_inputs_ = std::move(changed); }
-  // For the report's last stage. `restored` and `graphs` are null unless it was restored.
+  // Reports the stage that `report` lists last. `restored` and `graphs` are null unless it was restored.
   void after_stage(const start_report& report, std::uint64_t capture_id, const restored_stage* restored,
                    executable_graphs* graphs);
   void ready();

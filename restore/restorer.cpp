@@ -12,7 +12,7 @@
 namespace medusa {
 namespace {
 
-// Why this rank, which has no miss of its own, cannot go ahead with the others.
+// Returns why this rank, which has no miss of its own, cannot go ahead with the others. Nothing if it can.
 std::optional<miss> objection(const ballot& own, const std::vector<ballot>& ballots) {
   for (std::size_t rank = 0; rank < ballots.size(); ++rank) {
     const ballot& other = ballots[rank];
@@ -57,7 +57,7 @@ std::optional<std::string> restorer::preview_value(std::uint32_t number, const s
       }
     }
   } catch (const std::exception& failure) {
-    // The stage may not meet the same failure, and must not restore unchecked.
+    // The stage itself might not hit this failure, and it must not restore with a condition unchecked.
     failed_condition_ = fmt::format("condition {} cannot be read: {}", in_quotes(key), failure.what());
   }
   return std::nullopt;
@@ -106,8 +106,7 @@ void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::ui
   stage_applier& applier =
       tried.applier.emplace(process_, source_.decoded(), prepared, number + 1, tried.recalled);
   applier.install();
-  const std::uint64_t unbuilt =
-      owned_graphs_->unbuilt_bytes(applier.stage().contexts.at(record.device));
+  const std::uint64_t unbuilt = owned_graphs_->unbuilt_bytes(applier.stage().contexts.at(record.device));
   checker_.check_room(*entry_, held_before, graph_bytes(entry_->nodes) + unbuilt);
 
   if (std::ranges::any_of(record.graphs, &graph_entry::has_collectives)) read_collective_graphs(tried);
@@ -138,7 +137,8 @@ void restorer::read_collective_graphs(attempt& tried) {
   tried.peer_timeout = settings::number(settings::peer_timeout, 300);
 }
 
-// Whether there is a second vote follows from the ballots alone, so all ranks hold it or none does.
+// Holds the vote. Whether a second vote follows depends on the ballots alone, so either all ranks hold it or
+// none does.
 outcome restorer::agree(const std::string& name, attempt& tried) {
   const rank_group& ranks = process_.declared.ranks;
   std::optional<timeline_span> span;
@@ -168,7 +168,8 @@ outcome restorer::agree(const std::string& name, attempt& tried) {
   return tried.failure ? outcome::miss : outcome::restored;
 }
 
-// The other ranks have restored by now, and wait for this one inside NCCL. There is no way back.
+// The other ranks have restored by now, and wait for this one inside NCCL. A failure can no longer fall back
+// to a normal start, so it ends the process.
 std::vector<collective_exec> restorer::build_collective_graphs(const std::string& name, attempt& tried) {
   if (tried.collective_graphs.empty()) return {};
   const std::vector<graph_entry>& entries = restored_->record.graphs;
@@ -207,7 +208,7 @@ void restorer::commit(const std::string& name, attempt& tried) {
   restored_ = tried.applier->commit();
   memo_.remember(*tried.prepared, tried.recalled, tried.applier->modules());
   owned_graphs_->add(restored_, build_collective_graphs(name, tried), std::move(tried.prepared->graphs),
-                      std::move(tried.prepared->reader));
+                     std::move(tried.prepared->reader));
 }
 
 const restored_stage* restorer::begin_stage(const std::string& name, std::uint32_t number) {
@@ -266,7 +267,7 @@ void restorer::announce(const miss& failure) {
   _exit(settings::fatal_status);
 }
 
-// What the program allocates and loads from now on is the driver's business alone.
+// No later stage can restore, so new allocations and modules are left to the driver.
 void restorer::deactivate() {
   is_active_ = false;
   process_.memory.stop();

@@ -1,5 +1,5 @@
-// Decides, stage by stage and with the other ranks, whether a start restores. Its owner serialises the
-// calls, except where they are marked as safe on several threads.
+// Decides, stage by stage and together with the other ranks, whether a start restores. The caller holds the
+// API lock, except for the calls that are marked as safe on several threads.
 #pragma once
 
 #include "restore/archive/options.hpp"
@@ -20,21 +20,25 @@ class restorer {
  public:
   restorer(process_state& process, restore_options options);
 
-  // Safe on several threads.
+  // ---- Safe on several threads
   [[nodiscard]] archive_source& source() { return source_; }
+  // Null until a stage has passed its checks.
   [[nodiscard]] executable_graphs* graphs() const { return graphs_; }
   // Whether a later stage may still restore, and so needs allocations and modules tracked.
   [[nodiscard]] bool is_active() const { return is_active_; }
   // Whether this is a checking start of `medusa capture`.
   [[nodiscard]] bool is_checking() const { return !options_.journal.empty(); }
+
+  // ---- Under the API lock
   // Null except in a checking start, once a stage has begun.
   [[nodiscard]] witness* evidence() { return checking_ ? checking_->evidence() : nullptr; }
 
-  // Before stage `number` begins: one of its values as it was put, and the program's objection to it.
+  // Call these before stage `number` begins. The first returns a value or condition that the stage put at
+  // capture. The second makes the stage miss, for the program's own reason.
   [[nodiscard]] std::optional<std::string> preview_value(std::uint32_t number, const std::string& key);
   void fail_condition(const std::string& reason) { failed_condition_ = reason; }
 
-  // The stage, if it is restored.
+  // Returns the stage if it is restored, and null if it has to run.
   [[nodiscard]] const restored_stage* begin_stage(const std::string& name, std::uint32_t number);
   void set_restore_time(std::uint64_t microseconds) { report_.stages.back().microseconds = microseconds; }
   [[nodiscard]] outcome end_stage(bool succeeded, const digest& values);
@@ -42,6 +46,7 @@ class restorer {
   void at_exit();
 
  private:
+  // One rank's attempt at restoring one stage. Destroying `applier` before the commit undoes its work.
   struct attempt {
     ballot own;
     std::optional<miss> failure;

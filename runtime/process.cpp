@@ -5,7 +5,8 @@ namespace medusa {
 void process_state::settle(std::optional<std::uint32_t> current_device) {
   for (std::uint32_t device = 0, count = devices.count(); device < count; ++device) {
     CUcontext context = devices.context_or_null(device);
-    if (context != nullptr && !captures.synchronize(context, std::chrono::seconds(5), device == current_device))
+    if (context != nullptr &&
+        !captures.synchronize(context, std::chrono::seconds(5), device == current_device))
       fail("a stream capture is open, so Medusa cannot wait for the GPU");
   }
 }

@@ -28,7 +28,8 @@ std::uint64_t try_allocate_pinned(const call_site& site, void** pointer, std::si
   return address;
 }
 
-// Makes a call that allocates in stream order, unless the session serves it for a graph that is being captured.
+// Makes a call that allocates in stream order, unless the session serves it for a graph that is being
+// captured.
 CUresult allocate_in_stream(const call_site& site, CUdeviceptr* address, std::size_t size, CUstream given,
                             const driver_call& call) {
   session& medusa = the_session();
@@ -88,7 +89,8 @@ CUresult on_allocate_pitched(const original<PFN_cuMemAllocPitch_v3020>& real, CU
                         !__builtin_mul_overflow(row, height, &size);
   const std::uint64_t taken = is_valid ? try_allocate(real, {.size = size}) : 0;
   if (taken == 0) {
-    const CUresult status = the_session().with_room([&] { return real.call(address, pitch, width, height, element_size); });
+    const CUresult status =
+        the_session().with_room([&] { return real.call(address, pitch, width, height, element_size); });
     if (status != CUDA_SUCCESS) return status;
     return note_obtained(real, status, driver_memory_kind::device, address, *pitch * height);
   }
@@ -115,7 +117,8 @@ CUresult on_allocate_host(const original<PFN_cuMemHostAlloc_v2020>& real, void**
 
 CUresult on_free_host(const original<PFN_cuMemFreeHost_v2000>& real, void* pointer) {
   const std::optional<CUresult> status = try_free(address_of(pointer), memory_kind::pinned);
-  return status ? *status : the_session().give_back(real, {address_of(pointer), 1}, [&] { return real.call(pointer); });
+  return status ? *status
+                : the_session().give_back(real, {address_of(pointer), 1}, [&] { return real.call(pointer); });
 }
 
 CUresult on_memory_info(const original<PFN_cuMemGetInfo_v3020>& real, std::size_t* free, std::size_t* total) {

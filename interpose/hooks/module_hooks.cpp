@@ -38,7 +38,8 @@ void read_library_options(load_request& request, unsigned count, const CUlibrary
   }
 }
 
-// If Medusa cannot read an image, the driver judges it, and a stage that needs it says why it cannot be saved.
+// If Medusa cannot read an image, the driver judges it, and a stage that needs it says why it cannot be
+// saved.
 template <typename Handle>
 CUresult adopt_or_load(Handle* handle, const load_request& request, const driver_call& call) {
   session& medusa = the_session();
@@ -52,7 +53,8 @@ CUresult adopt_or_load(Handle* handle, const load_request& request, const driver
   }
   const CUresult status = call();
   try {
-    if (status == CUDA_SUCCESS && !is_called_by_nccl(request.caller)) medusa.note_module_loaded(*handle, request);
+    if (status == CUDA_SUCCESS && !is_called_by_nccl(request.caller))
+      medusa.note_module_loaded(*handle, request);
   } catch (const error&) {  // NOLINT(bugprone-empty-catch)
   }
   return status;

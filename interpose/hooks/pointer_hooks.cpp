@@ -74,7 +74,8 @@ CUresult on_set_pointer_attribute(const original<PFN_cuPointerSetAttribute_v6000
   const CUresult status = real.call(value, attribute, address);
   const bool is_medusas_to_keep = holder && holder->kind() == memory_kind::device &&
                                   attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && value != nullptr;
-  if (status == CUDA_SUCCESS || is_medusas_to_keep) the_session().note_side_effect(real, side_effect::lasting);
+  if (status == CUDA_SUCCESS || is_medusas_to_keep)
+    the_session().note_side_effect(real, side_effect::lasting);
   if (!is_medusas_to_keep) return status;
   process().memory.set_sync_memops(address, *static_cast<const char*>(value) != 0);
   return CUDA_SUCCESS;

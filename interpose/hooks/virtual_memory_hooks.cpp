@@ -86,8 +86,7 @@ CUresult on_release_memory(const original<PFN_cuMemRelease_v10020>& real,
 CUresult on_set_access(const original<PFN_cuMemSetAccess_v10020>& real, CUdeviceptr address, std::size_t size,
                        const CUmemAccessDesc* access, std::size_t count) {
   const CUresult status = real.call(address, size, access, count);
-  if (status == CUDA_SUCCESS)
-    the_session().note_access_changed({address, size});
+  if (status == CUDA_SUCCESS) the_session().note_access_changed({address, size});
   return status;
 }
 

@@ -46,7 +46,8 @@ CUresult on_box_copy(const original<Function>& real, const Copy* copy, Stream...
                   copy->WidthInBytes, copy->Height, copy->dstPitch};
   box.address += copy->dstY * box.pitch + copy->dstXInBytes;
   if (copy->srcMemoryType == CU_MEMORYTYPE_ARRAY) {
-    note_side_effect(real, side_effect::lasting, status);  // Medusa cannot tell whether the array will hold the same in another start
+    note_side_effect(real, side_effect::lasting,
+                     status);  // Medusa cannot tell whether the array will hold the same in another start
   } else {
     box.source = copy->srcMemoryType == CU_MEMORYTYPE_HOST ? address_of(copy->srcHost) : copy->srcDevice;
     box.source += copy->srcY * copy->srcPitch + copy->srcXInBytes;

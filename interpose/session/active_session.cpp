@@ -55,7 +55,8 @@ active_session::api_lock active_session::lock_for_answers() {
 }
 
 void active_session::claim_key(const std::string& key) {
-  if (!keys_.insert(key).second) reject(MEDUSA_INVALID_ARGUMENT, "key {} has been used already", in_quotes(key));
+  if (!keys_.insert(key).second)
+    reject(MEDUSA_INVALID_ARGUMENT, "key {} has been used already", in_quotes(key));
   stage_keys_.push_back(key);
 }
 

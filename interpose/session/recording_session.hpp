@@ -1,7 +1,7 @@
 // The session of a start that `medusa capture` records.
 //
-// It passes stages to a `recorder`. Until the program shows that it uses stages, it also passes each graph that
-// the program instantiates to a `graph_recorder`. recording_session.cpp has the C API's side, and
+// It passes stages to a `recorder`. Until the program shows that it uses stages, it also passes each graph
+// that the program instantiates to a `graph_recorder`. recording_session.cpp has the C API's side, and
 // recording_session_hooks.cpp that of the hooks.
 #pragma once
 
@@ -35,7 +35,8 @@ class recording_session final : public active_session {
   void note_peer_buffer_opened(std::uint64_t address) override;
   [[nodiscard]] std::uint64_t allocate_for_graph(CUstream stream, std::uint64_t size,
                                                  const std::function<std::uint64_t()>& allocate) override;
-  void note_freed_in_graph(std::uint64_t stream_capture_id, CUstream stream, const allocation& freed) override;
+  void note_freed_in_graph(std::uint64_t stream_capture_id, CUstream stream,
+                           const allocation& freed) override;
 
   CUresult query_free_memory(std::size_t* free, const std::size_t* total, const driver_call& call) override;
   void note_obtained(const call_site& site, driver_memory_kind kind, range addresses,

@@ -111,7 +111,8 @@ void recording_session::note_freed_in_graph(std::uint64_t stream_capture_id, CUs
 
 // ---- Memory that the driver places
 
-CUresult recording_session::query_free_memory(std::size_t* free, const std::size_t*, const driver_call& call) {
+CUresult recording_session::query_free_memory(std::size_t* free, const std::size_t*,
+                                              const driver_call& call) {
   const CUresult status = call();
   if (stage_recorder* stage = own_stage()) stage->note_free_memory_query();
   if (status == CUDA_SUCCESS && free != nullptr) graph_recorder_.note_free_memory(*free);
@@ -162,7 +163,8 @@ void recording_session::note_mapped(CUmemGenericAllocationHandle handle, range a
 void recording_session::refuse_changes_to(const std::vector<mapping>& changed, const char* change) {
   for (const mapping& one : changed) {
     if (current_stage_id() == 0 || one.stage_id == current_stage_id()) continue;
-    refuse_stage(fmt::format("it {} the memory at {:#x}, which it did not map", change, one.addresses.address));
+    refuse_stage(
+        fmt::format("it {} the memory at {:#x}, which it did not map", change, one.addresses.address));
   }
 }
 

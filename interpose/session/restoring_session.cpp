@@ -132,7 +132,8 @@ bool restoring_session::prepare_memory() {
 }
 
 // In a normal start, the graphs of a stage would have their memory by now, so the answer leaves out what the
-// unbuilt ones will take. Graphs that were prepared early would not exist yet, so it adds back what they hold.
+// unbuilt ones will take. Graphs that were prepared early would not exist yet, so it adds back what they
+// hold.
 CUresult restoring_session::query_free_memory(std::size_t* free, const std::size_t* total,
                                               const driver_call& call) {
   const executable_graphs* graphs = restorer_.graphs();

@@ -1,7 +1,7 @@
 // The session of a start under `medusa run`, and of a checking start of `medusa capture`.
 //
-// It passes stages to a `restorer`. For a program with no Medusa calls, an `unstaged_start` prepares the graphs
-// instead. At most one of the two has work to do, depending on the archive.
+// It passes stages to a `restorer`. For a program with no Medusa calls, an `unstaged_start` prepares the
+// graphs instead. At most one of the two has work to do, depending on the archive.
 #pragma once
 
 #include "interpose/session/active_session.hpp"

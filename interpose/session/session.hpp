@@ -125,7 +125,8 @@ class session {
   // Makes the call of cuMemGetInfo that fills these in, and corrects its answer to that of a normal start.
   virtual CUresult query_free_memory(std::size_t* free, const std::size_t* total, const driver_call& call);
   // `stream` is null unless the memory was allocated in stream order.
-  virtual void note_obtained(const call_site& site, driver_memory_kind kind, range addresses, CUstream stream);
+  virtual void note_obtained(const call_site& site, driver_memory_kind kind, range addresses,
+                             CUstream stream);
   virtual void note_imported(const call_site& site, std::uint64_t address);
   // Makes a call that frees the allocations that start within these addresses.
   virtual CUresult give_back(const call_site& site, range addresses, const driver_call& call);
@@ -181,8 +182,8 @@ class session {
   // ---- NCCL
   virtual void note_group_starting(const call_site& site);
   virtual ncclResult_t end_group(const call_site& site, const nccl_call& call);
-  virtual ncclResult_t run_collective(const call_site& site, const live_collective& described, CUstream stream,
-                                      const nccl_call& call);
+  virtual ncclResult_t run_collective(const call_site& site, const live_collective& described,
+                                      CUstream stream, const nccl_call& call);
   virtual void note_communicator_destroying(ncclComm_t communicator);
 
  protected:

@@ -43,7 +43,8 @@ class node_writer {
     } else {
       MEDUSA_CUDA(cuGraphAddKernelNode, &handle, graph_, nullptr, 0, &launch);
     }
-    // Nothing promises that a node keeps these when it gets another kernel.
+    // The driver does not promise that a node keeps its attributes when it gets another kernel, so they are
+    // always set.
     for (const node_attribute& attribute : node.attributes) {
       CUlaunchAttributeValue value{};
       attribute.value.copy(value.pad, sizeof value.pad);

@@ -10,10 +10,10 @@ struct built_graph {
   std::vector<CUgraphNode> nodes;  // as in the model; null for a collective
 };
 
-// These may patch the model's arguments in place.
+// `add_nodes` adds no edges, and `build_graph` does. Both may patch the model's kernel arguments in place.
 [[nodiscard]] built_graph add_nodes(graph& model, const restored_stage& stage);
 [[nodiscard]] built_graph build_graph(graph& model, const restored_stage& stage);
-// Turns a graph into another of the same shape. It must have no child graphs.
+// Gives a graph the parameters of another model of the same shape. The graph must have no child graphs.
 void rewrite_graph(const built_graph& built, graph& model, const restored_stage& stage);
 
 struct live_edge {

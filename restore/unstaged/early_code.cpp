@@ -10,7 +10,8 @@
 namespace medusa {
 namespace {
 
-// A library's constructor may be loading an image, and the driver may need the loader's lock for ours.
+// The wait for the background's load is limited. The program may be loading from the constructor of a shared
+// object, which holds the dynamic loader's lock, and the driver may need that lock for the background.
 constexpr std::chrono::seconds longest_wait{10};
 
 std::string key_of(const module_record& record) {

@@ -16,7 +16,7 @@ namespace medusa {
 
 class early_code {
  public:
-  // What one stage record uses, as numbers that all records share.
+  // The modules and kernels that one graph uses, as indices into the lists that all graphs share.
   struct needs {
     std::vector<std::uint32_t> modules;
     std::vector<std::uint32_t> kernels;
@@ -25,22 +25,24 @@ class early_code {
   early_code(process_state& process, const chunk_source& chunks) : process_(process), chunks_(chunks) {}
 
   [[nodiscard]] needs add(const stage_record& record);
-  // What was missing is looked for once more after each call of this.
+  // Makes `load` search again for the modules that it did not find before.
   void look_again() { ++round_; }
   // Loads what it can. Returns why a graph with these needs cannot be built yet, or null.
   [[nodiscard]] const char* load(const needs& wanted, bool has_room);
-  // Likewise. A graph must be built with the function attributes that it will be instantiated with.
+  // Returns why the kernels do not yet have their recorded attributes, or null. A graph must be built with
+  // the attributes that the program's own graph will be instantiated with.
   [[nodiscard]] const char* check_attributes(const needs& wanted);
   // Gives the stage its contexts, kernels and globals.
   void resolve(const needs& wanted, restored_stage& stage) const;
 
   [[nodiscard]] bool uses(const needs& wanted, void* module_or_library) const;
-  // Handles are about to become invalid: those of one module, or with null all.
+  // Forgets the handles of one module, or of all if it is null, because they are about to become invalid.
   void forget(void* module_or_library);
   // Unloads the images that the program has not asked for.
   void unload_unclaimed();
 
-  // Safe on several threads. The program holds this while it loads an image and tells the module table.
+  // These three are safe on several threads. The program holds this lock while it loads an image and lists it
+  // in the module table, so that the background does not load the same image meanwhile.
   [[nodiscard]] std::shared_lock<std::shared_timed_mutex> hold_loads();
   void note_adopted(void* module_or_library);
   [[nodiscard]] std::uint64_t kernels_loaded() const { return kernels_loaded_; }

@@ -104,7 +104,7 @@ class describer {
     }
   }
 
-  // A function's attributes count as they are now, and go in once.
+  // Adds a function, and at its first use also its current attributes. Returns its parameters.
   const std::vector<parameter>& add_function(CUfunction function, CUkernel kernel) {
     add(outline_, function, kernel);
     const auto [known, is_new] = parameters_.try_emplace({function, kernel});
@@ -146,7 +146,7 @@ class describer {
     kernels_.push_back(handle);
   }
 
-  // Most are zero, and are left out.
+  // Most attributes are zero, and those are left out.
   void add_attributes(CUgraphNode handle) {
     static constexpr CUlaunchAttributeValue zero{};
     const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);

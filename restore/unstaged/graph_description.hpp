@@ -1,8 +1,10 @@
-// All that the driver tells of a graph and that instantiating it could depend on, as bytes.
+// A description of a graph, as bytes: all that the driver tells about it and that instantiating it could
+// depend on.
 //
-// The program gets a prepared executable graph only if its own graph has the description of the one that
-// this was instantiated from. Both are read from the driver, and name kernels by this process's handles.
-// So nothing in the archive has to be believed: a stale one only prepares graphs that nobody asks for.
+// The program gets a prepared executable graph only if its own graph has the same description as the graph
+// that the prepared one was instantiated from. Both are read from the driver, and name kernels by this
+// process's handles. So the archive need not be trusted: a stale one only prepares graphs that nobody asks
+// for.
 #pragma once
 
 #include <functional>
@@ -19,7 +21,7 @@ struct graph_description {
   std::string outline;
   // Arguments with their padding, and the operands of copies and fills.
   std::string contents;
-  // Digests of ever more of both. Graphs that have one in common are alike up to there.
+  // Digests of growing prefixes of the two strings. Two graphs that share a step are equal up to that point.
   std::vector<digest> steps;
   digest whole;  // the last step, or zero if the description stops short
 
@@ -35,8 +37,8 @@ struct graph_description {
   std::vector<event_use> events;
 };
 
-// For instantiating in the current context. Throws for a kind of node that no prepared graph has.
-// The cheapest parts come first, and it stops short at the first step that is not wanted.
+// Describes the graph as it would be instantiated in the current context. It reads the cheapest parts first,
+// and stops at the first step that `is_wanted` rejects. Throws for a kind of node that is never prepared.
 [[nodiscard]] graph_description describe_graph(CUgraph graph, std::uint64_t flags,
                                                const std::function<bool(const digest&)>& is_wanted);
 

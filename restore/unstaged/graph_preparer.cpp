@@ -14,18 +14,18 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Unclaimed graphs take at most this share of a GPU's memory, and leave the next share free: the driver
-// allocates for launches and streams, where Medusa cannot give way.
+// Unclaimed graphs take at most 1/held_share of a GPU's memory, and leave 1/free_share of it free. The driver
+// allocates for launches and streams, and Medusa cannot release memory in time for those.
 constexpr std::uint64_t held_share = 16;
 constexpr std::uint64_t free_share = 32;
 constexpr int most_failures = 3;
-// Preparing competes with the program's own instantiation. So after a run of graphs that differ, as padding
-// makes them, only a few more are tried.
+// Preparing competes with the program's own instantiation. So after `futile_run` graphs in a row that differ,
+// as garbage in their padding makes them, only every `probe_step`th graph is prepared.
 constexpr std::size_t futile_run = 4;
 constexpr std::size_t probe_step = 8;
 // Setting a function's attribute is part of many launches, so it does not wake the thread.
 constexpr auto poll_period = 20ms;
-// For what is left once the program has instantiated as many graphs as were recorded.
+// How long unclaimed graphs are kept once the program has instantiated as many graphs as were recorded.
 constexpr std::chrono::seconds last_patience = 5s;
 
 constexpr const char* no_room = "the GPU has too little free memory";
@@ -73,7 +73,7 @@ graph_preparer::graph_preparer(process_state& process, const chunk_source& chunk
   thread_ = start_thread("medusa-prepare", [this] { run(); });
 }
 
-// ---- The books
+// ---- Bookkeeping
 
 prepared_graph graph_preparer::remove_prepared(job& one) {
   auto listed = prepared_.lower_bound(one.prepared->description.whole);
@@ -120,7 +120,9 @@ void graph_preparer::drop_if(const std::function<bool(const job&)>& is_unwanted)
   empty_trash();
 }
 
-// Instantiating may tie a copy or fill to the memory that is at its address, which a later buffer is not.
+// A prepared graph is valid while its stamp is unchanged. Instantiating may tie a copy or fill to the memory
+// that is at its address then, so the stamp identifies the allocations, not only their addresses. Returns
+// nothing if one of them does not exist.
 std::optional<std::vector<std::uint64_t>> graph_preparer::stamp_of(const job& one) const {
   std::vector<std::uint64_t> stamp{settings_};
   for (const std::uint64_t address : *one.operands) {
@@ -196,7 +198,7 @@ const char* graph_preparer::build(job& one, std::optional<stage_record> record) 
   return nullptr;
 }
 
-// Returns what is in the way, or null.
+// Takes the job as far as it can go now. Returns why it cannot go further, or null.
 const char* graph_preparer::advance(job& one) {
   std::optional<stage_record> record;
   if (!one.needs) {
@@ -244,7 +246,7 @@ void graph_preparer::work_on(job& one) {
   if (one.failures >= most_failures || (obstacle.empty() && !unstaged::is_graph(*one.entry))) settle(one);
 }
 
-// False when there will be none.
+// Waits until another round is worth making. Returns false if no further graph will be prepared.
 bool graph_preparer::wait_for_round() {
   std::unique_lock lock(mutex_);
   is_in_round_ = false;
@@ -320,7 +322,8 @@ void graph_preparer::explain(claim& result, const job* expected, const graph_des
            : "its nodes, kernels, attributes, edges or flags are not those of the capture");
 }
 
-// It stops short once the graph is like none that has been prepared. The lock is let go meanwhile.
+// Describes the program's graph, and stops early once it differs from every graph that has been prepared. It
+// releases the lock meanwhile.
 std::optional<graph_description> graph_preparer::describe(CUgraph graph, std::uint64_t flags,
                                                           std::unique_lock<std::mutex>& lock) const {
   if (prepared_.empty()) return std::nullopt;
@@ -396,7 +399,7 @@ void graph_preparer::conclude(const claim& result) {
   changed_.notify_all();
 }
 
-// A server allocates for ever, so that counts only until its first graph.
+// A server never stops allocating, so allocations count as progress only until its first graph.
 void graph_preparer::note_progress() {
   const std::lock_guard lock(mutex_);
   if (instantiated_ == 0) last_progress_ = clock::now();
@@ -409,8 +412,9 @@ void graph_preparer::note_setting() {
   note_progress();
 }
 
-// Most unloads come from dlclose, which holds the loader's lock, and the driver may need that for the
-// thread's call. So one waits for the turn only if the thread has found its module, which it no longer can.
+// Most unloads come from dlclose, which holds the dynamic loader's lock, and the driver may need that lock
+// for a call of the background thread's. So an unload waits for the turn only if the thread holds the module.
+// Once the module is unlisted, the thread can no longer find it.
 void graph_preparer::unloading(void* module_or_library, const std::function<void()>& unlist) {
   const std::weak_ptr<loaded_module> module = process_.modules.by_handle(module_or_library);
   unlist();

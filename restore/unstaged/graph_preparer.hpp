@@ -1,9 +1,11 @@
-// Prepares a process's recorded graphs on a thread of its own, and gives each to the program in place of
-// an identical one. Safe on several threads.
+// Prepares a process's recorded graphs on a background thread, and gives each to the program when that
+// instantiates an identical one. Safe on several threads.
 //
-// The thread goes over the graphs in rounds. A graph waits until the program has loaded its images, set its
-// kernels' attributes and allocated what it copies or fills. Whatever would make a handle invalid takes the
-// `turn`, which the thread holds while it works on one graph. The turn comes before the mutex.
+// The thread goes over the graphs in rounds. A graph is skipped until the program has loaded its images, set
+// its kernels' attributes and allocated the buffers that it copies or fills.
+//
+// The `turn` is a lock that the thread holds while it works on one graph. A call of the program's that would
+// invalidate a handle takes it too, and goes first. Take the turn before the mutex.
 #pragma once
 
 #include <condition_variable>
@@ -15,43 +17,46 @@
 
 namespace medusa {
 
-// What became of one call that instantiates a graph.
+// The result of one call of the program's that instantiates a graph.
 struct claim {
   CUgraphExec exec = nullptr;  // null if the driver has to instantiate it
   stage_report report;
-  bool spares_job = false;  // the recorded graph in its place may yet be asked for
+  bool spares_job = false;  // keep the graph that was recorded at this position: it may be asked for later
 };
 
 class graph_preparer {
  public:
   struct options {
-    std::chrono::seconds patience{};  // with no sign of progress, before all is released
+    std::chrono::seconds patience{};  // how long the program may make no progress before all is released
     bool is_checking = false;         // every claim waits until nothing more can be prepared
-    std::function<void()> on_end;     // unless `end` or `stop` was called
+    std::function<void()> on_end;     // called when the thread ends by itself, not by `end` or `stop`
   };
 
-  // `queries` counts the program's calls of cuMemGetInfo and cuCtxSetLimit. The references outlive it.
+  // `queries` counts the program's calls of cuMemGetInfo and cuCtxSetLimit. All references must outlive this.
   graph_preparer(process_state& process, const chunk_source& chunks, const rank_record& rank,
                  handed_graphs& handed, const std::atomic<std::uint64_t>& queries, options chosen);
 
   [[nodiscard]] bool has_ended() const { return has_ended_; }
   [[nodiscard]] std::size_t recorded_graphs() const { return graph_jobs_.size(); }
   [[nodiscard]] early_code& code() { return code_; }
-  // Device memory in graphs that a normal start would not have yet.
+  // The device memory of prepared graphs that the program has not taken, which a normal start would have
+  // free.
   [[nodiscard]] std::uint64_t held_bytes(CUcontext context) const;
 
+  // Looks for a prepared graph that is identical to this one, and hands it over.
   [[nodiscard]] claim take(CUgraph graph, std::uint64_t flags);
-  // The program has got an executable graph, one way or the other.
+  // Call it after `take`, once the program has its executable graph, whether prepared or not.
   void conclude(const claim& result);
 
   // The program has allocated or loaded something.
   void note_progress();
   void note_unmapped() { ++unmaps_; }
-  // It has changed something that instantiating may depend on, and that no description holds.
+  // The program has changed a limit or a cache preference. Instantiating may depend on those, and a graph's
+  // description does not include them, so all graphs are prepared again.
   void note_setting();
-  // Call before the driver unloads it. `unlist` takes it out of the module table.
+  // Call it before the driver unloads a module. `unlist` takes the module out of the module table.
   void unloading(void* module_or_library, const std::function<void()>& unlist);
-  // Runs a call of the program's while nothing is being prepared. `end` says whether the context is gone.
+  // Runs `end`, which may destroy the context, while nothing is being prepared. `end` returns whether it did.
   void ending_context(CUcontext context, const std::function<bool()>& end);
 
   // Releases all that the program has not taken, and prepares nothing more.
@@ -63,19 +68,20 @@ class graph_preparer {
   using clock = std::chrono::steady_clock;
   class turn;
 
+  // One recorded graph to prepare, or the kernels of a graph that could not be saved.
   struct job {
     const stage_entry* entry = nullptr;
     std::size_t number = 0;  // of its graph, or of the one that follows
 
-    // These belong to the turn. The operands change only while nothing is prepared.
+    // The turn guards these. The operands change only while the job has no prepared graph.
     std::optional<early_code::needs> needs;
     std::uint64_t queries = 0;
     std::uint32_t device = 0;
     std::optional<std::vector<std::uint64_t>> operands;
     int failures = 0;
 
-    // These belong to the mutex.
-    bool is_settled = false;
+    // The mutex guards these.
+    bool is_settled = false;  // nothing more will be done for it
     std::string obstacle = "the program got to it first";
     std::optional<prepared_graph> prepared;
     std::vector<std::uint64_t> stamp;  // of the settings and operands when it was prepared
@@ -111,11 +117,11 @@ class graph_preparer {
   std::atomic<std::uint64_t> unmaps_ = 0;
   std::atomic<std::uint64_t> settings_ = 0;
 
-  // These belong to the turn.
+  // The turn guards these.
   early_code code_;
   source_builder builder_;
   std::map<std::uint32_t, std::pair<std::uint64_t, std::uint64_t>> memory_;  // free and total, by device
-  bool polls_ = false;  // some graph waits for a thing of which no hook tells
+  bool polls_ = false;  // some graph waits for a change that wakes no thread, so rounds repeat on a timer
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
@@ -129,7 +135,7 @@ class graph_preparer {
   std::multimap<digest, std::size_t> prepared_;
   std::set<digest> ever_prepared_;  // the steps of their descriptions
   std::map<CUcontext, std::uint64_t> held_;
-  std::vector<std::pair<prepared_graph, std::uint64_t>> trash_;  // with their bytes
+  std::vector<std::pair<prepared_graph, std::uint64_t>> trash_;  // graphs to destroy, with their sizes
   const job* instantiating_ = nullptr;
   bool has_news_ = true;
   bool is_in_round_ = false;

@@ -49,7 +49,7 @@ void handed_graphs::forget(CUgraphExec exec) {
   handed_.erase(exec);
 }
 
-// Without its graph the program has no node to name.
+// Once its graph is destroyed, the program has no node left that would need translating.
 void handed_graphs::forget(CUgraph graph) {
   if (!has_handed_any_ && !has_seen_user_object_) return;
   const std::lock_guard lock(mutex_);

@@ -1,5 +1,5 @@
-// Follows the program's graphs, so that a prepared executable graph behaves like one instantiated from them.
-// Safe on several threads.
+// Keeps track of the prepared graphs that the program has got, so that each behaves as if it had been
+// instantiated from the program's own graph. Safe on several threads.
 #pragma once
 
 #include <atomic>
@@ -20,13 +20,14 @@ class handed_graphs {
 
   // Makes a call that destroys an executable graph, or fails and leaves it as it was.
   CUresult destroying(CUgraphExec exec, const std::function<CUresult()>& call);
-  // The driver may give each of these handles out again.
+  // Call these when a handle is destroyed, because the driver may give it out again.
   void forget(CUgraphExec exec);
   void forget(CUgraph graph);
   void forget(CUgraphNode node);
 
-  // An executable graph retains its graph's user objects, which a prepared one cannot do. The driver does
-  // not list them, and they pass into clones and child nodes, so those are suspect once any has been seen.
+  // An executable graph retains its graph's user objects, which a prepared one cannot do. The driver does not
+  // list a graph's user objects, and they pass into clones and child nodes. So once any graph has retained
+  // one, every clone and every graph with children is assumed to have one.
   void note_user_object(CUgraph graph);
   void note_clone(CUgraph clone);
   [[nodiscard]] bool may_have_user_objects(CUgraph graph, bool has_children) const;
@@ -35,9 +36,9 @@ class handed_graphs {
   struct handed {
     CUgraph graph = nullptr;
     std::shared_ptr<source_graph> source;
-    std::vector<CUgraphNode> theirs;
-    std::vector<CUgraphNode> ours;
-    std::unordered_map<CUgraphNode, std::size_t> places;  // made at the first update
+    std::vector<CUgraphNode> theirs;                      // the program's nodes
+    std::vector<CUgraphNode> ours;                        // the source graph's, in the same order
+    std::unordered_map<CUgraphNode, std::size_t> places;  // positions in `theirs`, made at the first update
   };
 
   std::atomic<bool> has_handed_any_ = false;

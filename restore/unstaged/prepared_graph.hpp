@@ -10,8 +10,9 @@
 
 namespace medusa {
 
-// A CUgraph of Medusa's. It is rewritten for each graph of its shape, and lasts as long as the program may
-// update an executable graph that came from it, since the driver knows those by its nodes alone.
+// The CUgraph that a prepared graph was instantiated from. It is rewritten for each graph of its shape. It
+// lives as long as the program may update one of those executable graphs, because the driver identifies their
+// nodes by this graph's nodes.
 struct source_graph {
   std::mutex mutex;  // the driver does not guard a CUgraph
   built_graph built;
@@ -29,9 +30,10 @@ class source_builder {
  public:
   explicit source_builder(const chunk_source& chunks) : chunks_(chunks), reader_(chunks) {}
 
-  // These take a record with one graph. The first gives the addresses that its copies and fills use.
+  // Both take a record with one graph. This one returns the addresses that its copies and fills use.
   [[nodiscard]] std::vector<std::uint64_t> operands_of(const stage_record& record);
-  // The stage has all its handles but events. The result holds its graph until the next call.
+  // Builds or rewrites a source graph, which holds this stage's graph until the next call. The stage must
+  // have all its handles except events.
   [[nodiscard]] std::shared_ptr<source_graph> write(restored_stage& stage);
 
   void drop_sources() { by_shape_.clear(); }
@@ -44,14 +46,14 @@ class source_builder {
   const chunk_source& chunks_;
   graph_reader reader_;
   graph model_;
-  chunk_id body_;  // of the model, while that is as it was read
+  chunk_id body_;  // identifies what `model_` holds; zero once that has been patched
   std::map<std::tuple<chunk_id, std::vector<chunk_id>, CUcontext>, std::shared_ptr<source_graph>> by_shape_;
-  // They stand in for the program's, by number and flags.
+  // Placeholders for the program's events, by context, number and flags. `use_events` replaces them.
   std::map<std::tuple<CUcontext, std::size_t, std::uint32_t>, CUevent> events_;
 };
 
 [[nodiscard]] prepared_graph prepare_graph(const std::shared_ptr<source_graph>& source, std::uint64_t flags);
-// Gives it the events of the program's graph, which has its description.
+// Gives the prepared graph the events of the program's graph, which must have the same description.
 void use_events(const prepared_graph& prepared, const graph_description& live);
 void destroy(const prepared_graph& prepared) noexcept;
 

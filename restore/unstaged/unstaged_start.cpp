@@ -66,7 +66,7 @@ bool program_begins_stages() {
   return false;
 }
 
-// Nothing if it cannot be read.
+// Whether the archive holds stages. Nothing if it cannot be read.
 std::optional<bool> has_stages(const archive* opened, const std::string& path) {
   try {
     return !unstaged::is_in(opened != nullptr ? opened->index() : any_archive(path)->index());
@@ -180,7 +180,8 @@ void unstaged_start::note_cache_config(const void* owner, CUdevice device, CUfun
   note_setting(owner, device, config);
 }
 
-// Some programs repeat theirs before each launch, which must not cost them their graphs.
+// Only a change counts. Some programs repeat a setting before each launch, which must not cost them their
+// prepared graphs.
 void unstaged_start::note_setting(const void* owner, int which, std::uint64_t value) {
   graph_preparer* const active = preparer();
   if (active == nullptr) return;
@@ -234,7 +235,8 @@ void unstaged_start::finish_report() {
   }
 }
 
-// At the first graph. A failure is reported as that graph's, and ends the matter.
+// Runs at the program's first graph. If the archive cannot be used, that is reported as this graph's miss,
+// and nothing is prepared.
 void unstaged_start::examine_archive() {
   std::unique_lock lock(mutex_);
   if (std::exchange(is_examined_, true) || is_silent_) return;

@@ -14,6 +14,7 @@ namespace medusa {
 
 class global_copies {
  public:
+  // The addresses of one global in the fresh copy of the module, and in the program's own copy.
   struct copies {
     range fresh;
     range own;
@@ -22,10 +23,10 @@ class global_copies {
   void add(range fresh, range own);
   [[nodiscard]] std::vector<copies> all() const;
 
-  // Takes what the global at `own` holds in the fresh copy and now, and returns the addresses to save: none
-  // if it is unchanged, and otherwise all of it, so that no pointer is cut in two. Only the words that have
-  // pointed at a function, or at a constant with no name, are left out, unless they are now null or point at
-  // data.
+  // Returns the addresses of the global at `own` that a stage has to save. `fresh` is what the global holds
+  // in the fresh copy, and `now` what it holds in the program's. If it is unchanged, nothing is saved.
+  // Otherwise all of it is, so that no pointer is cut in two. The exception is a word that started as a
+  // pointer to a function or to an unnamed constant: it is left out, unless it is now null or points at data.
   [[nodiscard]] std::vector<range> changes(range own, std::string fresh, const std::string& now,
                                            const std::function<bool(std::uint64_t)>& is_data) const;
 

@@ -85,7 +85,8 @@ class elf_file {
     fail("the cubin has no symbol table");
   }
 
-  // When in doubt it is one: a name too many costs a failed lookup, and one too few loses a value.
+  // A doubtful symbol counts as a variable: a name too many costs one failed lookup, while a missing name
+  // loses a value.
   [[nodiscard]] bool is_variable(const Elf64_Sym& symbol) const {
     const unsigned type = ELF64_ST_TYPE(symbol.st_info);
     if ((type != STT_OBJECT && type != relocatable_variable_type) || symbol.st_shndx == SHN_UNDEF)

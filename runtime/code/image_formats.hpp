@@ -47,7 +47,7 @@ class name_set {
   std::uint64_t bytes_seen_ = 0;
 };
 
-// Reads the first header only, so that the pages of a large library stay on disk.
+// Reads only the first header, so that the pages of a large shared object stay on disk.
 [[nodiscard]] std::string_view measure_fatbin(const checked_bytes& bytes);
 void check_fatbin_entries(std::string_view fatbin);
 void add_fatbin_globals(std::string_view fatbin, name_set& names);
@@ -55,7 +55,7 @@ void add_fatbin_globals(std::string_view fatbin, name_set& names);
 [[nodiscard]] std::string_view measure_cubin(const checked_bytes& bytes);
 void add_cubin_globals(std::string_view cubin, name_set& names);
 
-// The text up to its first zero.
+// Returns the text up to its first zero byte.
 [[nodiscard]] std::string_view measure_ptx(std::string_view bytes);
 void add_ptx_globals(std::string_view ptx, name_set& names);
 

@@ -21,14 +21,14 @@ digest digest_of(const image_view& image) {
   return whole;
 }
 
-// `contents` keeps the bytes of a file.
+// If the image is in a file, the view points into `contents`, which receives the file's bytes.
 image_view view_of(const load_request& request, std::string& contents) {
   if (request.file.empty()) return view_image(request.image);
   contents = read_whole_file(request.file);
   return {0, {measure_image(contents)}};
 }
 
-// The object in whose read-only data the whole image lies.
+// Returns the shared object whose read-only data holds the whole image, if there is one.
 std::optional<loaded_object> holder_of(const image_view& image) {
   std::optional<loaded_object> holder = object_at(image.parts.front().data());
   if (holder && holder->writable) return std::nullopt;

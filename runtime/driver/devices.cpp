@@ -45,7 +45,7 @@ gpu examine_gpu(CUdevice ordinal) {
   return found;
 }
 
-// No call returns the release, but NVIDIA's library is installed as libcuda.so.<release>.
+// No driver call returns the driver's release, but NVIDIA installs its library as libcuda.so.<release>.
 std::string driver_description() {
   int version = 0;
   MEDUSA_CUDA(cuDriverGetVersion, &version);
@@ -141,7 +141,7 @@ CUstream device_table::stream(std::uint32_t device) {
 
 namespace {
 
-// The host's bytes must stay until the copy has ended, even if the first wait fails.
+// The host's buffer must stay valid until the copy has ended, so this waits again if the first wait fails.
 void finish(CUstream stream) {
   const CUresult status = MEDUSA_TRY(cuStreamSynchronize, stream);
   if (status == CUDA_SUCCESS) return;

@@ -2,7 +2,8 @@
 //
 //   MEDUSA_CUDA(cuMemMap, ...)     throws driver_error
 //   MEDUSA_TRY(cuMemMap, ...)      returns the status
-//   MEDUSA_CLEAN(cuMemUnmap, ...)  for releasing and undoing, where a failure has nobody to go to
+//   MEDUSA_CLEAN(cuMemUnmap, ...)  ignores a failure; for releasing and undoing, where nobody could handle
+//   one
 #pragma once
 
 #include <cuda.h>
@@ -36,13 +37,13 @@ CUresult call_driver(CUresult (*function)(Parameters...), std::type_identity_t<P
 
 #define MEDUSA_TRY(name, ...) ::medusa::call_driver(MEDUSA_FUNCTION(name) __VA_OPT__(, ) __VA_ARGS__)
 #define MEDUSA_CUDA(name, ...) ::medusa::check_status(#name, MEDUSA_TRY(name, __VA_ARGS__))
-// A call can return an error that earlier work left behind, so a second try can succeed.
+// A call can return an error that earlier work left behind, so MEDUSA_CLEAN tries a second time.
 #define MEDUSA_CLEAN(name, ...) \
   for (int tries = 0; tries < 2 && MEDUSA_TRY(name, __VA_ARGS__) != CUDA_SUCCESS;) ++tries
 
 [[nodiscard]] CUcontext current_context();
 
-// Keeps this thread's calls from invalidating other threads' captures.
+// While it lives, this thread's driver calls do not invalidate stream captures on other threads.
 class relaxed_capture_scope {
  public:
   relaxed_capture_scope();
@@ -54,7 +55,7 @@ class relaxed_capture_scope {
   CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
-// The same, and makes a context current.
+// While it lives, a context is current on this thread, and the capture mode is relaxed as above.
 class context_scope {
  public:
   explicit context_scope(CUcontext context);

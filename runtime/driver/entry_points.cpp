@@ -7,14 +7,13 @@
 namespace medusa {
 namespace {
 
-// Holding a handle also keeps the library loaded, so that addresses in it stay valid.
+// Holding a handle also keeps the shared object loaded, so that addresses in it stay valid.
 void* handle_of(api_provider owner) {
   static constinit std::array<std::atomic<void*>, 2> handles{};
   std::atomic<void*>& kept = handles[static_cast<std::size_t>(owner)];
   void* handle = kept.load(std::memory_order_acquire);
   if (handle == nullptr) {
-    handle =
-        dlopen(owner == api_provider::driver ? "libcuda.so.1" : "libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
+    handle = dlopen(owner == api_provider::driver ? "libcuda.so.1" : "libnccl.so.2", RTLD_LAZY | RTLD_NOLOAD);
     kept.store(handle, std::memory_order_release);
   }
   return handle;

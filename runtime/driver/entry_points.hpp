@@ -1,4 +1,4 @@
-// The real entry points of the driver and of NCCL, past Medusa's own hooks.
+// Finds the real functions of the driver and of NCCL, bypassing Medusa's own hooks.
 #pragma once
 
 #include <cuda.h>
@@ -7,6 +7,7 @@
 
 namespace medusa {
 
+// The shared object that defines a function.
 enum class api_provider { driver, nccl };
 
 using dlsym_function = void* (*)(void* handle, const char* name);
@@ -16,13 +17,15 @@ using dlsym_function = void* (*)(void* handle, const char* name);
 
 [[nodiscard]] bool is_loaded(api_provider owner) noexcept;
 
-// Null if the library lacks the symbol, or the program has not loaded it: Medusa never loads one itself.
+// Returns null if the provider lacks the symbol, or if the program has not loaded it. Medusa never loads a
+// provider itself.
 [[nodiscard]] void* find_symbol(api_provider owner, const char* symbol) noexcept;
 
-// For a function that lives in a library of another name, such as one that links NCCL statically:
-// what the code at `caller` would have reached without Medusa's own export of that name.
+// Returns the function that the code at `caller` would have reached if Medusa did not export that name. It
+// serves functions in a shared object of another name, such as one that links NCCL statically.
 [[nodiscard]] void* find_symbol_for(const void* caller, const char* symbol) noexcept;
 
+// A symbol that is looked up once, at the first use after its provider has been loaded.
 class lazy_symbol {
  public:
   constexpr lazy_symbol(api_provider owner, const char* name) : owner_(owner), name_(name) {}
@@ -51,12 +54,14 @@ enum class called_function {
   count
 };
 
-// Looks up all that Medusa calls in a library, once it is loaded. A lookup takes the loader's lock, which
-// a library's constructor holds while it calls the driver. So call this before taking any lock of Medusa's.
+// Looks up every function that Medusa calls in this provider, once it is loaded. Call it before taking any of
+// Medusa's locks: a lookup takes the dynamic loader's lock, which the constructor of a shared object holds
+// while it calls the driver, and so a hook.
 void resolve_functions(api_provider owner) noexcept;
 [[nodiscard]] void* function_address(called_function function) noexcept;
 
-// Null if the library lacks it. The headers' macros turn a name such as cuMemAlloc into its current version.
+// Null if the provider lacks the function. The macros of cuda.h turn a name such as cuMemAlloc into its
+// current version.
 #define MEDUSA_FUNCTION(name) \
   reinterpret_cast<decltype(&(name))>(::medusa::function_address(::medusa::called_function::name))
 

@@ -81,7 +81,8 @@ std::string digest_file(const file& source) {
   return std::string(by_contents) + contents.hex();
 }
 
-// A library can be gigabytes long, so it is read once, and a thread that asks meanwhile waits for that.
+// A shared object can be gigabytes long, so it is read once. A thread that asks meanwhile waits for the
+// result.
 std::string contents_id(const file& source) {
   struct known_files {
     std::mutex mutex;
@@ -139,7 +140,8 @@ range_set mapped_ranges() {
   return mapped;
 }
 
-// Every allocation asks who called, so the link is read once. Other threads may ask during exit.
+// Every allocation needs this, so the link is read once. The string is never destroyed, because other threads
+// may ask during exit.
 std::string program_path() {
   static const std::string& known = *[] {
     std::error_code failure;

@@ -1,4 +1,4 @@
-// The program and its shared libraries, and how they are recognised in a later start.
+// The program and its shared objects, and the ids by which a later start recognises them.
 #pragma once
 
 #include <optional>
@@ -17,19 +17,22 @@ struct loaded_object {
 
 [[nodiscard]] std::optional<loaded_object> object_at(const void* address);
 [[nodiscard]] std::vector<std::string> loaded_object_paths();
-// Whether anything is mapped there. With unified addressing the driver's device memory is, without access.
+// Whether the kernel has anything mapped at this address. With unified addressing that includes device
+// memory, which the driver maps without access rights.
 [[nodiscard]] bool is_mapped(std::uint64_t address);
 [[nodiscard]] range_set mapped_ranges();
 [[nodiscard]] std::string program_path();
 [[nodiscard]] std::string file_name(const std::string& path);
 
-// Empty unless an object with this path is loaded, and has one.
+// Returns the build id of the loaded object with this path. Empty if it is not loaded or has none.
 [[nodiscard]] std::string loaded_build_id(const std::string& path);
-// Of the loaded object with this path if there is one, and else of the file. Throws if it is unreadable.
+// Returns the file's build id, or else a digest of its contents. It prefers the loaded object to the file on
+// disk. Throws if the file cannot be read.
 [[nodiscard]] std::string file_id(const std::string& path);
 [[nodiscard]] file_record describe_file(const std::string& path);
 
-// Whether it has no build id. If so, `identify_early` spares a later `file_id` the reading of a large file.
+// Whether the recorded file had no build id. If so, `identify_early` computes the digest of the loaded file
+// of that name in advance, so that a later `file_id` need not read a large file.
 [[nodiscard]] bool is_known_by_contents(const file_record& recorded);
 void identify_early(const file_record& recorded) noexcept;
 

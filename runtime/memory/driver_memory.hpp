@@ -35,7 +35,7 @@ class driver_memory_table {
   void add(driver_allocation obtained);
   // Does nothing if another allocation has taken its address meanwhile.
   void remove(const driver_allocation& returned);
-  // Pools and mappings outlive their context, and all other kinds go with it.
+  // Forgets the allocations of a context that has been destroyed. Pool memory and mappings outlive it.
   void forget_context(CUcontext context);
 
   // The allocation that holds this address, or ends at it.

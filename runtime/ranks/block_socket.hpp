@@ -12,7 +12,7 @@ namespace medusa {
 
 using block_provider = std::function<shared_block(std::uint64_t address, std::uint64_t serial)>;
 
-// Serves until the process ends.
+// Starts a thread that answers requests until the process ends.
 void serve_blocks(std::uint64_t token, block_provider provider);
 
 [[nodiscard]] shared_block fetch_block(std::uint64_t token, std::uint64_t address, std::uint64_t serial);

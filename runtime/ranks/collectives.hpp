@@ -11,7 +11,7 @@
 
 namespace medusa {
 
-// A call with this process's addresses.
+// A collective call with this process's own communicator and addresses, as opposed to a saved one.
 struct live_collective {
   collective_call call;  // its communicator and places are not used
   ncclComm_t communicator = nullptr;
@@ -22,7 +22,7 @@ struct live_collective {
 // Issues the calls as one group. Throws.
 void issue_collectives(const std::vector<live_collective>& calls, CUstream stream);
 
-// NCCL's own allocations, modules and copies are none of Medusa's business.
+// Whether NCCL made the current call. Medusa leaves NCCL's own allocations, modules and copies alone.
 [[nodiscard]] bool is_called_by_nccl(const void* caller);
 
 // Marks this thread as inside NCCL, which may reach the driver through a shared runtime library.
@@ -34,13 +34,13 @@ class nccl_scope {
   nccl_scope& operator=(const nccl_scope&) = delete;
 };
 
-// Communicators are known by the order in which they were created outside stages.
+// The archive identifies a communicator by its place in the order of creation. Safe on several threads.
 class communicator_table {
  public:
   void add(ncclComm_t communicator);
   void remove(ncclComm_t communicator);
   [[nodiscard]] std::optional<communicator_record> describe(ncclComm_t communicator) const;
-  // Null unless it exists, with the same rank and size.
+  // Returns null unless that communicator exists, and has the recorded rank and size.
   [[nodiscard]] ncclComm_t find(const communicator_record& record) const;
 
  private:

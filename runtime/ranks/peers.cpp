@@ -22,7 +22,7 @@ struct handle_fields {
 
 }  // namespace
 
-// It is chosen at first use, since ranks may be forked from one process.
+// The token is chosen at first use, because ranks that are forked from one process must not share it.
 std::uint64_t peer_memory::token() {
   const std::lock_guard lock(mutex_);
   if (token_ == 0) token_ = random_number() | 1;
@@ -61,7 +61,8 @@ std::uint64_t peer_memory::open(const CUipcMemHandle& handle, std::uint32_t stag
       continue;
     }
     const std::optional<allocation> now = memory_.find(one.local.record.address);
-    if (!now || now->serial != one.local.serial) continue;  // it went with its context, or with a miss
+    if (!now || now->serial != one.local.serial)
+      continue;  // it was freed with its context, or undone by a miss
     ++one.count;
     return one.local.record.address;
   }

@@ -1,4 +1,5 @@
-// The cuIpc*MemHandle calls for Medusa's memory, which the driver's own refuse.
+// Implements the cuIpc*MemHandle calls for Medusa's memory, because the driver's own refuse mapped memory.
+// Safe on several threads.
 #pragma once
 
 #include <map>
@@ -12,9 +13,9 @@ class peer_memory {
  public:
   explicit peer_memory(memory_manager& memory) : memory_(memory) {}
 
-  // The same 64 bytes for as long as the allocation lives.
+  // Returns the same 64 bytes for as long as the allocation lives, since engines use them as a key.
   [[nodiscard]] CUipcMemHandle handle_for(const allocation& exported, std::uint32_t rank);
-  // What other processes know this one by.
+  // The random number by which other processes find this one's socket.
   [[nodiscard]] std::uint64_t token();
   // Starts serving this process's exported allocations, and returns the token.
   std::uint64_t serve();
@@ -27,6 +28,7 @@ class peer_memory {
   void reopen(const allocation_record& record, std::uint64_t peer_token);
   void close(const allocation& imported);
 
+  // The process that an imported allocation came from, and how often the program has opened it.
   struct origin {
     std::uint64_t token = 0;
     std::uint32_t times_open = 0;

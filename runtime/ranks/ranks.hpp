@@ -10,14 +10,15 @@ namespace medusa {
 
 enum class stance : std::uint32_t { cannot_restore, can_restore, always_runs, recording };
 
-// Ranks may run different releases, so this keeps its size and layout.
+// What one rank tells the others about a stage. Ranks may run different releases, so the size and layout must
+// not change.
 struct ballot {
   digest stage;  // of its name and its number
   std::uint64_t capture_id = 0;
   stance position = stance::cannot_restore;
-  std::uint32_t has_imports = 0;  // a second vote follows, once they are open
+  std::uint32_t has_imports = 0;  // the stage opens peers' buffers, so a second vote follows
   std::uint64_t peer_token = 0;
-  std::uint64_t nccl_balance = 0;
+  std::uint64_t nccl_balance = 0;  // sums to 0 over all ranks if their NCCL calls pair up
   std::array<std::uint64_t, 2> unused{};
 };
 static_assert(sizeof(ballot) == 64);
@@ -30,8 +31,8 @@ struct rank_group {
   int (*allgather)(void* context, const void* send, void* receive, std::size_t bytes_per_rank) = nullptr;
   void* context = nullptr;
 
-  // Every rank's ballot. If the all-gather fails, others may have seen it succeed and restore, so no
-  // answer is safe: this ends the process with a message.
+  // Returns every rank's ballot. If the all-gather fails, other ranks may have seen it succeed and go on to
+  // restore. No answer is then safe, so this ends the process with a message.
   [[nodiscard]] std::vector<ballot> vote(const ballot& own, std::string_view stage) const;
   [[noreturn]] void abandon(std::string_view stage, std::string_view step, std::string_view cause) const;
 };
