@@ -57,7 +57,7 @@ bool is_nodes_header(const table& source) {
 void read_stages(const table& source, reading& into) {
   const bool in_percent = !source.find({"warm-up"});
   for (const table_row& row : source.rows) {
-    const std::string& label = source.name(row, source.column(model_names));
+    const std::string& label = into.name_of(source, row, source.column(model_names));
     const std::string model = in_percent ? label : "Qwen-4B";
     std::string mode(in_percent || plain_name(label) == "vllm" ? sync_mode : label);
     if (!in_percent && plain_name(label) == "medusa") mode = restored_mode;
@@ -86,7 +86,7 @@ void read_loading(const table& source, reading& into) {
   const bool title_adds_start = plain_name(source.title).find("runtimeinit") != std::string::npos;
   const std::size_t earlier_rows = rows.size();
   for (const table_row& row : source.rows) {
-    const std::string& model = source.name(row, source.column(model_names));
+    const std::string& model = into.name_of(source, row, source.column(model_names));
     for (const auto& [name, mode] : columns) {
       const auto [entry, is_new] = into.figure_7_rows.try_emplace({model, mode}, rows.size());
       if (is_new) into.add(loading_sheet, {model, std::string(mode), "", "", "", ""});
@@ -103,9 +103,10 @@ void read_decode(const table& source, reading& into) {
       const std::optional<decode_column> column = decode_column_of(source.header[i]);
       if (!column) continue;
       const std::optional<double> total = source.number_or_missing(row, i);
-      into.add(decode_sheet, {source.name(row, source.column(model_names)), column->graphs ? "yes" : "no",
-                              number_text(column->batch), "", number_text(column->tokens), number_text(total),
-                              total ? number_text(*total / column->tokens) : ""});
+      into.add(decode_sheet,
+               {into.name_of(source, row, source.column(model_names)), column->graphs ? "yes" : "no",
+                number_text(column->batch), "", number_text(column->tokens), number_text(total),
+                total ? number_text(*total / column->tokens) : ""});
     }
   }
 }
@@ -113,7 +114,7 @@ void read_decode(const table& source, reading& into) {
 void read_offline(const table& source, reading& into) {
   for (const table_row& row : source.rows) {
     into.add(offline_sheet,
-             {source.name(row, source.column(model_names)), number_cell(source, row, "total_time"),
+             {into.name_of(source, row, source.column(model_names)), number_cell(source, row, "total_time"),
               number_cell(source, row, "capture_stage"), number_cell(source, row, "analysis_stage"), ""});
   }
 }

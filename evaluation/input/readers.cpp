@@ -229,6 +229,17 @@ void reading::add(const sheet& kind, cells row) {
   found.rows[&kind].push_back(std::move(row));
 }
 
+const std::string& reading::name_of(const table& source, const table_row& row, std::size_t column) const {
+  const std::string& name = source.text(row, column);
+  // A spreadsheet saves all but the first of several merged cells as empty.
+  if (name.empty()) source.fail_at(row.line, "the row has no name. Repeat the name on every row");
+  // pandas numbers the rows in the same column, with no heading, that would hold their names.
+  const bool has_heading = !source.header[column].empty() && !source.header[column].starts_with("Unnamed");
+  if (!has_heading && looks_like_number(name) && !origins.contains(name))
+    source.fail_at(row.line, "the row has a number in place of a name. Add a column of names");
+  return name;
+}
+
 std::string reading::origin_of(const table& source, const table_row& row, const std::string& name) const {
   const std::optional<std::size_t> column = source.find({"origin"});
   if (column && !source.text(row, *column).empty()) return source.text(row, *column);

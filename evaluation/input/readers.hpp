@@ -25,6 +25,9 @@ struct reading {
 
   // Adds a row to a sheet, with `quoted` as its origin.
   void add(const sheet& kind, cells row);
+  // Returns the name of a row's model or series. Throws if the cell holds none.
+  [[nodiscard]] const std::string& name_of(const table& source, const table_row& row,
+                                           std::size_t column) const;
   [[nodiscard]] std::string origin_of(const table& source, const table_row& row,
                                       const std::string& name = {}) const;
 };

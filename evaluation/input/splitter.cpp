@@ -157,7 +157,6 @@ class table_splitter {
       std::string_view line = text.substr(0, length);
       table found{.path = path_, .header_line = line_, .title = title_, .separator = separator};
       found.header = take_record(line, separator).value_or(cells());
-      while (!found.header.empty() && found.header.back().empty()) found.header.pop_back();
       if (found.header.size() < 2 || !is_header_(found)) continue;
       // A header that is repeated, as on a new page, continues under the same title.
       if (title_.empty() && !tables_.empty()) found.title = tables_.back().title;
@@ -193,9 +192,19 @@ class table_splitter {
     if (open.rows.empty() && begins_with_row_label(open, *values))
       open.header.insert(open.header.begin(), "");
     if (values->size() > open.header.size()) open.fail_for_width(line_, values->size());
+    refuse_number_after_last_heading(open, *values);
     open.rows.push_back({line_, std::move(*values)});
     text = rest;
     return true;
+  }
+
+  // A sheet may have notes to the right of its table. A number there shows that the row's cells have shifted,
+  // as a decimal comma makes them do in a file that commas separate.
+  void refuse_number_after_last_heading(const table& open, const cells& values) const {
+    for (std::size_t column = open.header.size(); column-- > 0 && open.header[column].empty();) {
+      if (column < values.size() && looks_like_number(values[column]))
+        open.fail_at(line_, fmt::format("the number {} has no heading above it", in_quotes(values[column])));
+    }
   }
 
   // Describes a row that is not data: one with no values, or one that sums up the others. Otherwise empty.

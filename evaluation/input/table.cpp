@@ -66,11 +66,6 @@ const std::string& table::text(const table_row& row, std::size_t column) const {
   return row.values[column];
 }
 
-const std::string& table::name(const table_row& row, std::size_t column) const {
-  if (text(row, column).empty()) fail_at(row.line, "the row has no name. Repeat the name on every row");
-  return text(row, column);
-}
-
 std::optional<bool> table::yes_or_no(const table_row& row, std::size_t column) const {
   if (is_missing(text(row, column))) return std::nullopt;
   // A spreadsheet saves "true" and "false" in its own language.

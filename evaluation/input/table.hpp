@@ -38,8 +38,6 @@ struct table {
   [[nodiscard]] std::size_t column(names wanted) const;
 
   [[nodiscard]] const std::string& text(const table_row& row, std::size_t column) const;
-  // The same as `text`, but throws if the cell is empty, as all but the first of a sheet's merged cells are.
-  [[nodiscard]] const std::string& name(const table_row& row, std::size_t column) const;
   // Returns nothing if the value is missing (see is_missing).
   [[nodiscard]] std::optional<bool> yes_or_no(const table_row& row, std::size_t column) const;
 

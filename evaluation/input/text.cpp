@@ -69,12 +69,16 @@ std::string_view trimmed(std::string_view text) {
 std::string plain_name(std::string_view name) {
   std::string plain;
   for (std::size_t i = 0; i < name.size(); ++i) {
-    const auto each = static_cast<unsigned char>(name[i]);
-    if (name.substr(i).starts_with("\xe2\x80")) {
-      i += 2;  // U+2000 to U+203F are the typographic spaces, dashes and quotation marks
-    } else if (each >= 0x80 || std::isalnum(each) != 0) {
-      plain += static_cast<char>(std::tolower(each));
+    const std::string_view rest = name.substr(i);
+    auto each = static_cast<unsigned char>(name[i]);
+    if (rest.starts_with("\xe2\x80")) {  // typographic spaces, dashes and quotation marks
+      each = ' ';
+      i += 2;
+    } else if (rest >= "\uff01" && rest < "\uff5f" && rest.size() >= 3) {  // the full-width forms of ASCII
+      each = static_cast<unsigned char>(' ' + (rest[1] & 1) * 64 + (rest[2] & 63));
+      i += 2;
     }
+    if (each >= 0x80 || std::isalnum(each) != 0) plain += static_cast<char>(std::tolower(each));
   }
   return plain;
 }

@@ -89,7 +89,7 @@ void read_cdf(const table& source, reading& into) {
     if (fraction > 1) source.fail_at(row.line, "TTFT-CDF is above 1");
     const std::optional<double> seconds = source.number_or_missing(row, ttft);
     if (!seconds) continue;
-    const std::string& label = source.name(row, name);
+    const std::string& label = into.name_of(source, row, name);
     auto& points = entry(groups, {label, into.origin_of(source, row, label)});
     const bool is_cut_number =
         is_last && !points.empty() && fraction < points.back().second && *seconds > points.back().first;
@@ -106,7 +106,7 @@ void read_summary(const table& source, reading& into) {
   const auto complete = source.find({"complete"});
   const std::size_t earlier = into.found.series.size();
   for (const table_row& row : source.rows) {
-    const std::string& label = source.name(row, name);
+    const std::string& label = into.name_of(source, row, name);
     ttft_series stated{.name = label,
                        .origin = into.origin_of(source, row, label),
                        .complete = !complete || source.yes_or_no(row, *complete).value_or(true),
@@ -141,7 +141,8 @@ void read_requests(const table& source, reading& into) {
   const std::size_t seconds = source.column({"run_s"});
   std::vector<std::pair<series_key, std::vector<ttft_run>>> groups;
   for (const table_row& row : source.rows) {
-    std::vector<ttft_run>& runs = entry(groups, {source.name(row, name), into.origin_of(source, row)});
+    std::vector<ttft_run>& runs =
+        entry(groups, {into.name_of(source, row, name), into.origin_of(source, row)});
     const auto number = static_cast<std::size_t>(source.whole_number(row, repeat, 1, 10000));
     runs.resize(std::max(runs.size(), number));
     request_outcome outcome{.status = plain_name(source.text(row, status))};

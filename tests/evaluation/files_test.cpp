@@ -48,6 +48,8 @@ TEST_F(Files, TracesReadAlikeHoweverTheyAreSaved) {
            "sep=,\n\"arrival_s\", \"prompt_tokens\", \"output_tokens\",\n\"0.25\", 7, \"1,363\",\n" + header +
                "15e-1,20,2\n",
            "   arrival_s  prompt_tokens  output_tokens\n0  0.25  7  1363\n1  1.5  20  2\n",
+           "arrival \uff08\uff53\uff09,prompt\u2013tokens,output_tokens,,\n0.25,7,1363,,check "
+           "this\n1.5,20,2,,\n",
            "# " + plain + "Total,27,1365\nExported today\n",
        }) {
     EXPECT_EQ(trace_from(text), plain) << text;
@@ -245,6 +247,8 @@ TEST_F(Files, ATableThatCouldBeMisreadIsRefusedWithTheCause) {
            {figure_7 + "\nA 2 1 3\nA 2 1 4\n", "line 3: \"A\" is listed twice"},
            {figure_7 + "\nA 2 1 3\nB 2 1 slow\n", "line 3: overall_sync is \"slow\""},
            {",TTFT,TTFT-CDF\na,1,0.5\n,2,1\n", "line 3: the row has no name"},
+           {",TTFT,TTFT-CDF\n0,1,0.5\n1,2,1\n", "line 2: the row has a number in place of a name"},
+           {"name,TTFT,TTFT-CDF,\na,0,1,1\n", "line 2: the number \"1\" has no heading above it"},
            {",TTFT,TTFT-CDF\n,ms,\na,1,1\n", "line 2: \",ms,\" is not a row"},
            {"name,ttft_p99,complete\na,1,partly\n", "line 2: complete is \"partly\", and must be yes or no"},
            {header_line(allreduce_sheet, 10) + "F,1,D,op,k,f,2,8,1,b\nSource: a blog,May,,,,,,,,\n",
