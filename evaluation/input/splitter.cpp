@@ -201,8 +201,9 @@ class table_splitter {
   // A sheet may have notes to the right of its table. A number there shows that the row's cells have shifted,
   // as a decimal comma makes them do in a file that commas separate.
   void refuse_number_after_last_heading(const table& open, const cells& values) const {
-    for (std::size_t column = open.header.size(); column-- > 0 && open.header[column].empty();) {
-      if (column < values.size() && looks_like_number(values[column]))
+    const auto last_heading = std::find_if(open.header.rbegin(), open.header.rend(), is_filled);
+    for (std::size_t column = open.header.rend() - last_heading; column < values.size(); ++column) {
+      if (looks_like_number(values[column]))
         open.fail_at(line_, fmt::format("the number {} has no heading above it", in_quotes(values[column])));
     }
   }

@@ -1,4 +1,6 @@
 // The readers and the report.
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "evaluation/input/trace.hpp"
@@ -48,8 +50,7 @@ TEST_F(Files, TracesReadAlikeHoweverTheyAreSaved) {
            "sep=,\n\"arrival_s\", \"prompt_tokens\", \"output_tokens\",\n\"0.25\", 7, \"1,363\",\n" + header +
                "15e-1,20,2\n",
            "   arrival_s  prompt_tokens  output_tokens\n0  0.25  7  1363\n1  1.5  20  2\n",
-           "arrival \uff08\uff53\uff09,prompt\u2013tokens,output_tokens,,\n0.25,7,1363,,check "
-           "this\n1.5,20,2,,\n",
+           "arrival\uff08\uff53\uff09,prompt\u2013tokens,output_tokens,,\n0.25,7,1363,,odd\n1.5,20,2,,\n",
            "# " + plain + "Total,27,1365\nExported today\n",
        }) {
     EXPECT_EQ(trace_from(text), plain) << text;
@@ -224,7 +225,7 @@ TEST_F(Files, RulesAndRowsWithNoValuesAreNotData) {
   for (const char* line :
        {"-,-,-,-,-,-,,\n", "---,---,---,---,---,---,---,---\n", "=====\n", "\u2014,\u2014,\n",
         "\u2500\u2500\u253c\u2500\n", "n/a,NaN,-,n/a,n/a,n/a,n/a,\n"}) {
-    EXPECT_EQ(results_from(names + line + row + line + row + line).rows, plain) << line;
+    EXPECT_EQ(results_from(fmt::format("{0}{1}{2}{1}{2}{1}", names, line, row)).rows, plain) << line;
   }
   EXPECT_EQ(results_from("TTFT_99 throughput\n- - -\na 5 7\n").series.size(), 1U);
 }
