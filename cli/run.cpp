@@ -7,6 +7,7 @@
 
 namespace medusa::cli {
 
+// `medusa run` passes its flags to the library as variables, and then becomes the program.
 int run(const options& chosen) {
   if (chosen.emulate) put_emulator_on_library_path();
   if (settings::is_on(settings::disable)) return execute(chosen.command);
@@ -16,7 +17,7 @@ int run(const options& chosen) {
   unsetenv(settings::strict);
   unsetenv(settings::report);
   unsetenv(settings::timeline);
-  // The program may change its folder before the library reads these.
+  // The paths are made absolute, since the program may change its working folder before they are used.
   set_variable(settings::archive, absolute_path(chosen.archive));
   if (!chosen.report.empty()) set_variable(settings::report, absolute_path(chosen.report));
   if (!chosen.timeline.empty()) set_variable(settings::timeline, absolute_path(chosen.timeline));

@@ -7,7 +7,7 @@
 
 namespace medusa {
 
-// XXH3-128. It finds accidents; it is no defence against someone who can write the data.
+// An XXH3-128 hash. It detects accidental changes, and is no defence against someone who can write the data.
 struct digest {
   std::uint64_t low = 0;
   std::uint64_t high = 0;
@@ -22,10 +22,10 @@ struct digest_hash {
 
 [[nodiscard]] digest digest_of(std::string_view bytes);
 
-// The digest of a sequence: of `bytes` after whatever `so_far` stands for.
+// Hashes a sequence piece by piece. `so_far` is the result for the earlier pieces, and `bytes` is the next.
 [[nodiscard]] digest chain(const digest& so_far, std::string_view bytes);
 
-// Differs in every call and process.
+// Returns a random number from the kernel, which differs in every call and process.
 [[nodiscard]] std::uint64_t random_number();
 
 }  // namespace medusa

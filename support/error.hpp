@@ -8,7 +8,7 @@
 
 namespace medusa {
 
-// Its message is for users: it names what failed and why.
+// The base of Medusa's exceptions. The message is for users: it names what failed and why.
 class error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

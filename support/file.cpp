@@ -8,8 +8,15 @@
 #include <cerrno>
 
 #include "support/error.hpp"
+#include "support/signals.hpp"
 
 namespace medusa {
+
+descriptor::descriptor(int number) : number_(number) {
+  if (number < 0 || number > STDERR_FILENO) return;
+  number_ = fcntl(number, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+  close(number);
+}
 
 descriptor::~descriptor() {
   if (number_ >= 0) close(number_);
@@ -22,14 +29,14 @@ file::file(std::string path, int flags, unsigned mode)
 
 file file::open_regular(const std::string& path) {
   file opened(path, O_RDONLY | O_NONBLOCK);
-  struct stat status{};
+  struct stat status {};
   if (fstat(opened.number(), &status) != 0) fail_with_errno("cannot examine " + path);
   if (!S_ISREG(status.st_mode)) fail("{} is not a regular file", path);
   return opened;
 }
 
 std::uint64_t file::size() const {
-  struct stat status{};
+  struct stat status {};
   if (fstat(number(), &status) != 0) fail_with_errno("cannot examine " + path_);
   return status.st_size;
 }
@@ -58,7 +65,7 @@ std::string file::read_to_end() const {
 
 void file::write(std::string_view bytes) const {
   while (!bytes.empty()) {
-    const ssize_t count = ::write(number(), bytes.data(), bytes.size());
+    const ssize_t count = write_without_signal(number(), bytes);
     if (count < 0 && errno != EINTR) fail_with_errno("cannot write " + path_);
     if (count > 0) bytes.remove_prefix(count);
   }

@@ -49,7 +49,8 @@ bool is_usable_range(range addresses) {
 }
 
 range address_range() {
-  // Below where executables and heaps are placed, and large enough for PyTorch's expandable segments.
+  // The default lies below the addresses at which Linux places executables and heaps. It is large enough for
+  // PyTorch's expandable segments, each of which reserves more addresses than the GPU has memory.
   const range addresses{number(range_base, 0x2F0000000000), number(range_size, 4ULL << 40)};
   if (!is_usable_range(addresses)) {
     fail("{} and {} must be multiples of 1 GiB that give a range between 4 GiB and 128 TiB", range_base,

@@ -1,4 +1,4 @@
-// The MEDUSA_* variables. docs/reference.md explains them.
+// The MEDUSA_* environment variables. docs/reference.md explains them.
 #pragma once
 
 #include <cstdint>
@@ -17,21 +17,23 @@ inline constexpr const char* range_base = "MEDUSA_RANGE_BASE";
 inline constexpr const char* range_size = "MEDUSA_RANGE_SIZE";
 inline constexpr const char* peer_timeout = "MEDUSA_PEER_TIMEOUT";
 inline constexpr const char* patience = "MEDUSA_PATIENCE";
-// Set by `medusa capture`: the folder for journals. Alone it means "record". With an archive it
-// means "restore, build every graph, and tell how that went".
+// The folder for journals, which `medusa capture` sets. Without an archive the library then records. With
+// one it runs a checking start: it restores, builds every graph, and writes the outcome to a journal.
 inline constexpr const char* journal = "MEDUSA_JOURNAL";
+// Which file standard error was when the command started the program. See support/streams.hpp.
+inline constexpr const char* standard_error = "MEDUSA_STANDARD_ERROR";
 
 // The exit status of a process that Medusa ends: a miss under MEDUSA_STRICT, or a failure among ranks.
 inline constexpr int fatal_status = 70;
 
-// Empty when it is not set.
+// Returns the variable's value, or an empty string if it is not set.
 [[nodiscard]] std::string text(const char* name);
-// False when it is not set, or is empty, 0, false, no or off.
+// Returns false if the variable is not set, or is empty, 0, false, no or off.
 [[nodiscard]] bool is_on(const char* name);
-// Decimal or 0x hexadecimal, with an optional K, M, G or T. Throws on anything else.
+// Parses a decimal or 0x hexadecimal number, with an optional K, M, G or T. Throws on anything else.
 [[nodiscard]] std::uint64_t number(const char* name, std::uint64_t otherwise);
 
-// The range that a capture allocates from. Throws if the variables do not describe a usable one.
+// The fixed address range that a recording allocates from. Throws if the variables give no usable range.
 [[nodiscard]] range address_range();
 [[nodiscard]] bool is_usable_range(range addresses);
 

@@ -1,9 +1,9 @@
 #include "support/text.hpp"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
-#include <cerrno>
+#include "support/streams.hpp"
+#include "support/thread.hpp"
 
 namespace medusa {
 namespace {
@@ -55,14 +55,11 @@ std::string count_text(std::uint64_t count, std::string_view noun) {
 }
 
 void log_line(std::string_view line) noexcept {
-  const int saved_errno = errno;
+  const caller_state_guard guard;
   try {
-    const std::string whole = "medusa: " + printable(line) + '\n';
-    while (write(STDERR_FILENO, whole.data(), whole.size()) < 0 && errno == EINTR) {
-    }
-  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): there is no memory to say it with
+    write_to_log("medusa: " + printable(line) + '\n');
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): without memory, the line is dropped
   }
-  errno = saved_errno;
 }
 
 }  // namespace medusa

@@ -1,4 +1,4 @@
-// Text for people.
+// Formatting of messages, and the log.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,7 @@ namespace medusa {
 // start a line of its own.
 [[nodiscard]] std::string printable(std::string_view text);
 
-// In double quotes, printable, and shortened if it is very long.
+// Returns the text in double quotes, made printable, and shortened if it is very long.
 [[nodiscard]] std::string in_quotes(std::string_view text);
 
 // "512 bytes", "1.5 MiB".
@@ -20,7 +20,7 @@ namespace medusa {
 // "1 graph", "2 graphs".
 [[nodiscard]] std::string count_text(std::uint64_t count, std::string_view noun);
 
-// Writes "medusa: <line>" to standard error in one piece, so that ranks do not interleave.
+// Writes "medusa: <line>" to standard error in one piece, so that ranks' lines do not interleave.
 void log_line(std::string_view line) noexcept;
 
 }  // namespace medusa
