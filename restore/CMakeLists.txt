@@ -11,6 +11,7 @@ add_library(
   ranks/collective_graph.cpp
   ranks/connections.cpp
   ranks/watchdog.cpp
+  reporting/destination.cpp
   reporting/miss.cpp
   reporting/report.cpp
   reporting/timeline.cpp

@@ -1,4 +1,4 @@
-// Why a stage that the archive holds cannot be restored.
+// A miss is the finding that a saved stage cannot be restored in this start. The stage then runs normally.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace medusa {
 
-// Their names are the reason codes of reports, so they never change. docs/reference.md lists them.
+// The reasons for a miss. Reports use these names as codes, so they never change. See docs/reference.md.
 #define MEDUSA_MISS_REASONS(X) \
   X(archive_missing)           \
   X(archive_damaged)           \
@@ -47,11 +47,11 @@ class miss : public error {
  public:
   miss(reason why, const std::string& difference) : error(difference), why_(why) {}
 
-  // What the exception being handled means for a stage.
+  // Call inside a catch block. Returns the miss that the caught exception amounts to.
   [[nodiscard]] static miss from_current_exception();
 
   [[nodiscard]] reason why() const { return why_; }
-  // The difference, and what to do about it.
+  // Says what differs from the capture, and what the user can do about it.
   [[nodiscard]] std::string message() const;
 
  private:

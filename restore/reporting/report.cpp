@@ -7,9 +7,11 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <thread>
 
+#include "restore/reporting/destination.hpp"
 #include "serialization/evidence_json.hpp"
-#include "support/file.hpp"
+#include "support/streams.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -18,6 +20,7 @@ namespace {
 using json = nlohmann::json;
 
 constexpr int report_format = 1;
+constexpr std::string_view report_beginning = "{\n  \"format\": 1,\n  \"ranks\": [";
 
 json to_json(const start_report& report) {
   json stages = json::array();
@@ -40,19 +43,64 @@ json to_json(const start_report& report) {
           {"evidence", report.index != nullptr ? evidence_json<json>(*report.index) : json()}};
 }
 
-// The ranks that the file holds already, if it is a report of a job of this size.
-std::map<std::uint32_t, json> other_ranks(const std::string& contents, std::uint32_t world_size) {
-  std::map<std::uint32_t, json> ranks;
+using ranks_by_number = std::map<std::uint32_t, json>;
+
+std::string text_of(ranks_by_number ranks, const start_report& own) {
+  ranks[own.rank] = to_json(own);
+  json whole{{"format", report_format}, {"ranks", json::array()}};
+  for (auto& [rank, one] : ranks) whole["ranks"].push_back(std::move(one));
+  return whole.dump(2, ' ', false, json::error_handler_t::replace) + '\n';
+}
+
+// Returns the entries of the report in the file, if it is from a job of this size. Throws if the file holds
+// anything but a report.
+ranks_by_number read_earlier_ranks(const file& target, std::uint32_t world_size) {
+  const std::string contents = target.read_to_end();
+  ranks_by_number ranks;
+  if (contents.empty()) return ranks;
   try {
     const json earlier = json::parse(contents);
+    if (earlier.size() != 2 || !earlier.contains("format") || !earlier.contains("ranks"))
+      refuse_to_replace(target, "a report");
     for (const json& one : earlier.at("ranks")) {
       if (earlier.at("format") == report_format && one.at("world_size") == world_size)
         ranks[one.at("rank")] = one;
     }
+  } catch (const json::parse_error& failure) {
+    // A full disk can leave the beginning of a report, which may be replaced too.
+    const bool is_cut_short = failure.byte > contents.size() && contents.starts_with(report_beginning);
+    if (!is_cut_short) refuse_to_replace(target, "a report");
   } catch (const json::exception&) {
     ranks.clear();
   }
   return ranks;
+}
+
+// Another rank holds the lock for a moment. Whoever holds it for longer must not stop the start.
+void lock_whole(const file& target) {
+  for (int tries = 0; flock(target.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; ++tries) {
+    if (tries == 5000) fail("{} stays locked by another process", target.path());
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void update_file(const file& target, const start_report& report) {
+  // This first look needs no lock, and spares reading a large file such as an archive.
+  if (!report_beginning.starts_with(first_bytes(target, 1))) refuse_to_replace(target, "a report");
+  lock_whole(target);
+  std::string text = text_of(read_earlier_ranks(target, report.world_size), report);
+  // Spaces cover the rest of a longer report, so the file is valid JSON even if the process ends before the
+  // truncation.
+  const std::size_t length = text.size();
+  text.resize(std::max<std::size_t>(length, target.size()), ' ');
+  lseek(target.number(), 0, SEEK_SET);
+  target.write(text);
+  if (ftruncate(target.number(), static_cast<off_t>(length)) != 0)
+    fail_with_errno("cannot write " + target.path());
+}
+
+void append_to_stream(int descriptor, const std::string& path, const start_report& report) {
+  if (!write_to_stream(descriptor, text_of({}, report))) fail_with_errno("cannot write " + path);
 }
 
 }  // namespace
@@ -87,22 +135,15 @@ std::string summary_of(const start_report& report) {
 }
 
 void write_report(const std::string& path, const start_report& report) {
-  const file target(path, O_RDWR | O_CREAT | O_APPEND);
-  struct stat status{};
-  const bool is_regular = fstat(target.number(), &status) == 0 && S_ISREG(status.st_mode);
-  std::map<std::uint32_t, json> ranks;
-  if (is_regular) {
-    while (flock(target.number(), LOCK_EX) != 0 && errno == EINTR) {
-    }
-    ranks = other_ranks(target.read_to_end(), report.world_size);
+  if (const std::optional<int> number = standard_descriptor_at(path)) {
+    if (!is_standard_stream(*number)) fail("{} leads to a file that the program has opened", path);
+    // The program's own descriptor is used, so that its later output follows the report.
+    return append_to_stream(*number, path, report);
   }
-  ranks[report.rank] = to_json(report);
-
-  json whole{{"format", report_format}, {"ranks", json::array()}};
-  for (auto& [rank, one] : ranks) whole["ranks"].push_back(std::move(one));
-  const std::string text = whole.dump(2, ' ', false, json::error_handler_t::replace) + '\n';
-  if (is_regular && ftruncate(target.number(), 0) != 0) fail_with_errno("cannot write " + path);
-  target.write(text);
+  struct stat status {};
+  if (stat(path.c_str(), &status) == 0 && (S_ISFIFO(status.st_mode) || S_ISCHR(status.st_mode)))
+    return append_to_stream(file(path, O_RDWR | O_NONBLOCK | O_NOCTTY).number(), path, report);
+  update_file(open_destination(path), report);
 }
 
 }  // namespace medusa

@@ -1,4 +1,4 @@
-// How a start went: the summary line, and the file of `medusa run --report`.
+// The outcome of a start, as the summary line of the log and as the file of `medusa run --report`.
 #pragma once
 
 #include <optional>
@@ -14,11 +14,11 @@ enum class outcome { restored, always_runs, miss };
 struct stage_report {
   std::string name;
   outcome result = outcome::miss;
-  std::optional<reason> why;  // of a miss
+  std::optional<reason> why;  // set only for a miss
   std::string message;
-  std::uint64_t graphs = 0;              // that were restored
-  std::uint64_t microseconds = 0;        // in medusa_stage_begin
-  std::uint64_t total_microseconds = 0;  // until medusa_stage_end
+  std::uint64_t graphs = 0;              // how many were restored
+  std::uint64_t microseconds = 0;        // spent inside medusa_stage_begin
+  std::uint64_t total_microseconds = 0;  // from that call until medusa_stage_end
 };
 
 struct start_report {
@@ -27,13 +27,14 @@ struct start_report {
   std::string archive;
   machine_record machine;
   std::vector<stage_report> stages;
-  const index_record* index = nullptr;  // the archive's, once it is known to fit this machine
-  bool is_checking = false;             // capture is still gathering the archive's evidence
+  const index_record* index = nullptr;  // the archive's index; null unless the archive fits this machine
+  bool is_checking = false;  // a checking start of `medusa capture`, whose archive has no evidence yet
 };
 
 [[nodiscard]] const char* code_of(outcome result);
 [[nodiscard]] std::string summary_of(const start_report& report);
-// Replaces this rank's part of the file, which the ranks of a start share.
+// Replaces this rank's entry in the file, which the ranks of a start share. If `path` is a stream, such as
+// /dev/stdout, it appends a report of this rank alone. It throws if the file holds anything but a report.
 void write_report(const std::string& path, const start_report& report);
 
 }  // namespace medusa

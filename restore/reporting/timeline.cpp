@@ -11,24 +11,27 @@
 #include <ctime>
 #include <mutex>
 
+#include "restore/reporting/destination.hpp"
 #include "support/error.hpp"
-#include "support/file.hpp"
 #include "support/scope_exit.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
 namespace {
 
+// Every timeline begins and ends with these bytes.
+constexpr std::string_view opening = "[\n{\"name\":\"thread_name\",\"ph\":\"M\",\"pid\":";
 constexpr std::string_view closing = "\n]\n";
 
-// The clock of the kernel's process start times, which all processes share.
+// Microseconds since boot. All processes share this clock, and the kernel gives their start times in it.
 std::uint64_t now() {
   timespec time{};
   clock_gettime(CLOCK_BOOTTIME, &time);
   return time.tv_sec * 1'000'000 + time.tv_nsec / 1000;
 }
 
-// The 22nd field of the process's status. The second, its name, may hold anything.
+// The start time is field 22 of /proc/self/stat. Field 2 is the process's name in parentheses, which may
+// contain spaces, so counting starts after it.
 std::uint64_t process_start() {
   const std::string status = read_whole_file("/proc/self/stat");
   std::size_t position = status.rfind(')');
@@ -45,46 +48,60 @@ std::string json_string(std::string_view text) {
   return result + '"';
 }
 
-class trace_file {
+// The file has two independent locks. A process holds the fcntl lock while it writes. It holds a shared flock
+// for as long as it lives, so a process that gets the flock exclusively is the first of a new start.
+class timeline_file {
  public:
-  // Each process holds a shared flock while it lives, so one that can get it alone begins a new start.
-  explicit trace_file(const std::string& path) : file_(path, O_RDWR | O_CREAT | O_NONBLOCK) {
-    struct stat status{};
-    if (fstat(file_.number(), &status) != 0 || !S_ISREG(status.st_mode))
-      fail("{} is not a regular file", path);
+  explicit timeline_file(const std::string& path) : file_(open_destination(path)), identity_(identity()) {
+    // This comes before the locks, which the owner of another kind of file could hold for ever.
+    if (!opening.starts_with(first_bytes(file_, opening.size()))) refuse_to_replace(file_, "a timeline");
     lock(F_WRLCK);
     const scope_exit unlock([&] { lock(F_UNLCK); });
     if (flock(file_.number(), LOCK_EX | LOCK_NB) == 0 && ftruncate(file_.number(), 0) != 0)
       fail_with_errno("cannot empty " + path);
-    flock(file_.number(), LOCK_SH);
+    flock(file_.number(), LOCK_SH | LOCK_NB);
   }
 
+  // Overwrites the closing bracket with the event and a new closing bracket.
   void append(const std::string& event) {
     const std::lock_guard threads(mutex_);
+    // A program that closes all its descriptors may have opened a file of its own under this number.
+    if (identity() != identity_) fail("the program has closed the descriptor of {}", file_.path());
     lock(F_WRLCK);
     const scope_exit unlock([&] { lock(F_UNLCK); });
     const std::uint64_t size = file_.size();
-    const bool is_first = size < closing.size();
-    lseek(file_.number(), static_cast<off_t>(is_first ? 0 : size - closing.size()), SEEK_SET);
-    file_.write(fmt::format("{}\n{}{}", is_first ? '[' : ',', event, closing));
+    const std::uint64_t end = size - std::min(size, closing.size());
+    if (size != 0 && file_.read_at(end, size - end) != closing)
+      fail("{} no longer ends as a timeline does", file_.path());
+    lseek(file_.number(), static_cast<off_t>(end), SEEK_SET);
+    file_.write(fmt::format("{}\n{}{}", size == 0 ? '[' : ',', event, closing));
   }
 
  private:
+  [[nodiscard]] std::pair<dev_t, ino_t> identity() const {
+    struct stat status {};
+    fstat(file_.number(), &status);  // a closed descriptor leaves zeros, which match no file
+    return {status.st_dev, status.st_ino};
+  }
+
   void lock(short type) const {
-    struct flock whole{.l_type = type, .l_whence = SEEK_SET};
+    struct flock whole {
+      .l_type = type, .l_whence = SEEK_SET
+    };
     while (fcntl(file_.number(), F_SETLKW, &whole) != 0 && errno == EINTR) {
     }
   }
 
   file file_;
+  std::pair<dev_t, ino_t> identity_;
   std::mutex mutex_;
 };
 
-constinit std::atomic<trace_file*> trace = nullptr;
-constinit thread_local pid_t named_thread = 0;
+constinit std::atomic<timeline_file*> timeline = nullptr;  // null while the timeline is off
+constinit thread_local pid_t named_thread = 0;             // this thread's id, once its name is in the file
 
 void add_event(std::string_view name, std::string_view fields) noexcept {
-  trace_file* const target = trace;
+  timeline_file* const target = timeline;
   if (target == nullptr) return;
   try {
     const std::string ids = fmt::format(R"("pid":{},"tid":{})", getpid(), gettid());
@@ -112,8 +129,9 @@ void add_bar(std::string_view name, std::uint64_t start, std::string_view result
 
 void open_timeline(const std::string& path) {
   try {
+    if (standard_descriptor_at(path)) fail("{} is where the program's own output goes", path);
     const std::uint64_t start = process_start();
-    trace = new trace_file(path);
+    timeline = new timeline_file(path);
     add_bar("the program, until it first needs Medusa", start, "");
   } catch (const std::exception& failure) {
     log_line(std::string("there will be no timeline: ") + failure.what());
@@ -121,16 +139,16 @@ void open_timeline(const std::string& path) {
 }
 
 void name_timeline_process(const std::string& name) {
-  if (trace != nullptr)
+  if (timeline != nullptr)
     add_event("process_name", fmt::format(R"("ph":"M","args":{{"name":{}}})", json_string(name)));
 }
 
 void mark_timeline(std::string_view name) {
-  if (trace != nullptr) add_event(name, fmt::format(R"("ph":"i","s":"p","ts":{})", now()));
+  if (timeline != nullptr) add_event(name, fmt::format(R"("ph":"i","s":"p","ts":{})", now()));
 }
 
 timeline_span::timeline_span(const char* name, std::string_view subject) {
-  if (trace == nullptr) return;
+  if (timeline == nullptr) return;
   name_ = subject.empty() ? name : fmt::format("{} {}", name, in_quotes(subject));
   start_ = now();
 }

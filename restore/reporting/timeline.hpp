@@ -1,7 +1,8 @@
 // The Chrome trace of `medusa run --timeline`. Safe on several threads, and in several processes.
 //
-// Graphs are still being built after the program is ready, and a server never exits cleanly. So each
-// event goes straight into the file, which is whole JSON after every write.
+// Graphs are still being built after the program is ready, and a server is usually killed and does not exit.
+// So there is no good moment to write the whole file. Each event goes straight into it instead, and the file
+// is valid JSON after every write.
 #pragma once
 
 #include <cstdint>
@@ -10,13 +11,15 @@
 
 namespace medusa {
 
-// Until this is called, spans cost next to nothing. The processes of one start share the file; the first
-// of them empties it. A failure is logged, and leaves the timeline off.
+// Turns the timeline on. Until then, everything below does nothing. The processes of one start share the
+// file, and the first of them empties it. If the file cannot be opened or holds anything but a timeline,
+// that is logged and the timeline stays off.
 void open_timeline(const std::string& path);
 void name_timeline_process(const std::string& name);
+// Adds an event that has no duration.
 void mark_timeline(std::string_view name);
 
-// Shows as a bar on its thread's row, named `name "subject"`.
+// The lifetime of this object shows as a bar on its thread's row, with the label `name "subject"`.
 class timeline_span {
  public:
   explicit timeline_span(const char* name, std::string_view subject = {});
