@@ -4,6 +4,7 @@
 
 #include "interpose/session/session.hpp"
 #include "serialization/evidence.hpp"
+#include "support/thread.hpp"
 
 namespace medusa {
 namespace {
@@ -19,6 +20,7 @@ medusa_status failed(medusa_status status, const char* function, const char* mes
 // `unchecked` is the status for a bad argument if the session does not reject those.
 template <typename Work>
 medusa_status guarded(const char* function, Work work, medusa_status unchecked = MEDUSA_OK) {
+  const caller_state_guard guard;
   try {
     work(session::get());
     return MEDUSA_OK;
@@ -143,6 +145,12 @@ medusa_status medusa_stage_end(int succeeded) {
 
 medusa_status medusa_get_graph(const char* key, CUgraphExec* exec) {
   return find_handle(__func__, key, exec, &session::get_graph);
+}
+
+medusa_status medusa_launch_graph(const char* key, CUstream stream) {
+  return guarded(
+      __func__, [&](session& medusa) { medusa.launch_graph(name_from(key, "key"), stream); },
+      MEDUSA_NOT_FOUND);
 }
 
 medusa_status medusa_copy_graph(const char* key, CUgraph* graph) {

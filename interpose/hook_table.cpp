@@ -15,6 +15,7 @@
 #include "interpose/hooks/write_hooks.hpp"
 #include "interpose/session/mode.hpp"
 #include "support/text.hpp"
+#include "support/thread.hpp"
 
 // Each exported symbol jumps to a C++ function of the row's type. A jump leaves no stack frame, so that
 // function sees the program's return address. Assembly is needed because cuda.h renames the versions of a
@@ -105,6 +106,7 @@ struct entry<Row, Status (*)(Parameters...)> {
       return elsewhere != nullptr ? elsewhere(arguments...) : status_when_absent(Status{});
     }
     if (!own.is_active()) return real(arguments...);
+    const caller_state_guard guard;
     try {
       return Row::handle(original<function>{{own.real.name(), caller, Row::has_thread_stream}, real},
                          arguments...);

@@ -7,7 +7,10 @@ add_library(
   checking_start.cpp
   graphs/executable_graphs.cpp
   graphs/graph_builder.cpp
+  graphs/graph_memory_reserve.cpp
+  graphs/node_launcher.cpp
   graphs/nodes.cpp
+  graphs/restored_values.cpp
   ranks/collective_graph.cpp
   ranks/connections.cpp
   ranks/watchdog.cpp

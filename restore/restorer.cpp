@@ -6,6 +6,7 @@
 
 #include "evidence/inputs.hpp"
 #include "restore/ranks/watchdog.hpp"
+#include "support/heap.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -106,7 +107,8 @@ void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::ui
   stage_applier& applier =
       tried.applier.emplace(process_, source_.decoded(), prepared, number + 1, tried.recalled);
   applier.install();
-  const std::uint64_t unbuilt = owned_graphs_->unbuilt_bytes(applier.stage().contexts.at(record.device));
+  const std::uint64_t unbuilt =
+      owned_graphs_->reserve().unreserved_bytes(applier.stage().contexts.at(record.device));
   checker_.check_room(*entry_, held_before, graph_bytes(entry_->nodes) + unbuilt);
 
   if (std::ranges::any_of(record.graphs, &graph_entry::has_collectives)) read_collective_graphs(tried);
@@ -207,8 +209,7 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
 void restorer::commit(const std::string& name, attempt& tried) {
   restored_ = tried.applier->commit();
   memo_.remember(*tried.prepared, tried.recalled, tried.applier->modules());
-  owned_graphs_->add(restored_, build_collective_graphs(name, tried), std::move(tried.prepared->graphs),
-                     std::move(tried.prepared->reader));
+  owned_graphs_->add(*tried.prepared, build_collective_graphs(name, tried));
 }
 
 const restored_stage* restorer::begin_stage(const std::string& name, std::uint32_t number) {
@@ -277,7 +278,7 @@ void restorer::deactivate() {
 outcome restorer::end_stage(bool succeeded, const digest& values) {
   stage_report& stage = report_.stages.back();
   stage.total_microseconds = std::max(clock_.microseconds(), stage.microseconds);
-  if (restored_ && !succeeded) owned_graphs_->withdraw(*restored_);
+  if (restored_ && !succeeded) owned_graphs_->withdraw_last_stage();
   if (!earlier_ && entry_ && report_.stages.size() <= recorded_stages_) {
     const char* difference = nullptr;
     if (succeeded == entry_->discarded) {
@@ -315,6 +316,16 @@ void restorer::ready() {
   mark_timeline("ready");
   finish_report();
   if (checking_) checking_->ready();
+
+  // All that is freed here can be read from the archive again, should another stage begin.
+  restored_.reset();
+  memo_ = {};
+  source_.stop_reading();
+  if (owned_graphs_) {
+    owned_graphs_->release_host_memory();
+  } else if (source_.opened() != nullptr) {
+    trim_heap();
+  }
 }
 
 void restorer::at_exit() { finish_report(); }

@@ -63,6 +63,8 @@ CUgraphExec instantiate(CUgraph handle, std::uint64_t flags) {
   require(!source->being_captured, "a capture is adding to the graph", CUDA_ERROR_ILLEGAL_STATE);
   require(!source->has_memory_nodes() || !find_if_live<graph_exec>(source->last_exec),
           "a graph with memory nodes has one executable graph at a time");
+  require(settings().misbehaves != misbehaviour::no_memory || source->last_added_kernel == nullptr,
+          "MEDUSA_EMULATOR_MISBEHAVE asks for it", CUDA_ERROR_OUT_OF_MEMORY);
   auto contents = std::make_shared<snapshot>();
   contents->steps.reserve(source->nodes.size());
   flatten(*source, *contents);

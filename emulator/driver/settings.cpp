@@ -43,6 +43,7 @@ std::optional<std::uint64_t> misbehaviour_named(std::string_view text) {
   if (text == "stale-argument") return static_cast<std::uint64_t>(misbehaviour::stale_argument);
   if (text == "dropped-node") return static_cast<std::uint64_t>(misbehaviour::dropped_node);
   if (text == "lost-node") return static_cast<std::uint64_t>(misbehaviour::lost_node);
+  if (text == "no-memory") return static_cast<std::uint64_t>(misbehaviour::no_memory);
   return std::nullopt;
 }
 
@@ -80,7 +81,8 @@ machine_settings read_settings() {
   read("NO_VMM", no_virtual_memory, "0 or 1", between(0, 1));
   read("NVLINK", result.nvlink, "0 or 1", between(0, 1));
   read("UNTIDY", result.untidy, "0 or 1", between(0, 1));
-  read("MISBEHAVE", result.misbehaves, "stale-argument, dropped-node or lost-node", misbehaviour_named);
+  read("MISBEHAVE", result.misbehaves, "stale-argument, dropped-node, lost-node or no-memory",
+       misbehaviour_named);
   read("FAIL_CALL", result.fail_call, "the number of a call", between(0, INT64_MAX));
   read("DEBUG", result.debug, "0 or 1", between(0, 1));
   result.virtual_memory = !no_virtual_memory;

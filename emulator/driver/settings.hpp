@@ -14,6 +14,7 @@ enum class misbehaviour {
   stale_argument,  // cuGraphKernelNodeSetParams keeps the old arguments
   dropped_node,    // the last node from cuGraphAddKernelNode never runs
   lost_node,       // the same, and the lists of the graph's nodes and edges lack it
+  no_memory,       // instantiating a graph with a node from cuGraphAddKernelNode runs out of memory
 };
 
 struct machine_settings {

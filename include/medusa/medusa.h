@@ -1,5 +1,9 @@
 /* Medusa's C API. docs/integration.md explains how to use it.
  *
+ * A stage is a named part of start-up that a later start may skip. `medusa capture` records what each stage
+ * leaves behind, and `medusa run` restores that. A miss means that a stage cannot be restored in this start,
+ * so the program runs it as usual.
+ *
  * There is nothing to link: each call looks for the preloaded libmedusa.so at run time. Without it
  * the calls do nothing, `restored` is 0 and the get calls return MEDUSA_NOT_FOUND. */
 #ifndef MEDUSA_MEDUSA_H
@@ -28,21 +32,22 @@ typedef enum medusa_mode {
   MEDUSA_MODE_NORMAL = 0,  /* no further stage will be saved or restored */
   MEDUSA_MODE_RECORD = 1,  /* a recording start of `medusa capture`, or that of `medusa verify` */
   MEDUSA_MODE_RESTORE = 2, /* the next stage may restore */
-  MEDUSA_MODE_CHECK = 3    /* the same, in a checking start of `medusa capture` */
+  MEDUSA_MODE_CHECK = 3    /* the next stage may restore, and `medusa capture` is checking the result */
 } medusa_mode;
 
 typedef enum medusa_outcome {
   MEDUSA_OUTCOME_NONE = 0, /* no stage has ended, or there is no Medusa */
   MEDUSA_OUTCOME_SAVED = 1,
   MEDUSA_OUTCOME_RESTORED = 2,
-  MEDUSA_OUTCOME_ALWAYS_RUNS = 3,
-  MEDUSA_OUTCOME_MISS = 4
+  MEDUSA_OUTCOME_ALWAYS_RUNS = 3, /* it could not be saved; later stages can still restore */
+  MEDUSA_OUTCOME_MISS = 4         /* something differs from the capture; all later stages run too */
 } medusa_outcome;
 
 typedef enum medusa_memory_list {
-  MEDUSA_MEMORY_USED =
-      0, /* what its graphs point at, a byte for each pointer, and what it copied or filled */
-  MEDUSA_MEMORY_ALLOCATED = 1 /* its live allocations and address reservations */
+  /* One byte at each address that the stage's graphs point to, and the ranges that it copied or filled. */
+  MEDUSA_MEMORY_USED = 0,
+  /* The stage's live allocations and address reservations. */
+  MEDUSA_MEMORY_ALLOCATED = 1
 } medusa_memory_list;
 
 typedef enum medusa_answer_type {
@@ -64,8 +69,8 @@ typedef struct medusa_range {
 #define MEDUSA_API static inline
 #endif
 
-/* Declares a host value that shapes the stages which begin after this call. It must be the same at
- * restore. A program that sets none gets its command-line arguments as its config. */
+/* Declares a host value on which the work of later stages depends. Those stages restore only if it is the
+ * same as at capture. A program that sets none gets its command-line arguments as its config. */
 MEDUSA_API medusa_status medusa_set_config(const char* key, const char* value);
 
 /* Names a buffer. Later stages restore only if the name covers the same addresses as at capture. */
@@ -76,7 +81,7 @@ MEDUSA_API medusa_status medusa_name_buffer(const char* name, CUdeviceptr addres
 MEDUSA_API medusa_status medusa_bind_event(const char* name, CUevent event);
 
 /* Call before the first allocation. The default is rank 0 of 1. With several ranks,
- * medusa_stage_begin is collective, and calls `allgather` on its own thread. */
+ * every rank must call medusa_stage_begin, which calls `allgather` on the caller's thread. */
 MEDUSA_API medusa_status medusa_set_ranks(int rank, int world_size, medusa_allgather_fn allgather,
                                           void* context);
 
@@ -94,9 +99,16 @@ MEDUSA_API medusa_status medusa_put_value(const char* key, const void* data, siz
 /* Closes this thread's stage, restored or not. `succeeded` = 0 discards what it put. */
 MEDUSA_API medusa_status medusa_stage_end(int succeeded);
 
-/* Medusa owns what these return. A graph stays valid until its context is destroyed, or an NCCL
- * communicator that it uses. */
+/* Returns a restored graph, and builds it first if the background thread has not yet done so. Medusa owns it.
+ * It stays valid until its context, or an NCCL communicator that it uses, is destroyed. */
 MEDUSA_API medusa_status medusa_get_graph(const char* key, CUgraphExec* exec);
+
+/* Launches a restored graph into `stream`, like medusa_get_graph followed by cuGraphLaunch. If the driver
+ * refuses to build the graph, this issues its nodes one by one, which computes the same more slowly. A null
+ * stream is the legacy default stream of the graph's context. */
+MEDUSA_API medusa_status medusa_launch_graph(const char* key, CUstream stream);
+
+/* Returns a restored value. Medusa owns the bytes, which stay valid until the process ends. */
 MEDUSA_API medusa_status medusa_get_value(const char* key, const void** data, size_t* bytes);
 
 /* A copy of the graph that medusa_get_graph instantiates, to examine or to embed in another graph.
@@ -109,11 +121,12 @@ MEDUSA_API medusa_status medusa_ready(void);
 /* Why the last failed call on this thread failed. Never null. */
 MEDUSA_API const char* medusa_last_error(void);
 
-/* ---- For an engine that divides the driver's allocations itself, as PyTorch does, and so has to check
- * what Medusa cannot see. */
+/* ---- For an engine with a caching allocator, such as PyTorch. Medusa sees only the driver's allocations,
+ * so the engine has to check the blocks that it cuts from them. */
 
+/* Tells what kind of start this is. */
 MEDUSA_API medusa_status medusa_get_mode(medusa_mode* mode);
-/* Of the stage that ended last. While recording, it is this rank's alone. */
+/* Gives the outcome of the stage that ended last. While recording, other ranks may have another. */
 MEDUSA_API medusa_status medusa_get_outcome(medusa_outcome* outcome);
 
 /* Takes back medusa_mark_scratch, for bytes that are put to another use. */
@@ -124,20 +137,21 @@ MEDUSA_API medusa_status medusa_unmark_scratch(CUdeviceptr address, size_t bytes
 MEDUSA_API medusa_status medusa_list_memory(medusa_memory_list which, const medusa_range** ranges,
                                             size_t* count);
 
-/* In a stage: it is not to be saved. `reason` completes the sentence "it always runs: ". */
+/* Call in a stage, to keep it from being saved. `reason` completes the sentence "it always runs: ". */
 MEDUSA_API medusa_status medusa_always_run(const char* reason);
 
-/* A value that a later start can read before the stage begins, to decide whether it may restore. Unlike
- * other values it is not searched for pointers, and a stage that runs again need not put it again. */
+/* Saves a condition: a value that a later start can read before the stage begins, to decide whether it may
+ * restore. Unlike other values it is not searched for pointers, and a stage that runs again need not put it
+ * again. */
 MEDUSA_API medusa_status medusa_put_condition(const char* key, const void* data, size_t bytes);
-/* Outside stages, with a context current: a condition or value of the next stage or of the capture's last,
- * as it was put. It is valid until the next such call. */
+/* Call outside stages, with a context current. Returns a condition or value of the next stage, or of the last
+ * stage that was recorded. The bytes are as they were put, and stay in memory until the next such call. */
 MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data, size_t* bytes);
-/* Outside stages: the next stage is a miss, if it would have restored. `reason` says what differs. */
+/* Call outside stages. Makes the next stage a miss if it would have restored. `reason` says what differs. */
 MEDUSA_API medusa_status medusa_fail_condition(const char* reason);
 
-/* In a stage: what its work took without the engine's own checks, or what restoring it took with them. That
- * replaces Medusa's measurement, in capture's time saved and in the report. */
+/* Call in a stage, to replace Medusa's own measurement in the capture's summary and in the report. While
+ * recording, give the time of the work without the engine's checks. When restored, include those checks. */
 MEDUSA_API medusa_status medusa_set_stage_time(unsigned long long microseconds);
 
 /* ---- Evidence. `medusa capture` compares a normal start with a restored one: see docs/evidence.md. */
@@ -146,17 +160,17 @@ MEDUSA_API medusa_status medusa_set_stage_time(unsigned long long microseconds);
  * start that capture compares. Its memory is then examined, and the program should run fixed requests that
  * reach every graph and the eager paths, put their answers, and call medusa_ready. */
 MEDUSA_API medusa_status medusa_begin_answers(int* wanted);
-/* Outside stages and before medusa_ready. Keys are unique in a rank. The answer counts for the graphs that
- * have been launched since the previous one. */
+/* Gives capture a result to compare. Call it outside stages and before medusa_ready. Keys are unique in a
+ * rank. The answer counts for the graphs that have been launched since the previous one. */
 MEDUSA_API medusa_status medusa_put_answer(const char* key, medusa_answer_type type, const void* data,
                                            size_t bytes, unsigned flags);
 /* Marks a model's parameters. A difference in them counts even if all answers agree. */
 MEDUSA_API medusa_status medusa_mark_weights(CUdeviceptr address, size_t bytes);
-/* In a stage: its graphs cannot run by themselves, so capture does not replay them. */
+/* Call in a stage whose graphs cannot run by themselves. Capture then does not replay them. */
 MEDUSA_API medusa_status medusa_skip_replays(void);
-/* In a stage that does nothing but save a cache's files as a condition. If this start has added to the cache,
- * capture records again. `variable` may be null, or names the environment variable that moves the cache's
- * folder: a checking start then gets an empty one. */
+/* Call in a stage that does nothing but save a cache's files as a condition. If this start has added to the
+ * cache, capture records again. `variable` may be null, or names the environment variable that moves the
+ * cache's folder: a checking start then gets an empty one. */
 MEDUSA_API medusa_status medusa_note_cache(const char* variable, int was_filled);
 
 #ifndef MEDUSA_BUILDING_LIBRARY
@@ -236,6 +250,11 @@ MEDUSA_API medusa_status medusa_stage_end(int succeeded) {
 MEDUSA_API medusa_status medusa_get_graph(const char* key, CUgraphExec* exec) {
   MEDUSA_FORWARD_(medusa_get_graph, (key, exec))
   if (exec != NULL) *exec = NULL;
+  return MEDUSA_NOT_FOUND;
+}
+
+MEDUSA_API medusa_status medusa_launch_graph(const char* key, CUstream stream) {
+  MEDUSA_FORWARD_(medusa_launch_graph, (key, stream))
   return MEDUSA_NOT_FOUND;
 }
 

@@ -12,7 +12,7 @@
 
 namespace medusa {
 
-// A call was misused. A miss is never an exception: the stage is just not restored.
+// A call was misused, or the driver refused it. A miss is never an exception: the stage is just not restored.
 class api_error : public std::runtime_error {
  public:
   api_error() : std::runtime_error(medusa_last_error()) {}
@@ -47,14 +47,19 @@ class stage {
   int exceptions_ = std::uncaught_exceptions();
 };
 
-// Null when the graph was not restored or could not be built; medusa_last_error() says which.
+// Returns null if the graph was not restored or could not be built; medusa_last_error() says which.
 [[nodiscard]] inline CUgraphExec get_graph(const std::string& key) {
   CUgraphExec exec = nullptr;
   medusa_get_graph(key.c_str(), &exec);
   return exec;
 }
 
-// Nothing when the value was not restored, or has another size than T.
+// Launches a restored graph, even one that the driver refuses to build. Throws if the key was not restored.
+inline void launch_graph(const std::string& key, CUstream stream) {
+  throw_on_error(medusa_launch_graph(key.c_str(), stream));
+}
+
+// Returns nothing if the value was not restored, or has another size than T.
 template <typename T>
 [[nodiscard]] std::optional<T> get_value(const std::string& key) {
   static_assert(std::is_trivially_copyable_v<T>);

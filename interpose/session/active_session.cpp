@@ -1,5 +1,6 @@
 #include "interpose/session/active_session.hpp"
 
+#include "support/exit.hpp"
 #include "support/scope_exit.hpp"
 #include "support/text.hpp"
 
@@ -133,7 +134,7 @@ bool active_session::begin_stage(const std::string& name, const void* caller) {
            in_quotes(name), in_quotes(*open_stage_));
   }
   // Exit handlers run last to first, so this one stops the builder before the driver shuts down.
-  if (stages_begun_ == 0) std::atexit([] { get().at_exit(); });
+  if (stages_begun_ == 0) run_at_exit([this] { at_exit(); });
   const std::uint32_t number = stages_begun_++;
   open_stage_ = name;
   stage_keys_.clear();
@@ -178,6 +179,10 @@ void active_session::end_stage(bool succeeded) {
 }
 
 CUgraphExec active_session::get_graph(const std::string& key) { not_restored("graph", key); }
+void active_session::launch_graph(const std::string& key, CUstream) {
+  static_cast<void>(active_session::get_graph(key));  // it reports that there is no such graph
+}
+
 CUgraph active_session::copy_graph(const std::string& key) { not_restored("graph", key); }
 std::string_view active_session::get_value(const std::string& key) { not_restored("value", key); }
 

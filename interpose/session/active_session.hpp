@@ -38,6 +38,7 @@ class active_session : public session {
 
   // These throw MEDUSA_NOT_FOUND, and name the key.
   [[nodiscard]] CUgraphExec get_graph(const std::string& key) override;
+  void launch_graph(const std::string& key, CUstream stream) override;
   [[nodiscard]] CUgraph copy_graph(const std::string& key) override;
   [[nodiscard]] std::string_view get_value(const std::string& key) override;
 

@@ -36,6 +36,7 @@ void session::end_stage(bool) {}
 medusa_outcome session::last_outcome() const { return MEDUSA_OUTCOME_NONE; }
 
 CUgraphExec session::get_graph(const std::string&) { nothing_is_restored(); }
+void session::launch_graph(const std::string&, CUstream) { nothing_is_restored(); }
 CUgraph session::copy_graph(const std::string&) { nothing_is_restored(); }
 std::string_view session::get_value(const std::string&) { nothing_is_restored(); }
 

@@ -96,11 +96,7 @@ void recording_session::ready() {
 
 // Another thread may hold the API lock while it waits in a vote, so this does not wait for the lock.
 void recording_session::at_exit() {
-  try {
-    if (const api_lock lock(process_.declared.mutex, std::try_to_lock); lock) recorder_.at_exit();
-  } catch (const std::exception& failure) {
-    log_line(failure.what());
-  }
+  if (const api_lock lock(process_.declared.mutex, std::try_to_lock); lock) recorder_.at_exit();
 }
 
 }  // namespace medusa

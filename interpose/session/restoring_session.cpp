@@ -96,13 +96,18 @@ CUgraphExec restoring_session::get_graph(const std::string& key) {
   return exec != nullptr ? exec : active_session::get_graph(key);
 }
 
+void restoring_session::launch_graph(const std::string& key, CUstream stream) {
+  executable_graphs* graphs = restorer_.graphs();
+  if (graphs == nullptr || !graphs->launch(key, stream)) active_session::launch_graph(key, stream);
+}
+
 CUgraph restoring_session::copy_graph(const std::string& key) {
   CUgraph copy = build(restorer_.graphs(), &executable_graphs::copy, key);
   return copy != nullptr ? copy : active_session::copy_graph(key);
 }
 
 std::string_view restoring_session::get_value(const std::string& key) {
-  const executable_graphs* graphs = restorer_.graphs();
+  executable_graphs* graphs = restorer_.graphs();
   const std::optional<std::string_view> value = graphs != nullptr ? graphs->value(key) : std::nullopt;
   return value ? *value : active_session::get_value(key);
 }
@@ -113,14 +118,11 @@ void restoring_session::ready() {
   restorer_.ready();
 }
 
-// Another thread may hold the API lock while it waits in a vote, so this does not wait for the lock.
+// Another thread may hold the API lock while it waits in a vote, so this does not wait for the lock. The
+// report comes first, since the builder may never stop if a signal handler has interrupted the driver.
 void restoring_session::at_exit() {
-  try {
-    if (executable_graphs* graphs = restorer_.graphs()) graphs->stop();
-    if (const api_lock lock(process_.declared.mutex, std::try_to_lock); lock) restorer_.at_exit();
-  } catch (const std::exception& failure) {
-    log_line(failure.what());
-  }
+  if (const api_lock lock(process_.declared.mutex, std::try_to_lock); lock) restorer_.at_exit();
+  if (executable_graphs* graphs = restorer_.graphs()) graphs->stop();
 }
 
 // ---- The hooks
@@ -131,17 +133,32 @@ bool restoring_session::prepare_memory() {
   return process_.memory.is_serving();
 }
 
+// The memory that is reserved for unbuilt graphs can be a little more than they will take.
+CUresult restoring_session::with_room(const driver_call& call) {
+  executable_graphs* graphs = restorer_.graphs();
+  if (graphs == nullptr) return unstaged_.with_room(call);
+  const CUresult status = call();
+  if (status != CUDA_ERROR_OUT_OF_MEMORY) return status;
+  graphs->build_queued();
+  return call();
+}
+
 // In a normal start, the graphs of a stage would have their memory by now, so the answer leaves out what the
 // unbuilt ones will take. Graphs that were prepared early would not exist yet, so it adds back what they
 // hold.
 CUresult restoring_session::query_free_memory(std::size_t* free, const std::size_t* total,
                                               const driver_call& call) {
   const executable_graphs* graphs = restorer_.graphs();
-  const std::uint64_t promised = graphs != nullptr ? graphs->unbuilt_bytes(current_context()) : 0;
   const std::uint64_t taken_early = unstaged_.held_bytes();
-  const CUresult status = call();
+  CUresult status = CUDA_SUCCESS;
+  const auto query = [&]() -> std::uint64_t {
+    status = call();
+    return status == CUDA_SUCCESS && free != nullptr ? *free : 0;
+  };
+  const std::uint64_t once_built =
+      graphs != nullptr ? graphs->reserve().free_once_built(current_context(), query) : query();
   if (status != CUDA_SUCCESS || free == nullptr) return status;
-  *free = *free - std::min(*free, promised) + taken_early;
+  *free = once_built + taken_early;
   if (total != nullptr) *free = std::min(*free, *total);
   unstaged_.note_free_memory_query();
   return status;
@@ -167,7 +184,7 @@ void restoring_session::note_event_destroying(CUevent event) {
 }
 
 CUresult restoring_session::instantiate(const instantiation& wanted, const driver_call& as_usual) {
-  return unstaged_.instantiate(wanted, as_usual);
+  return restorer_.graphs() != nullptr ? with_room(as_usual) : unstaged_.instantiate(wanted, as_usual);
 }
 
 CUresult restoring_session::with_exec_node(CUgraphExec exec, CUgraphNode node,

@@ -23,6 +23,7 @@ class restoring_session final : public active_session {
   void put_condition(const std::string& key, std::string_view bytes) override;
   void set_stage_time(std::uint64_t microseconds) override;
   [[nodiscard]] CUgraphExec get_graph(const std::string& key) override;
+  void launch_graph(const std::string& key, CUstream stream) override;
   [[nodiscard]] CUgraph copy_graph(const std::string& key) override;
   [[nodiscard]] std::string_view get_value(const std::string& key) override;
   void ready() override;
@@ -32,7 +33,7 @@ class restoring_session final : public active_session {
 
   [[nodiscard]] bool prepare_memory() override;
   void note_allocated() override { unstaged_.note_progress(); }
-  CUresult with_room(const driver_call& call) override { return unstaged_.with_room(call); }
+  CUresult with_room(const driver_call& call) override;
   CUresult query_free_memory(std::size_t* free, const std::size_t* total, const driver_call& call) override;
   void note_mapped(CUmemGenericAllocationHandle handle, range addresses) override;
   void note_unmapped(range addresses, const std::vector<mapping>& removed) override;
@@ -50,7 +51,9 @@ class restoring_session final : public active_session {
   void note_graph_destroying(CUgraph graph) override { unstaged_.handed().forget(graph); }
   void note_node_destroying(CUgraphNode node) override { unstaged_.handed().forget(node); }
 
-  CUresult load_module(const driver_call& load) override { return unstaged_.load_module(load); }
+  CUresult load_module(const driver_call& load) override {
+    return restorer_.graphs() != nullptr ? with_room(load) : unstaged_.load_module(load);
+  }
   void note_module_adopted(void* module) override { unstaged_.note_adopted(module); }
   [[nodiscard]] bool release_module(void* module) override;
   void note_cache_config_set(const void* owner, CUdevice ordinal, CUfunc_cache config) override;

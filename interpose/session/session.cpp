@@ -6,6 +6,7 @@
 #include "interpose/session/recording_session.hpp"
 #include "interpose/session/restoring_session.hpp"
 #include "support/settings.hpp"
+#include "support/streams.hpp"
 
 namespace medusa {
 namespace {
@@ -14,6 +15,7 @@ class off_session final : public session {};
 constinit off_session off;
 
 session& make_session() {
+  log_as_guest();
   const std::string journal = settings::text(settings::journal);
   if (current_mode() == mode::record) return *new recording_session(this_process(), journal);
   return *new restoring_session(

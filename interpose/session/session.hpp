@@ -87,6 +87,7 @@ class session {
 
   // ---- What restored stages hold
   [[nodiscard]] virtual CUgraphExec get_graph(const std::string& key);
+  virtual void launch_graph(const std::string& key, CUstream stream);
   [[nodiscard]] virtual CUgraph copy_graph(const std::string& key);
   [[nodiscard]] virtual std::string_view get_value(const std::string& key);
 
@@ -94,6 +95,7 @@ class session {
   [[nodiscard]] virtual bool begin_answers();
   virtual void put_answer(const answer_given& answer, std::string_view bytes);
   virtual void ready();
+  // Runs on Medusa's exit thread: see support/exit.hpp.
   virtual void at_exit();
 
   // ==== The hooks. Any thread may call these at any time.

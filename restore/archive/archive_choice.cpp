@@ -10,6 +10,7 @@
 namespace medusa {
 namespace {
 
+// Calls `open`, and turns a failure to find or read a file into the miss `archive_missing`.
 template <typename Open>
 auto or_missing(Open open) {
   try {
@@ -47,13 +48,14 @@ void check_machine(const machine_record& recorded, const machine_record& machine
 }  // namespace
 
 std::unique_ptr<archive> choose_archive(const std::string& path, const machine_record& machine) {
-  // Files may have been renamed, so the expected name only comes first.
+  // The file with the usual name for this machine is tried first. The others follow, since users rename
+  // files.
   std::vector<std::string> paths = candidates_at(path);
   const std::string expected = '/' + archive_name_for(machine);
   std::ranges::sort(paths, {},
                     [&](const std::string& one) { return std::pair(!one.ends_with(expected), one); });
 
-  std::optional<miss> closest;
+  std::optional<miss> closest;  // an archive for the same GPU model is closer than one for another
   for (const std::string& one : paths) {
     try {
       std::unique_ptr<archive> opened = open_file(one);

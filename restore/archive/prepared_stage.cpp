@@ -7,7 +7,8 @@
 namespace medusa {
 namespace {
 
-// By their encoding, so that no field of the lists can be forgotten. The record lends them for a moment.
+// Hashes some of the record's lists in their encoded form, so that no field can be forgotten. To avoid
+// copies, the lists are swapped into an empty record and back.
 digest digest_of_lists(stage_record& record, auto... lists) {
   stage_record part{.device = record.device};
   (std::swap(part.*lists, record.*lists), ...);

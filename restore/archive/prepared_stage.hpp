@@ -1,4 +1,5 @@
-// All of a stage that follows from the archive alone, so that another thread can have it ready.
+// The parts of a stage that can be decoded from the archive alone, without the driver or the program. A
+// background thread prepares them before the stage begins: see read_ahead.hpp.
 #pragma once
 
 #include <memory>
@@ -12,13 +13,14 @@ namespace medusa {
 struct prepared_stage {
   explicit prepared_stage(stage_record record);
 
-  std::shared_ptr<restored_stage> stage;  // only its record is filled in
-  // Stages that agree in one of these ask the same of the process.
-  digest code;          // of its devices, files, modules and kernels
-  digest dependencies;  // of those
-  bool has_exports = false;
-  std::vector<graph> graphs;           // its first ones, as far as they are decoded
-  std::optional<graph_reader> reader;  // has what the others share
+  std::shared_ptr<restored_stage> stage;  // only its record is filled in, until the stage is applied
+  chunk_id record_id;                     // where that record can be read again
+  // Two stages with the same digest need the same of the process, so one check can serve both.
+  digest code;                         // of the lists of devices, files, modules and kernels
+  digest dependencies;                 // of the list of dependencies
+  bool has_exports = false;            // other ranks open some of its buffers
+  std::vector<graph> graphs;           // the stage's first graphs, as many as have been decoded
+  std::optional<graph_reader> reader;  // has cached the shapes and bases of the remaining graphs
 };
 
 }  // namespace medusa

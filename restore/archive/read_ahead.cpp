@@ -9,7 +9,8 @@
 namespace medusa {
 namespace {
 
-// A stage is handed over once its graphs are decoded, and the next stage's images wait for that too.
+// A stage becomes available only when its graphs are decoded, and later stages wait behind it. So the number
+// of nodes that are decoded ahead is limited.
 constexpr std::uint64_t most_nodes_of_a_stage = 1 << 15;
 constexpr std::size_t most_shared_bases = 32;
 
@@ -21,9 +22,11 @@ read_ahead::read_ahead(const chunk_source& file, const std::vector<stage_entry>&
 prepared_stage read_ahead::take_stage(std::uint32_t number) {
   std::unique_lock lock(mutex_);
   first_untaken_ = std::max(first_untaken_, number + 1);
-  if (auto ready = std::exchange(prepared_.at(number), std::nullopt)) return std::move(*ready);
+  std::optional<prepared_stage> taken = std::exchange(prepared_.at(number), std::nullopt);
   lock.unlock();
-  return prepared_stage(get_stage(file_, stages_[number].record));
+  if (!taken) taken.emplace(get_stage(file_, stages_[number].record));
+  taken->record_id = stages_[number].record;
+  return std::move(*taken);
 }
 
 std::vector<value_record> read_ahead::values_of(std::uint32_t number) const {
@@ -80,6 +83,7 @@ void read_ahead::read_stage(std::uint32_t number) {
       identify_early(one);
     }).detach();
   }
+  // The graphs' chunks are left out of the pieces, because read_graphs decodes them.
   std::vector<graph_entry> graphs = std::exchange(record.graphs, {});
   const std::vector<chunk_id> pieces = chunks_of(record);
   record.graphs = std::move(graphs);
@@ -90,7 +94,7 @@ void read_ahead::read_stage(std::uint32_t number) {
   if (const std::lock_guard lock(mutex_); number >= first_untaken_) prepared_[number] = std::move(prepared);
 }
 
-// The rest are decoded when their turn to be built comes.
+// Decodes the stage's first graphs, as far as the limits allow. The others are decoded when they are built.
 void read_ahead::read_graphs(std::uint32_t number, prepared_stage& prepared) {
   const stage_record& record = prepared.stage->record;
   std::uint64_t nodes = 0;
@@ -104,8 +108,9 @@ void read_ahead::read_graphs(std::uint32_t number, prepared_stage& prepared) {
   }
 }
 
-// The program may launch any graph first, and waits while that one is decoded. So this is for the first stage
-// with graphs, whose reader becomes the builder's.
+// The program may launch any graph first, and then waits while that graph is decoded. To shorten the wait,
+// this caches the shapes and bases that the undecoded graphs share. It does so only for the first stage with
+// graphs, because the graph builder takes over that stage's reader.
 void read_ahead::read_shared_parts(std::uint32_t number, prepared_stage& prepared) {
   const std::vector<graph_entry>& graphs = prepared.stage->record.graphs;
   if (graphs.empty() || std::exchange(has_met_graphs_, true) || prepared.graphs.size() == graphs.size())

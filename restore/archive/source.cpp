@@ -37,8 +37,9 @@ void archive_source::start_memory() {
   start_reading(chosen);
 }
 
-// Every chunk is checked as it is read, so this need not wait for the check of the whole file. Images are not
-// given to the driver yet: docs/performance.md says why. The archive is never destroyed, nor is this object.
+// Every chunk is verified as it is read, so this need not wait for the check of the whole file. Images are
+// not given to the driver yet: docs/performance.md says why. The thread can be detached because neither the
+// archive nor this object is ever destroyed.
 void archive_source::start_reading(const rank_record& rank) {
   if (ahead_) ahead_->stop();
   ahead_ = std::make_shared<read_ahead>(*archive_, rank.stages);

@@ -1,119 +1,244 @@
 #include "restore/graphs/executable_graphs.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
 
+#include "restore/graphs/node_launcher.hpp"
 #include "restore/reporting/timeline.hpp"
+#include "support/heap.hpp"
+#include "support/scope_exit.hpp"
+#include "support/text.hpp"
 #include "support/thread.hpp"
 
 namespace medusa {
 namespace {
 
-// The driver allocates for every node. glibc extends the heap of any thread but the first by a page at a
-// time, with a system call each, and keeps what it has once opened. So this opens 4 MiB in larger steps, and
-// uses none of it.
-void extend_thread_heap() {
-  constexpr std::size_t step = 120 << 10;  // larger blocks would not come from the heap
-  std::array<void* volatile, 35> blocks{};
-  for (void* volatile& block : blocks) block = std::malloc(step);
-  for (void* block : blocks) std::free(block);
-}
-
+// The driver allocates host memory for every node, and this many use up one extension of the heap.
 constexpr std::uint64_t nodes_per_heap_extension = 4096;
-// A program that calls again within the first of these does little else than wait for Medusa.
+// A program that calls again within this time does little else than wait for Medusa.
 constexpr std::chrono::microseconds least_pause(50);
 constexpr std::chrono::milliseconds time_to_stand_back(1);
+// Stages may come one by one, so the background thread keeps the builder's caches this long for the next.
+constexpr std::chrono::seconds wait_for_another_stage(1);
 
-CUcontext context_of(const restored_stage& stage) { return stage.contexts.at(stage.record.device); }
+// Returns a bit for each device that the stage's graphs may use.
+std::uint64_t devices_used_by(const stage_record& record) {
+  std::uint64_t devices = 0;
+  const auto add = [&](std::uint32_t device) { devices |= std::uint64_t{1} << device % limits::devices; };
+  add(record.device);
+  for (const kernel_record& kernel : record.kernels) add(kernel.device);
+  for (const allocation_record& one : record.dependencies) {
+    if (one.key.group.kind == memory_kind::device) add(one.key.group.device);
+  }
+  return devices;
+}
 
-bool uses_device(const restored_stage& stage, std::uint32_t device) {
-  const stage_record& record = stage.record;
-  return record.device == device || std::ranges::count(record.kernels, device, &kernel_record::device) != 0 ||
-         std::ranges::any_of(record.dependencies, [&](const allocation_record& one) {
-           return one.key.group.kind == memory_kind::device && one.key.group.device == device;
-         });
+// Returns a copy of the stage's handles, with another record.
+std::shared_ptr<const restored_stage> with_handles_of(const restored_stage& stage, stage_record record) {
+  return std::make_shared<restored_stage>(restored_stage{.record = std::move(record),
+                                                         .contexts = stage.contexts,
+                                                         .kernels = stage.kernels,
+                                                         .globals = stage.globals,
+                                                         .events = stage.events});
 }
 
 }  // namespace
 
+// Holds the turn for one of the program's threads.
 class executable_graphs::builder_turn {
  public:
-  explicit builder_turn(executable_graphs& library) : library_(library) {
-    std::unique_lock lock(library_.mutex_);
-    ++library_.waiting_for_turn_;
-    library_.turn_is_free_.wait(lock, [&] { return !library_.turn_is_taken_; });
-    --library_.waiting_for_turn_;
-    library_.turn_is_taken_ = true;
+  explicit builder_turn(executable_graphs& owner) : owner_(owner) {
+    std::unique_lock lock(owner_.mutex_);
+    ++owner_.waiting_for_turn_;
+    owner_.turn_is_free_.wait(lock, [&] { return !owner_.turn_is_taken_; });
+    --owner_.waiting_for_turn_;
+    owner_.turn_is_taken_ = true;
   }
   ~builder_turn() {
-    const std::lock_guard lock(library_.mutex_);
-    library_.turn_is_taken_ = false;
-    library_.last_call_ = std::chrono::steady_clock::now();
-    library_.turn_is_free_.notify_all();
+    const std::lock_guard lock(owner_.mutex_);
+    owner_.turn_is_taken_ = false;
+    owner_.last_call_ = std::chrono::steady_clock::now();
+    owner_.turn_is_free_.notify_all();
   }
   builder_turn(const builder_turn&) = delete;
   builder_turn& operator=(const builder_turn&) = delete;
 
  private:
-  executable_graphs& library_;
+  executable_graphs& owner_;
 };
 
-void executable_graphs::add(const std::shared_ptr<const restored_stage>& stage,
-                            const std::vector<collective_exec>& built, std::vector<medusa::graph> decoded,
-                            std::optional<graph_reader> reader) {
+void executable_graphs::add(prepared_stage& prepared, const std::vector<collective_exec>& built) {
+  const stage_record& record = prepared.stage->record;
+  values_.add_stage(*prepared.stage);
+
   const std::lock_guard lock(mutex_);
-  if (reader && jobs_.empty()) builder_.use(std::move(*reader));  // with no job, nothing is being read
-  stages_.push_back(stage);
-  events_.insert(stage->events.begin(), stage->events.end());
-  for (std::size_t i = 0; i < stage->values.size(); ++i)
-    values_[stage->record.values[i].key] = {stage.get(), stage->values[i]};
-  for (std::size_t i = 0; i < stage->record.graphs.size(); ++i) {
-    const graph_entry& entry = stage->record.graphs[i];
-    job& added = jobs_.emplace_back(job{stage.get(), &entry, built.empty() ? nullptr : built[i].exec});
-    graphs_[entry.key] = &added;
+  // The builder belongs to the turn, but nothing reads through it before the first graph is added.
+  if (prepared.reader && graphs_.empty() && !turn_is_taken_) builder_.use(std::move(*prepared.reader));
+  kept_stage& stage = stages_.emplace_back(kept_stage{prepared.stage->contexts.at(record.device),
+                                                      record.device, prepared.record_id, prepared.stage});
+  events_.insert(prepared.stage->events.begin(), prepared.stage->events.end());
+  std::uint64_t unbuilt_nodes = 0;
+  for (std::size_t i = 0; i < record.graphs.size(); ++i) {
+    saved_graph& added =
+        graphs_.emplace_back(saved_graph{&stage, record.graphs[i], built.empty() ? nullptr : built[i].exec});
+    by_key_[added.entry.key] = &added;
     if (added.exec != nullptr) {
       with_collectives_.emplace_back(&added, built[i].communicators);
       continue;
     }
-    if (i < decoded.size()) added.decoded = &decoded[i];
+    if (i < prepared.graphs.size()) added.decoded = &prepared.graphs[i];
     queue_.push_back(&added);
-    unbuilt_nodes_[context_of(*stage)] += entry.nodes;
+    ++stage.unbuilt_graphs;
+    unbuilt_nodes += added.entry.nodes;
   }
-  if (!decoded.empty()) decoded_.push_back(std::move(decoded));
+  if (!prepared.graphs.empty()) decoded_.push_back(std::move(prepared.graphs));
+  if (unbuilt_nodes != 0) reserve_.add(stage.context, devices_.at(stage.device), graph_bytes(unbuilt_nodes));
   last_call_ = std::chrono::steady_clock::now();
-  if (queue_.empty() || stopping_) return;
-  if (std::exchange(background_is_idle_, false)) has_news_.notify_one();
-  if (thread_.joinable()) return;
+  if (!queue_.empty()) start_background_thread();
+}
+
+// ---- Building
+
+void executable_graphs::stop_reserving_for(const saved_graph& one) {
+  reserve_.remove(one.stage->context, graph_bytes(one.entry.nodes));
+  --one.stage->unbuilt_graphs;
+}
+
+CUgraphExec executable_graphs::build(saved_graph& wanted) {
+  medusa::graph* const decoded = std::exchange(wanted.decoded, nullptr);
+  if (wanted.exec != nullptr || wanted.is_withdrawn) return wanted.exec;
+  const timeline_span span("build graph", wanted.entry.key);
+  CUgraphExec exec = nullptr;
+  // Reserved memory is freed before a build only if the build needs it, since others could take it first.
+  while (exec == nullptr) {
+    try {
+      exec = builder_.build(*wanted.stage->contents, wanted.entry, decoded);
+    } catch (const driver_error& failure) {
+      if (failure.status() != CUDA_ERROR_OUT_OF_MEMORY || !reserve_.free_one_block(wanted.stage->context))
+        throw;
+    }
+  }
+  stop_reserving_for(wanted);
+  const std::lock_guard lock(mutex_);
+  return wanted.exec = exec;
+}
+
+void executable_graphs::try_to_build(saved_graph& wanted) {
   try {
-    thread_ = start_thread("medusa-build", [this] { run_in_background(); });
-  } catch (const std::system_error&) {
-    while (!queue_.empty()) finish_first();  // each graph is then built when it is asked for
+    build(wanted);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): asking for the graph tries again
   }
 }
 
-void executable_graphs::withdraw_if(const std::function<bool(const restored_stage&)>& is_gone) {
+executable_graphs::saved_graph* executable_graphs::take_queued() {
+  if (queue_.empty()) return nullptr;
+  saved_graph* const first = queue_.front();
+  queue_.pop_front();
+  return first;
+}
+
+// The turn is given up after each graph, so that another thread can get the graph that it is waiting for.
+void executable_graphs::build_queued() {
+  while (true) {
+    const builder_turn turn(*this);
+    std::unique_lock lock(mutex_);
+    saved_graph* const next = take_queued();
+    lock.unlock();
+    if (next == nullptr) return;
+    try_to_build(*next);
+  }
+}
+
+// ---- What the program asks for
+
+executable_graphs::saved_graph* executable_graphs::find(const std::string& key) const {
   const std::lock_guard lock(mutex_);
-  std::erase_if(graphs_, [&](const auto& keyed) {
-    job& one = *keyed.second;
-    one.withdrawn = is_gone(*one.stage);
-    if (one.withdrawn && one.exec == nullptr) unbuilt_nodes_[context_of(*one.stage)] -= one.entry->nodes;
-    return one.withdrawn;
+  const auto found = by_key_.find(key);
+  return found == by_key_.end() ? nullptr : found->second;
+}
+
+CUgraphExec executable_graphs::exec_of(saved_graph& wanted) {
+  if (const std::lock_guard lock(mutex_); wanted.exec != nullptr) return wanted.exec;
+  const timeline_span span("wait for graph", wanted.entry.key);
+  const builder_turn turn(*this);
+  return build(wanted);
+}
+
+CUgraphExec executable_graphs::graph(const std::string& key) {
+  saved_graph* const wanted = find(key);
+  return wanted == nullptr ? nullptr : exec_of(*wanted);
+}
+
+bool executable_graphs::launch(const std::string& key, CUstream stream) {
+  saved_graph* const wanted = find(key);
+  if (wanted == nullptr) return false;
+  std::optional<context_scope> scope;  // the default streams are those of the current context
+  if (current_context() != wanted->stage->context) scope.emplace(wanted->stage->context);
+  CUgraphExec exec = nullptr;
+  try {
+    exec = exec_of(*wanted);
+  } catch (const driver_error& failure) {
+    return launch_unbuilt(*wanted, stream, failure.what());
+  }
+  if (exec != nullptr) MEDUSA_CUDA(cuGraphLaunch, exec, stream);
+  return exec != nullptr;
+}
+
+bool executable_graphs::launch_unbuilt(const saved_graph& wanted, CUstream stream, const char* cause) {
+  std::optional<builder_turn> turn(std::in_place, *this);
+  if (wanted.is_withdrawn) return false;
+  if (!std::exchange(has_logged_nodes_, true)) {
+    log_line(
+        fmt::format("graph {} cannot be built: {}. Until it can, each launch issues its nodes one by one, "
+                    "which gives the same results more slowly. Further such graphs are not logged.",
+                    in_quotes(wanted.entry.key), cause));
+  }
+  const std::shared_ptr<const restored_stage> stage = with_record(*wanted.stage);
+  medusa::graph model = builder_.decode(*stage, wanted.entry);
+  turn.reset();  // a launch can block until the GPU has caught up
+  launch_nodes(model, *stage, devices_, stream);
+  return true;
+}
+
+CUgraph executable_graphs::copy(const std::string& key) {
+  const builder_turn turn(*this);
+  const saved_graph* const wanted = find(key);
+  if (wanted == nullptr) return nullptr;
+  if (wanted->entry.has_collectives) fail("it has NCCL calls, which cannot be copied");
+  // If the record has been dropped, no background thread will come to drop the caches that this fills.
+  const scope_exit tidy([&] {
+    if (wanted->stage->devices_of_dropped_record) builder_.drop_all_caches();
+  });
+  return builder_.copy(*with_record(*wanted->stage), wanted->entry);
+}
+
+// ---- Withdrawing
+
+void executable_graphs::withdraw_if(const std::function<bool(const kept_stage&)>& is_gone) {
+  const std::lock_guard lock(mutex_);
+  std::set<const kept_stage*> gone;
+  for (const kept_stage& stage : stages_) {
+    if (is_gone(stage)) gone.insert(&stage);
+  }
+  std::erase_if(by_key_, [&](const auto& keyed) {
+    saved_graph& one = *keyed.second;
+    one.is_withdrawn = gone.contains(one.stage);
+    if (one.is_withdrawn && one.exec == nullptr) stop_reserving_for(one);
+    return one.is_withdrawn;
   });
 }
 
-void executable_graphs::withdraw(const restored_stage& stage) {
+void executable_graphs::withdraw_last_stage() {
   const builder_turn turn(*this);
-  withdraw_if([&](const restored_stage& one) { return &one == &stage; });
-  const std::lock_guard lock(mutex_);
-  std::erase_if(values_, [&](const auto& keyed) { return keyed.second.first == &stage; });
+  withdraw_if([&](const kept_stage& stage) { return &stage == &stages_.back(); });
+  values_.withdraw_last_stage();
 }
 
 void executable_graphs::withdraw_users_of(CUevent event) {
   if (const std::lock_guard lock(mutex_); events_.erase(event) == 0) return;
   const builder_turn turn(*this);
   builder_.drop_builder_graphs();
-  withdraw_if([&](const restored_stage& stage) { return std::ranges::count(stage.events, event) != 0; });
+  withdraw_if(
+      [&](const kept_stage& stage) { return std::ranges::count(stage.contents->events, event) != 0; });
 }
 
 void executable_graphs::destroy_graphs_of(ncclComm_t communicator) {
@@ -124,135 +249,135 @@ void executable_graphs::destroy_graphs_of(ncclComm_t communicator) {
     if (!communicators.contains(communicator)) return false;
     MEDUSA_CLEAN(cuGraphExecDestroy, one->exec);
     one->exec = nullptr;
-    one->withdrawn = true;
-    graphs_.erase(one->entry->key);
+    if (!std::exchange(one->is_withdrawn, true)) by_key_.erase(one->entry.key);
     return true;
   });
-}
-
-executable_graphs::job* executable_graphs::find(const std::string& key) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = graphs_.find(key);
-  return found == graphs_.end() ? nullptr : found->second;
-}
-
-// Only the holder of the turn changes a job, and does so under the mutex.
-CUgraphExec executable_graphs::build(job& wanted) {
-  if (wanted.exec != nullptr || wanted.withdrawn) return wanted.exec;
-  const timeline_span span("build graph", wanted.entry->key);
-  CUgraphExec exec = builder_.build(*wanted.stage, *wanted.entry, wanted.decoded);
-  const std::lock_guard lock(mutex_);
-  unbuilt_nodes_[context_of(*wanted.stage)] -= wanted.entry->nodes;
-  return wanted.exec = exec;
-}
-
-CUgraphExec executable_graphs::graph(const std::string& key) {
-  job* const wanted = find(key);
-  if (wanted == nullptr) return nullptr;
-  if (const std::lock_guard lock(mutex_); wanted->exec != nullptr) return wanted->exec;
-  const timeline_span span("wait for graph", key);
-  const builder_turn turn(*this);
-  return build(*wanted);
-}
-
-CUgraph executable_graphs::copy(const std::string& key) {
-  const builder_turn turn(*this);
-  const job* const wanted = find(key);
-  if (wanted == nullptr) return nullptr;
-  if (wanted->entry->has_collectives) fail("it has NCCL calls, which cannot be copied");
-  return builder_.copy(*wanted->stage, *wanted->entry);
-}
-
-std::optional<std::string_view> executable_graphs::value(const std::string& key) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = values_.find(key);
-  return found == values_.end() ? std::nullopt : std::optional(found->second.second);
-}
-
-std::uint64_t executable_graphs::unbuilt_bytes(CUcontext context) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = unbuilt_nodes_.find(context);
-  return found == unbuilt_nodes_.end() ? 0 : graph_bytes(found->second);
 }
 
 void executable_graphs::while_idle(const std::function<std::optional<std::uint32_t>()>& call) {
   const builder_turn turn(*this);
   builder_.drop_builder_graphs();
-  if (const std::optional<std::uint32_t> device = call()) {
-    withdraw_if([&](const restored_stage& stage) { return uses_device(stage, *device); });
-    const std::lock_guard lock(mutex_);
-    std::erase_if(with_collectives_,
-                  [&](const auto& one) { return one.first->stage->record.device == *device; });
+  const std::optional<std::uint32_t> device = call();
+  if (!device) return;
+  withdraw_if([&](const kept_stage& stage) {
+    const std::optional<std::uint64_t>& known = stage.devices_of_dropped_record;
+    return ((known ? *known : devices_used_by(stage.contents->record)) >> *device % limits::devices & 1) != 0;
+  });
+  const std::lock_guard lock(mutex_);
+  std::erase_if(with_collectives_, [&](const auto& one) { return one.first->stage->device == *device; });
+}
+
+// ---- Host memory
+
+void executable_graphs::release_host_memory() {
+  values_.drop_unused();
+  const std::lock_guard lock(mutex_);
+  is_ready_ = true;
+  start_background_thread();
+}
+
+std::shared_ptr<const restored_stage> executable_graphs::with_record(const kept_stage& stage) const {
+  if (!stage.devices_of_dropped_record) return stage.contents;
+  return with_handles_of(*stage.contents, get_stage(chunks_, stage.record_id));
+}
+
+// A stage with a graph that could not be built keeps its record, since each launch of that graph needs it.
+void executable_graphs::drop_records() {
+  for (std::size_t number = 0;; ++number) {
+    std::unique_lock lock(mutex_);
+    if (number == stages_.size()) return;
+    kept_stage& stage = stages_[number];
+    lock.unlock();
+    if (stage.unbuilt_graphs != 0 || stage.devices_of_dropped_record) continue;
+    const std::uint64_t devices = devices_used_by(stage.contents->record);
+    stage.contents = with_handles_of(*stage.contents, {});
+    stage.devices_of_dropped_record = devices;
   }
 }
 
-// The caller of these three holds the mutex.
+// Every graph that pointed into `decoded_` has been through `build`, since the queue is empty.
+void executable_graphs::tidy_up(std::unique_lock<std::mutex>& lock) {
+  auto decoded = std::exchange(decoded_, {});
+  const bool is_ready = is_ready_;
+  with_background_turn(lock, [&] {
+    decoded.clear();
+    if (!is_ready) return builder_.drop_builder_graphs();
+    builder_.drop_all_caches();
+    drop_records();
+    trim_heap();
+    mark_timeline("host memory released");
+  });
+}
+
+// ---- The background thread
+
+void executable_graphs::start_background_thread() {
+  if (std::exchange(thread_is_idle_, false)) has_news_.notify_one();
+  if (has_thread_ || is_stopping_) return;
+  try {
+    start_thread("medusa-build", [this] { run_in_background(); }).detach();
+    has_thread_ = true;
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): each graph is built when asked for
+  }
+}
+
 bool executable_graphs::program_is_busy() const {
   return turn_is_taken_ || waiting_for_turn_ != 0 ||
          std::chrono::steady_clock::now() - last_call_ < least_pause;
 }
 
-// Builds `next`, or with none lets go of what building needed.
-void executable_graphs::work_in_background(std::unique_lock<std::mutex>& lock, job* next) {
-  auto spent = next == nullptr ? std::exchange(decoded_, {}) : decltype(decoded_)();
+// The turn must be free.
+void executable_graphs::with_background_turn(std::unique_lock<std::mutex>& lock,
+                                             const std::function<void()>& work) {
   turn_is_taken_ = true;
   lock.unlock();
-  try {
-    if (next != nullptr) build(*next);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): whoever asks for it tries again
-  }
-  if (next == nullptr) builder_.drop_builder_graphs();
-  spent.clear();
-  lock.lock();
-  if (next != nullptr) finish_first();
-  turn_is_taken_ = false;
-  turn_is_free_.notify_all();
-}
-
-void executable_graphs::finish_first() {
-  queue_.front()->decoded = nullptr;
-  queue_.pop_front();
+  const scope_exit give_up_turn([&] {
+    lock.lock();
+    turn_is_taken_ = false;
+    turn_is_free_.notify_all();
+  });
+  work();
 }
 
 void executable_graphs::run_in_background() {
   std::uint64_t nodes_since_extension = nodes_per_heap_extension;
-  bool is_tidy = true;
   std::unique_lock lock(mutex_);
-  const auto has_news = [&] { return stopping_ || !queue_.empty(); };
-  while (!stopping_) {
-    if (queue_.empty()) {
-      // Stages may come one by one, so the builder graphs are kept for a moment.
-      background_is_idle_ = true;
-      if (is_tidy) has_news_.wait(lock, has_news);
-      if (has_news_.wait_for(lock, std::chrono::seconds(1), has_news) || program_is_busy()) continue;
-      work_in_background(lock, nullptr);
-      is_tidy = true;
-      continue;
+  const scope_exit announce_end([&] {
+    has_thread_ = false;
+    thread_has_ended_.notify_all();
+  });
+  while (!is_stopping_) {
+    if (queue_.empty() && !is_ready_) {
+      thread_is_idle_ = true;
+      const auto has_news = [&] { return is_stopping_ || !thread_is_idle_; };
+      if (has_news_.wait_for(lock, wait_for_another_stage, has_news)) continue;
     }
-    is_tidy = false;
     if (program_is_busy()) {
       has_news_.wait_for(lock, time_to_stand_back);
-    } else if (queue_.front()->exec != nullptr || queue_.front()->withdrawn) {
-      finish_first();
+    } else if (queue_.empty()) {
+      const bool was_ready = is_ready_;
+      tidy_up(lock);
+      if (queue_.empty() && is_ready_ == was_ready) return;
+    } else if (queue_.front()->exec != nullptr) {
+      queue_.pop_front();
     } else if (nodes_since_extension >= nodes_per_heap_extension) {
       lock.unlock();
       extend_thread_heap();
       nodes_since_extension = 0;
       lock.lock();
     } else {
-      nodes_since_extension += queue_.front()->entry->nodes;
-      work_in_background(lock, queue_.front());
+      saved_graph& next = *take_queued();
+      nodes_since_extension += next.entry.nodes;
+      with_background_turn(lock, [&] { try_to_build(next); });
     }
   }
 }
 
 void executable_graphs::stop() {
   std::unique_lock lock(mutex_);
-  stopping_ = true;
+  is_stopping_ = true;
   has_news_.notify_one();
-  std::thread background = std::move(thread_);
-  lock.unlock();
-  if (background.joinable()) background.join();
+  thread_has_ended_.wait(lock, [&] { return !has_thread_; });
 }
 
 }  // namespace medusa

@@ -1,28 +1,28 @@
-// The graphs and values of restored stages. Safe on several threads.
+// Owns the executable graphs and the values of restored stages. Safe on several threads.
 //
-// A background thread builds the graphs in their recorded order. Instantiation does not scale across
-// threads, so one graph is built at a time, and a thread that asks for an unbuilt one goes next.
-// The driver serves one thread at a time too. So while the program restores stages or asks for unbuilt
-// graphs with no pause in between, the background thread would only hold it up, and stands back.
+// A stage counts as restored before its graphs exist. A background thread builds them in their recorded order
+// while the program carries on, and ends when it has nothing left to do. Instantiation does not scale across
+// threads, so only the thread that has "the turn" builds. A program's thread that asks for an unbuilt graph
+// gets the turn before the background thread does.
+//
+// Lock order: the turn, then the mutex, then the locks of the reserve and of the values.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <set>
-#include <thread>
 #include <unordered_map>
 
+#include "restore/archive/prepared_stage.hpp"
 #include "restore/graphs/graph_builder.hpp"
+#include "restore/graphs/graph_memory_reserve.hpp"
+#include "restore/graphs/restored_values.hpp"
 
 namespace medusa {
 
-// The device memory that an executable graph takes, roughly.
-[[nodiscard]] constexpr std::uint64_t graph_bytes(std::uint64_t nodes) { return nodes * 3072; }
-
-// A graph with NCCL calls, which is built before its stage is added.
+// A graph with NCCL calls. All ranks build those together, before their stage is added.
 struct collective_exec {
   CUgraphExec exec = nullptr;
   std::set<ncclComm_t> communicators;
@@ -31,71 +31,121 @@ struct collective_exec {
 class executable_graphs {
  public:
   executable_graphs(const chunk_source& chunks, device_table& devices, graph_witness* witness = nullptr)
-      : builder_(chunks, devices, witness) {}
+      : chunks_(chunks), devices_(devices), builder_(chunks, devices, witness), values_(chunks) {}
 
-  // `built` is empty, or has an entry for each of the stage's graphs, which is null unless it is built
-  // already. `decoded` holds any number of its first graphs, and `reader` what the others share.
-  void add(const std::shared_ptr<const restored_stage>& stage, const std::vector<collective_exec>& built,
-           std::vector<medusa::graph> decoded = {}, std::optional<graph_reader> reader = {});
-  // Its keys are no longer found. What has been handed out stays valid.
-  void withdraw(const restored_stage& stage);
+  // Takes the values and the decoded graphs out of a stage that has been restored, and starts building.
+  // `built` is empty, or has an entry for each of the stage's graphs, which is null for an unbuilt one.
+  void add(prepared_stage& prepared, const std::vector<collective_exec>& built);
 
-  // The program destroys an event, which the builder must not hand to the driver afterwards.
-  void withdraw_users_of(CUevent event);
-  // NCCL does not let go of a communicator while a graph that uses it exists, so this destroys them.
-  void destroy_graphs_of(ncclComm_t communicator);
+  // ---- For the program. These return null, nothing or false for an unknown key, and throw on a failure.
 
-  // Null or nothing for an unknown key. The graphs' getters throw if the driver refuses.
+  // Builds the graph now if it has not been built.
   [[nodiscard]] CUgraphExec graph(const std::string& key);
+  // Launches the graph. If the driver refuses to build it, this launches its nodes one by one.
+  [[nodiscard]] bool launch(const std::string& key, CUstream stream);
+  // Returns a new CUgraph, which the caller owns.
   [[nodiscard]] CUgraph copy(const std::string& key);
-  [[nodiscard]] std::optional<std::string_view> value(const std::string& key) const;
-  [[nodiscard]] std::uint64_t unbuilt_bytes(CUcontext context) const;
+  [[nodiscard]] std::optional<std::string_view> value(const std::string& key) { return values_.get(key); }
 
-  // Runs a call that may destroy a context, while nothing is being built. It returns that context's
-  // device if it did.
+  // ---- Device memory
+
+  [[nodiscard]] const graph_memory_reserve& reserve() const { return reserve_; }
+  // Builds every graph that is still queued, which empties the reserve. Call it when the program runs out of
+  // device memory: what is free afterwards is what a normal start would have.
+  void build_queued();
+
+  // ---- Withdrawing. The key of a withdrawn graph is no longer found, and the graph is never built.
+
+  // The program has discarded the stage. What it has been handed stays valid.
+  void withdraw_last_stage();
+  // The program is destroying an event, which must not be passed to the driver afterwards.
+  void withdraw_users_of(CUevent event);
+  // NCCL cannot destroy a communicator while a graph that uses it exists, so this destroys those graphs.
+  void destroy_graphs_of(ncclComm_t communicator);
+  // Runs a call that may destroy a context, while nothing is being built. If the context is gone, `call`
+  // returns its device, and the graphs that use that device are withdrawn.
   void while_idle(const std::function<std::optional<std::uint32_t>()>& call);
-  // Ends the background thread, with no CUDA call.
+
+  // ---- The end of start-up, and of the process
+
+  // Drops the large values that the program has not asked for. Once the graphs are built, it also drops the
+  // stages' records and the builder's caches. Whatever is needed later is read from the archive again.
+  void release_host_memory();
+  // Waits for the background thread to end, and starts no other. It makes no CUDA call.
   void stop();
 
  private:
-  struct job {
-    const restored_stage* stage = nullptr;
-    const graph_entry* entry = nullptr;
-    CUgraphExec exec = nullptr;
-    medusa::graph* decoded = nullptr;  // null once the background thread has passed it
-    bool withdrawn = false;
+  // Only the thread that has the turn reads or changes the members that are marked "turn". It changes those
+  // marked "both" with the mutex held too, so either is enough to read them.
+  struct kept_stage {
+    CUcontext context = nullptr;
+    std::uint32_t device = 0;
+    chunk_id record_id;
+    std::shared_ptr<const restored_stage> contents;  // turn
+    std::size_t unbuilt_graphs = 0;                  // turn
+    // Turn. It is set when the record in `contents` is dropped, and has a bit for each device that is used.
+    std::optional<std::uint64_t> devices_of_dropped_record;
+  };
+
+  struct saved_graph {
+    kept_stage* stage = nullptr;
+    graph_entry entry;
+    CUgraphExec exec = nullptr;        // both
+    bool is_withdrawn = false;         // both
+    medusa::graph* decoded = nullptr;  // turn; it points into `decoded_` until the first attempt to build
   };
 
   class builder_turn;
-  [[nodiscard]] job* find(const std::string& key) const;
-  CUgraphExec build(job& wanted);
-  void withdraw_if(const std::function<bool(const restored_stage&)>& is_gone);
-  void run_in_background();
+
+  [[nodiscard]] saved_graph* find(const std::string& key) const;
+  [[nodiscard]] CUgraphExec exec_of(saved_graph& wanted);
+  [[nodiscard]] bool launch_unbuilt(const saved_graph& wanted, CUstream stream, const char* cause);
+
+  // The caller of these has the turn.
+  CUgraphExec build(saved_graph& wanted);
+  void try_to_build(saved_graph& wanted);
+  void stop_reserving_for(const saved_graph& one);
+  [[nodiscard]] std::shared_ptr<const restored_stage> with_record(const kept_stage& stage) const;
+  void withdraw_if(const std::function<bool(const kept_stage&)>& is_gone);
+  void drop_records();
+
+  // The caller of these holds the mutex.
+  void start_background_thread();
   [[nodiscard]] bool program_is_busy() const;
-  void work_in_background(std::unique_lock<std::mutex>& lock, job* next);
-  void finish_first();
+  [[nodiscard]] saved_graph* take_queued();
+  void with_background_turn(std::unique_lock<std::mutex>& lock, const std::function<void()>& work);
+  void tidy_up(std::unique_lock<std::mutex>& lock);
 
-  graph_builder builder_;  // for whoever has the turn
+  void run_in_background();
 
-  mutable std::mutex mutex_;
-  std::condition_variable turn_is_free_;
-  std::condition_variable has_news_;  // for the background thread
-  std::chrono::steady_clock::time_point last_call_;
-  bool background_is_idle_ = false;
+  const chunk_source& chunks_;
+  device_table& devices_;
+  graph_builder builder_;          // turn
+  bool has_logged_nodes_ = false;  // turn
+  graph_memory_reserve reserve_;
+  restored_values values_;
+
+  mutable std::mutex mutex_;  // guards all that follows
   bool turn_is_taken_ = false;
-  int waiting_for_turn_ = 0;
-  bool stopping_ = false;
-  std::deque<job> jobs_;  // never shrinks, so pointers stay valid
-  // The keys lie in the stages' records.
-  std::unordered_map<std::string_view, job*> graphs_;
-  std::unordered_map<std::string_view, std::pair<const restored_stage*, std::string_view>> values_;
-  std::vector<std::shared_ptr<const restored_stage>> stages_;
-  std::vector<std::vector<medusa::graph>> decoded_;
-  std::deque<job*> queue_;  // the first stays while it is being built
-  std::vector<std::pair<job*, std::set<ncclComm_t>>> with_collectives_;
-  std::map<CUcontext, std::uint64_t> unbuilt_nodes_;
-  std::set<CUevent> events_;
-  std::thread thread_;
+  int waiting_for_turn_ = 0;  // counts the program's threads only
+  std::condition_variable turn_is_free_;
+  std::chrono::steady_clock::time_point last_call_;  // when the program last added a stage or had the turn
+
+  bool has_thread_ = false;
+  bool thread_is_idle_ = false;
+  bool is_ready_ = false;  // release_host_memory has been called
+  bool is_stopping_ = false;
+  std::condition_variable has_news_;  // for the background thread
+  std::condition_variable thread_has_ended_;
+
+  // These two never shrink, so pointers into them stay valid.
+  std::deque<kept_stage> stages_;
+  std::deque<saved_graph> graphs_;
+  std::unordered_map<std::string_view, saved_graph*> by_key_;  // without the withdrawn ones
+  std::deque<saved_graph*> queue_;                             // for the background thread
+  std::vector<std::vector<medusa::graph>> decoded_;            // graphs that were decoded ahead of time
+  std::vector<std::pair<saved_graph*, std::set<ncclComm_t>>> with_collectives_;
+  std::set<CUevent> events_;  // all that the stages use
 };
 
 }  // namespace medusa

@@ -14,8 +14,9 @@ bool has_children(const graph& model) {
                              [](const node& one) { return std::holds_alternative<child_node>(one); });
 }
 
-// The program, which is serving by now, may have lowered a limit for launches of its own. Or the driver may
-// judge a kernel's node by its function's limit.
+// Raises each kernel's limit on dynamic shared memory to what it was at capture, and returns whether any was
+// lower. A build can fail for that reason in two ways. The program may have lowered a limit since the stage
+// was restored. Or the driver may check a CUkernel's node against the limit of its CUfunction.
 bool raise_shared_memory_limits(const restored_stage& stage, device_table& devices) {
   constexpr CUfunction_attribute limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
   bool raised = false;
@@ -61,7 +62,8 @@ CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, const stage_rec
   return witness != nullptr ? witness->instantiate(graph, entry, stage, real) : real();
 }
 
-CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& entry, graph* decoded) {
+CUgraph graph_builder::write_builder_graph(const restored_stage& stage, const graph_entry& entry,
+                                           graph* decoded) {
   if (decoded == nullptr) reader_.get_into(model_, entry, stage.record);
   graph& model = decoded != nullptr ? *decoded : model_;
   const std::pair shape{entry.shape, stage.record.device};
@@ -81,17 +83,17 @@ CUgraph graph_builder::prepare(const restored_stage& stage, const graph_entry& e
 CUgraphExec graph_builder::build(const restored_stage& stage, const graph_entry& entry, graph* decoded) {
   const context_scope scope(stage.contexts.at(stage.record.device));
   try {
-    return instantiate(prepare(stage, entry, decoded), entry, stage.record, devices_, witness_);
+    return instantiate(write_builder_graph(stage, entry, decoded), entry, stage.record, devices_, witness_);
   } catch (const driver_error&) {
     if (!raise_shared_memory_limits(stage, devices_)) throw;
   }
-  return instantiate(prepare(stage, entry, decoded), entry, stage.record, devices_, witness_);
+  return instantiate(write_builder_graph(stage, entry, decoded), entry, stage.record, devices_, witness_);
 }
 
 CUgraph graph_builder::copy(const restored_stage& stage, const graph_entry& entry) {
   const context_scope scope(stage.contexts.at(stage.record.device));
   CUgraph clone = nullptr;
-  MEDUSA_CUDA(cuGraphClone, &clone, prepare(stage, entry, nullptr));
+  MEDUSA_CUDA(cuGraphClone, &clone, write_builder_graph(stage, entry, nullptr));
   return clone;
 }
 

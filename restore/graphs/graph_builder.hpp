@@ -1,8 +1,11 @@
 // Turns saved graphs into executable ones. For one thread at a time.
 //
-// Adding nodes costs far more than rewriting their parameters, so there is one CUgraph for each shape,
-// which is rewritten and instantiated for each of its members. cuGraphExecUpdate is no shortcut: it
-// leaves an executable graph slower for good, and ignores node attributes.
+// Graphs that differ only in their nodes' parameters have the same shape (see serialization/graph_store.hpp).
+// Adding nodes costs far more than rewriting their parameters. So the builder keeps one CUgraph for each
+// shape, called its builder graph, and rewrites and instantiates that for each graph of the shape.
+//
+// cuGraphExecUpdate is not used. It is reported to make an executable graph permanently slower, and to ignore
+// node attributes.
 #pragma once
 
 #include <map>
@@ -14,38 +17,49 @@
 
 namespace medusa {
 
-// `witness` is null except in a checking start of `medusa capture`.
+// Instantiates a graph with the flags that it was saved with. `witness` is null except in a checking start of
+// `medusa capture`.
 [[nodiscard]] CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, const stage_record& stage,
                                       device_table& devices, graph_witness* witness);
 
 class graph_builder {
  public:
   graph_builder(const chunk_source& chunks, device_table& devices, graph_witness* witness = nullptr)
-      : reader_(chunks), devices_(devices), witness_(witness) {}
+      : chunks_(chunks), reader_(chunks), devices_(devices), witness_(witness) {}
 
-  // `decoded` is the entry's graph, if the caller has it.
+  // `decoded` is the entry's graph if the caller has decoded it already, and otherwise null.
   [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry,
                                   graph* decoded = nullptr);
+  // Returns a new CUgraph, which the caller owns.
   [[nodiscard]] CUgraph copy(const restored_stage& stage, const graph_entry& entry);
+  [[nodiscard]] graph decode(const restored_stage& stage, const graph_entry& entry) {
+    return reader_.get(entry, stage.record);
+  }
 
-  // `reader` reads the same chunks.
+  // Takes over a reader of the same archive, with all that it has cached.
   void use(graph_reader reader) { reader_ = std::move(reader); }
 
-  [[nodiscard]] bool has_builder_graphs() const { return !by_shape_.empty(); }
   void drop_builder_graphs() {
     by_shape_.clear();
     model_ = {};
   }
+  // Also drops the shapes that the reader has decoded.
+  void drop_all_caches() {
+    drop_builder_graphs();
+    reader_ = graph_reader(chunks_);
+  }
 
  private:
-  // Valid until the next call.
-  [[nodiscard]] CUgraph prepare(const restored_stage& stage, const graph_entry& entry, graph* decoded);
+  // Returns the shape's builder graph with this entry's parameters. It is valid until the next call.
+  [[nodiscard]] CUgraph write_builder_graph(const restored_stage& stage, const graph_entry& entry,
+                                            graph* decoded);
 
+  const chunk_source& chunks_;
   graph_reader reader_;
-  graph model_;  // kept for its memory
+  graph model_;  // the graph that was decoded last, whose allocations the next one reuses
   device_table& devices_;
   graph_witness* witness_;
-  std::map<std::pair<chunk_id, std::uint32_t>, built_graph> by_shape_;
+  std::map<std::pair<chunk_id, std::uint32_t>, built_graph> by_shape_;  // by shape and device
 };
 
 }  // namespace medusa

@@ -15,27 +15,7 @@ class node_writer {
   }
 
   void operator()(CUgraphNode& handle, kernel_node& node) {
-    const kernel_record& record = stage_.record.kernels[node.kernel];
-    CUDA_KERNEL_NODE_PARAMS launch{nullptr,       node.grid[0],  node.grid[1],  node.grid[2],
-                                   node.block[0], node.block[1], node.block[2], node.shared_bytes};
-    if (record.is_library_kernel) {
-      launch.kern = stage_.kernels[node.kernel].in_library;
-      launch.ctx = context(node.device);
-    } else {
-      launch.func = stage_.kernels[node.kernel].function;
-    }
-    stage_.apply(node.patches, node.arguments);
-    std::size_t size = node.arguments.size();
-    pointers_.clear();
-    if (node.packed) {
-      pointers_ = {CU_LAUNCH_PARAM_BUFFER_POINTER, node.arguments.data(), CU_LAUNCH_PARAM_BUFFER_SIZE, &size,
-                   CU_LAUNCH_PARAM_END};
-      launch.extra = pointers_.data();
-    } else if (!record.parameters.empty()) {
-      for (const parameter& one : record.parameters) pointers_.push_back(&node.arguments[one.offset]);
-      launch.kernelParams = pointers_.data();
-    }
-
+    const CUDA_KERNEL_NODE_PARAMS launch = kernels_.parameters_of(node, stage_);
     std::optional<context_scope> scope;
     if (node.device != stage_.record.device) scope.emplace(context(node.device));
     if (handle != nullptr) {
@@ -54,32 +34,7 @@ class node_writer {
   }
 
   void operator()(CUgraphNode& handle, const copy_node& node) const {
-    const auto& [from, to] = std::tie(node.from, node.to);
-    CUDA_MEMCPY3D copy{.srcXInBytes = from.x,
-                       .srcY = from.y,
-                       .srcZ = from.z,
-                       .srcMemoryType = static_cast<CUmemorytype>(from.memory_type),
-                       .srcPitch = from.pitch,
-                       .srcHeight = from.height,
-                       .dstXInBytes = to.x,
-                       .dstY = to.y,
-                       .dstZ = to.z,
-                       .dstMemoryType = static_cast<CUmemorytype>(to.memory_type),
-                       .dstPitch = to.pitch,
-                       .dstHeight = to.height,
-                       .WidthInBytes = node.width,
-                       .Height = node.height,
-                       .Depth = node.depth};
-    if (copy.srcMemoryType == CU_MEMORYTYPE_HOST) {
-      copy.srcHost = pointer_to(stage_.address(from.base));
-    } else {
-      copy.srcDevice = stage_.address(from.base);
-    }
-    if (copy.dstMemoryType == CU_MEMORYTYPE_HOST) {
-      copy.dstHost = pointer_to(stage_.address(to.base));
-    } else {
-      copy.dstDevice = stage_.address(to.base);
-    }
+    const CUDA_MEMCPY3D copy = copy_parameters(node, stage_);
     if (handle != nullptr) return MEDUSA_CUDA(cuGraphMemcpyNodeSetParams, handle, &copy);
     MEDUSA_CUDA(cuGraphAddMemcpyNode, &handle, graph_, nullptr, 0, &copy, context(node.device));
   }
@@ -117,10 +72,65 @@ class node_writer {
 
   CUgraph graph_;
   const restored_stage& stage_;
-  std::vector<void*> pointers_;
+  kernel_parameter_buffer kernels_;
 };
 
 }  // namespace
+
+CUDA_KERNEL_NODE_PARAMS kernel_parameter_buffer::parameters_of(kernel_node& node,
+                                                               const restored_stage& stage) {
+  const kernel_record& record = stage.record.kernels[node.kernel];
+  CUDA_KERNEL_NODE_PARAMS launch{nullptr,       node.grid[0],  node.grid[1],  node.grid[2],
+                                 node.block[0], node.block[1], node.block[2], node.shared_bytes};
+  if (record.is_library_kernel) {
+    launch.kern = stage.kernels[node.kernel].in_library;
+    launch.ctx = stage.contexts.at(node.device);
+  } else {
+    launch.func = stage.kernels[node.kernel].function;
+  }
+  stage.apply(node.patches, node.arguments);
+  size_ = node.arguments.size();
+  pointers_.clear();
+  if (node.packed) {
+    pointers_ = {CU_LAUNCH_PARAM_BUFFER_POINTER, node.arguments.data(), CU_LAUNCH_PARAM_BUFFER_SIZE, &size_,
+                 CU_LAUNCH_PARAM_END};
+    launch.extra = pointers_.data();
+  } else if (!record.parameters.empty()) {
+    for (const parameter& one : record.parameters) pointers_.push_back(&node.arguments[one.offset]);
+    launch.kernelParams = pointers_.data();
+  }
+  return launch;
+}
+
+CUDA_MEMCPY3D copy_parameters(const copy_node& node, const restored_stage& stage) {
+  const auto& [from, to] = std::tie(node.from, node.to);
+  CUDA_MEMCPY3D copy{.srcXInBytes = from.x,
+                     .srcY = from.y,
+                     .srcZ = from.z,
+                     .srcMemoryType = static_cast<CUmemorytype>(from.memory_type),
+                     .srcPitch = from.pitch,
+                     .srcHeight = from.height,
+                     .dstXInBytes = to.x,
+                     .dstY = to.y,
+                     .dstZ = to.z,
+                     .dstMemoryType = static_cast<CUmemorytype>(to.memory_type),
+                     .dstPitch = to.pitch,
+                     .dstHeight = to.height,
+                     .WidthInBytes = node.width,
+                     .Height = node.height,
+                     .Depth = node.depth};
+  if (copy.srcMemoryType == CU_MEMORYTYPE_HOST) {
+    copy.srcHost = pointer_to(stage.address(from.base));
+  } else {
+    copy.srcDevice = stage.address(from.base);
+  }
+  if (copy.dstMemoryType == CU_MEMORYTYPE_HOST) {
+    copy.dstHost = pointer_to(stage.address(to.base));
+  } else {
+    copy.dstDevice = stage.address(to.base);
+  }
+  return copy;
+}
 
 built_graph add_nodes(graph& model, const restored_stage& stage) {
   CUgraph handle = nullptr;

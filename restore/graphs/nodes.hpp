@@ -5,6 +5,19 @@
 
 namespace medusa {
 
+// Converts saved kernel nodes to the driver's structure, and owns the list of arguments that it points to.
+class kernel_parameter_buffer {
+ public:
+  // Patches the node's arguments in place. The result is valid until the next call, while the node lives.
+  [[nodiscard]] CUDA_KERNEL_NODE_PARAMS parameters_of(kernel_node& node, const restored_stage& stage);
+
+ private:
+  std::vector<void*> pointers_;
+  std::size_t size_ = 0;
+};
+
+[[nodiscard]] CUDA_MEMCPY3D copy_parameters(const copy_node& node, const restored_stage& stage);
+
 struct built_graph {
   owned_graph graph;
   std::vector<CUgraphNode> nodes;  // as in the model; null for a collective

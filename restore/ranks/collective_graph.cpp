@@ -8,6 +8,7 @@
 namespace medusa {
 namespace {
 
+// The frontier of a stream capture is the set of nodes on which the next captured node will depend.
 std::vector<CUgraphNode> capture_frontier(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUgraphNode* nodes = nullptr;
@@ -25,9 +26,11 @@ void move_frontier(CUstream stream, std::vector<CUgraphNode> nodes) {
               CU_STREAM_SET_CAPTURE_DEPENDENCIES);
 }
 
-// The nodes that stand for the end of each of the model's nodes, once NCCL has added its own.
+// For each saved node, the live nodes that its successors must wait for. An ordinary node has one, which is
+// itself. An NCCL call has the last nodes that NCCL added for it.
 using node_ends = std::vector<std::vector<CUgraphNode>>;
 
+// Issues each NCCL call so that it depends on its predecessors, and fills in its entry of `ends`.
 void issue_in_place(const graph& model, const restored_stage& stage, CUstream stream, node_ends& ends) {
   std::vector<std::vector<std::uint32_t>> inputs(model.nodes.size());
   for (const edge& one : model.edges) inputs[one.to].push_back(one.from);
@@ -43,7 +46,7 @@ void issue_in_place(const graph& model, const restored_stage& stage, CUstream st
     ends[i] = capture_frontier(stream);
     all_ends.insert(all_ends.end(), ends[i].begin(), ends[i].end());
   }
-  move_frontier(stream, all_ends);  // a capture cannot end with work that is not joined
+  move_frontier(stream, all_ends);  // a stream capture cannot end with unjoined work
 }
 
 }  // namespace
@@ -64,7 +67,7 @@ owned_graph build_collective_graph(graph& model, const restored_stage& stage, pr
   for (CUgraphNode handle : built.nodes)
     ends.push_back(handle != nullptr ? std::vector{handle} : std::vector<CUgraphNode>());
 
-  // NCCL keys its state by capture, so the whole graph takes one.
+  // NCCL keeps state for each stream capture, so all the calls of a graph must be in the same one.
   CUstream stream = process.devices.stream(stage.record.device);
   check_status("cuStreamBeginCaptureToGraph", process.captures.open(stream, [&] {
     return MEDUSA_TRY(cuStreamBeginCaptureToGraph, stream, built.graph.get(), nullptr, nullptr, 0,

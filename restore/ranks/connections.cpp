@@ -17,7 +17,7 @@ auto channel_of(const collective_call& call) {
                                  : std::tuple(call.communicator, collective::all_reduce, 0U);
 }
 
-// Of all that a call's partners see alike.
+// Adds to a digest those fields of a call that are the same on every rank that takes part in it.
 digest with_call(const digest& so_far, const collective_call& call) {
   std::array<std::uint64_t, 5> fields{call.count, call.data_type};
   if (!is_point_to_point(call))
@@ -26,7 +26,7 @@ digest with_call(const digest& so_far, const collective_call& call) {
   return chain(so_far, {reinterpret_cast<const char*>(fields.data()), sizeof fields});
 }
 
-// Enough for either side of the call.
+// Returns a size that is enough for both the call's send buffer and its receive buffer.
 std::uint64_t buffer_size(const collective_call& call, const restored_stage& stage) {
   constexpr std::array<std::uint64_t, 12> element_sizes{1, 1, 4, 4, 8, 8,
                                                         2, 4, 8, 2, 1, 1};  // by ncclDataType_t
@@ -83,7 +83,8 @@ void connection_plan::count(const collective_call& call, const communicator_reco
   }
 }
 
-// A group's calls on one channel count as a whole, since NCCL chooses its algorithm for them together.
+// NCCL chooses one algorithm for all of a group's calls on a channel. So those calls are left out only if the
+// same sequence of them has been seen before.
 void connection_plan::add(const graph& model, const stage_record& stage) {
   std::vector<collective_node>& planned = by_graph_.emplace_back();
   for (const node& any : model.nodes) {

@@ -1,8 +1,9 @@
-// NCCL connects to peers at first use, which it cannot do under capture. So before a stage's calls are
-// captured, each distinct one runs once for real, on temporary buffers.
+// NCCL connects to a peer when a call first needs it, and cannot do so under stream capture. So before a
+// stage's graphs are built, each distinct NCCL call in them runs once for real, on temporary buffers.
 //
-// A call that its partners do not run too would meet one of the engine's later calls, and shift every
-// result after it. So the ranks first make sure, in their vote, that their plans pair up.
+// NCCL pairs the calls of different ranks by their order. If one rank ran a call and its partners did not, it
+// would be paired with one of the engine's later calls, and every result after that would be wrong. So the
+// ranks first check, in their vote, that their plans pair up.
 #pragma once
 
 #include <map>
@@ -15,21 +16,24 @@ namespace medusa {
 
 class connection_plan {
  public:
-  // Plans for the stage's next graph with NCCL calls.
+  // Adds the calls of the stage's next graph that has any. Calls that were seen before are left out.
   void add(const graph& model, const stage_record& stage);
-  // The sum of this over all ranks wraps to 0 if each planned call has all its partners, in order.
+  // A checksum for the vote. Each call adds a hash on one rank and subtracts it on a partner. So the sum over
+  // all ranks, modulo 2^64, is 0 if every planned call has all its partners in the same order.
   [[nodiscard]] std::uint64_t balance() const { return balance_; }
+  // Runs the calls that were planned for one graph. Graphs are numbered in the order of `add`.
   void run(std::size_t graph_number, const restored_stage& stage, device_table& devices) const;
 
  private:
-  // Calls that pair up in order: a communicator's collectives, or its sends to or receives from one peer.
+  // A channel is a sequence of calls that NCCL pairs up in order: all of a communicator's collectives, or its
+  // sends to one peer, or its receives from one peer.
   using channel = std::tuple<std::uint32_t, collective, std::uint32_t>;
 
   void count(const collective_call& call, const communicator_record& group);
 
   std::vector<std::vector<collective_node>> by_graph_;
   std::set<std::pair<channel, digest>> seen_;
-  std::map<channel, std::uint64_t> lengths_;
+  std::map<channel, std::uint64_t> lengths_;  // how many calls are planned on each channel
   std::uint64_t balance_ = 0;
 };
 

@@ -7,7 +7,8 @@
 
 namespace medusa {
 
-// Calls `expire`, on a thread of its own, if it goes unfed for `seconds`. With 0 it never does.
+// A timeout for work that may hang. If `seconds` pass without a call of `feed`, it calls `expire` on a thread
+// of its own. A limit of 0 means no limit.
 class watchdog {
  public:
   watchdog(std::uint64_t seconds, std::function<void()> expire);

@@ -10,6 +10,7 @@
 #include "restore/reporting/timeline.hpp"
 #include "runtime/identity.hpp"
 #include "serialization/unstaged.hpp"
+#include "support/exit.hpp"
 #include "support/file.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -97,16 +98,15 @@ graph_preparer* unstaged_start::preparer() const {
   return found != nullptr && !found->has_ended() ? found : nullptr;
 }
 
-// Exit handlers run last to first, so this one stops the thread before the driver shuts down.
+// Stops the thread before the driver shuts down. The report comes first, since the thread may never stop if a
+// signal handler has interrupted the driver.
 void unstaged_start::stop_at_exit() {
-  static unstaged_start* const only = this;
-  static const pid_t owner = getpid();
-  [[maybe_unused]] static const int registered = std::atexit([] {
-    if (getpid() != owner) return;
-    if (graph_preparer* preparer = only->preparer_) preparer->stop();
-    const std::lock_guard lock(only->mutex_);
-    only->finish_report();
-    only->is_silent_ = true;
+  run_at_exit([this] {
+    std::unique_lock lock(mutex_);
+    finish_report();
+    is_silent_ = true;
+    lock.unlock();
+    if (graph_preparer* preparer = preparer_) preparer->stop();
   });
 }
 

@@ -21,7 +21,8 @@ stream_capture_gate::stream_key stream_capture_gate::key_of(CUstream stream) {
 }
 
 CUresult stream_capture_gate::open(CUstream stream, const std::function<CUresult()>& begin) {
-  CUcontext context = nullptr;  // stays null, which holds up every context, if the driver will not say
+  // If the driver does not tell the context, it stays null, and this stream capture counts for every context.
+  CUcontext context = nullptr;
   MEDUSA_TRY(cuStreamGetCtx, stream, &context);
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return !synchronizing_.contains(context); });
