@@ -16,5 +16,6 @@ add_library(
   stage_repair.cpp
   stage_setting.cpp
   stage_tables.cpp
+  verified_archive.cpp
   write_log.cpp)
 target_link_libraries(medusa_capture PUBLIC medusa_evidence)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "capture/stage_repair.hpp"
+#include "capture/verified_archive.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -78,13 +79,18 @@ void recorder::refuse_all(const std::string& reason) {
   if (refusal_.empty()) refusal_ = reason;
 }
 
+const start_plan& recorder::plan() { return plan_ ? *plan_ : plan_.emplace(read_plan(folder_)); }
+
+std::optional<std::string> recorder::condition(std::uint32_t number, const std::string& key) {
+  return verified_condition(plan(), process_, number, key);
+}
+
 void recorder::open_journal() {
   if (journal_) return;
   journal_.emplace(folder_);
   context_.emplace(process_, seen_, *journal_);
-  const start_plan plan = read_plan(folder_);
-  for (const stage_objection& one : plan.objections) objections_.emplace(one.stage, one.reason);
-  if (plan.compares) witness_.emplace(process_, *journal_, folder_, plan);
+  for (const stage_objection& one : plan().objections) objections_.emplace(one.stage, one.reason);
+  if (plan().compares) witness_.emplace(process_, *journal_, folder_, plan());
 }
 
 void recorder::append(journal_entry entry) {
@@ -228,7 +234,9 @@ void recorder::ready() {
   if (!journal_) return log_line("this process is ready without a stage, which does not end the capture");
   if (std::exchange(is_ready_, true)) return;
   guarded([&] {
-    if (!process_.memory.is_serving()) fail("the program became ready without using a GPU");
+    if (!process_.memory.is_serving())
+      throw error(stage_refusal_.empty() ? "the program became ready without using a GPU"
+                                         : "nothing can be recorded: " + stage_refusal_);
     note_progress();
     append_memory_held();
     if (witness_) witness_->ready();

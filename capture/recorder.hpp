@@ -29,11 +29,16 @@ class recorder {
   void refuse_all(const std::string& reason);
 
   // ---- The caller holds the API lock
+  // Under `medusa verify`, returns the archive's condition `key` for the stage with this number.
+  [[nodiscard]] std::optional<std::string> condition(std::uint32_t number, const std::string& key);
   void begin_stage(const std::string& name, std::uint32_t number, const void* caller);
   // Null if no stage is open, or if recording has failed.
   [[nodiscard]] stage_recorder* open_stage() { return stage_ ? &*stage_ : nullptr; }
   // Null until a stage has begun, and if the command compares nothing.
   [[nodiscard]] witness* evidence() { return witness_ ? &*witness_ : nullptr; }
+  // Keeps why the program has a stage always run. An engine's plugin declines that way, before any GPU is
+  // used.
+  void note_refusal(const std::string& reason) { stage_refusal_ = reason; }
   void put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags);
   void note_cache(const std::string& variable, bool was_filled);
   // If the command has asked for a repair, adds the memory that the open stage's kernels have changed so far
@@ -50,6 +55,7 @@ class recorder {
  private:
   // Runs `work`. A failure ends the recording and is reported to the command, and the program carries on.
   void guarded(const std::function<void()>& work);
+  [[nodiscard]] const start_plan& plan();
   void open_journal();
   void append(journal_entry entry);
   void append_memory_held();
@@ -59,6 +65,7 @@ class recorder {
   observations seen_;
   other_threads threads_;
   std::string folder_;
+  std::optional<start_plan> plan_;
   std::once_flag memory_prepared_;
   std::optional<journal_writer> journal_;
   std::optional<recording_context> context_;
@@ -69,6 +76,7 @@ class recorder {
   std::uint64_t capture_id_ = 0;
   std::vector<placement> placements_;
   std::vector<journal_entry> waiting_;  // held back until the GPU is known, which the first entry names
+  std::string stage_refusal_;
   bool has_begun_ = false;
   bool has_failed_ = false;
   bool is_ready_ = false;

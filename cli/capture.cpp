@@ -100,6 +100,7 @@ class capture_job {
     proof starts(command_, candidate_, std::move(plan), std::move(first));
     starts.run();
     publish_stages(starts.normal(), starts.checked(), starts.evidence());
+    log_caches(starts.normal(), starts.seconds_filling_caches());
   }
 
  private:

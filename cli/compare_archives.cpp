@@ -3,6 +3,7 @@
 #include "cli/compare.hpp"
 #include "cli/output.hpp"
 #include "serialization/graph_store.hpp"
+#include "serialization/secrets.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/text.hpp"
 
@@ -155,7 +156,7 @@ class archive_comparer {
 
   void compare_conditions(const stage_record& archived, const stage_record& live) {
     if (archived.config != live.config) {
-      compare_config(get_config(archived_, archived.config), get_config(live_, live.config));
+      compare_config(without_secrets(get_config(archived_, archived.config)), get_config(live_, live.config));
     }
     compare_files(archived.files, live.files);
   }

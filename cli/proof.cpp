@@ -69,12 +69,14 @@ std::unique_ptr<recording> proof::record_for_noise() {
 
 void proof::record_again_if_needed() {
   std::string why;
+  bool was_cold = false;
   plan_.guesses_last_stage = false;
   for (const process_story* story : normal_->ranks) {
     if (!story->state || !story->state->is_final)
       plan_of(story->began->rank).state_after_stages = story->stages.size();
     for (const cache_noted& cache : story->caches) {
       if (!cache.variable.empty()) cache_variables_.insert(cache.variable);
+      was_cold |= cache.was_filled;
       if (cache.was_filled || has_other_hosts_)
         why = "the first start filled a cache, and later starts find it full";
     }
@@ -88,8 +90,10 @@ void proof::record_again_if_needed() {
   }
   if (why.empty()) return;
   log_line("recording again: " + why);
+  const double first_seconds = normal_->start.seconds;
   normal_.reset();
   normal_ = record();
+  if (was_cold) seconds_filling_caches_ = std::max(first_seconds - normal_->start.seconds, 0.0);
 }
 
 void proof::check() {
@@ -262,6 +266,12 @@ void proof::make_stages_run(const verdict& found) {
 // Keeps what was reached, and leaves out of each stage's inputs the blocks that differ from start to start.
 void proof::conclude(const verdict& found) {
   evidence_ = found.evidence;
+  std::set<noisy_value> noisy_values;
+  for (const checked_rank& rank : checked_->ranks) {
+    for (const stage_checked& stage : rank.restored->checked)
+      noisy_values.insert(stage.noisy_values.begin(), stage.noisy_values.end());
+  }
+  evidence_.noisy_values.assign(noisy_values.begin(), noisy_values.end());
   for (std::size_t i = 0; i < checked_->ranks.size(); ++i) {
     const checked_rank& rank = checked_->ranks[i];
     process_story& story = normal_->start.processes.at(rank.normal - normal_->start.processes.data());

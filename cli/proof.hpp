@@ -26,6 +26,8 @@ class proof {
   // Null if no stage is left that a checking start could restore.
   [[nodiscard]] const checked_start* checked() const { return checked_ ? &*checked_ : nullptr; }
   [[nodiscard]] const evidence_record& evidence() const { return evidence_; }
+  // How much longer the first start took than a warm one, if it filled a cache.
+  [[nodiscard]] std::optional<double> seconds_filling_caches() const { return seconds_filling_caches_; }
 
  private:
   [[nodiscard]] std::uint32_t starts_left() const {
@@ -59,6 +61,7 @@ class proof {
   // Captures on several hosts start together and cannot agree on a next step, so they take fixed ones.
   bool has_other_hosts_ = false;
   evidence_record evidence_;
+  std::optional<double> seconds_filling_caches_;
 };
 
 }  // namespace medusa::cli

@@ -1,5 +1,6 @@
 #include "cli/start.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -62,11 +63,15 @@ class starter::start {
     tree.start(chosen_.command, [&] {
       for (const auto& [name, value] : variables_) set_variable(name.c_str(), value);
     });
+    const progress clock;
     wait_until([&] { return is_over(tree); }, "was not ready", [&] { return state_text(); });
+    result_.seconds = clock.seconds();
     if (plan.takes_requests) ask_all(request::take_state, "its memory is being compared");
     if (!chosen_.probe.empty()) result_.probe_output = run_probe(chosen_, tree, folder_, activity_);
     if (plan.takes_requests) ask_all(request::finish, "its graphs are being replayed");
     if (stories_.empty()) read_unstaged();
+    // The engines' plugins look for this file, so that being stopped does not print as a crash.
+    const file stopping(folder_ + "/stopping", O_WRONLY | O_CREAT, 0600);
     if (tree.stop()) fail("interrupted");
     return std::move(result_);
   }

@@ -15,6 +15,7 @@ struct finished_start {
   // process began a stage.
   stories unstaged;
   std::string probe_output;
+  double seconds = 0;  // until the command was ready
 };
 
 // The command failed after one of its processes had begun to replay graphs.

@@ -131,4 +131,14 @@ void log_summary(const index_record& index, const recording& normal, const check
   log_time_saved(stages, index.machine, checked != nullptr);
 }
 
+void log_caches(const recording& normal, std::optional<double> seconds) {
+  const process_story& first = *normal.ranks.front();
+  if (first.caches.empty()) return;
+  if (!seconds)
+    return log_line("the caches were warm already, so the compiling that they save was not measured");
+  log_line(
+      fmt::format("on a machine without caches, the archive's also save the {} that filling them took here",
+                  time_text(static_cast<std::uint64_t>(*seconds * 1e6), first.began->machine)));
+}
+
 }  // namespace medusa::cli

@@ -11,4 +11,7 @@ void require_a_usable_stage(const recording& normal, const checked_start* checke
 
 void log_summary(const index_record& index, const recording& normal, const checked_start* checked);
 
+// Says what the carried caches save, if there are any. `seconds` is absent if they were warm from the start.
+void log_caches(const recording& normal, std::optional<double> seconds);
+
 }  // namespace medusa::cli

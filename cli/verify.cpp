@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <filesystem>
 #include <list>
 
 #include "cli/assembly.hpp"
@@ -120,8 +121,10 @@ void compare_with_command(const std::list<archive>& all, const options& chosen, 
   starter command(chosen, folder);
   log_line(fmt::format("recording: the command {}, to compare them with the archive's",
                        unstaged::is_in(all.front().index()) ? "makes its graphs" : "runs its stages"));
+  start_plan plan = all.size() == 1 ? plan_like(all.front()) : start_plan();
+  for (const archive& each : all) plan.verified_archives.push_back({std::filesystem::absolute(each.path())});
   const auto record = [&] {
-    finished_start fresh = command.record(all.size() == 1 ? plan_like(all.front()) : start_plan());
+    finished_start fresh = command.record(plan);
     const std::string path = fmt::format("{}/live-{}.medusa", folder, command.starts());
     assemble(fresh.processes.empty() ? number_processes(fresh.unstaged) : choose_ranks(fresh.processes),
              path);

@@ -6,6 +6,7 @@ add_library(
   hooks/allocation_hooks.cpp
   hooks/context_hooks.cpp
   hooks/driver_memory_hooks.cpp
+  hooks/event_hooks.cpp
   hooks/graph_hooks.cpp
   hooks/module_hooks.cpp
   hooks/nccl_hooks.cpp

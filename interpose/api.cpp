@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "interpose/hooks/event_hooks.hpp"
 #include "interpose/session/session.hpp"
 #include "serialization/evidence.hpp"
 #include "support/thread.hpp"
@@ -216,6 +217,19 @@ medusa_status medusa_get_condition(const char* key, const void** data, size_t* b
 
 medusa_status medusa_fail_condition(const char* reason) {
   return guarded(__func__, [&](session& medusa) { medusa.fail_condition(name_from(reason, "reason")); });
+}
+
+medusa_status medusa_is_noise(const char* name, int* is_noise) {
+  if (is_noise != nullptr) *is_noise = 0;
+  return guarded(__func__, [&](session& medusa) {
+    require(is_noise != nullptr, "the pointer for the result is null");
+    *is_noise = medusa.is_noise(name_from(name, "name")) ? 1 : 0;
+  });
+}
+
+medusa_status medusa_wait_in_event_queries(int enabled) {
+  wait_in_event_queries(enabled != 0);
+  return MEDUSA_OK;
 }
 
 medusa_status medusa_set_stage_time(unsigned long long microseconds) {

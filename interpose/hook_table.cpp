@@ -6,6 +6,7 @@
 #include "interpose/hooks/allocation_hooks.hpp"
 #include "interpose/hooks/context_hooks.hpp"
 #include "interpose/hooks/driver_memory_hooks.hpp"
+#include "interpose/hooks/event_hooks.hpp"
 #include "interpose/hooks/graph_hooks.hpp"
 #include "interpose/hooks/module_hooks.hpp"
 #include "interpose/hooks/nccl_hooks.hpp"

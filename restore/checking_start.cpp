@@ -30,7 +30,8 @@ checking_start::checking_start(process_state& process, const std::string& journa
   if (plan.compares) witness_.emplace(process, journal_, journal_folder, plan, std::move(restored_graph));
 }
 
-void checking_start::before_stage() {
+void checking_start::before_stage(std::vector<noisy_value> noise) {
+  noise_ = std::move(noise);
   changed_inputs_.clear();
   if (witness_) witness_->begin_stage();
 }
@@ -44,6 +45,7 @@ void checking_start::after_stage(const start_report& report, std::uint64_t captu
   }
   stage_checked checked = build_all(stage, restored, graphs);
   checked.changed_inputs = std::move(changed_inputs_);
+  checked.noisy_values = std::move(noise_);
   journal_.append(std::move(checked));
   if (witness_) witness_->end_stage(restored != nullptr ? &restored->record : nullptr);
 }

@@ -17,7 +17,8 @@ class checking_start {
   // Null if the command compares nothing.
   [[nodiscard]] witness* evidence() { return witness_ ? &*witness_ : nullptr; }
 
-  void before_stage();
+  // `noise` names the host values that the program has found to differ since the previous stage.
+  void before_stage(std::vector<noisy_value> noise);
   // Inputs that differ do not make the stage miss here: the command decides what they mean.
   void note_changed_inputs(std::vector<std::uint64_t> changed) { changed_inputs_ = std::move(changed); }
   // Reports the stage that `report` lists last. `restored` and `graphs` are null unless it was restored.
@@ -30,6 +31,7 @@ class checking_start {
   journal_writer journal_;
   std::optional<witness> witness_;
   std::vector<std::uint64_t> changed_inputs_;
+  std::vector<noisy_value> noise_;
 };
 
 }  // namespace medusa

@@ -64,6 +64,16 @@ std::optional<std::string> restorer::preview_value(std::uint32_t number, const s
   return std::nullopt;
 }
 
+bool restorer::is_noise(const std::string& name) {
+  if (is_checking()) {
+    new_noise_.push_back({name});
+    return true;
+  }
+  const archive* opened = source_.opened();
+  return opened != nullptr &&
+         std::ranges::count(opened->index().evidence.noisy_values, noisy_value{name}) != 0;
+}
+
 void restorer::prepare(const std::string& name, std::uint32_t number, attempt& tried) {
   if (earlier_) throw miss(*earlier_);
   const std::optional<std::uint32_t> current = process_.devices.current();
@@ -225,7 +235,7 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
     if (is_checking() && !checking_)
       checking_.emplace(process_, options_.journal,
                         [this](const std::string& key) { return owned_graphs_->graph(key); });
-    if (checking_) checking_->before_stage();
+    if (checking_) checking_->before_stage(std::exchange(new_noise_, {}));
     prepare(name, number, tried);
   } catch (const std::exception&) {
     tried.failure = miss::from_current_exception();

@@ -37,6 +37,9 @@ class restorer {
   // capture. The second makes the stage miss, for the program's own reason.
   [[nodiscard]] std::optional<std::string> preview_value(std::uint32_t number, const std::string& key);
   void fail_condition(const std::string& reason) { failed_condition_ = reason; }
+  // Whether the host value of this name differed between capture's starts. A checking start notes that it
+  // does.
+  [[nodiscard]] bool is_noise(const std::string& name);
 
   // Returns the stage if it is restored, and null if it has to run.
   [[nodiscard]] const restored_stage* begin_stage(const std::string& name, std::uint32_t number);
@@ -92,7 +95,8 @@ class restorer {
   bool is_ready_ = false;
   std::size_t recorded_stages_ = SIZE_MAX;
 
-  std::string failed_condition_;  // of the next stage
+  std::string failed_condition_;        // of the next stage
+  std::vector<noisy_value> new_noise_;  // what a checking start has not yet told the command
 
   // Of the open stage.
   std::optional<stage_entry> entry_;

@@ -1,5 +1,6 @@
 #include "runtime/declarations.hpp"
 
+#include "serialization/secrets.hpp"
 #include "support/file.hpp"
 
 namespace medusa {
@@ -7,7 +8,7 @@ namespace medusa {
 config_record declarations::effective_config() const {
   config_record record{.from_arguments = config.empty()};
   for (const auto& [key, value] : config) record.entries.push_back({key, value});
-  if (!record.from_arguments) return record;
+  if (!record.from_arguments) return without_secrets(std::move(record));
 
   // The first argument is the program's path, which may move.
   const std::string arguments = read_whole_file("/proc/self/cmdline");
@@ -17,7 +18,7 @@ config_record declarations::effective_config() const {
     record.entries.push_back(
         {std::to_string(record.entries.size() + 1), arguments.substr(start, end - start)});
   }
-  return record;
+  return without_secrets(std::move(record));
 }
 
 }  // namespace medusa

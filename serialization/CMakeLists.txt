@@ -14,5 +14,6 @@ add_library(
   journal.cpp
   journal_reader.cpp
   pending_file.cpp
+  secrets.cpp
   wire.cpp)
 target_link_libraries(medusa_serialization PUBLIC medusa_support PRIVATE medusa::protozero medusa::zstd)

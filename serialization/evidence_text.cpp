@@ -1,5 +1,6 @@
 #include "serialization/evidence_text.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "serialization/chunks.hpp"
@@ -35,6 +36,13 @@ std::vector<std::string> exception_lines(const evidence_record& evidence) {
   add(evidence.noisy_bytes + evidence.noisy_answers,
       fmt::format("noise: {} of memory and {} differ between normal starts, and count as not compared",
                   size_text(evidence.noisy_bytes), count_text(evidence.noisy_answers, "answer")));
+  constexpr std::size_t most_named = 10;
+  for (std::size_t i = 0; i < std::min(most_named, evidence.noisy_values.size()); ++i) {
+    lines.push_back(fmt::format("noise: {} differs from start to start on the host, and is not compared",
+                                printable(evidence.noisy_values[i].name)));
+  }
+  if (evidence.noisy_values.size() > most_named)
+    lines.push_back(fmt::format("... and {} more like these", evidence.noisy_values.size() - most_named));
   return lines;
 }
 

@@ -150,6 +150,15 @@ MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data
 /* Call outside stages. Makes the next stage a miss if it would have restored. `reason` says what differs. */
 MEDUSA_API medusa_status medusa_fail_condition(const char* reason);
 
+/* Call outside stages, when a host value that a condition compares differs from the capture's. A value that
+ * already differs in capture's checking start is noise, such as a random name. The archive then keeps `name`,
+ * and *is_noise is 1 in that start and in later ones. Do not ask about a difference that a skipped stage
+ * could have caused. */
+MEDUSA_API medusa_status medusa_is_noise(const char* name, int* is_noise);
+/* While `enabled` is not 0, cuEventQuery on this thread waits until the event has completed. A caching
+ * allocator asks that way whether it can reuse a block, so its addresses then do not depend on timing. */
+MEDUSA_API medusa_status medusa_wait_in_event_queries(int enabled);
+
 /* Call in a stage, to replace Medusa's own measurement in the capture's summary and in the report. While
  * recording, give the time of the work without the engine's checks. When restored, include those checks. */
 MEDUSA_API medusa_status medusa_set_stage_time(unsigned long long microseconds);
@@ -325,6 +334,17 @@ MEDUSA_API medusa_status medusa_get_condition(const char* key, const void** data
 
 MEDUSA_API medusa_status medusa_fail_condition(const char* reason) {
   MEDUSA_FORWARD_(medusa_fail_condition, (reason))
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_is_noise(const char* name, int* is_noise) {
+  MEDUSA_FORWARD_(medusa_is_noise, (name, is_noise))
+  if (is_noise != NULL) *is_noise = 0;
+  return MEDUSA_OK;
+}
+
+MEDUSA_API medusa_status medusa_wait_in_event_queries(int enabled) {
+  MEDUSA_FORWARD_(medusa_wait_in_event_queries, (enabled))
   return MEDUSA_OK;
 }
 

@@ -22,6 +22,7 @@ void session::mark_weights(range) {}
 
 std::string_view session::next_condition(const std::string&) { nothing_is_restored(); }
 void session::fail_condition(const std::string&) {}
+bool session::is_noise(const std::string&) { return false; }
 
 bool session::begin_stage(const std::string&, const void*) { return false; }
 void session::put_graph(const std::string&, CUgraph, std::uint64_t) {}

@@ -30,6 +30,14 @@ medusa_outcome recording_session::close_stage(bool succeeded) {
 
 void recording_session::refuse_stage(const std::string& reason) {
   if (stage_recorder* stage = own_stage()) stage->refuse(reason);
+  recorder_.note_refusal(reason);
+}
+
+std::string_view recording_session::next_condition(const std::string& key) {
+  static_cast<void>(using_cuda());
+  const api_lock lock = lock_between_stages();
+  condition_ = recorder_.condition(stages_begun(), key);
+  return condition_ ? std::string_view(*condition_) : active_session::next_condition(key);
 }
 
 // A put with a key that is taken fails. The stage hears of it first, since the program may ignore the status.

@@ -16,6 +16,7 @@ class recording_session final : public active_session {
 
   [[nodiscard]] medusa_mode start_mode() const override { return MEDUSA_MODE_RECORD; }
   void name_buffer(const std::string& name, range addresses) override;
+  [[nodiscard]] std::string_view next_condition(const std::string& key) override;
   void put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags) override;
   void put_value(const std::string& key, std::string_view bytes) override;
   void put_condition(const std::string& key, std::string_view bytes) override;
@@ -94,6 +95,7 @@ class recording_session final : public active_session {
   void refuse_changes_to(const std::vector<mapping>& changed, const char* change);
 
   recorder recorder_;
+  std::optional<std::string> condition_;  // the last result of `next_condition`, which the program may read
   graph_recorder graph_recorder_;
 
   // The API lock guards these.

@@ -49,6 +49,11 @@ void restoring_session::fail_condition(const std::string& reason) {
   restorer_.fail_condition(reason);
 }
 
+bool restoring_session::is_noise(const std::string& name) {
+  const api_lock lock = lock_between_stages();
+  return restorer_.is_noise(name);
+}
+
 std::optional<std::vector<std::string>> restoring_session::open_stage(const std::string& name,
                                                                       std::uint32_t number, const void*) {
   values_ = {};

@@ -18,6 +18,7 @@ class restoring_session final : public active_session {
   void set_ranks(const rank_group& ranks) override;
   [[nodiscard]] std::string_view next_condition(const std::string& key) override;
   void fail_condition(const std::string& reason) override;
+  [[nodiscard]] bool is_noise(const std::string& name) override;
   void put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags) override;
   void put_value(const std::string& key, std::string_view bytes) override;
   void put_condition(const std::string& key, std::string_view bytes) override;

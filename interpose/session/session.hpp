@@ -71,6 +71,7 @@ class session {
   // ---- Before a stage
   [[nodiscard]] virtual std::string_view next_condition(const std::string& key);
   virtual void fail_condition(const std::string& reason);
+  [[nodiscard]] virtual bool is_noise(const std::string& name);
 
   // ---- A stage. `begin_stage` returns whether it was restored, and `caller` is the code that begins it.
   [[nodiscard]] virtual bool begin_stage(const std::string& name, const void* caller);

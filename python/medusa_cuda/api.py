@@ -61,6 +61,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "get_mode": (POINTER(c_int),),
     "get_outcome": (POINTER(c_int),),
     "get_value": _BYTES_OUT,
+    "is_noise": (c_char_p, POINTER(c_int)),
     "list_memory": (c_int, POINTER(POINTER(_CRange)), POINTER(c_size_t)),
     "mark_scratch": (c_ulonglong, c_size_t),
     "mark_weights": (c_ulonglong, c_size_t),
@@ -78,6 +79,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "stage_begin": (c_char_p, POINTER(c_int)),
     "stage_end": (c_int,),
     "unmark_scratch": (c_ulonglong, c_size_t),
+    "wait_in_event_queries": (c_int,),
 }
 _allgathers: list[object] = []  # the library may call any of them until the process ends
 
@@ -251,6 +253,14 @@ def get_condition(key: str) -> bytes | None:
 
 def fail_condition(reason: str) -> None:
     _call("fail_condition", _text(reason))
+
+
+def is_noise(name: str) -> bool:
+    return _get_number("is_noise", _text(name)) != 0
+
+
+def wait_in_event_queries(enabled: bool) -> None:
+    _call("wait_in_event_queries", int(enabled))
 
 
 def set_stage_time(seconds: float) -> None:

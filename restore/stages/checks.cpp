@@ -5,6 +5,7 @@
 
 #include "restore/reporting/miss.hpp"
 #include "restore/reporting/timeline.hpp"
+#include "serialization/secrets.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -33,7 +34,7 @@ void stage_checker::check(const chunk_source& chunks, const stage_record& stage,
     missed(reason::gpu_changed, "another context was current when the stage began");
   if (recalled.known_code == nullptr) check_files(stage.files);
   const std::tuple declared{process_.declared.version, stage.config, stage.names};
-  if (declared != declarations_) check_config(get_config(chunks, stage.config));
+  if (declared != declarations_) check_config(without_secrets(get_config(chunks, stage.config)));
   if (!recalled.knows_dependencies) {
     const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
     for (const allocation_record& needed : stage.dependencies) check_dependency(needed, *memory);

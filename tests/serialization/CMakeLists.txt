@@ -8,6 +8,6 @@ configure_file(../fixtures/version-1.medusa "${MEDUSA_TEST_DIRECTORY}/version-1.
 
 medusa_add_test(
   serialization_test
-  SOURCES archive_test.cpp graph_store_test.cpp journal_test.cpp records_test.cpp schema_test.cpp
+  SOURCES archive_test.cpp graph_store_test.cpp journal_test.cpp records_test.cpp schema_test.cpp secrets_test.cpp
   LIBRARIES medusa_archive_samples medusa::protozero)
 set_source_files_properties(schema_test.cpp PROPERTIES COMPILE_DEFINITIONS MEDUSA_PROTOC="${MEDUSA_PROTOC}")

@@ -205,8 +205,12 @@ TEST(caches, capture_records_a_warm_start_and_checks_it_with_only_the_archives_c
     starts.changes = {{"TEST_CACHE", starts.folder / name}};
   };
   use_empty_cache("capture");
-  EXPECT_EQ(starts.expect_captured().results, "result 0: cold\nresult 0: warm\nresult 0: cold\n");
-  EXPECT_EQ(starts.expect_captured().results, "result 0: warm\nresult 0: cold\n");
+  const start cold = starts.expect_captured();
+  EXPECT_EQ(cold.results, "result 0: cold\nresult 0: warm\nresult 0: cold\n");
+  EXPECT_THAT(cold.err, HasSubstr("that filling them took here"));
+  const start warm = starts.expect_captured();
+  EXPECT_EQ(warm.results, "result 0: warm\nresult 0: cold\n");
+  EXPECT_THAT(warm.err, HasSubstr("the compiling that they save was not measured"));
   const std::string choice = "choice " + read_file(starts.folder / "capture/choice");
   use_empty_cache("pod");
   EXPECT_THAT(starts.restore().results, AllOf(HasSubstr(choice), HasSubstr("20 blocks")));

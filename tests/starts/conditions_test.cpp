@@ -1,7 +1,11 @@
 // The calls for an engine that divides allocations itself, and so has checks of its own.
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <atomic>
 #include <span>
+#include <thread>
 
 #include "tests/starts/scenario.hpp"
 
@@ -94,6 +98,96 @@ TEST(conditions, a_stage_that_always_runs_needs_no_condition_and_fails_none) {
   EXPECT_THAT(captured.err, HasSubstr("it fills a cache of the program's"));
   EXPECT_THAT(captured.err, HasSubstr("mode 1, outcome 3"));
   EXPECT_THAT(starts.expect_stages("always_runs,restored").err, HasSubstr("mode 2, outcome 3, mode 2"));
+}
+
+TEST(conditions, only_a_value_that_differed_between_the_starts_of_capture_is_noise) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const std::map<std::string, std::string> values{{"process id", std::to_string(getpid())},
+                                                    {"scale", engine.is("scaled") ? "2" : "1"}};
+    for (const auto& [name, value] : values) {
+      const void* was = nullptr;
+      std::size_t size = 0;
+      if (medusa_get_condition(name.c_str(), &was, &size) != MEDUSA_OK) continue;
+      if (std::string(static_cast<const char*>(was), size) == value) continue;
+      int is_noise = 0;
+      MUST(medusa_is_noise(name.c_str(), &is_noise));
+      if (is_noise == 0) MUST(medusa_fail_condition((name + " has changed").c_str()));
+    }
+    engine.stage("values", [&] {
+      for (const auto& one : values)
+        MUST(medusa_put_condition(one.first.c_str(), one.second.data(), one.second.size()));
+    });
+    engine.print("started");
+  });
+  EXPECT_THAT(starts.expect_captured().err, HasSubstr("noise: process id differs from start to start"));
+  starts.expect_stages("restored");
+  starts.expect_miss("condition_failed", "scale has changed", "scaled");
+}
+
+TEST(conditions, verify_lets_the_program_follow_the_archives_measurement) {
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(0);
+    unsigned measured = engine.is("less free memory") ? 7 : 8;
+    const void* was = nullptr;
+    std::size_t size = 0;
+    if (medusa_get_condition("measured", &was, &size) == MEDUSA_OK) std::memcpy(&measured, was, size);
+    engine.stage("graphs", [&] {
+      engine.put("graph", [&] { engine.launch("store", out, measured); });
+      MUST(medusa_put_condition("measured", &measured, sizeof measured));
+    });
+  });
+  starts.expect_captured();
+  const start verified = starts.verify("less free memory");
+  EXPECT_EQ(verified.status, 0) << verified.err;
+}
+
+TEST(conditions, a_secret_among_the_arguments_is_compared_and_never_shown) {
+  scenario starts([](program& engine) {
+    engine.start();
+    add_plain_stage(engine);
+  });
+  starts.engine.emplace_back("--api-key=hunter2");
+  starts.expect_captured();
+  EXPECT_THAT(run({starts.medusa, "inspect", starts.archive}).out, Not(HasSubstr("hunter")));
+  starts.expect_stages("restored");
+  starts.engine.back() = "--api-key=hunter3";
+  EXPECT_THAT(starts.expect_miss("config_changed", "digest").err, Not(HasSubstr("hunter")));
+}
+
+TEST(conditions, a_program_that_used_no_gpu_fails_the_capture_with_its_own_reason) {
+  scenario starts([](program& engine) {
+    engine.stage("engine", [] { MUST(medusa_always_run("its settings are not supported")); });
+    MUST(medusa_ready());
+  });
+  const start captured = starts.capture();
+  EXPECT_NE(captured.status, 0);
+  EXPECT_THAT(captured.err, HasSubstr("nothing can be recorded: its settings are not supported"));
+}
+
+TEST(conditions, an_event_query_waits_only_on_request) {
+  scenario starts([](program& engine) {
+    engine.start();
+    add_plain_stage(engine);
+    static std::atomic<bool> may_end = false;
+    const auto hold = [](void*) { may_end.wait(false); };
+    CUevent event = nullptr;
+    MUST(cuEventCreate(&event, 0));
+    MUST(cuLaunchHostFunc(engine.stream, hold, nullptr));
+    MUST(cuEventRecord(event, engine.stream));
+    MUST_HOLD(cuEventQuery(event) == CUDA_ERROR_NOT_READY);
+    MUST(medusa_wait_in_event_queries(1));
+    const std::jthread later([] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+      may_end = true;
+      may_end.notify_all();
+    });
+    MUST(cuEventQuery(event));
+    MUST(medusa_wait_in_event_queries(0));
+  });
+  starts.expect_captured();
+  EXPECT_EQ(starts.restore().status, 0);
 }
 
 TEST(conditions, the_engine_can_state_a_stages_times) {
