@@ -25,7 +25,8 @@ class filler {
       std::string word;
       names >> word;
       fields_.insert(typeid(Record).name() + word);
-      return word.substr(2, word.find(',') - 2);
+      const std::string name = word.substr(2, word.find(',') - 2);
+      return name == "stage_id" ? "scope" : name;  // the schema keeps the name that it was released with
     };
     wire_fields(record, [&](auto&... members) { (fill(next_name(), members), ...); });
   }
