@@ -4,9 +4,12 @@ A failed call raises `MedusaError`. The `get` calls return None for a key that w
 """
 
 import array
+import contextlib
 import ctypes
 import enum
 import functools
+import os
+import select
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -47,6 +50,8 @@ class _CRange(ctypes.Structure):
 
 
 _NOT_FOUND = 1
+_LARGE_CONDITION_BYTES = 1 << 20
+_UNUSED_KEY = "#none"
 _ANSWER_BYTES, _ANSWER_FLOAT64 = 0, 2
 _Allgather = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_size_t)
 _BYTES_OUT = (c_char_p, POINTER(c_void_p), POINTER(c_size_t))
@@ -62,6 +67,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "get_outcome": (POINTER(c_int),),
     "get_value": _BYTES_OUT,
     "is_noise": (c_char_p, POINTER(c_int)),
+    "launch_graph": (c_char_p, c_void_p),
     "list_memory": (c_int, POINTER(POINTER(_CRange)), POINTER(c_size_t)),
     "mark_scratch": (c_ulonglong, c_size_t),
     "mark_weights": (c_ulonglong, c_size_t),
@@ -138,10 +144,26 @@ def _list_memory(which: int) -> list[Range]:
     return [Range(ranges[i].address, ranges[i].bytes) for i in range(count.value)]
 
 
+def _has_room(descriptor: int) -> bool:
+    """Waits up to a second for the reader of a full pipe."""
+    watched = select.poll()
+    watched.register(descriptor, select.POLLOUT)
+    return [events for _, events in watched.poll(1000)] == [select.POLLOUT]
+
+
 def log(message: str) -> None:
-    """Writes one line where the library writes its own."""
-    sys.stderr.write(f"medusa: {' '.join(message.splitlines())}\n")
-    sys.stderr.flush()
+    """Writes one line to standard error, as the library does, unless that is closed or broken."""
+    line = f"medusa: {' '.join(message.splitlines())}\n"
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stderr is None:
+            return
+        if sys.stderr is not sys.__stderr__:
+            sys.stderr.write(line)
+            sys.stderr.flush()
+        # A file that Python has opened on a closed descriptor 2 is not inheritable. The line bypasses
+        # Python's buffer, where it would stay after a failure and change the exit status to 120.
+        elif os.get_inheritable(2) and _has_room(2):
+            os.write(2, line.encode(errors="backslashreplace"))
 
 
 def is_preloaded() -> bool:
@@ -210,6 +232,11 @@ def get_graph(key: str) -> int | None:
     return _get_handle("get_graph", key)
 
 
+def launch_graph(key: str, stream: int) -> bool:
+    """Launches a restored graph, even one that cannot be built. Returns False if the key was not restored."""
+    return _call("launch_graph", _text(key), stream)
+
+
 def copy_graph(key: str) -> int | None:
     """Returns a `CUgraph` that the caller owns."""
     return _get_handle("copy_graph", key)
@@ -248,7 +275,10 @@ def put_condition(key: str, data: bytes) -> None:
 
 
 def get_condition(key: str) -> bytes | None:
-    return _get_bytes("get_condition", key)
+    condition = _get_bytes("get_condition", key)
+    if condition is not None and len(condition) > _LARGE_CONDITION_BYTES:
+        _get_bytes("get_condition", _UNUSED_KEY)  # the library keeps its own copy until the next such call
+    return condition
 
 
 def fail_condition(reason: str) -> None:

@@ -14,6 +14,8 @@ _AUTO_FREE_ON_LAUNCH = 1
 
 
 class _Watch(threading.local):
+    """What `watching` has set on this thread."""
+
     pool_for: Callable[[Any], Pool] | None = None
     is_recording = False
 
@@ -22,7 +24,11 @@ _watch = _Watch()
 
 
 class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
-    """A graph that was made in a stage. It captures into its pool's generation, and keeps its nodes."""
+    """A graph that was made in a stage.
+
+    It allocates from the PyTorch pool that currently stands behind its Medusa pool, which is called that
+    pool's generation. While recording, it keeps its `CUgraph` so that Medusa can save the nodes.
+    """
 
     def __new__(cls, keep_graph: bool = False, *more: Any, **named: Any) -> Any:
         return super().__new__(cls, keep_graph or _watch.is_recording, *more, **named)
@@ -66,7 +72,7 @@ class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
 
 @contextlib.contextmanager
 def watching(pool_for: Callable[[Any], Pool], *, is_recording: bool) -> Iterator[None]:
-    """Meanwhile `torch.cuda.CUDAGraph()` gives a `CapturedGraph`, so an engine's own capture code will do."""
+    """Inside this block `torch.cuda.CUDAGraph()` gives a `CapturedGraph`, so engines need no change."""
     original = torch.cuda.CUDAGraph
     torch.cuda.CUDAGraph = CapturedGraph
     _watch.pool_for, _watch.is_recording = pool_for, is_recording
@@ -84,7 +90,7 @@ class RestoredGraph:
         self._key = key
         self._pool: Pool | None = pool
         self._device = torch.cuda.current_device()
-        self._context = _driver.current_context()
+        self._has_been_launched = False
 
     def _live_pool(self) -> Pool:
         if self._pool is None:
@@ -92,21 +98,33 @@ class RestoredGraph:
         return self._pool
 
     def raw_cuda_graph_exec(self) -> int:
-        """Waits for the graph to be built. Medusa owns it: do not update or destroy it."""
+        """Builds the graph if needed, or raises. Medusa owns the result: do not update or destroy it."""
         self._live_pool()
         try:
             executable = api.get_graph(self._key)
-        except api.MedusaError:  # the cache may have taken the memory that the graph needs
+        except api.MedusaError:  # PyTorch's cache may have taken the memory that the graph needs
             torch.cuda.empty_cache()
             executable = api.get_graph(self._key)
         if executable is None:
-            raise api.MedusaError(f"graph {self._key!r} has gone with its context or its NCCL communicator")
+            raise self._gone()
         return executable
 
+    def _gone(self) -> api.MedusaError:
+        return api.MedusaError(f"graph {self._key!r} has gone with its context or its NCCL communicator")
+
+    def build(self) -> None:
+        """Builds the graph now if the driver allows it. If not, `replay` still works."""
+        with contextlib.suppress(api.MedusaError):
+            self.raw_cuda_graph_exec()
+
     def replay(self) -> None:
-        # The handle is not kept, since the end of a communicator destroys the graphs that use it.
-        stream = torch._C._cuda_getCurrentRawStream(self._device)
-        _driver.launch(self._context, self.raw_cuda_graph_exec(), stream)
+        """If the driver refuses to build the graph, this launches its nodes one by one."""
+        self._live_pool()
+        if not self._has_been_launched:  # only the first launch may empty PyTorch's cache, which is slow
+            self._has_been_launched = True
+            self.build()
+        if not api.launch_graph(self._key, torch._C._cuda_getCurrentRawStream(self._device)):
+            raise self._gone()
 
     def pool(self) -> Any:
         return self._live_pool().key
