@@ -92,7 +92,7 @@ bool only_own_threads_remain() {
   // The folder has two links, one for the ended main thread, and one for each other thread. While the mutex
   // is held, every thread that is counted as Medusa's exists, so none can stand in for one of the program's.
   const std::lock_guard lock(state().mutex);
-  struct stat threads {};
+  struct stat threads{};
   return stat("/proc/self/task", &threads) == 0 && threads.st_nlink == 3 + state().own_threads;
 }
 

@@ -29,14 +29,14 @@ file::file(std::string path, int flags, unsigned mode)
 
 file file::open_regular(const std::string& path) {
   file opened(path, O_RDONLY | O_NONBLOCK);
-  struct stat status {};
+  struct stat status{};
   if (fstat(opened.number(), &status) != 0) fail_with_errno("cannot examine " + path);
   if (!S_ISREG(status.st_mode)) fail("{} is not a regular file", path);
   return opened;
 }
 
 std::uint64_t file::size() const {
-  struct stat status {};
+  struct stat status{};
   if (fstat(number(), &status) != 0) fail_with_errno("cannot examine " + path_);
   return status.st_size;
 }

@@ -41,7 +41,7 @@ bool wait_for_room(int descriptor, milliseconds patience) {
 }
 
 bool write_within(milliseconds patience, int descriptor, std::string_view bytes) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(descriptor, &status) != 0) return false;
   // A pipe that poll calls writable takes only this much without blocking.
   const std::size_t most = S_ISREG(status.st_mode) ? bytes.size() : PIPE_BUF;
@@ -63,7 +63,7 @@ std::string identity_of(const struct stat& status) {
 bool looks_like_log(const struct stat& status, int flags) {
   if (S_ISFIFO(status.st_mode) || S_ISCHR(status.st_mode) || (flags & O_APPEND) != 0) return true;
   for (int other = 0; other < 256; ++other) {
-    struct stat twin {};
+    struct stat twin{};
     if (other != STDERR_FILENO && fstat(other, &twin) == 0 && twin.st_dev == status.st_dev &&
         twin.st_ino == status.st_ino)
       return true;
@@ -79,7 +79,7 @@ bool write_to_stream(int descriptor, std::string_view bytes) noexcept {
 
 // The variable holds "closed", or the file's identity, a space and the program's name.
 void note_standard_error(const std::string& program) {
-  struct stat status {};
+  struct stat status{};
   const std::string value =
       fstat(STDERR_FILENO, &status) == 0 ? identity_of(status) + ' ' + program : std::string(closed);
   setenv(settings::standard_error, value.c_str(), 1);
@@ -88,7 +88,7 @@ void note_standard_error(const std::string& program) {
 bool is_standard_stream(int descriptor) {
   // A stream that was inherited or made with dup2 is not closed on exec. The files of Python, of the driver
   // and of most libraries are.
-  struct stat status {};
+  struct stat status{};
   if (fcntl(descriptor, F_GETFD) != 0 || fstat(descriptor, &status) != 0) return false;
   if (descriptor != STDERR_FILENO) return true;
 

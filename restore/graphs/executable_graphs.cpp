@@ -14,7 +14,9 @@ namespace {
 
 // The driver allocates host memory for every node, and this many use up one extension of the heap.
 constexpr std::uint64_t nodes_per_heap_extension = 4096;
-// A program that calls again within this time does little else than wait for Medusa.
+// The driver serves one thread at a time. If the program restores stages or asks for unbuilt graphs with
+// shorter pauses than this, building in the background would only hold it up. So the background thread stands
+// back.
 constexpr std::chrono::microseconds least_pause(50);
 constexpr std::chrono::milliseconds time_to_stand_back(1);
 // Stages may come one by one, so the background thread keeps the builder's caches this long for the next.
@@ -33,7 +35,7 @@ std::uint64_t devices_used_by(const stage_record& record) {
 }
 
 // Returns a copy of the stage's handles, with another record.
-std::shared_ptr<const restored_stage> with_handles_of(const restored_stage& stage, stage_record record) {
+std::shared_ptr<restored_stage> with_handles_of(const restored_stage& stage, stage_record record) {
   return std::make_shared<restored_stage>(restored_stage{.record = std::move(record),
                                                          .contexts = stage.contexts,
                                                          .kernels = stage.kernels,
@@ -68,7 +70,7 @@ class executable_graphs::builder_turn {
 
 void executable_graphs::add(prepared_stage& prepared, const std::vector<collective_exec>& built) {
   const stage_record& record = prepared.stage->record;
-  values_.add_stage(*prepared.stage);
+  if (!record.values.empty()) values_.add_stage(*prepared.stage);
 
   const std::lock_guard lock(mutex_);
   // The builder belongs to the turn, but nothing reads through it before the first graph is added.
@@ -79,8 +81,8 @@ void executable_graphs::add(prepared_stage& prepared, const std::vector<collecti
   std::uint64_t unbuilt_nodes = 0;
   for (std::size_t i = 0; i < record.graphs.size(); ++i) {
     saved_graph& added =
-        graphs_.emplace_back(saved_graph{&stage, record.graphs[i], built.empty() ? nullptr : built[i].exec});
-    by_key_[added.entry.key] = &added;
+        graphs_.emplace_back(saved_graph{&stage, &record.graphs[i], built.empty() ? nullptr : built[i].exec});
+    by_key_[added.entry->key] = &added;
     if (added.exec != nullptr) {
       with_collectives_.emplace_back(&added, built[i].communicators);
       continue;
@@ -88,10 +90,10 @@ void executable_graphs::add(prepared_stage& prepared, const std::vector<collecti
     if (i < prepared.graphs.size()) added.decoded = &prepared.graphs[i];
     queue_.push_back(&added);
     ++stage.unbuilt_graphs;
-    unbuilt_nodes += added.entry.nodes;
+    unbuilt_nodes += added.entry->nodes;
   }
   if (!prepared.graphs.empty()) decoded_.push_back(std::move(prepared.graphs));
-  if (unbuilt_nodes != 0) reserve_.add(stage.context, devices_.at(stage.device), graph_bytes(unbuilt_nodes));
+  if (unbuilt_nodes != 0) reserve_.add(stage.context, stage.device, graph_bytes(unbuilt_nodes));
   last_call_ = std::chrono::steady_clock::now();
   if (!queue_.empty()) start_background_thread();
 }
@@ -99,19 +101,19 @@ void executable_graphs::add(prepared_stage& prepared, const std::vector<collecti
 // ---- Building
 
 void executable_graphs::stop_reserving_for(const saved_graph& one) {
-  reserve_.remove(one.stage->context, graph_bytes(one.entry.nodes));
+  reserve_.remove(one.stage->context, graph_bytes(one.entry->nodes));
   --one.stage->unbuilt_graphs;
 }
 
 CUgraphExec executable_graphs::build(saved_graph& wanted) {
   medusa::graph* const decoded = std::exchange(wanted.decoded, nullptr);
   if (wanted.exec != nullptr || wanted.is_withdrawn) return wanted.exec;
-  const timeline_span span("build graph", wanted.entry.key);
+  const timeline_span span("build graph", wanted.entry->key);
   CUgraphExec exec = nullptr;
   // Reserved memory is freed before a build only if the build needs it, since others could take it first.
   while (exec == nullptr) {
     try {
-      exec = builder_.build(*wanted.stage->contents, wanted.entry, decoded);
+      exec = builder_.build(*wanted.stage->contents, *wanted.entry, decoded);
     } catch (const driver_error& failure) {
       if (failure.status() != CUDA_ERROR_OUT_OF_MEMORY || !reserve_.free_one_block(wanted.stage->context))
         throw;
@@ -158,7 +160,7 @@ executable_graphs::saved_graph* executable_graphs::find(const std::string& key) 
 
 CUgraphExec executable_graphs::exec_of(saved_graph& wanted) {
   if (const std::lock_guard lock(mutex_); wanted.exec != nullptr) return wanted.exec;
-  const timeline_span span("wait for graph", wanted.entry.key);
+  const timeline_span span("wait for graph", wanted.entry->key);
   const builder_turn turn(*this);
   return build(wanted);
 }
@@ -190,10 +192,10 @@ bool executable_graphs::launch_unbuilt(const saved_graph& wanted, CUstream strea
     log_line(
         fmt::format("graph {} cannot be built: {}. Until it can, each launch issues its nodes one by one, "
                     "which gives the same results more slowly. Further such graphs are not logged.",
-                    in_quotes(wanted.entry.key), cause));
+                    in_quotes(wanted.entry->key), cause));
   }
   const std::shared_ptr<const restored_stage> stage = with_record(*wanted.stage);
-  medusa::graph model = builder_.decode(*stage, wanted.entry);
+  medusa::graph model = builder_.decode(*stage, *wanted.entry);
   turn.reset();  // a launch can block until the GPU has caught up
   launch_nodes(model, *stage, devices_, stream);
   return true;
@@ -203,12 +205,12 @@ CUgraph executable_graphs::copy(const std::string& key) {
   const builder_turn turn(*this);
   const saved_graph* const wanted = find(key);
   if (wanted == nullptr) return nullptr;
-  if (wanted->entry.has_collectives) fail("it has NCCL calls, which cannot be copied");
+  if (wanted->entry->has_collectives) fail("it has NCCL calls, which cannot be copied");
   // If the record has been dropped, no background thread will come to drop the caches that this fills.
   const scope_exit tidy([&] {
     if (wanted->stage->devices_of_dropped_record) builder_.drop_all_caches();
   });
-  return builder_.copy(*with_record(*wanted->stage), wanted->entry);
+  return builder_.copy(*with_record(*wanted->stage), *wanted->entry);
 }
 
 // ---- Withdrawing
@@ -230,7 +232,7 @@ void executable_graphs::withdraw_if(const std::function<bool(const kept_stage&)>
 void executable_graphs::withdraw_last_stage() {
   const builder_turn turn(*this);
   withdraw_if([&](const kept_stage& stage) { return &stage == &stages_.back(); });
-  values_.withdraw_last_stage();
+  values_.withdraw(stages_.back().contents->record);
 }
 
 void executable_graphs::withdraw_users_of(CUevent event) {
@@ -249,7 +251,7 @@ void executable_graphs::destroy_graphs_of(ncclComm_t communicator) {
     if (!communicators.contains(communicator)) return false;
     MEDUSA_CLEAN(cuGraphExecDestroy, one->exec);
     one->exec = nullptr;
-    if (!std::exchange(one->is_withdrawn, true)) by_key_.erase(one->entry.key);
+    if (!std::exchange(one->is_withdrawn, true)) by_key_.erase(one->entry->key);
     return true;
   });
 }
@@ -273,6 +275,7 @@ void executable_graphs::release_host_memory() {
   values_.drop_unused();
   const std::lock_guard lock(mutex_);
   is_ready_ = true;
+  stages_before_ready_ = stages_.size();
   start_background_thread();
 }
 
@@ -282,15 +285,15 @@ std::shared_ptr<const restored_stage> executable_graphs::with_record(const kept_
 }
 
 // A stage with a graph that could not be built keeps its record, since each launch of that graph needs it.
-void executable_graphs::drop_records() {
-  for (std::size_t number = 0;; ++number) {
+void executable_graphs::drop_records(std::size_t stages) {
+  for (std::size_t number = 0; number < stages; ++number) {
     std::unique_lock lock(mutex_);
-    if (number == stages_.size()) return;
     kept_stage& stage = stages_[number];
     lock.unlock();
     if (stage.unbuilt_graphs != 0 || stage.devices_of_dropped_record) continue;
     const std::uint64_t devices = devices_used_by(stage.contents->record);
-    stage.contents = with_handles_of(*stage.contents, {});
+    // Moving the list of graphs keeps the pointers to its entries valid.
+    stage.contents = with_handles_of(*stage.contents, {.graphs = std::move(stage.contents->record.graphs)});
     stage.devices_of_dropped_record = devices;
   }
 }
@@ -299,11 +302,12 @@ void executable_graphs::drop_records() {
 void executable_graphs::tidy_up(std::unique_lock<std::mutex>& lock) {
   auto decoded = std::exchange(decoded_, {});
   const bool is_ready = is_ready_;
+  const std::size_t stages = stages_before_ready_;
   with_background_turn(lock, [&] {
     decoded.clear();
     if (!is_ready) return builder_.drop_builder_graphs();
     builder_.drop_all_caches();
-    drop_records();
+    drop_records(stages);
     trim_heap();
     mark_timeline("host memory released");
   });
@@ -367,7 +371,7 @@ void executable_graphs::run_in_background() {
       lock.lock();
     } else {
       saved_graph& next = *take_queued();
-      nodes_since_extension += next.entry.nodes;
+      nodes_since_extension += next.entry->nodes;
       with_background_turn(lock, [&] { try_to_build(next); });
     }
   }

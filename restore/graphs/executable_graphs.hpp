@@ -31,7 +31,11 @@ struct collective_exec {
 class executable_graphs {
  public:
   executable_graphs(const chunk_source& chunks, device_table& devices, graph_witness* witness = nullptr)
-      : chunks_(chunks), devices_(devices), builder_(chunks, devices, witness), values_(chunks) {}
+      : chunks_(chunks),
+        devices_(devices),
+        builder_(chunks, devices, witness),
+        reserve_(devices),
+        values_(chunks) {}
 
   // Takes the values and the decoded graphs out of a stage that has been restored, and starts building.
   // `built` is empty, or has an entry for each of the stage's graphs, which is null for an unbuilt one.
@@ -81,18 +85,18 @@ class executable_graphs {
     CUcontext context = nullptr;
     std::uint32_t device = 0;
     chunk_id record_id;
-    std::shared_ptr<const restored_stage> contents;  // turn
-    std::size_t unbuilt_graphs = 0;                  // turn
+    std::shared_ptr<restored_stage> contents;  // turn
+    std::size_t unbuilt_graphs = 0;            // turn
     // Turn. It is set when the record in `contents` is dropped, and has a bit for each device that is used.
     std::optional<std::uint64_t> devices_of_dropped_record;
   };
 
   struct saved_graph {
     kept_stage* stage = nullptr;
-    graph_entry entry;
-    CUgraphExec exec = nullptr;        // both
-    bool is_withdrawn = false;         // both
-    medusa::graph* decoded = nullptr;  // turn; it points into `decoded_` until the first attempt to build
+    const graph_entry* entry = nullptr;  // in the stage's list of graphs, which is never dropped
+    CUgraphExec exec = nullptr;          // both
+    bool is_withdrawn = false;           // both
+    medusa::graph* decoded = nullptr;    // turn; it points into `decoded_` until the first attempt to build
   };
 
   class builder_turn;
@@ -107,7 +111,7 @@ class executable_graphs {
   void stop_reserving_for(const saved_graph& one);
   [[nodiscard]] std::shared_ptr<const restored_stage> with_record(const kept_stage& stage) const;
   void withdraw_if(const std::function<bool(const kept_stage&)>& is_gone);
-  void drop_records();
+  void drop_records(std::size_t stages);
 
   // The caller of these holds the mutex.
   void start_background_thread();
@@ -133,7 +137,8 @@ class executable_graphs {
 
   bool has_thread_ = false;
   bool thread_is_idle_ = false;
-  bool is_ready_ = false;  // release_host_memory has been called
+  bool is_ready_ = false;                // release_host_memory has been called
+  std::size_t stages_before_ready_ = 0;  // nobody else holds these stages any longer
   bool is_stopping_ = false;
   std::condition_variable has_news_;  // for the background thread
   std::condition_variable thread_has_ended_;

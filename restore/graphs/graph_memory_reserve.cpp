@@ -10,12 +10,14 @@ constexpr std::uint64_t blocks_per_stage = 8;
 
 }  // namespace
 
-void graph_memory_reserve::add(CUcontext context, const gpu& hardware, std::uint64_t bytes) {
+void graph_memory_reserve::add(CUcontext context, std::uint32_t device, std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   account& own = accounts_[context];
   own.needed += bytes;
-  if (own.held >= own.needed || !hardware.has_virtual_memory) return;
+  if (own.held >= own.needed) return;
 
+  const gpu& hardware = devices_.at(device);
+  if (!hardware.has_virtual_memory) return;
   const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                        .location = hardware.allocation.location};
   const std::uint64_t block_bytes = 1 + (own.needed - own.held) / blocks_per_stage;

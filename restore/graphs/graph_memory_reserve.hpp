@@ -19,8 +19,10 @@ namespace medusa {
 
 class graph_memory_reserve {
  public:
+  explicit graph_memory_reserve(const device_table& devices) : devices_(devices) {}
+
   // Graphs in `context` will need `bytes` more. What the driver refuses stays unreserved.
-  void add(CUcontext context, const gpu& hardware, std::uint64_t bytes);
+  void add(CUcontext context, std::uint32_t device, std::uint64_t bytes);
   // Graphs that needed `bytes` have been built or withdrawn.
   void remove(CUcontext context, std::uint64_t bytes);
   // Frees one block for a build that has run out of memory. Returns false if none is left.
@@ -46,6 +48,7 @@ class graph_memory_reserve {
 
   static void free_last_block(account& own);
 
+  const device_table& devices_;
   mutable std::mutex mutex_;  // held across the driver's calls, so that `held` always agrees with the driver
   std::map<CUcontext, account> accounts_;
 };

@@ -10,7 +10,6 @@ constexpr std::uint64_t large_value_bytes = 4096;
 
 void restored_values::add_stage(restored_stage& stage) {
   const std::lock_guard lock(mutex_);
-  last_stage_keys_.clear();
   for (std::size_t i = 0; i < stage.values.size(); ++i) {
     const value_record& record = stage.record.values[i];
     value added{std::move(stage.values[i])};
@@ -19,16 +18,16 @@ void restored_values::add_stage(restored_stage& stage) {
       for (const patch& one : record.patches)
         added.patches.push_back({one.offset, {.address = stage.address(one.target)}});
     }
-    if (values_.try_emplace(record.key, std::move(added)).second) last_stage_keys_.push_back(record.key);
+    values_.try_emplace(record.key, std::move(added));
   }
   stage.values.clear();
 }
 
-void restored_values::withdraw_last_stage() {
+void restored_values::withdraw(const stage_record& stage) {
   const std::lock_guard lock(mutex_);
-  for (const std::string& key : std::exchange(last_stage_keys_, {})) {
-    by_key::node_type removed = values_.extract(key);
-    if (removed.mapped().is_handed_out) withdrawn_.push_back(std::move(removed));
+  for (const value_record& record : stage.values) {
+    by_key::node_type removed = values_.extract(record.key);
+    if (removed && removed.mapped().is_handed_out) withdrawn_.push_back(std::move(removed));
   }
 }
 

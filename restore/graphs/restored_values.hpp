@@ -19,8 +19,8 @@ class restored_values {
 
   // Moves the bytes of the stage's values out of `stage`.
   void add_stage(restored_stage& stage);
-  // The keys of the stage that was added last are no longer found.
-  void withdraw_last_stage();
+  // The stage's keys are no longer found.
+  void withdraw(const stage_record& stage);
   // Returns nothing for an unknown key. The bytes stay valid until the process ends. It throws if a dropped
   // value cannot be read again.
   [[nodiscard]] std::optional<std::string_view> get(const std::string& key);
@@ -39,7 +39,6 @@ class restored_values {
   const chunk_source& chunks_;
   std::mutex mutex_;
   by_key values_;
-  std::vector<std::string> last_stage_keys_;
   std::vector<by_key::node_type> withdrawn_;  // the program may still point into these
 };
 

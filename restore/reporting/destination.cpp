@@ -9,10 +9,10 @@
 namespace medusa {
 
 std::optional<int> standard_descriptor_at(const std::string& path) {
-  struct stat named {};
+  struct stat named{};
   if (stat(path.c_str(), &named) != 0) return std::nullopt;
   for (const int number : {STDOUT_FILENO, STDERR_FILENO}) {
-    struct stat opened {};
+    struct stat opened{};
     if (fstat(number, &opened) == 0 && opened.st_dev == named.st_dev && opened.st_ino == named.st_ino)
       return number;
   }
@@ -20,7 +20,7 @@ std::optional<int> standard_descriptor_at(const std::string& path) {
 }
 
 file open_destination(const std::string& path) {
-  struct stat status {};
+  struct stat status{};
   if (stat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) fail("{} is not a regular file", path);
   return {path, O_RDWR | O_CREAT | O_NONBLOCK};
 }

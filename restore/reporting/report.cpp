@@ -140,7 +140,7 @@ void write_report(const std::string& path, const start_report& report) {
     // The program's own descriptor is used, so that its later output follows the report.
     return append_to_stream(*number, path, report);
   }
-  struct stat status {};
+  struct stat status{};
   if (stat(path.c_str(), &status) == 0 && (S_ISFIFO(status.st_mode) || S_ISCHR(status.st_mode)))
     return append_to_stream(file(path, O_RDWR | O_NONBLOCK | O_NOCTTY).number(), path, report);
   update_file(open_destination(path), report);

@@ -79,15 +79,13 @@ class timeline_file {
 
  private:
   [[nodiscard]] std::pair<dev_t, ino_t> identity() const {
-    struct stat status {};
+    struct stat status{};
     fstat(file_.number(), &status);  // a closed descriptor leaves zeros, which match no file
     return {status.st_dev, status.st_ino};
   }
 
   void lock(short type) const {
-    struct flock whole {
-      .l_type = type, .l_whence = SEEK_SET
-    };
+    struct flock whole{.l_type = type, .l_whence = SEEK_SET};
     while (fcntl(file_.number(), F_SETLKW, &whole) != 0 && errno == EINTR) {
     }
   }

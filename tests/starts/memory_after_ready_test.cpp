@@ -9,6 +9,14 @@ namespace {
 
 constexpr std::size_t cache_bytes = 8 << 20;
 
+// Sanitizers have a heap of their own. Under them, the tests check only that nothing is used after its
+// release.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool can_measure_heap = false;
+#else
+constexpr bool can_measure_heap = true;
+#endif
+
 std::size_t heap_in_use() {
   const struct mallinfo2 heap = mallinfo2();
   return heap.uordblks + heap.hblkhd;
@@ -21,7 +29,6 @@ std::string_view value(const char* key) {
   return {static_cast<const char*>(data), bytes};
 }
 
-// Sanitizers have a heap of their own, so under them this checks only that nothing is used after its release.
 TEST(after_ready, large_values_are_dropped_unless_handed_out_and_can_be_read_again) {
   unstaged_scenario starts([](program& engine) {
     engine.start();
@@ -41,7 +48,7 @@ TEST(after_ready, large_values_are_dropped_unless_handed_out_and_can_be_read_aga
     if (!is_run()) return;
     await(1, "host memory released");
     await(1, "decode stages and images");
-    MUST_HOLD(heap_in_use() < before + cache_bytes / 4);
+    if (can_measure_heap) MUST_HOLD(heap_in_use() < before + cache_bytes / 4);
     MUST_HOLD(early == expected && value("early").data() == early.data());
     MUST_HOLD(value("late") == expected && value("cache") == std::string(cache_bytes, 'c'));
   });
@@ -66,7 +73,7 @@ TEST(after_ready, records_are_dropped_and_graphs_can_still_be_copied_and_withdra
     const std::size_t before = heap_in_use();
     MUST(medusa_ready());
     await(1, "host memory released");
-    if (is_run() && before != 0) MUST_HOLD(heap_in_use() + stages * table.size() * 100 < before);
+    if (is_run() && can_measure_heap) MUST_HOLD(heap_in_use() + stages * table.size() * 100 < before);
     engine.run("7");
     engine.show(out);
     MUST(cuDevicePrimaryCtxReset(0));

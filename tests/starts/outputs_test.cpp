@@ -44,11 +44,12 @@ TEST(standard_error, may_be_closed_or_full_or_have_no_reader) {
 // The program prints what its file holds in the end.
 TEST(standard_error, a_file_that_takes_its_number_gets_no_line_unless_it_is_meant_as_the_log) {
   scenario starts([](program& engine) {
-    const std::string path = std::getenv("DATA");
+    const char* const path = std::getenv("DATA");
+    if (path == nullptr) _exit(1);
     const int flags = O_WRONLY | O_CREAT | O_TRUNC | (engine.is("appended log") ? O_APPEND : 0) |
                       (engine.is("closed on exec") ? O_CLOEXEC | O_APPEND : 0);
     if (!engine.is("") && !engine.is("duplicated log")) close(STDERR_FILENO);
-    const int number = open(path.c_str(), flags, 0600);
+    const int number = open(path, flags, 0600);
     if (engine.is("duplicated log")) dup2(number, STDERR_FILENO);
     engine.start();
     add_plain_stage(engine);
