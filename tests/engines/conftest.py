@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from dataclasses import dataclass
@@ -17,12 +18,29 @@ ROOT = Path(__file__).resolve().parents[2]
 MEDUSA = Path(os.environ.get("MEDUSA_BUILD_DIR", ROOT / "build")) / "bin/medusa"
 PATIENCE = 1800
 VOCABULARY = 256
+PODS = int(os.environ.get("MEDUSA_TEST_PODS", 10))
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+MODELS = {
+    "llama": {},
+    "qwen3": {
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "head_dim": 64,
+        "dtype": "bfloat16",
+    },
+    "gemma2": {
+        "architectures": ["Gemma2ForCausalLM"],
+        "model_type": "gemma2",
+        "head_dim": 64,
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+    },
+}
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def write_model(folder, seed=0, **changes):
-    """A Llama or a Qwen3 of two layers with random weights. Its tokens are the words t0 to t255."""
+    """A Llama, a Qwen3 or a Gemma2 of two layers with random weights. Its tokens are the words t0 to t255."""
     import numpy
     from safetensors.numpy import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -51,6 +69,8 @@ def write_model(folder, seed=0, **changes):
         norms |= {f"{layer}.{name}_layernorm": width for name in ("input", "post_attention")}
         if config["model_type"] == "qwen3":
             norms |= {f"{layer}.self_attn.{name}_norm": config["head_dim"] for name in "qk"}
+        if config["model_type"] == "gemma2":
+            norms |= {f"{layer}.{name}_feedforward_layernorm": width for name in ("pre", "post")}
     tensors = {name: random.normal(0, 1.5 * width**-0.5, (rows, width)) for name, rows in matrices.items()}
     tensors |= {name: random.uniform(0.5, 1.5, size) for name, size in norms.items()}
     tensors = {f"{name}.weight": one for name, one in tensors.items()}
@@ -67,10 +87,43 @@ def write_model(folder, seed=0, **changes):
     return folder
 
 
+def saved_bytes(archive):
+    """All of the archive's chunks, decompressed."""
+    data = archive.read_bytes()
+    frames = data[64 : -32 * int.from_bytes(data[12:16], "little")]
+    return subprocess.check_output([Path(sys.prefix, "bin/zstd"), "-dc"], input=frames)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def pod(number, folder):
+    """The variables of a new Kubernetes pod, with an empty HOME and its own host name and GPU number."""
+    for name in ("home", "tmp"):
+        (folder / name).mkdir()
+    return {
+        "HOME": folder / "home",
+        "TORCHINDUCTOR_CACHE_DIR": folder / "tmp",
+        "HOSTNAME": f"llm-6d4cf56db6-x{number}k2p",
+        "MEDUSA_EMULATOR_DEVICES": 8,
+        "CUDA_VISIBLE_DEVICES": (number + 1) % 8,
+        "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+        "KUBERNETES_PORT": f"tcp://127.0.0.1:{6443 + number}",
+        "POD_NAME": f"llm-6d4cf56db6-x{number}k2p",
+    } | {
+        f"{service}_{name}": value
+        for service in ("VLLM", "SGLANG", f"VLLM_CANARY_{number}")
+        for name, value in {
+            "SERVICE_HOST": "127.0.0.1",
+            "SERVICE_PORT": 8000 + number,
+            "SERVICE_PORT_HTTP": 8000 + number,
+            f"PORT_{8000 + number}_TCP": f"tcp://127.0.0.1:{8000 + number}",
+            f"PORT_{8000 + number}_TCP_PROTO": "tcp",
+        }.items()
+    }
 
 
 @dataclass
@@ -127,6 +180,9 @@ class Server:
     @contextlib.contextmanager
     def _process(self, kind, prefix, arguments, variables):
         port = free_port()
+        if "HOSTNAME" in variables:
+            named = 'hostname "$HOSTNAME" && exec "$@"'
+            prefix = ["unshare", "--user", "--map-root-user", "--uts", "sh", "-c", named, "sh", *prefix]
         self.report.unlink(missing_ok=True)
         self.log = self.folder / f"{len(list(self.folder.glob('*.log')))}-{kind}.log"
         prefix = [str(part).replace("{port}", str(port)) for part in prefix]

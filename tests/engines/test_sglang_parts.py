@@ -15,7 +15,7 @@ pytest.importorskip("sglang")
 import torch
 from sglang.srt.server_args import ServerArgs
 
-from medusa_cuda.engines import gate, host_state, identity
+from medusa_cuda.engines import gate, host_state, identity, patching
 from medusa_cuda.sglang import _batches, _caches, _features, _seams
 
 
@@ -195,7 +195,7 @@ def test_prefill_answers_stay_within_the_limits(tokens):
 
 
 def test_the_lists_name_settings_that_exist():
-    names = [field.name for field in _seams.find(_seams.FIELDS)(ServerArgs)]
+    names = [field.name for field in patching.find(_seams.FIELDS)(ServerArgs)]
     for pattern in (*_features.IRRELEVANT_SETTINGS, *_features._KNOWN_SETTINGS, *_features._UNSUPPORTED):
         assert any(identity.matches(name, [pattern]) for name in names), pattern
 

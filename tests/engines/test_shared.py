@@ -159,6 +159,20 @@ def test_caches_carry_no_weights_tokens_pipes_or_facts_about_the_node(tmp_path, 
         assert packed.getnames() == ["all/k.cubin"]
 
 
+def test_caches_carry_no_file_that_holds_a_secret(tmp_path, monkeypatch):
+    monkeypatch.setenv("S3_SECRET_ACCESS_KEY", "from-a-variable")
+    settings = {
+        "watermark.key": "1234567890",
+        "api_key": "[first-key, second-key]",
+        "max_tokens": "4096000000",
+    }
+    packer = caches.Caches({"all": str(tmp_path)})
+    for name in ("from-a-variable", "1234567890", "second-key", "4096000000"):
+        (tmp_path / name).write_text(f"factors: {name}")
+    with tarfile.open(fileobj=io.BytesIO(packer.pack(identity.secrets(settings)))) as packed:
+        assert packed.getnames() == ["all/4096000000"]
+
+
 def test_a_file_outside_the_caches_is_refused(tmp_path):
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as tar:

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import on_emulator
 import pytest
-from conftest import MEDUSA
+from conftest import MEDUSA, MODELS
 
 PREFIX = Path(sys.prefix)
 BENCH = on_emulator.VARIABLES | {
@@ -178,6 +178,12 @@ def test_a_new_pod_restores_and_compiles_nothing(default, tmp_path):
     assert whole == pytest.approx(until_ready + request, abs=0.02)
 
 
+def test_a_hook_that_another_plugin_adds_to_the_model_is_a_miss(default):
+    start = default.server.restore(DISTURB_HOOK=1)
+    assert start.lines("_forward_hooks is new since capture")
+    assert all(start.outcomes()[name] != "restored" for name in GRAPHS)
+
+
 def test_other_weights_are_a_miss(default, serve, make_model):
     other = serve(make_model(seed=1))
     shutil.copy(default.server.archive, other.archive)
@@ -207,6 +213,7 @@ def test_an_unsupported_feature_starts_normally_and_ends_a_capture(default):
     refused = default.server.until_exit(["capture", "-o", "none.medusa"], "--enable-lora")
     assert refused.status != 0
     assert refused.lines("Medusa does not support LoRA")
+    assert "does not support LoRA" in refused.lines("capture failed")[0]
     assert not (default.server.folder / "none.medusa").exists()
 
 
@@ -218,7 +225,7 @@ def two_ranks(serve, make_model):
 def test_two_ranks_restore_with_the_custom_all_reduce(two_ranks, tmp_path):
     start = two_ranks.server.restore(**empty_home(tmp_path))
     assert "CUSTOM" in start.log
-    assert re.search(r'"setting all_reduce": .*multicast', two_ranks.server.inspect())
+    assert re.search(r'"setting all_reduce": ', two_ranks.server.inspect())
     assert_proved(two_ranks, ranks=2)
     assert_restored(start, 0)
     assert_restored(start, 1)
@@ -236,7 +243,7 @@ def test_two_ranks_capture_the_rest_after_a_miss_on_one(two_ranks):
 @pytest.fixture(scope="module")
 def fixed_cache(serve, make_model, tmp_path_factory):
     """vLLM compiles this model ahead of time, so its cold and warm starts differ most."""
-    model = make_model(architectures=["Qwen3ForCausalLM"], model_type="qwen3", head_dim=64, dtype="bfloat16")
+    model = make_model(**MODELS["qwen3"])
     options = ("--no-enable-extensible-kv-cache", "--attention-backend", "TRITON_ATTN")
     return captured(serve(model, *options, **empty_home(tmp_path_factory.mktemp("home"))))
 

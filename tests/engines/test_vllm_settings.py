@@ -52,22 +52,22 @@ def test_an_untested_version_is_left_alone():
 def test_config_has_no_places_or_names(model, tmp_path, monkeypatch):
     from medusa_cuda.vllm import _config
 
-    here = _config.of(configure(model, tensor_parallel_size=2))
+    here = _config.of(configure(model, tensor_parallel_size=2)).compared
     assert [text for text in here.values() if str(model) in text or os.environ["HOME"] in text] == []
     for name in ("VLLM_PORT", "VLLM_API_KEY", "VLLM_SERVICE_PORT_HTTP", "VLLM_ENGINE_READY_TIMEOUT_S"):
         monkeypatch.setenv(name, "1234")
     elsewhere = shutil.copytree(model, tmp_path / "elsewhere")
     options = {"served_model_name": "other", "master_port": 1234, "download_dir": str(tmp_path)}
-    assert _config.of(configure(elsewhere, tensor_parallel_size=2, **options)) == here
+    assert _config.of(configure(elsewhere, tensor_parallel_size=2, **options)).compared == here
 
 
 def test_config_has_settings_and_variables(model, make_model, monkeypatch):
     from medusa_cuda.vllm import _config
 
-    usual = _config.of(configure(model))
+    usual = _config.of(configure(model)).compared
 
     def changes(folder, **options):
-        return {name for name, _ in _config.of(configure(folder, **options)).items() - usual.items()}
+        return {name for name, _ in _config.of(configure(folder, **options)).compared.items() - usual.items()}
 
     assert "scheduler_config.max_num_seqs" in changes(model, max_num_seqs=3)
     assert "model_config.dtype" in changes(model, dtype="bfloat16")
@@ -80,6 +80,46 @@ def test_config_has_settings_and_variables(model, make_model, monkeypatch):
     for name, text in variables.items():
         monkeypatch.setenv(name, text)
     assert changes(model) == set(variables)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"enable_mfu_metrics": True},
+        {"kv_cache_metrics": True},
+        {"cudagraph_metrics": True},
+        {"scheduling_policy": "priority"},
+        {"max_num_queued_reqs": 5},
+        {"max_num_queued_tokens": 500},
+    ],
+)
+def test_metrics_and_queue_limits_may_differ(model, options):
+    from medusa_cuda.vllm import _config
+
+    usual, other = _config.of(configure(model)), _config.of(configure(model, **options))
+    assert other.at_last_release != usual.at_last_release
+    assert other.compared == usual.compared
+
+
+def test_a_quantizations_list_of_names_has_no_order(model):
+    from vllm.model_executor.layers.quantization import get_quantization_config
+
+    from medusa_cuda.vllm import _config
+
+    config = configure(model)
+
+    def compared(*names, group_size=128):
+        saved = {
+            "bits": 4,
+            "group_size": group_size,
+            "zero_point": True,
+            "modules_to_not_convert": list(names),
+        }
+        config.quant_config = get_quantization_config("awq").from_config(saved)
+        return _config.of(config).compared
+
+    assert compared("lm_head", "visual") == compared("visual", "lm_head") != compared("visual")
+    assert compared("visual") != compared("visual", group_size=64)
 
 
 @pytest.mark.parametrize(

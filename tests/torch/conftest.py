@@ -21,6 +21,13 @@ def evidence_of(archive):
     return json.loads(shown.stdout)["evidence"]
 
 
+def saved_bytes(archive):
+    """All of the archive's chunks, decompressed."""
+    data = archive.read_bytes()
+    frames = data[64 : -32 * int.from_bytes(data[12:16], "little")]
+    return subprocess.check_output([Path(sys.prefix, "bin/zstd"), "-dc"], input=frames)
+
+
 @dataclass
 class Start:
     log: str

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from conftest import saved_bytes
 
 LAYERS = """
 import os
@@ -28,6 +29,8 @@ def captured(program, tmp_path_factory):
     log = starts.capture().log
     assert "warning" not in log
     assert "hunter2" not in log
+    assert "noise: model.lots[0] differs from start to start" in log
+    assert starts.evidence()["noisy_values"] == ["model.lots[0]"]
     return starts
 
 
@@ -83,7 +86,7 @@ def test_no_secret_reaches_the_archive_the_report_or_the_log(captured, restore, 
     start = restore(**{variable: "hunter2-now"})
     assert text in start.message("first")
     assert "hunter2" not in start.log + captured.report.read_text()
-    assert b"hunter2" not in captured.archive.read_bytes()
+    assert b"hunter2" not in saved_bytes(captured.archive)
 
 
 def test_only_a_stage_that_sets_something_up_on_the_host_runs(program, captured, tmp_path):

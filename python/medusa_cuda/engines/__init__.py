@@ -1,11 +1,16 @@
-"""What the adapters for stock engines share. Only host_state and answers use PyTorch.
+"""What the plugins for stock engines share. A new plugin supplies its engine's seams, and uses these.
 
-gate        whether an adapter takes part in this start, and the line that says why not
-identity    an engine's settings, variables and weights, as config
-host_state  what a forward pass changes in Python's objects
-patching    puts a function around one of an engine's
-caches      carries compile caches in the archive
-opened      the caches' folders in which a start opens files
-answers     fixed token sequences, and hands in what an engine computes from them
-timing      readiness, and the whole process's time to its first token
+plugin        the skeleton: loading in each process, and one rank's start from its gate to `ready`
+gate          whether a plugin takes part in this start, and the line that says why not
+identity      an engine's settings, variables and weights, as config
+host_state    what a forward pass changes in Python's objects
+patching      finds a seam, and puts a function around it
+caches        carries compile caches in the archive
+opened        the caches' folders in which a start opens files
+answers       fixed token sequences, and hands in what an engine computes from them
+quiet         mutes an engine that `medusa capture` is stopping
+timing        readiness, and the whole process's time to its first token
+last_release  the rules under which archives of release 502fec1 restore
+
+Importing any of these but host_state does not import PyTorch.
 """

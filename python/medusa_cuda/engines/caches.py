@@ -20,7 +20,7 @@ import os
 import tarfile
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from medusa_cuda import api
@@ -30,7 +30,7 @@ _TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "*.log", "tmp.*/*")
 _WEIGHTS = ("*.safetensors", "*.gguf")
 _ABOUT_THE_NODE = ("gpu_p2p_access_cache_*",)  # engines keep which GPUs reach each other among their caches
 _MOST_BYTES = 1 << 30
-_KEY = "compile-caches#files"
+FILES_KEY = "compile-caches#files"
 _TRITON_KEY = "compile-caches#triton-was-kept-in-place"
 
 
@@ -85,6 +85,7 @@ class Caches:
         self._variables = {**_usual_variables(), **(variables or {})}
         self._packed: set[Path] = set()
         self._is_triton_kept = False
+        self._unpacking_seconds = 0.0
         self._began = time.time() - 1  # files' times come from a coarser clock
         self._earlier: set[Path] = set()  # the files that a recording start found
         self._opened: OpenedFolders | None = None
@@ -125,8 +126,8 @@ class Caches:
                         filled.add(name)
         return filled
 
-    def pack(self) -> bytes:
-        """The files that this start has used, and that no earlier call has returned."""
+    def pack(self, secrets: Collection[str] = ()) -> bytes:
+        """Returns the files that this start has used, except those with a secret and those packed before."""
         packed = io.BytesIO()
         with tarfile.open(fileobj=packed, mode="w") as tar:
             for name, path in self._new_files():
@@ -135,6 +136,9 @@ class Caches:
                         api.log(f"{path} is not carried in the archive: the caches are over 1 GiB.")
                         continue
                     data = path.read_bytes()
+                    if any(os.fsencode(secret) in data for secret in secrets):
+                        api.log(f"{path} is not carried in the archive: it holds a secret.")
+                        continue
                     member = tarfile.TarInfo(name)
                     member.size = len(data)
                     tar.addfile(member, io.BytesIO(data))
@@ -175,11 +179,13 @@ class Caches:
 
     def restore(self) -> None:
         """Call it once a CUDA context is current, before the engine compiles anything."""
+        began = time.perf_counter()
         try:
-            if (packed := api.get_condition(_KEY)) is not None:
+            if (packed := api.get_condition(FILES_KEY)) is not None:
                 self.unpack(packed, replace=True)
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
             api.fail_condition(f"the archive's compile caches cannot be unpacked ({error})")
+        self._unpacking_seconds = time.perf_counter() - began
 
     def keep_triton_in_place(self) -> None:
         """Stops Inductor from moving Triton's cache into its own, by setting TRITON_CACHE_DIR to where it is.
@@ -188,17 +194,22 @@ class Caches:
         in another folder than the start that filled it, and would compile and tune again. An archive that
         was captured without this call has the files where Inductor put them, and is restored that way.
         """
-        if api.get_mode() == api.Mode.RECORD or api.get_condition(_TRITON_KEY) is not None:
+        is_new = api.get_mode() == api.Mode.RECORD and api.get_condition(FILES_KEY) is None
+        if is_new or api.get_condition(_TRITON_KEY) is not None:
             os.environ.setdefault("TRITON_CACHE_DIR", self._folders["triton"])
             self._is_triton_kept = True
 
-    def save(self) -> None:
-        """It must be the last stage before `ready`, in every start."""
+    def save(self, conditions: Mapping[str, bytes] | None = None, secrets: Collection[str] = ()) -> None:
+        """It must be the last stage before `ready`, in every start. It also saves `conditions`."""
         is_recording = api.get_mode() == api.Mode.RECORD
         api.stage_begin("compile-caches")
         try:
+            # A normal start does not pack, so skipping that saves nothing.
+            api.set_stage_time(0 if is_recording else self._unpacking_seconds)
             if is_recording:
-                api.put_condition(_KEY, self.pack())
+                api.put_condition(FILES_KEY, self.pack(secrets))
+                for key, data in (conditions or {}).items():
+                    api.put_condition(key, data)
                 if self._is_triton_kept:
                     api.put_condition(_TRITON_KEY, b"yes")
                 filled = self._filled()

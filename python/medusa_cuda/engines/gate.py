@@ -1,11 +1,11 @@
-"""Whether an adapter takes part in this start. Each check returns the reason why not, or None."""
+"""Whether a plugin takes part in this start. Each check returns the reason why not, or None."""
 
-import importlib
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping
 
 from medusa_cuda import api
+from medusa_cuda.engines import patching
 
 TRY_UNTESTED = "MEDUSA_TRY_UNTESTED"
 _DECLINED = "MEDUSA_ENGINE_DECLINED"  # for the processes that the engine starts later
@@ -40,14 +40,12 @@ def untested_version(version: str, tested: Collection[str]) -> str | None:
 
 
 def missing_seam(seams: Mapping[str, Collection[str]]) -> str | None:
-    """`seams` gives, for each "module:Class.member", the parameters that the adapter relies on."""
+    """`seams` gives, for each "module:Class.member", the parameters that the plugin relies on."""
     for seam, parameters in seams.items():
         module, _, members = seam.partition(":")
         try:
-            found = importlib.import_module(module)
-            for member in members.split("."):
-                found = getattr(found, member)
-            present = inspect.signature(found).parameters if parameters else {}  # type: ignore[arg-type]
+            found = patching.find(seam)
+            present = inspect.signature(found).parameters if parameters else {}
         except Exception as error:  # an import can raise anything
             return f"this version has no {module}.{members} ({error})"
         for parameter in parameters:

@@ -1,48 +1,81 @@
 """Notices what a forward pass changes in Python's objects, which a skipped pass would leave as they were."""
 
+import contextlib
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from medusa_cuda import api
 from medusa_cuda.torch import _clock, _paths
 
-State = dict[_paths.Path, object]
+# For each object's path, and each kind of step from it, a summary of the member at each name, key or index.
+State = dict[tuple[_paths.Path, str], dict[object, object]]
 
-_OWN = ("attribute", "medusa_pool")  # leads from earlier graphs to Medusa's own records
+_ITSELF = "itself"  # in place of a kind of step, for what an object holds besides members
+_OWN_RECORDS = ("medusa_cuda.torch._pools",)  # earlier graphs lead to these
 _MOST_ELEMENTS = 4096  # of a tensor on the host, for its contents to be compared
+_SCALARS = frozenset(_paths.SCALARS)
 
 
-def _members(thing: Any) -> Iterable[tuple[_paths.Step, object]]:
-    if issubclass(type(thing), dict):
-        yield from (
-            (("key", key), one) for key, one in list(dict.items(thing)) if type(key) in _paths.SCALARS
-        )
-    elif type(thing) in (list, tuple):
-        yield from ((("index", index), one) for index, one in enumerate(thing))
-    yield from ((("attribute", name), one) for name, one in list(_paths.attributes(thing).items()))
-    for name in getattr(type(thing), "__struct_fields__", ()):  # msgspec's records
-        yield ("attribute", name), getattr(thing, name, None)
+class _IsValue(dict[type, bool]):
+    def __missing__(self, kind: type) -> bool:
+        return self.setdefault(kind, kind in _SCALARS or issubclass(kind, (enum.Enum, _paths.View)))
 
 
-def _summary(thing: Any) -> object:
+def _members(thing: Any) -> Iterator[tuple[str, Iterable[tuple[object, object]]]]:
     kind = type(thing)
-    if kind in _paths.SCALARS or issubclass(kind, enum.Enum):
-        return repr(thing)
-    if _paths.is_tensor(thing):
+    if issubclass(kind, (dict, list, set)):
+        yield _ITSELF, [("length", len(thing))]
+    if issubclass(kind, dict):
+        yield "key", [item for item in list(dict.items(thing)) if type(item[0]) in _SCALARS]
+    elif kind in (list, tuple):
+        yield "index", enumerate(thing)
+    elif _paths.is_tensor(thing):
         is_small = thing.is_cpu and thing.numel() <= _MOST_ELEMENTS
-        return _paths.view_of(thing), repr(thing.tolist()) if is_small else None
-    return kind, len(thing) if issubclass(kind, (dict, list, set)) else None
+        yield _ITSELF, [("view", _paths.view_of(thing)), ("values", is_small and repr(thing.tolist()))]
+    if kind not in _paths.CONTAINERS:
+        yield "attribute", list(_paths.attributes(thing).items())
+        if fields := getattr(kind, "__struct_fields__", ()):  # msgspec's records
+            yield "slot", [(name, getattr(thing, name, None)) for name in fields]
 
 
 def take(roots: Mapping[str, object]) -> State:
     """It keeps none of the objects alive."""
+    is_value = _IsValue()
     with _clock.examining():
-        things = ((path, thing) for path, thing in _paths.walk(roots) if _OWN not in path)
-        return {(*path, step): _summary(one) for path, thing in things for step, one in _members(thing)}
+        return {
+            (path, how): {key: one if is_value[type(one)] else type(one) for key, one in members}
+            for path, thing in _paths.walk(roots, skipping=_OWN_RECORDS)
+            if type(thing) not in _paths.CONTAINERS or thing
+            for how, members in _members(thing)
+        }
+
+
+def _differs(was: Mapping[object, object], now: Mapping[object, object], key: object) -> bool:
+    """Lists compare their items by identity first, so a NaN that has stayed is no change."""
+    return [was.get(key, _paths.MISSING)] != [now.get(key, _paths.MISSING)]
 
 
 def change_between(before: State, after: State) -> str | None:
+    """Returns the shortest path at which they differ."""
     with _clock.examining():
-        changed = (path for path in after | before if before.get(path) != after.get(path))
-        path = min(changed, key=len, default=None)
-    return None if path is None else _paths.describe(path)
+        if before == after:
+            return None
+        changed = []
+        for path, how in after | before:
+            was, now = before.get((path, how), {}), after.get((path, how), {})
+            keys = (key for key in was | now if _differs(was, now, key))
+            changed += [path if how == _ITSELF else (*path, (how, key)) for key in keys]
+    return _paths.describe(min(changed, key=len)) if changed else None
+
+
+@contextlib.contextmanager
+def unchanged(roots: Mapping[str, object]) -> Iterator[None]:
+    """Put it around a stage's forward pass. The stage always runs if that changes what `roots` lead to."""
+    if api.get_mode() != api.Mode.RECORD:
+        yield
+        return
+    before = take(roots)
+    yield
+    if (path := change_between(before, take(roots))) is not None:
+        api.always_run(f"its forward pass changes {path}")

@@ -1,5 +1,6 @@
 """An engine's settings, variables and weights, as tables for `medusa_cuda.torch.configure`."""
 
+import contextlib
 import dataclasses
 import enum
 import fnmatch
@@ -8,12 +9,17 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import BinaryIO
 
 _SAMPLE_BYTES = 512
 _SAMPLES_OF_OPAQUE_FILE = 256
 _LARGEST_HEADER = 100 << 20  # safetensors' own limit
+_SECRET_NAME = re.compile(
+    r"(^|[^a-z])((api_?)?keys?|token|pass)$|secret|passw|credential|key_id", re.IGNORECASE
+)
+_SHORTEST_SECRET = 8  # shorter text turns up in large files by chance
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 
 
@@ -52,6 +58,35 @@ def settings(name: str, thing: object, omit: Collection[str] = ()) -> dict[str, 
     if not parts:
         return {name: _text(thing)}
     return {key: text for part, one in parts for key, text in settings(f"{name}.{part}", one, omit).items()}
+
+
+def _with_sets(thing: object) -> object:
+    if isinstance(thing, Mapping):
+        return {key: _with_sets(one) for key, one in thing.items()}
+    return set(thing) if isinstance(thing, list) and all(isinstance(one, str) for one in thing) else thing
+
+
+def public_fields(thing: object) -> object:
+    """Returns the fields of an object that is no dataclass. A list of names counts as a set."""
+    fields = {name: one for name, one in getattr(thing, "__dict__", {}).items() if not name.startswith("_")}
+    return _with_sets({"class": type(thing).__qualname__} | fields)
+
+
+def secrets(*tables: Mapping[str, str]) -> set[str]:
+    """Returns the values that look like secrets by their names, in these tables and in the environment."""
+    values = (
+        text for table in (os.environ, *tables) for name, text in table.items() if _SECRET_NAME.search(name)
+    )
+    return {one for text in values for one in text.strip("[]").split(", ") if len(one) >= _SHORTEST_SECRET}
+
+
+def versions(packages: Iterable[str]) -> dict[str, str | None]:
+    """Returns each package's version, or None if it is not installed."""
+    found: dict[str, str | None] = dict.fromkeys(packages)
+    for package in found:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
 
 
 def variables(patterns: Collection[str], omit: Collection[str] = ()) -> dict[str, str]:

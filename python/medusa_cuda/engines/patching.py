@@ -1,7 +1,11 @@
-"""Puts a function around one of an engine's, on a class or on one object."""
+"""Puts a function around one of an engine's, on a class or on one object.
+
+A seam is a function or attribute of the engine that a plugin relies on. It is named "module:Class.member".
+"""
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -28,3 +32,18 @@ def wrapped(owner: object, name: str, around: Around) -> Iterator[None]:
         yield
     finally:
         undo()
+
+
+def _owner_of(seam: str) -> tuple[Any, str]:
+    module, _, members = seam.partition(":")
+    *outer, name = members.split(".")
+    return functools.reduce(getattr, outer, importlib.import_module(module)), name
+
+
+def find(seam: str) -> Any:
+    return getattr(*_owner_of(seam))
+
+
+def wrap_seam(seam: str, around: Around) -> Callable[[], None]:
+    """Returns the function that undoes it."""
+    return wrap(*_owner_of(seam), around)

@@ -1,10 +1,13 @@
 """Readiness, and times from the start of the engine's first process, which include its imports."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 from medusa_cuda import api
+from medusa_cuda.engines import patching
 
 _STARTED = "MEDUSA_ENGINE_STARTED"  # for the processes that the engine starts later
 
@@ -33,12 +36,11 @@ def since_start() -> float:
 class FirstToken:
     """Logs one line, in the process that sees requests come and tokens go."""
 
-    def __init__(self, engine: str, gpu_name: Callable[[], str]) -> None:
+    def __init__(self, engine: str, gpu_name: Callable[[], str | None]) -> None:
         self._engine = engine
-        try:
-            self._gpu = gpu_name()
-        except Exception:  # this process need not have a GPU
-            self._gpu = "this GPU"
+        self._gpu = "this GPU"
+        with contextlib.suppress(Exception):  # this process need not have a GPU
+            self._gpu = gpu_name() or self._gpu
         self._ready = self._request = 0.0
         self.is_reported = False
 
@@ -60,3 +62,25 @@ class FirstToken:
             f"{self._ready:.2f} s from the start of its process until ready, and {answer:.2f} s for the "
             "first request"
         )
+
+    def watch(
+        self, request: str, output: str, has_token: Callable[..., bool] = lambda *_, **__: True
+    ) -> None:
+        """Wraps the seams at which a request comes and an output goes, until the first token is reported.
+
+        `has_token` is given the arguments of the seam `output`.
+        """
+
+        def on_request(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            self.request()
+            return original(*arguments, **named)
+
+        def on_output(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            result = original(*arguments, **named)
+            if has_token(*arguments, **named):
+                self.token()
+            while self.is_reported and undoers:
+                undoers.pop()()
+            return result
+
+        undoers = [patching.wrap_seam(request, on_request), patching.wrap_seam(output, on_output)]

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from medusa_cuda.engines import answers
+from medusa_cuda.engines import answers, patching
 from medusa_cuda.sglang import _batches, _seams
 
 _EAGER_REQUESTS = 3
@@ -76,19 +76,19 @@ class _Stepper:
                 batch, numbers = self._prefill(prompts, following[0])
                 for given, expected in itertools.pairwise(following):
                     tokens = torch.tensor(given, device=self._runner.device)
-                    _, logits = _seams.find(_seams.DECODE)(tokens, batch, self._runner)
+                    _, logits = patching.find(_seams.DECODE)(tokens, batch, self._runner)
                     numbers += _log_probabilities(logits, expected)
             finally:
                 self._clear()
         return numbers
 
     def _prefill(self, prompts: list[list[int]], expected: Sequence[int]) -> tuple[Any, list[float]]:
-        requests = _seams.find(_seams.MAKE_REQUESTS)(
+        requests = patching.find(_seams.MAKE_REQUESTS)(
             len(prompts), input_len=None, custom_inputs=prompts, output_len=_batches.DECODE_STEPS + 1
         )
         whole, numbers = None, []
         for rows in _batches.passes([len(one) for one in prompts], self._limits):
-            _, logits, batch = _seams.find(_seams.PREFILL)(requests[rows], self._runner)
+            _, logits, batch = patching.find(_seams.PREFILL)(requests[rows], self._runner)
             numbers += _log_probabilities(logits, expected[rows])
             if whole is None:
                 whole = batch

@@ -3,7 +3,7 @@
 import os
 
 from medusa_cuda import api
-from medusa_cuda.engines import caches
+from medusa_cuda.engines import caches, patching
 from medusa_cuda.sglang import _seams
 
 
@@ -11,8 +11,8 @@ def find() -> caches.Caches:
     """SGLang's own folder holds the others unless the user has moved them. It is named last, because a file
     is packed under the first cache that holds it."""
     folders = caches.compiler_folders() | {
-        "jit": str(_seams.find(_seams.KERNEL_CACHE)()),
-        "sglang": os.path.expanduser(_seams.find(_seams.VARIABLES).SGLANG_CACHE_DIR.get()),
+        "jit": str(patching.find(_seams.KERNEL_CACHE)()),
+        "sglang": os.path.expanduser(patching.find(_seams.VARIABLES).SGLANG_CACHE_DIR.get()),
     }
     # The kernels that SGLang compiles with nvcc do not follow SGLANG_CACHE_DIR.
     return caches.Caches(folders, {"jit": "SGLANG_JIT_CACHE_DIR", "sglang": "SGLANG_CACHE_DIR"})
@@ -34,9 +34,8 @@ def _reload_triton_helper() -> None:
         helper.__init__()
 
 
-def restore(carried: caches.Caches) -> None:
-    """Call it in every start, once the rank is known and its GPU's context is current."""
-    carried.restore()
+def use_carried_triton_helper() -> None:
+    """Call it in every start, once the caches are restored."""
     try:
         _reload_triton_helper()
     except Exception as error:  # another release of Triton can raise anything

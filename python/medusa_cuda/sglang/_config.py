@@ -1,12 +1,11 @@
 """SGLang's settings, variables, libraries and weights, as config."""
 
-import hashlib
-import importlib.metadata
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from medusa_cuda.engines import identity
+from medusa_cuda.engines import identity, plugin
 from medusa_cuda.sglang import _features
 
 # A restore does not load the libraries that only skipped passes use, so it would not see that they changed.
@@ -18,21 +17,27 @@ _PACKAGES = (
     "transformers",
     "triton",
 )
-_VARIABLES = ("SGLANG_*", "SGL_*", "FLASHINFER_*", "TRITON_*")
-_IRRELEVANT_VARIABLES = (
-    *_features.IRRELEVANT_VARIABLES,
-    *("FLASHINFER_WORKSPACE_BASE", "TRITON_HOME", "TRITON_*_PATH"),
+ENGINE = plugin.Engine(
+    name="SGLang",
+    package="sglang",
+    tested_versions=("1.0.1",),
+    variables=("SGLANG_*", "SGL_*", "FLASHINFER_*", "TRITON_*"),
+    irrelevant_variables=(
+        *_features.IRRELEVANT_VARIABLES,
+        *("FLASHINFER_WORKSPACE_BASE", "TRITON_HOME", "TRITON_*_PATH"),
+    ),
+    compiler_packages=("sglang.srt.compilation",),
+    settings_packages=(
+        *("sglang.srt.server_args", "sglang.srt.arg_groups", "sglang.srt.environ", "sglang.srt.configs"),
+        *("sglang.srt.runtime_context", "sglang.srt.distributed"),
+        *("sglang.srt.layers.quantization.base_config", "transformers.configuration_utils"),
+    ),
 )
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _weights(settings: dict[str, Any]) -> str:
+def weight_files(runner: Any) -> Iterator[Path]:
+    """Raises FileNotFoundError if there are none."""
+    settings = runner.server_args.resolved_dict()
     path = settings["model_path"]
     if not os.path.exists(path):  # the name of a model on the Hub, which SGLang has downloaded by now
         from huggingface_hub import try_to_load_from_cache
@@ -44,7 +49,7 @@ def _weights(settings: dict[str, Any]) -> str:
                 break
     if not (files := identity.weight_files(path)):
         raise FileNotFoundError(f"{path} has no files of weights")
-    return identity.weights(files)
+    yield from files
 
 
 def _communicators() -> list[str]:
@@ -55,18 +60,17 @@ def _communicators() -> list[str]:
     )
 
 
-def of(runner: Any) -> dict[str, str]:
-    """Raises OSError or ValueError if the weights cannot be identified."""
+def of(runner: Any) -> plugin.Settings:
     settings = runner.server_args.resolved_dict()
-    config = {"weights": _weights(settings)} | {f"version of {name}": _version(name) for name in _PACKAGES}
+    config = {
+        f"version of {name}": one or "not installed" for name, one in identity.versions(_PACKAGES).items()
+    }
     config |= identity.settings(
         "sglang", settings, [f"sglang.{one}" for one in _features.IRRELEVANT_SETTINGS]
     )
     config |= identity.settings("model", runner.model_config.hf_config, ["*._name_or_path"])
     config["communicators"] = ", ".join(_communicators())
-    config |= identity.variables(_VARIABLES, _IRRELEVANT_VARIABLES)
-    for name, text in config.items():
-        if any(word in name.lower() for word in ("_key", "secret", "password", "watermark_config")):
-            is_number = text.isdigit() and name.startswith("model.")  # as in num_key_value_heads
-            config[name] = text if is_number else hashlib.sha256(text.encode()).hexdigest()[:16]
-    return config
+    config |= identity.variables(ENGINE.variables, ENGINE.irrelevant_variables)
+    quantization = identity.public_fields(getattr(runner.model, "quant_config", None))
+    secrets = identity.secrets(identity.settings("sglang", settings))
+    return plugin.Settings(config | identity.settings("quant_config", quantization), config, secrets)

@@ -1,11 +1,11 @@
-"""Which starts the adapter takes part in. It decides by allow-lists, since a feature may keep state that a
+"""Which starts the plugin takes part in. It decides by allow-lists, since a feature may keep state that a
 skipped forward pass would have made. The tables hold shell patterns."""
 
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from medusa_cuda.engines import gate, identity
+from medusa_cuda.engines import gate, identity, patching
 from medusa_cuda.engines.identity import matches
 from medusa_cuda.sglang import _seams
 
@@ -27,7 +27,7 @@ IRRELEVANT_VARIABLES = (
     *("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"),
 )
 
-# These change sizes, or choose among the paths that the adapter knows.
+# These change sizes, or choose among the paths that the plugin knows.
 _KNOWN_SETTINGS = (
     *("device", "dtype", "context_length", "json_model_override_args", "trust_remote_code", "page_size"),
     *("mem_fraction_static", "max_total_tokens", "max_running_requests", "max_prefill_tokens"),
@@ -69,7 +69,7 @@ def _given_settings(arguments: Any) -> Iterator[str]:
     """The record keeps what the user gave. What SGLang derives from that is stored apart."""
     kind = type(arguments)
     defaults = kind(model_path=arguments.model_path)
-    for field in _seams.find(_seams.FIELDS)(kind):
+    for field in patching.find(_seams.FIELDS)(kind):
         if not field.name.startswith("_") and getattr(arguments, field.name) != getattr(defaults, field.name):
             yield field.name
 
@@ -80,7 +80,7 @@ def _flag(setting: str) -> str:
 
 def communicators() -> list[Any]:
     """Those in use, of all of this rank's groups."""
-    groups = filter(None, (reference() for reference in _seams.find(_seams.GROUPS).values()))
+    groups = filter(None, (reference() for reference in patching.find(_seams.GROUPS).values()))
     members = (one for group in groups for name, one in vars(group).items() if name.endswith("_comm"))
     # PyNccl is enabled only while graphs are captured.
     return [
@@ -93,7 +93,7 @@ def communicators() -> list[Any]:
 def why_not_settings(arguments: Any) -> str | None:
     """Before the model loads. All ranks have the same settings and variables, and so the same answer."""
     given = list(_given_settings(arguments))
-    declared = _seams.find(_seams.VARIABLES)
+    declared = patching.find(_seams.VARIABLES)
     variables = [name for name in os.environ[_GIVEN_VARIABLES].split() if hasattr(declared, name)]
     for name in given:
         if name in _UNSUPPORTED:

@@ -9,7 +9,7 @@ from typing import Any
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
-from medusa_cuda.engines import host_state
+from medusa_cuda.engines import host_state, patching
 from medusa_cuda.sglang import _features, _seams
 
 
@@ -53,22 +53,19 @@ def _capture_or_restore(
     all_reduces = _all_reduces()
     rows = [one._num_registered_rows + len(one._pending_graph_inputs) for one in all_reduces]
     medusa.configure({"next rows of the all-reduce's tables": rows})
-    roots = {"backend": backend, "context": _seams.find(_seams.CONTEXT)()}
+    roots = {"backend": backend, "context": patching.find(_seams.CONTEXT)()}
 
     def work() -> tuple[Any, Any, list[list[tuple[int, int]]]]:
-        before = host_state.take(roots) if api.get_mode() == api.Mode.RECORD else None
         counts = [len(one._pending_graph_inputs) for one in all_reduces]
-        capture()
-        # All that the pass is known to leave is taken out here, and put back as after a restore.
-        del backend._capture_inputs[shape_key]
-        inputs = []
-        for one, count in zip(all_reduces, counts, strict=True):
-            inputs.append(one._pending_graph_inputs[count:])
-            del one._pending_graph_inputs[count:]
-        result = backend._graphs.pop(shape_key), backend._outputs.pop(shape_key), inputs
-        if before is not None and (changed := host_state.change_between(before, host_state.take(roots))):
-            api.always_run(f"its forward pass changes {changed}")
-        return result
+        with host_state.unchanged(roots):
+            capture()
+            # All that the pass is known to leave is taken out here, and put back as after a restore.
+            del backend._capture_inputs[shape_key]
+            inputs = []
+            for one, count in zip(all_reduces, counts, strict=True):
+                inputs.append(one._pending_graph_inputs[count:])
+                del one._pending_graph_inputs[count:]
+            return backend._graphs.pop(shape_key), backend._outputs.pop(shape_key), inputs
 
     graph, output, inputs = medusa.stage(
         _name(backend._cuda_graph_runner, shape_key), work, pool=backend._pool
@@ -99,7 +96,7 @@ class Graphs:
             medusa.stage(name, work, pool=backend._pool)
 
     def capture_phase(self, original: Callable[[Any], None], runner: Any) -> None:
-        if type(runner.backend) is _seams.find(_seams.FULL_BACKEND):
+        if type(runner.backend) is patching.find(_seams.FULL_BACKEND):
             original(runner)
         else:
             reason = "SGLang's breakable graphs hold Python functions, which run between their pieces"

@@ -1,15 +1,9 @@
-"""What the adapter uses of SGLang, with the parameters that it relies on, and how it steps in."""
+"""What the plugin uses of SGLang, with the parameters that it relies on."""
 
-import functools
-import importlib
 import inspect
-from collections.abc import Callable
-from typing import Any
 
-from medusa_cuda.engines import gate, patching
-
-ENGINE = "SGLang"
-TESTED_VERSIONS = ("1.0.1",)
+from medusa_cuda.engines import gate
+from medusa_cuda.engines.patching import find
 
 SCHEDULER_MODULE = "sglang.srt.managers.scheduler"
 _RUNNERS = "sglang.srt.model_executor.runner"
@@ -76,16 +70,6 @@ _ATTRIBUTES = {
 }
 
 
-def _owner_of(seam: str) -> tuple[Any, str]:
-    module, _, members = seam.partition(":")
-    *outer, name = members.split(".")
-    return functools.reduce(getattr, outer, importlib.import_module(module)), name
-
-
-def find(seam: str) -> Any:
-    return getattr(*_owner_of(seam))
-
-
 def missing_in_scheduler() -> str | None:
     if (reason := gate.missing_seam(_IN_SCHEDULER | dict.fromkeys(_ATTRIBUTES, ()))) is not None:
         return reason
@@ -96,8 +80,3 @@ def missing_in_scheduler() -> str | None:
             if name not in mentioned:
                 return f"this version's {kind.__name__} has no attribute {name}"
     return None
-
-
-def wrap(seam: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
-    """`wrapper` is given the original, and then its arguments. Returns the function that undoes this."""
-    return patching.wrap(*_owner_of(seam), wrapper)

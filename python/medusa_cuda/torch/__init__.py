@@ -20,6 +20,7 @@ from medusa_cuda.torch._ranks import follow_default_group as _follow_default_gro
 from medusa_cuda.torch._ranks import set_ranks
 from medusa_cuda.torch._scratch import scratch
 from medusa_cuda.torch._stages import Graph, graph, stage, value
+from medusa_cuda.torch._steady import steady
 from medusa_cuda.torch._tracking import track
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "scratch",
     "set_ranks",
     "stage",
+    "steady",
     "track",
     "value",
 ]

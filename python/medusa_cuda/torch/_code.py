@@ -9,7 +9,7 @@ import hashlib
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from medusa_cuda.torch import _sources
@@ -98,9 +98,13 @@ class Trace:
     """Collects the code that runs, and the environment variables that it asks for by name."""
 
     def __init__(self) -> None:
-        self.codes: list[types.CodeType] = []
+        self._codes: dict[int, types.CodeType] = {}  # by id, since equal code can be in two files
         self.variables: dict[str, str | None] = {}
         self.is_complete = True  # it is not if the program has a profiler of its own
+
+    @property
+    def codes(self) -> Collection[types.CodeType]:
+        return self._codes.values()
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -119,7 +123,8 @@ class Trace:
             finally:
                 if is_on:
                     profile.disable()
-                    self.codes += (one.code for one in profile.getstats() if not isinstance(one.code, str))
+                    ran = (one.code for one in profile.getstats())
+                    self._codes.update((id(code), code) for code in ran if not isinstance(code, str))
 
     @contextlib.contextmanager
     def _watching_environment(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from medusa_cuda.api import Range
@@ -23,7 +24,7 @@ class Condition(NamedTuple):
     blocks: list[tuple[int, int]]  # that the stage uses
     paths: list[tuple[int, Path]]  # that lead into them, shortened
     tensors: list[tuple[View, int]]  # at those paths, with their blocks' addresses
-    namesakes: dict[int, list[int]]  # all ordinary blocks of those sizes
+    namesakes: dict[int, list[int]]  # all ordinary blocks of those blocks' groups
     vacant: list[Range]  # in shared pools, which its graphs may write
     numbers: list[tuple[Path, str]]  # for the rules of `_listed`
 
@@ -36,7 +37,10 @@ class Record(NamedTuple):
     segments: list[int]  # that the stage added to its pool
     is_expandable: bool
     random_offset: int  # how far it advanced the GPU's generator
-    fingerprint: Fingerprint | None  # None if it was saved under the rules of `_listed`
+    fingerprint: Fingerprint | None = None  # None under the rules of `_listed`, and in a series
+    unused_names: Sequence[
+        tuple[str, int, int]
+    ] = ()  # tracked tensors that it does not use, with their ranges
 
 
 def encode(record: Record) -> bytes:
@@ -53,9 +57,8 @@ def encode(record: Record) -> bytes:
 def decode(data: bytes) -> Record:
     condition, (pickled, storages, objects, graphs), *rest = pickle.loads(data)
     saved = _results.Saved(pickled, [_results.Storage(*one) for one in storages], objects, graphs)
-    segments, is_expandable, random_offset, *more = rest  # release 502fec1 saved no more
-    fingerprint = Fingerprint(*more[0]) if more and more[0] else None
-    return Record(Condition(*condition), saved, segments, is_expandable, random_offset, fingerprint)
+    record = Record(Condition(*condition), saved, *rest)  # release 502fec1 saved fewer fields
+    return record._replace(fingerprint=record.fingerprint and Fingerprint(*record.fingerprint))
 
 
 def switches() -> dict[str, str]:
@@ -71,15 +74,16 @@ def record(
     numbers: list[tuple[Path, str]],
 ) -> Condition:
     blocks = before.blocks_used(used)
+    addresses_used = {part.address for part in used}
     paths, tensors = [], []
     for one in inventory.tensors:
         holders = before.overlapping(Range(one.view.address, 1))
-        is_used = holders[0] in blocks if holders else any(part.address == one.view.address for part in used)
+        is_used = holders[0] in blocks if holders else one.view.address in addresses_used
         # What the stage itself assigns to would be different after a skipped stage.
         if is_used and _paths.resolve(roots, one.path) is one.tensor():
             paths.append(one.path)
             tensors.append((one.view, holders[0].address if holders else 0))
-    groups = before.addresses_by_size()
+    groups = before.addresses_by_group()
     touched = (one for one in before.segments if one.pool in _layout.graph_pools)
     return Condition(
         at_begin,
@@ -89,7 +93,7 @@ def record(
         sorted((block.address, block.size) for block in blocks),
         _paths.shorten(paths),
         tensors,
-        {block.size: groups[block.size] for block in sorted(blocks) if not block.in_graph_pool},
+        {block.group: groups[block.group] for block in sorted(blocks) if not block.in_graph_pool},
         [free for one in touched for free in one.free if _layout.any_overlap([free], used)],
         _listed.unchanged(roots, numbers),
     )
@@ -126,13 +130,14 @@ def _changed_memory(condition: Condition, layout: Layout, roots: Roots) -> str |
         block: Block | None = layout.blocks.get(address)
         if block is None or block.size != size:
             return f"it needs a tensor of {size} bytes at {address:#x}, and there is none now"
-        if address in identified or size not in condition.namesakes or block.in_graph_pool:
+        if address in identified or block.group not in condition.namesakes or block.in_graph_pool:
             continue
-        groups = groups or layout.addresses_by_size()
-        if groups[size] != condition.namesakes[size]:
+        groups = groups or layout.addresses_by_group()
+        then, present = condition.namesakes[block.group], groups[block.group]
+        if then != present:
             return (
                 f"it needs the tensor of {size} bytes at {address:#x}, but the tensors of that size are not "
-                f"where they were ({len(condition.namesakes[size])} at capture, {len(groups[size])} now)"
+                f"where they were ({len(then)} at capture, {len(present)} now)"
             )
     for vacant in condition.vacant:
         for block in layout.overlapping(Range(*vacant)):
@@ -159,10 +164,12 @@ def why_not(saved: Record, roots: Roots) -> str | None:
     # Collecting takes longer than all the rest, so it is done only if garbage may be holding tensors.
     _layout.release_cache(collect=False)
     layout = Layout()
-    if surplus_in(layout) != _surplus and gc.collect() != 0:
+    surplus = surplus_in(layout)
+    if surplus != _surplus and gc.collect() != 0:
         _layout.release_cache(collect=False)
         layout = Layout()
-    _surplus = surplus_in(layout)
+        surplus = surplus_in(layout)
+    _surplus = surplus
     return (
         _changed_setting(condition, roots)
         or _changed_memory(condition, layout, roots)

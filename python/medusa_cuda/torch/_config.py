@@ -6,6 +6,7 @@ import enum
 import functools
 import json
 import os
+import re
 import sys
 import types
 import warnings
@@ -15,12 +16,14 @@ from typing import Any
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _sources, _support, _values
+from medusa_cuda.torch import _listed, _sources, _support, _values
 
 # Of what this package saves with a stage. An archive with another number is a miss, not an error.
 _FORMAT = "3"
+_SMALL_VALUE = re.compile(r'"?(true|false|null|none|-?\d{1,4})"?', re.IGNORECASE)
+_SECRET_NAME = re.compile(r"key|secret|token\b|pass|pin\b|seed|salt|credential", re.IGNORECASE)
 
-_declared: dict[str, str] = {}
+_declared: dict[str, tuple[str, bool]] = {}
 _wanted: dict[str, str] = {}
 _given: set[str] = set()  # to `configure` since the last stage
 _is_configured = False
@@ -90,7 +93,10 @@ def cover(things: Iterable[Any]) -> None:
         # PyTorch's own is covered by its version.
         if package in ("torch", "__main__", "__mp_main__") or f"source of {name}" in _wanted:
             continue
-        if name in sys.modules:
+        if package == "medusa_cuda":  # `_FORMAT` covers the plugins, so that a new Medusa keeps old archives
+            if _listed.is_chosen and name in _listed.plugin_sources:
+                _wanted[f"source of {name}"] = _listed.plugin_sources[name]
+        elif name in sys.modules:
             _wanted[f"source of {name}"] = _sources.module_digest(name) or "no file"
             if isinstance(version := getattr(sys.modules.get(package), "__version__", None), str):
                 _wanted[f"version of {package}"] = version
@@ -110,6 +116,11 @@ def uncovered() -> str | None:
     return "the script is in no file, so a restore could not tell if it has changed. Call medusa.configure"
 
 
+def _is_plain(key: str, value: str) -> bool:
+    """Returns whether a setting is a switch or a small number, which a miss can show."""
+    return bool(_SMALL_VALUE.fullmatch(value)) and not _SECRET_NAME.search(key)
+
+
 def declare(*, hides_values: bool) -> None:
     """Tells the library, before a stage. Settings and arguments may be secrets, so it can give digests."""
     _wanted["medusa_cuda format"] = _FORMAT
@@ -120,10 +131,10 @@ def declare(*, hides_values: bool) -> None:
     _given.clear()
     for key, value in _wanted.items():
         is_given = key.startswith("setting ") or (key == "arguments" and not _is_configured)
-        text = f"digest {_values.digest(value)}" if hides_values and is_given else value
-        if _declared.get(key) != text:
-            api.set_config(key, text)
-            _declared[key] = text
+        if _declared.get(key) != (value, hides_values):
+            is_hidden = hides_values and is_given and not _is_plain(key, value)
+            api.set_config(key, f"digest {_values.digest(value)}" if is_hidden else value)
+            _declared[key] = value, hides_values
 
 
 _SWITCHES: dict[str, Callable[[], object]] = {

@@ -5,13 +5,13 @@ import os
 import re
 import types
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from medusa_cuda.api import Range
-from medusa_cuda.torch import _code, _layout, _may_differ, _paths, _scratch, _sources, _tracking
+from medusa_cuda.torch import _code, _layout, _may_differ, _noise, _paths, _scratch, _sources, _tracking
 from medusa_cuda.torch._paths import Roots
 from medusa_cuda.torch._values import Place, Walk, digest
 
@@ -49,6 +49,7 @@ class Fingerprint(NamedTuple):
     variables: dict[str, str]
     files: dict[str, str]  # of installed packages
     has_compiled: bool
+    skipped: tuple[str, ...] | None = None  # as for a `Walk`
 
 
 def _all_roots(roots: Roots) -> Roots:
@@ -67,13 +68,30 @@ def streams_in(roots: Roots) -> list[torch.cuda.Stream]:
     return list(_Snapshot.of(roots, _methods_of(roots)).streams.values())
 
 
+def _parts(table: dict[str, str]) -> bytes:
+    return zlib.compress(json.dumps({path: digest(text) for path, text in table.items()}).encode())
+
+
+def _variables_read(trace: _code.Trace) -> dict[str, str]:
+    return {
+        name: digest(_may_differ.variable(name, value))
+        for name, value in sorted(trace.variables.items())
+        if name not in _code.written
+    }
+
+
 class Comparison:
     """Walks this start's objects as the capture walked its own."""
 
     def __init__(self, saved: Fingerprint, roots: Roots) -> None:
         self._saved = saved
-        names = None if saved.names is None else set(saved.names)
-        walk = Walk(set(saved.methods), names, set(saved.left_out), opens_libraries=saved.opens_libraries)
+        walk = Walk(
+            set(saved.methods),
+            None if saved.names is None else set(saved.names),
+            set(saved.left_out),
+            opens_libraries=saved.opens_libraries,
+            skipped=saved.skipped,
+        )
         walk.run(_all_roots(roots))
         self._table, self.streams = walk.table, list(walk.streams.values())
 
@@ -86,18 +104,26 @@ class Comparison:
                 return f"environment variable {name} has changed since capture"
         return None
 
-    def changed_value(self) -> str | None:
-        if _whole(self._table) == self._saved.whole:
-            return None
+    def _differences(self) -> Iterator[tuple[str, str]]:
+        """Yields each path at which the tables differ, with the words that say how."""
         was = json.loads(zlib.decompress(self._saved.parts))
         for path, text in self._table.items():
             if was.get(path) != digest(text):
-                return f"{path} has changed since capture" if path in was else f"{path} is new since capture"
-        for path in was:
-            if path not in self._table:
-                return f"{path} was there at capture, and is gone"
-        moved = next(path for path, other in zip(self._table, was, strict=True) if path != other)
-        return f"{moved} is at another place in the order since capture"
+                yield path, "has changed since capture" if path in was else "is new since capture"
+        yield from ((path, "was there at capture, and is gone") for path in was if path not in self._table)
+        ours, theirs = ((one for one in a if one in b) for a, b in ((self._table, was), (was, self._table)))
+        for path, other in zip(ours, theirs, strict=True):
+            if path != other:
+                yield path, "is at another place in the order since capture"
+
+    def changed_value(self, *, may_find_noise: bool) -> str | None:
+        """With `may_find_noise`, capture's checking start takes each difference for noise."""
+        if _whole(self._table) == self._saved.whole:
+            return None
+        for path, how in self._differences():
+            if not _noise.covers(path, may_be_new=may_find_noise):
+                return f"{path} {how}"
+        return None
 
 
 class _Seen(NamedTuple):
@@ -188,10 +214,10 @@ def _names_in(codes: Iterable[types.CodeType]) -> set[str]:
     return {name for code in codes for name in _code.names_read(code)}
 
 
-def _methods_of(roots: Roots) -> set[str]:
+def _methods_of(roots: Roots, skipped: tuple[str, ...] | None = None) -> set[str]:
     """The names that the callable's code reads, and those that the methods with these names read in turn."""
     names = set(_ALWAYS_READ)
-    while more := _names_in(Walk(names, None).run(_all_roots(roots)).codes) - names:
+    while more := _names_in(Walk(names, None, skipped=skipped).run(_all_roots(roots)).codes) - names:
         names |= more
     return names
 
@@ -296,21 +322,45 @@ class Watch:
         table = walk.run(_all_roots(self._roots)).table
         paths = {code.co_filename for code in (*self.trace.codes, *self._codes)}
         files = _sources.installed_files(paths)
-        variables = {
-            name: _may_differ.variable(name, value)
-            for name, value in sorted(self.trace.variables.items())
-            if name not in _code.written
-        }
         return Fingerprint(
             sorted(self._methods),
             None if names is None else sorted(names),
             opens_libraries,
             walk.omitted,
             _whole(table),
-            zlib.compress(json.dumps({path: digest(text) for path, text in table.items()}).encode()),
-            {name: digest(text) for name, text in variables.items()},
+            _parts(table),
+            _variables_read(self.trace),
             {name: one for name, one in files.items() if name not in _saved_files},
             any(path.endswith(_COMPILERS) for path in paths),
+        )
+
+
+class Whole(Walk):
+    """Every attribute that can be reached from the roots now, for a series of stages that is still to run."""
+
+    def __init__(self, roots: Roots, skipped: tuple[str, ...]) -> None:
+        super().__init__(_methods_of(roots, skipped), None, skipped=skipped)
+        self._omitted: list[str] = []
+        self.run(_all_roots(roots))
+
+    def admits(self, path: str, place: Place, thing: Any, in_library: bool) -> bool:
+        if is_incidental := _is_incidental(place, thing):
+            self._omitted.append(path)
+        return not is_incidental
+
+    def fingerprint(self, trace: _code.Trace, may_differ: Callable[[str], bool]) -> Fingerprint:
+        """`trace` has followed the series, and `may_differ` says which variables are not compared."""
+        return Fingerprint(
+            sorted(self._methods),
+            None,
+            False,
+            self._omitted,
+            _whole(self.table),
+            _parts(self.table),
+            {name: text for name, text in _variables_read(trace).items() if not may_differ(name)},
+            _sources.installed_files({code.co_filename for code in (*trace.codes, *self.codes)}),
+            False,
+            self._skipped,
         )
 
 

@@ -17,6 +17,8 @@ DEFAULT_POOL = (0, 0)
 graph_pools: set[PoolId] = set()
 # Those that hold nothing but cuBLAS's workspaces, which are no tensors.
 workspace_pools: set[PoolId] = set()
+# Those for the tensors that imports make, which one start may have and another not.
+import_pools: set[PoolId] = set()
 
 
 class Block(NamedTuple):
@@ -25,6 +27,12 @@ class Block(NamedTuple):
     span: int  # as rounded
     in_graph_pool: bool = False
     stream: int = 0
+    in_import_pool: bool = False
+
+    @property
+    def group(self) -> int:
+        """Blocks of one group could take each other's places."""
+        return -self.size if self.in_import_pool else self.size
 
 
 class Segment(NamedTuple):
@@ -65,6 +73,7 @@ class Layout:
                         block["size"],
                         pool in graph_pools,
                         segment["stream"],
+                        pool in import_pools,
                     )
                 else:
                     free.append(Range(address, block["size"]))
@@ -91,13 +100,13 @@ class Layout:
             block for _, block in sorted(self.blocks.items()) if earlier.blocks.get(block.address) != block
         ]
 
-    def addresses_by_size(self) -> dict[int, list[int]]:
+    def addresses_by_group(self) -> dict[int, list[int]]:
         """Of the ordinary blocks."""
         groups: dict[int, list[int]] = {}
         for address in self._addresses:
             block = self.blocks[address]
             if not block.in_graph_pool:
-                groups.setdefault(block.size, []).append(address)
+                groups.setdefault(block.group, []).append(address)
         return groups
 
     def totals(self) -> tuple[int, int]:

@@ -15,6 +15,8 @@ from medusa_cuda.torch._paths import Path, Roots
 _ATTENTION = "_attn_implementation_internal"  # of the configs of transformers' models
 
 is_chosen = False
+# That release made the source of its own plugins config. `engines.last_release` puts their digests here.
+plugin_sources: dict[str, str] = {}
 # What tracked modules held when they were tracked: their classes, and numbers such as `eps`.
 _facts: dict[str, str] = {}
 _saved_facts: dict[str, str] = {}  # an earlier stage checks these, and a stage restores only after that one
@@ -81,7 +83,7 @@ def _number_at(roots: Roots, path: Path) -> str | None:
 
 
 def numbers_of(roots: Roots, path: Path, thing: object) -> Iterator[tuple[Path, str]]:
-    for steps in _number_steps(thing) if is_chosen else ():
+    for steps in _number_steps(thing):
         if (number := _number_at(roots, path + steps)) is not None:
             yield path + steps, number
 

@@ -28,6 +28,10 @@ SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _OPAQUE = (*SCALARS, type, types.ModuleType, torch.dtype, torch.device, enum.Enum)
 _MOST_OBJECTS = 200_000
 _METHODS = ("forward", "__call__")
+CONTAINERS = frozenset((dict, list, tuple, set))  # they have no attributes
+
+# An engine's plugin names its compilers here. What they keep is large, and differs in a cold start.
+skipped_packages: tuple[str, ...] = ()
 
 
 class View(NamedTuple):
@@ -46,15 +50,19 @@ def is_tensor(thing: object) -> bool:
     return issubclass(type(thing), torch.Tensor)
 
 
+@functools.cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def view_of(thing: Any) -> View | None:
     """For a tensor whose memory a kernel can use."""
-    if not is_tensor(thing):
+    if not issubclass(type(thing), torch.Tensor):
         return None
     with torch._C.DisableTorchFunctionSubclass():
         try:
             if thing.is_cuda or (thing.is_cpu and thing.is_pinned()):
-                dtype = str(thing.dtype).removeprefix("torch.")
-                return View(thing.data_ptr(), tuple(thing.shape), thing.stride(), dtype)
+                return View(thing.data_ptr(), tuple(thing.shape), thing.stride(), _name_of(thing.dtype))
         except RuntimeError:  # sparse, nested and wrapper tensors have no memory of their own
             pass
     return None
@@ -119,23 +127,34 @@ def _is_plain_key(key: object) -> bool:
     return type(key) in SCALARS or (type(key) is tuple and all(map(_is_plain_key, key)))
 
 
-def _steps(thing: Any, *, is_root: bool) -> Iterator[Step]:
+def _members(thing: Any, opaque: Mapping[type, bool], *, is_root: bool) -> list[tuple[Step, object]]:
+    """Returns what `thing` refers to. A large model has 100,000 members, so this makes no call for most."""
     kind: Any = type(thing)
+    found: list[tuple[Step, object]] = []
+    steps: list[Step] = []
     if kind is types.FunctionType:
-        yield from (("cell", name) for name in thing.__code__.co_freevars)
+        steps += (("cell", name) for name in thing.__code__.co_freevars)
         if is_root or is_own_function(thing):
-            yield from (("global", name) for name in variables_in(thing.__code__)[0])
+            steps += (("global", name) for name in variables_in(thing.__code__)[0])
+        found = [(step, take(thing, step)) for step in steps]
     elif issubclass(kind, dict):
-        for place, (key, item) in enumerate(list(dict.items(thing))):
-            if type(item) not in SCALARS:
-                yield ("key", key) if _is_plain_key(key) else ("place", place)
+        found = [
+            (("key", key) if type(key) is str or _is_plain_key(key) else ("place", place), item)
+            for place, (key, item) in enumerate(list(dict.items(thing)))
+            if not opaque[type(item)]
+        ]
     elif issubclass(kind, (list, tuple)):
         items = (list if issubclass(kind, list) else tuple).__iter__(thing)
-        yield from (("index", index) for index, item in enumerate(items) if type(item) not in SCALARS)
-    yield from (
-        ("attribute", name) for name, item in list(attributes(thing).items()) if type(item) not in SCALARS
-    )
-    yield from (("slot", name) for name in slots(kind))
+        found = [(("index", index), item) for index, item in enumerate(items) if not opaque[type(item)]]
+    if kind not in CONTAINERS:
+        found += [
+            (("attribute", name), item)
+            for name, item in list(attributes(thing).items())
+            # Each module has a dozen empty tables of hooks.
+            if not opaque[type(item)] and (type(item) is not collections.OrderedDict or item)
+        ]
+        found += [(("slot", name), take(thing, ("slot", name))) for name in slots(kind)]
+    return found
 
 
 def take(thing: Any, step: Step) -> object:
@@ -194,26 +213,46 @@ def resolve_all(roots: Roots, shortened: Iterable[tuple[int, Path]]) -> Iterator
         yield path, things[-1]
 
 
-def walk(roots: Roots, *, into_methods: bool = False) -> Iterator[tuple[Path, object]]:
-    """Each object once, by its shortest path. A tensor comes once for each holder: tied ones may part."""
+class _Opaque(dict[type, bool]):
+    """Says for each type whether a walk stays out of its objects."""
+
+    def __init__(self, packages: tuple[str, ...]) -> None:
+        self._packages = packages
+
+    def __missing__(self, kind: type) -> bool:
+        is_skipped = str(kind.__module__).startswith(self._packages)
+        is_part_of_model = issubclass(kind, (torch.nn.Module, torch.Tensor))
+        return self.setdefault(kind, issubclass(kind, _OPAQUE) or (is_skipped and not is_part_of_model))
+
+
+def walk(
+    roots: Roots, *, into_methods: bool = False, skipping: tuple[str, ...] = ()
+) -> Iterator[tuple[Path, object]]:
+    """Each object once, by its shortest path. A tensor comes once for each holder: tied ones may part.
+
+    It stays out of objects whose classes are from `skipped_packages`, or from the packages in `skipping`.
+    """
     waiting: collections.deque[tuple[Path, object]] = collections.deque(
         ((("root", name),), thing) for name, thing in roots.items()
     )
+    opaque = _Opaque((*skipped_packages, *skipping))
     seen: set[int] = set()
     while waiting and len(seen) < _MOST_OBJECTS:
         path, thing = waiting.popleft()
-        if id(thing) in seen and is_tensor(thing):
-            yield path, thing
-        if thing is MISSING or id(thing) in seen or issubclass(type(thing), _OPAQUE):
+        kind: Any = type(thing)
+        if id(thing) in seen:
+            if is_tensor(thing):
+                yield path, thing
+            continue
+        if thing is MISSING or opaque[kind] or (kind is collections.OrderedDict and not thing and path[1:]):
             continue
         seen.add(id(thing))
         yield path, thing
-        methods = _methods(cast(Any, type(thing))) if into_methods else ()
-        for step in (*_steps(thing, is_root=len(path) == 1), *methods):
-            child = take(thing, step)
-            # Each module has a dozen empty tables of hooks.
-            if type(child) is not collections.OrderedDict or child:
-                waiting.append(((*path, step), child))
+        if kind in CONTAINERS and not thing:
+            continue
+        waiting += [((*path, step), one) for step, one in _members(thing, opaque, is_root=len(path) == 1)]
+        if into_methods:
+            waiting += [((*path, step), take(thing, step)) for step in _methods(kind)]
 
 
 def describe(path: Path) -> str:
@@ -252,6 +291,8 @@ class Inventory:
             self._paths.setdefault(id(thing), path)
             if visit is not None:
                 visit(path, thing)
+            if type(thing) in CONTAINERS:
+                continue
             if (view := view_of(thing)) is not None:
                 self.tensors.append(ReachableTensor(path, view, weakref.ref(thing)))
             elif type(thing) is torch.Generator:

@@ -18,6 +18,7 @@ from medusa_cuda.torch import (
     _paths,
     _results,
     _scratch,
+    _tracking,
 )
 from medusa_cuda.torch._layout import Block, Layout
 from medusa_cuda.torch._paths import Inventory, Roots
@@ -52,7 +53,11 @@ class Recording:
         self._watch = watch
         self._before = before
         numbers: list[tuple[_paths.Path, str]] = []
-        self._inventory = Inventory(roots, lambda *found: numbers.extend(_listed.numbers_of(roots, *found)))
+
+        def note_numbers(path: _paths.Path, thing: object) -> None:
+            numbers.extend(_listed.numbers_of(roots, path, thing))
+
+        self._inventory = Inventory(roots, note_numbers if _listed.is_chosen else None)
         self._numbers = numbers
         self._switches = _conditions.switches()
         self._seed, self._offset = generator().initial_seed(), generator().get_offset()
@@ -151,6 +156,7 @@ class Recording:
             any(one.is_expandable for one in segments),
             generator().get_offset() - self._offset,
             self.fingerprint,
+            _tracking.names_outside(self._before, used),
         )
         api.put_condition(key, _conditions.encode(record))
 
@@ -201,8 +207,8 @@ class Recording:
             if tensor is not None and _paths.view_of(tensor) != one.view:
                 raise UnsaveableError(f"it changes the shape or the storage of {_paths.describe(one.path)}")
             # A new tensor can take the very block of the one that it replaces.
-            now = _paths.resolve(self._roots, one.path)
-            if tensor is None and _paths.view_of(now) == one.view and now._base is None:  # type: ignore[attr-defined]
+            now = _paths.resolve(self._roots, one.path) if tensor is None else None
+            if _paths.view_of(now) == one.view and now._base is None:  # type: ignore[attr-defined]
                 raise UnsaveableError(f"it replaces {_paths.describe(one.path)}")
 
     def _check_generators(self) -> None:

@@ -4,7 +4,10 @@ It is pickled. A tensor is saved as a view of an address, with no contents, and 
 before the stage as its path.
 """
 
+import bisect
+import functools
 import io
+import operator
 import pickle
 import sys
 from collections.abc import Callable
@@ -18,6 +21,7 @@ from medusa_cuda.torch._layout import Block, Layout, RestoredBlock
 from medusa_cuda.torch._paths import Inventory, Path, Roots
 
 _BY_VALUE = (tuple, frozenset, type, type(len), type(lambda: None))
+_address_of = operator.attrgetter("view.address")
 
 
 class UnsaveableError(Exception):
@@ -131,12 +135,19 @@ class Writer(pickle.Pickler):
             self.storages.append(storage)
         return self._storage_numbers[storage._cdata]
 
+    @functools.cached_property
+    def _earlier_tensors(self) -> list[_paths.ReachableTensor]:
+        return sorted(self._inventory.tensors, key=_address_of)
+
     def _owner_of(self, storage: Any) -> Path | None:
-        for one in self._inventory.tensors:
-            if 0 <= one.view.address - storage.data_ptr() < storage.nbytes():
-                tensor = one.tensor()
-                if tensor is not None and tensor.untyped_storage() is storage:
-                    return self._inventory.path_of(tensor)
+        first, end = (
+            bisect.bisect_left(self._earlier_tensors, storage.data_ptr() + offset, key=_address_of)
+            for offset in (0, storage.nbytes())
+        )
+        for one in self._earlier_tensors[first:end]:
+            tensor = one.tensor()
+            if tensor is not None and tensor.untyped_storage() is storage:
+                return self._inventory.path_of(tensor)
         return None
 
 

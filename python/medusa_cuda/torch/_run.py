@@ -24,6 +24,7 @@ from medusa_cuda.torch import (
     _ranks,
     _results,
     _scratch,
+    _series,
     _support,
     _tracking,
 )
@@ -35,7 +36,7 @@ _lock = threading.RLock()  # stages on several threads take turns
 _times_used: collections.Counter[str] = collections.Counter()
 _is_open = False
 _has_skipped_compiling = False  # a restored stage had compiled code at capture
-_has_listed_archive = False  # a stage of the archive was saved under the rules of `_listed`
+_has_restored = False
 
 
 class Stage(NamedTuple):
@@ -70,11 +71,16 @@ def perform(stage: Stage) -> tuple[Any, bool]:
             _prime(stage)
             with _lazy_state.capturing_on_side_stream():
                 if api.is_preloaded():
-                    return _Run(stage).perform()
+                    with _series.chosen.paused() if _series.chosen else contextlib.nullcontext():
+                        return _Run(stage).perform()
                 _layout.release_cache(collect=False)
                 return stage.do_work(), False
         finally:
             _is_open = False
+
+
+def _has_own_fingerprint() -> bool:
+    return not _listed.is_chosen and _series.chosen is None
 
 
 def _prime(stage: Stage) -> None:
@@ -96,6 +102,7 @@ class _Run:
         self._pools = StagePools(stage.pool, is_recording=self._mode == Mode.RECORD)
         self._recording: Recording | None = None
         self._watch: _fingerprint.Watch | None = None
+        self._archived_value: bytes | None = None
         # A forked worker ends without the exit handlers that would log the summary and write the report.
         if not _times_used and self._mode == Mode.RESTORE and multiprocessing.parent_process() is not None:
             multiprocessing.util.Finalize(None, api.ready, exitpriority=0)
@@ -104,16 +111,14 @@ class _Run:
 
     def perform(self) -> tuple[Any, bool]:
         began = _clock.now()
-        is_restoring = self._is_watched and self._mode != Mode.RECORD
-        saved = self._load() if is_restoring else None
-        is_listed = _listed.is_chosen or _has_listed_archive
+        saved = self._load() if self._is_watched else None
         if self._mode != Mode.NORMAL:
             _config.cover(self._stage.callables.values())
-            _config.declare(hides_values=not is_listed)
-            _tracking.declare()
+            _config.declare(hides_values=not _listed.is_chosen)
+            _tracking.declare(saved.unused_names if saved else ())
         if saved is not None:
             saved = self._check(saved)
-        elif self._is_watched and not is_listed:
+        elif self._is_watched and _has_own_fingerprint():
             self._look_around()
         if saved is None:
             _layout.release_cache(collect=self._is_watched)
@@ -145,16 +150,25 @@ class _Run:
             self._after_running()
         if is_compared:
             _scratch.zero_free_blocks()
+        if self._archived_value is not None:
+            result = self._archived_value.decode()
         return result, is_restored
 
     def _load(self) -> _conditions.Record | None:
-        global _has_listed_archive
+        """Returns what was saved for this stage, if this start may restore it.
+
+        Under `medusa verify` a recording start can read the archive too. It then follows the archive's rules
+        and goes on with the archive's values, since two starts measure free memory differently.
+        """
         reason = "PyTorch's tensors were not recorded"
         try:
             if (data := api.get_condition(f"{self._key}#torch")) is not None:
                 saved = _conditions.decode(data)
-                _has_listed_archive = saved.fingerprint is None
-                return saved
+                if saved.fingerprint is None and _series.chosen is None:
+                    _listed.compare_listed_only()
+                if self._mode != Mode.RECORD:
+                    return saved
+                self._archived_value = api.get_condition(self._key) if self._stage.is_value else None
         except Exception as error:
             reason = f"its tensors could not be checked: {error!r}"
         api.fail_condition(reason)
@@ -190,7 +204,8 @@ class _Run:
         return None
 
     def _changed_on_host(self, now: _fingerprint.Comparison) -> str | None:
-        reason = now.changed_surroundings() or now.changed_value()
+        # Once a stage has been skipped, a difference may be that stage's missing effect.
+        reason = now.changed_surroundings() or now.changed_value(may_find_noise=not _has_restored)
         if reason is None or self._mode != Mode.CHECK:
             return reason
         # A miss here would fail the capture, which can still compare the two starts.
@@ -204,7 +219,8 @@ class _Run:
         return self._key if number == 0 else f"{self._key}#graph {number}"
 
     def _restore(self, saved: _conditions.Record) -> Any:
-        global _has_skipped_compiling
+        global _has_restored, _has_skipped_compiling
+        _has_restored = True
         _has_skipped_compiling |= saved.fingerprint is not None and saved.fingerprint.has_compiled
         pool = self._pools.declared()
         if saved.result.graphs or saved.segments:
@@ -263,7 +279,8 @@ class _Run:
     @contextlib.contextmanager
     def _following(self) -> Iterator[None]:
         """Around the warm-up and around the work, to see what they read and change on the host."""
-        with self._watch.trace.following() if self._watch else contextlib.nullcontext():
+        watcher = self._watch or (_series.chosen if self._mode == Mode.RECORD else None)
+        with watcher.trace.following() if watcher else contextlib.nullcontext():
             yield
         if self._watch is not None:
             with _clock.examining():
@@ -284,7 +301,7 @@ class _Run:
         try:
             if self._watch is not None:
                 self._watch.sort_changes(repeats=bool(self._stage.warm_ups))
-            elif not _listed.is_chosen:
+            elif _has_own_fingerprint():
                 raise _results.UnsaveableError("the Python objects that it can reach could not be examined")
             if self._stage.is_value or self._stage.warm_ups is not None:
                 recording.check_writes(self._stage.warm_ups)

@@ -3,16 +3,21 @@
 import collections
 import types
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from medusa_cuda import api
-from medusa_cuda.torch import _config, _listed, _paths, _support
+from medusa_cuda.api import Range
+from medusa_cuda.torch import _config, _layout, _listed, _paths, _support
+
+_NOWHERE = Range(1, 1)  # a name cannot be taken back
 
 _tracked: dict[str, "weakref.ref[Any]"] = {}
 _unnamed: list[str] = []  # their buffers are named at the next stage, by when they are on the GPU
+_named: dict[str, Range] = {}  # where each named tensor is
+_excused: dict[str, Range] = {}  # names that the library now knows by their ranges at capture
 _positions = 0
 _has_staged = False
 
@@ -55,7 +60,33 @@ def track(*things: object, **named: object) -> None:
 def _name_buffer(name: str, thing: object) -> None:
     view = _paths.view_of(thing)
     if view is not None and view.address != 0:
-        api.name_buffer(name, view.address, extent(thing))
+        _named[name] = Range(view.address, extent(thing))
+        _excused.pop(name, None)
+        api.name_buffer(name, *_named[name])
+
+
+def names_outside(layout: _layout.Layout, used: list[Range]) -> list[tuple[str, int, int]]:
+    """Returns the named tensors that lie in no block which a stage uses. `used` is sorted."""
+    blocks = layout.blocks_used(used)
+    return [
+        (name, *addresses)
+        for name, addresses in _named.items()
+        if blocks.isdisjoint(layout.overlapping(addresses)) and not _layout.any_overlap([addresses], used)
+    ]
+
+
+def _excuse(unused: Iterable[tuple[str, int, int]]) -> None:
+    """The library makes a stage miss if any named buffer has moved. A tensor that the stage does not use may
+    move or be absent, so the library is given the range that it had at capture."""
+    moved = {
+        name: Range(address, size) for name, address, size in unused if _named.get(name) != (address, size)
+    }
+    for name in _excused.keys() - moved.keys():
+        api.name_buffer(name, *_named.get(name, _NOWHERE))
+    for name, addresses in moved.items():
+        api.name_buffer(name, *addresses)
+    _excused.clear()
+    _excused.update(moved)
 
 
 def _note_classes(name: str, thing: object) -> None:
@@ -91,8 +122,8 @@ def training() -> str:
     return str([name for name, thing in roots().items() if _paths.attributes(thing).get("training") is True])
 
 
-def declare() -> None:
-    """Tells the library, before a stage."""
+def declare(unused: Iterable[tuple[str, int, int]]) -> None:
+    """Names the tracked tensors before a stage. `unused` is its result of `names_outside` at capture."""
     global _has_staged
     _has_staged = True
     live = roots()
@@ -101,6 +132,7 @@ def declare() -> None:
             if _paths.is_tensor(thing):
                 _name_buffer(_paths.describe(path), thing)
     _unnamed.clear()
+    _excuse(unused)
 
 
 def extent(tensor: Any) -> int:

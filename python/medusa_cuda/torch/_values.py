@@ -9,6 +9,7 @@ import collections
 import enum
 import functools
 import hashlib
+import operator
 import re
 import sys
 import types
@@ -62,6 +63,11 @@ def _flat(thing: Any) -> str:
     return str((thing if issubclass(kind, (type, types.FunctionType)) else kind).__qualname__)
 
 
+def is_list_of_names(items: Collection[Any]) -> bool:
+    """Returns whether the items are distinct strings, as those of a list that was made from a set are."""
+    return all(type(one) is str for one in items) and len(set(items)) == len(items)
+
+
 @functools.lru_cache(maxsize=4096)
 def _shown(key: str) -> str:
     """A key can be a secret too, so a path shows it only if it is a short name or number."""
@@ -71,7 +77,11 @@ def _shown(key: str) -> str:
 class Walk:
     """`methods` are the names of the methods to follow. `names` are the attributes to compare, or None for
     all. With `opens_libraries`, all attributes count in objects whose classes are not wholly the program's.
-    The walk stays out of the paths in `left_out`."""
+    The walk stays out of the paths in `left_out`.
+
+    `skipped` is given for an engine whose settings are config. Objects and globals of the packages that it
+    names are not compared. Nor is the order of names in lists and dictionaries, which engines make from sets.
+    """
 
     def __init__(
         self,
@@ -80,7 +90,9 @@ class Walk:
         left_out: Collection[str] = (),
         *,
         opens_libraries: bool = False,
+        skipped: tuple[str, ...] | None = None,
     ) -> None:
+        self._skipped = skipped
         self._methods, self._names, self._left_out = methods, names, left_out
         self._opens_libraries = opens_libraries
         self._in_library = False  # among the globals of an installed package
@@ -109,6 +121,8 @@ class Walk:
                     continue
                 if kind in _SCALARS:
                     table[path] = hex(cast(int, thing)) if kind is int else repr(thing)
+                elif self._skipped and _is_from(kind, self._skipped):
+                    table[path] = kind.__qualname__
                 elif id(thing) in seen:
                     table[path] = seen[id(thing)]
                 else:
@@ -191,7 +205,7 @@ class Walk:
         if _code.is_own(code):
             self._in_library = False
             members += self._variables(" > ", variables, _paths.variables_in(code)[0], code)
-        elif not _code.is_framework(module):
+        elif not _code.is_framework(module) and not module.startswith(self._skipped or ()):
             members.append((" >", (id(thing), ""), _Globals(thing)))
         return _code.identity(code), members
 
@@ -231,12 +245,16 @@ class Walk:
             members = [(f"[item {place}]", key, one) for place, (key, one) in enumerate(items)]
         else:
             members = [(f"[{_shown(_flat(key))}]", _flat(key), one) for key, one in items]
+            if self._skipped is not None and not is_ordered:
+                members.sort(key=operator.itemgetter(0))
         return self._with_attributes(thing, path, "dict", members)
 
     def _sequence(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         base: Any = next(one for one in (list, tuple, collections.deque) if issubclass(type(thing), one))
         items = list(base.__iter__(thing))
         summary = f"{'tuple' if base is tuple else 'list'} of {len(items)}"
+        if self._skipped is not None and is_list_of_names(items):
+            return f"{summary} {sorted(items)!r}", []
         if len(items) > 64 and _SCALARS.issuperset(map(type, items)):
             return f"{summary} {items!r}", []
         members: list[Member] = [(f"[{index}]", index, one) for index, one in enumerate(items)]
@@ -286,6 +304,13 @@ Reader = Callable[[Walk, Any, str], tuple[str, list[Member]]]
 @functools.cache
 def _class_name(kind: Any) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+@functools.cache
+def _is_from(kind: Any, packages: tuple[str, ...]) -> bool:
+    """Returns whether the class or one of its bases is from these packages. A part of a model never is."""
+    is_there = any(str(base.__module__).startswith(packages) for base in kind.__mro__)
+    return is_there and not issubclass(kind, (torch.nn.Module, torch.Tensor, enum.Enum))
 
 
 @functools.cache

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from medusa_cuda import api
 from medusa_cuda.engines import answers
 from medusa_cuda.engines.answers import Answer
 from medusa_cuda.engines.patching import wrapped
@@ -196,27 +195,6 @@ def _prefilling(steps: _Steps, runner: Any, graphs: dict[str, Any]) -> Iterator[
             tokens = min(batch.num_tokens, runner.max_num_tokens)
             lengths = prompt_lengths(tokens, runner.max_num_reqs, runner.max_model_len - 1)
             yield Answer(name, steps.run(steps.requests(lengths)))
-
-
-@contextlib.contextmanager
-def pieces_left_to_answers() -> Iterator[None]:
-    """Inside `Graphs.in_stages`. Capture must not replay a piece, which needs the attention before it.
-
-    This is not in _graphs.py because that file's source is part of every archive's config, so any change to
-    it makes existing archives miss.
-    """
-    from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
-
-    def run_pieces(original: Any, *arguments: Any, **named: Any) -> Any:
-        api.skip_replays()
-        return original(*arguments, **named)
-
-    def capture(original: Any, *arguments: Any, **named: Any) -> Any:
-        with wrapped(CudaGraphManager, "run_pw_graph", run_pieces):
-            return original(*arguments, **named)
-
-    with wrapped(CudaGraphManager, "capture", capture):
-        yield
 
 
 def batches(worker: Any, most_blocks: int | None) -> Generator[Answer, None, None]:

@@ -8,16 +8,14 @@ from medusa_cuda.engines import caches
 _TUNING = "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR"  # without it, FlashInfer's choices are in vLLM's own cache
 
 
-def restored() -> caches.Caches:
+def find() -> caches.Caches:
     """Call it once the device is set up. What vLLM reads until then is about the node, so is not carried."""
     from vllm import envs
 
     folders = {"vllm": envs.VLLM_CACHE_ROOT, **caches.compiler_folders()}
     if tuning := os.environ.get(_TUNING):
         folders["flashinfer-tuning"] = os.path.expanduser(tuning)
-    carried = caches.Caches(folders, {"flashinfer-tuning": _TUNING})
-    carried.restore()
-    return carried
+    return caches.Caches(folders, {"flashinfer-tuning": _TUNING})
 
 
 def settle_triton(carried: caches.Caches, model: Any) -> None:

@@ -1,10 +1,8 @@
 """vLLM's settings and variables as config. All count, except those that are known to shape no stage."""
 
-import contextlib
-from importlib import metadata
 from typing import Any
 
-from medusa_cuda.engines import identity
+from medusa_cuda.engines import identity, plugin
 
 _NAMES_AND_PLACES = """
     instance_id additional_config.*_path
@@ -22,8 +20,15 @@ _NAMES_AND_PLACES = """
     profiler_config *_events_config structured_outputs_config reasoning_config
     *_transfer_config.engine_id *_transfer_config.*_ip *_transfer_config.*_port
 """
+# These decide only what is measured, or which requests the scheduler admits and when.
+_METRICS_AND_QUEUES = """
+    observability_config.*metrics* observability_config.*_buckets observability_config.collect_*
+    observability_config.*_stats observability_config.*_details observability_config.jit_monitor_verbose
+    scheduler_config.max_num_queued_* scheduler_config.*kv_loads* scheduler_config.cache_aware_*
+    scheduler_config.policy scheduler_config.watermark scheduler_config.stream_interval
+    scheduler_config.prefill_schedule_interval scheduler_config.scheduler_reserve_full_isl
+"""
 _PACKAGES = ("transformers", "triton", "flashinfer-python")  # they make or choose kernels
-_VARIABLES = ("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*", "FLASHINFER_*")
 # Kubernetes adds the first three for each Service whose name begins with vllm or triton.
 _OTHER_VARIABLES = """
     *_PORT *_PORT_* *_SERVICE_HOST
@@ -32,15 +37,30 @@ _OTHER_VARIABLES = """
     VLLM_API_KEY VLLM_LOG_* VLLM_*LOGGING* VLLM_*USAGE* VLLM_DO_NOT_TRACK VLLM_PROCESS_NAME_PREFIX
     VLLM_WORKER_MULTIPROC_METHOD VLLM_BUILD_* VLLM_IMAGE_TAG
 """
+ENGINE = plugin.Engine(
+    name="vLLM",
+    package="vllm",
+    tested_versions=("0.35.0",),
+    variables=("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*", "FLASHINFER_*"),
+    irrelevant_variables=_OTHER_VARIABLES.split(),
+    compiler_packages=("vllm.compilation",),
+    settings_packages=(
+        *("vllm.config", "vllm.envs", "vllm.logger", "vllm.distributed"),
+        *("vllm.model_executor.layers.quantization.base_config", "transformers.configuration_utils"),
+    ),
+)
 
 
-def of(config: Any) -> dict[str, str]:
+def of(config: Any) -> plugin.Settings:
     import vllm
 
-    table = {"vLLM": vllm.__version__} | identity.variables(_VARIABLES, _OTHER_VARIABLES.split())
-    for package in _PACKAGES:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            table[package] = metadata.version(package)
+    table = {"vLLM": vllm.__version__} | identity.variables(ENGINE.variables, ENGINE.irrelevant_variables)
+    table |= {package: version for package, version in identity.versions(_PACKAGES).items() if version}
     for name in config.__dataclass_fields__:
         table |= identity.settings(name, getattr(config, name), _NAMES_AND_PLACES.split())
-    return table
+    # A quantization's own text may leave out fields, and may list names in the order of a set.
+    omitted = (*_METRICS_AND_QUEUES.split(), "quant_config")
+    compared = {name: text for name, text in table.items() if not identity.matches(name, omitted)}
+    compared |= identity.settings("quant_config", identity.public_fields(config.quant_config))
+    secrets = identity.secrets(table, {"hf_token": str(config.model_config.hf_token)})
+    return plugin.Settings(compared, table, secrets)

@@ -33,13 +33,9 @@ def _name(batch: Any) -> str:
 
 @contextlib.contextmanager
 def _leaving_no_trace(forward: Forward) -> Iterator[None]:
-    """In a stage, which always runs if its pass changes an object that it can reach, such as the model."""
-    roots = {"the forward pass": forward}
-    before = host_state.take(roots) if api.get_mode() == api.Mode.RECORD else None
-    with _kernels.kept():
+    """Makes the open stage always run if its pass loads a kernel, or changes an object like the model."""
+    with host_state.unchanged({"the forward pass": forward}), _kernels.kept():
         yield
-    if before is not None and (changed := host_state.change_between(before, host_state.take(roots))):
-        api.always_run(f"its forward pass changes {changed}")
 
 
 def _on_side_stream(original: Any, device: Any, stream: Any = None) -> Any:
@@ -52,10 +48,11 @@ def _was_restored() -> bool:
 
 
 class Graphs:
-    """Make it before the model is compiled."""
+    """Make it before the model is compiled. `capturing` is put around vLLM's capture loop."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Any, capturing: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
         self._runner = runner
+        self._capturing = capturing
         self._pieces: list[weakref.ref[Any]] = []  # of the compiled model, in an order that repeats
         self._restored: list[medusa.RestoredGraph] = []
         self._full: dict[Any, Any] = {}
@@ -103,7 +100,8 @@ class Graphs:
             return functools.partial(self._forward, manager, batch, forward)
 
         try:
-            original(manager, prepare, *more, **named)
+            with self._capturing():
+                original(manager, prepare, *more, **named)
         finally:
             torch.cuda.graph = cuda_graph
         self._table.catch_up()
@@ -153,7 +151,9 @@ class Graphs:
                 result = work()
             return result, self._table.register()
 
-        result, rows = medusa.stage(_name(batch), capture, pool=manager.pool)
+        # A piece cannot run without the attention before it, so only answers check what pieces compute.
+        is_whole = batch.cg_mode == CUDAGraphMode.FULL
+        result, rows = medusa.stage(_name(batch), capture, pool=manager.pool, replayable=is_whole)
         self._last_warm_up = None
         is_restored = _was_restored()
         if is_restored:

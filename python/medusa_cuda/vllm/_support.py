@@ -1,4 +1,4 @@
-"""What the adapter relies on in vLLM, and which of its features may be restored.
+"""What the plugin relies on in vLLM, and which of its features may be restored.
 
 A skipped forward pass must leave nothing on the host that later code needs. That has been established only
 for what is listed here, so all else starts normally.
@@ -9,10 +9,12 @@ from typing import Any
 
 from medusa_cuda.engines import gate
 
+REQUEST = "vllm.v1.engine.output_processor:OutputProcessor.add_request"
+OUTPUT = "vllm.v1.engine.output_processor:OutputProcessor.process_outputs"
 FRONT_SEAMS: dict[str, tuple[str, ...]] = {
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": (),
-    "vllm.v1.engine.output_processor:OutputProcessor.add_request": (),
-    "vllm.v1.engine.output_processor:OutputProcessor.process_outputs": ("engine_core_outputs",),
+    REQUEST: (),
+    OUTPUT: ("engine_core_outputs",),
 }
 _ALL_REDUCE = "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce"
 WORKER_SEAMS: dict[str, tuple[str, ...]] = {
@@ -59,7 +61,7 @@ _UNSUPPORTED = {
 }
 # The values that have been run. Any other needs MEDUSA_TRY_UNTESTED.
 _TESTED: dict[str, tuple[object, ...]] = {
-    "model_config.architecture": ("LlamaForCausalLM", "Qwen3ForCausalLM"),
+    "model_config.architecture": ("LlamaForCausalLM", "Qwen3ForCausalLM", "Gemma2ForCausalLM"),
     "model_config.runner_type": ("generate",),
     "model_config.model_impl": ("auto",),
     "model_config.quantization": (None,),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from medusa_cuda.engines import answers, caches, gate, identity
+from medusa_cuda.engines import gate, plugin
 from medusa_cuda.engines.patching import wrap, wrapped
 from medusa_cuda.vllm import _caches, _config, _support
 
@@ -20,30 +20,11 @@ def _init_device(original: Any, wrapper: Any) -> Any:
     if _has_worker or gate.has_declined():  # a second engine in one process is left alone
         return original(wrapper)
     _has_worker = True
-    worker = wrapper.worker
-    config = worker.vllm_config
-    reason = _support.objection_to_config(config)
-    try:
-        settings = _config.of(config)
-    except Exception as error:  # additional_config can hold anything
-        reason = reason or f"its settings cannot be compared with another start's ({error!r})"
-    if reason is not None:
-        is_first = worker.rank == 0 and not getattr(config.parallel_config, "data_parallel_index", 0)
-        gate.decline("vLLM", reason, is_speaker=is_first)
-        return original(wrapper)
-
-    import medusa_cuda.torch as medusa  # from here on, it takes the ranks from torch.distributed
-
-    medusa.compare_listed_only()
-    medusa.configure(settings)
-    result = original(wrapper)
-    carried = _caches.restored()
-    undo = wrap(worker, "load_model", lambda load, **named: _load_model(load, named, undo, worker, carried))
-    return result
+    return _Worker(wrapper.worker).init_device(lambda: original(wrapper))
 
 
 def _gather(reason: str | None) -> list[str | None]:
-    """Returns every rank's."""
+    """Returns the reason of every rank."""
     import torch
     from vllm.distributed import get_world_group
 
@@ -53,48 +34,69 @@ def _gather(reason: str | None) -> list[str | None]:
     return reasons
 
 
-def _load_model(load: Any, named: dict[str, Any], undo: Any, worker: Any, carried: caches.Caches) -> None:
-    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+class _Worker:
+    """Its methods take the place of the worker's, and are given the originals."""
 
-    import medusa_cuda.torch as medusa
-    from medusa_cuda.vllm import _answers, _graphs, _memory
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        replica = getattr(worker.vllm_config.parallel_config, "data_parallel_index", 0)
+        self._start = plugin.Start(_config.ENGINE, _gather, lambda: worker.rank == 0 and not replica)
 
-    undo()
-    files: list[str] = []
+    def _take_settings(self) -> str | None:
+        """They are read now, because vLLM goes on to store its measurements among them."""
+        reason = _support.objection_to_config(self._worker.vllm_config)
+        try:
+            self._settings = _config.of(self._worker.vllm_config)
+        except Exception as error:  # additional_config can hold anything
+            return reason or f"its settings cannot be compared with another start's ({error!r})"
+        return reason
 
-    def note_files(original: Any, *arguments: Any, **options: Any) -> Any:
-        found = original(*arguments, **options)
-        files.extend(found[1])
-        return found
+    def init_device(self, original: Any) -> Any:
+        if not self._start.admits(self._take_settings, is_same_on_all_ranks=True):
+            return original()
+        import medusa_cuda.torch  # noqa: F401  # from here on, it takes the ranks from torch.distributed
 
-    with wrapped(DefaultModelLoader, "_prepare_weights", note_files):
-        load(**named)
-
-    reason = _support.objection_to_model(worker.vllm_config)
-    if not files and worker.load_config.load_format != "dummy":
-        reason = reason or "its loader does not tell which files the weights come from"
-    try:
-        medusa.configure(weights=identity.weights(files))
-    except (OSError, ValueError) as error:
-        reason = reason or f"the weights' files cannot be read again ({error})"
-    if (reason := next(filter(None, _gather(reason)), None)) is not None:
-        gate.decline("vLLM", reason, is_speaker=worker.rank == 0)
-        return
-
-    runner = worker.model_runner
-    _caches.settle_triton(carried, runner.get_model())
-    medusa.track(model=runner.get_model(), inputs=runner.input_buffers)
-    graphs = _graphs.Graphs(runner)
-    _memory.install(worker)
-
-    def warm_up_and_capture(original: Any) -> Any:
-        undo_warm_up()
-        with graphs.in_stages(), _answers.pieces_left_to_answers(), _memory.measuring_after(graphs.build_all):
-            result = original()
-        batches = _answers.batches(worker, result.num_kv_blocks)
-        answers.give("vLLM", batches, _gather, is_speaker=worker.rank == 0)
-        carried.save()
-        medusa.ready()
+        result = original()
+        self._caches = _caches.find()
+        self._start.restore_caches(self._caches)
+        self._start.until_finished(wrap(self._worker, "load_model", self._load_model))
         return result
 
-    undo_warm_up = wrap(worker, "compile_or_warm_up_model", warm_up_and_capture)
+    def _take_model(self, files: list[str]) -> str | None:
+        runner = self._worker.model_runner
+        if (reason := _support.objection_to_model(self._worker.vllm_config)) is not None:
+            return reason
+        if not files and self._worker.load_config.load_format != "dummy":
+            return "its loader does not tell which files the weights come from"
+        return self._start.take_model(self._settings, files, runner.get_model(), inputs=runner.input_buffers)
+
+    def _load_model(self, original: Any, **named: Any) -> None:
+        from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+        from medusa_cuda.vllm import _graphs, _memory
+
+        files: list[str] = []
+
+        def note_files(prepare: Any, *arguments: Any, **options: Any) -> Any:
+            found = prepare(*arguments, **options)
+            files.extend(found[1])
+            return found
+
+        with wrapped(DefaultModelLoader, "_prepare_weights", note_files):
+            original(**named)
+        if not self._start.admits(lambda: self._take_model(files)):
+            return
+        worker = self._worker
+        _caches.settle_triton(self._caches, worker.model_runner.get_model())
+        self._graphs = _graphs.Graphs(worker.model_runner, self._start.capturing)
+        _memory.install(worker)
+        self._start.until_finished(wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture))
+
+    def _warm_up_and_capture(self, original: Any) -> Any:
+        from medusa_cuda.vllm import _answers, _memory
+
+        with self._graphs.in_stages(), _memory.measuring_after(self._graphs.build_all):
+            result = original()
+        self._start.answer(_answers.batches(self._worker, result.num_kv_blocks))
+        self._start.finish()
+        return result

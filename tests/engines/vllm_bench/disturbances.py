@@ -15,6 +15,8 @@ def register():
         _miss_on_last_rank(stage)
     if os.environ.get("DISTURB_HOST"):
         _count_passes()
+    if os.environ.get("DISTURB_HOOK"):
+        _hook_the_model()
     if size := os.environ.get("DISTURB_MEMORY"):
         _hold_memory(int(size))
     if os.environ.get("DISTURB_TUNER"):
@@ -49,6 +51,19 @@ def _count_passes():
         return run(self, model, model_inputs)
 
     CudaGraphManager.run_pw_graph = run_pw_graph
+
+
+def _hook_the_model():
+    """As a plugin would that steers the model's output."""
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    load = GPUModelRunner.load_model
+
+    def load_model(self, *arguments, **options):
+        load(self, *arguments, **options)
+        self.get_model().register_forward_hook(lambda _module, _inputs, output: output.mul_(2))
+
+    GPUModelRunner.load_model = load_model
 
 
 def _hold_memory(size):

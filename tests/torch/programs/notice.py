@@ -65,7 +65,7 @@ class Model(torch.nn.Module):
         self.origin = (time.time(), uuid.uuid4().hex, repr(object()), tempfile.gettempdir())
         self.pid, self.name_hash = os.getpid(), hash("name")
         self.port, self.host = (8000, "first") if VARIANT != "elsewhere" else (8001, "second")
-        self.unread, self.ticket = random.random(), random.random()
+        self.unread, self.ticket, self.lots = random.random(), random.random(), [random.random()]
 
     def forward(self, x):
         self.calls += 1
@@ -78,6 +78,7 @@ class Model(torch.nn.Module):
                 self.port,
                 self.host,
                 self.ticket,
+                self.lots,
                 len(self.password),
             )
         )

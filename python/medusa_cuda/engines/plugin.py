@@ -1,0 +1,165 @@
+"""The skeleton of a plugin for a stock engine. docs/engines.md shows how to write one.
+
+A plugin describes its engine in an `Engine`, and calls `is_wanted` and `fits` in each process. On each rank
+it then makes a `Start`, and calls that object's methods from the engine's seams, in the order of this file.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from os import PathLike
+from typing import Any, NamedTuple
+
+from medusa_cuda import api
+from medusa_cuda.engines import answers, caches, gate, identity, last_release, quiet, timing
+
+Objection = Callable[[], str | None]  # returns why the plugin cannot take part, or None
+
+_PYTORCH_COMPILERS = (
+    *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._subclasses", "torch._guards"),
+    *("torch.fx", "torch.utils._config_module", "triton"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    name: str
+    package: str
+    tested_versions: Collection[str]
+    # Shell patterns for the environment variables that are config, and for the exceptions among them.
+    variables: Collection[str]
+    irrelevant_variables: Collection[str]
+    # The model's fingerprint leaves out objects of these packages, since config covers them.
+    settings_packages: tuple[str, ...]
+    # Nothing looks into objects of these packages, or of PyTorch's compilers.
+    compiler_packages: tuple[str, ...] = ()
+
+
+class Settings(NamedTuple):
+    """An engine's settings by name. A miss names the one that differs."""
+
+    compared: Mapping[str, str]
+    at_last_release: Mapping[str, str] | None = None  # if release 502fec1 compared others
+    secrets: Collection[str] = ()  # no carried file may hold one of these
+
+
+def is_wanted() -> bool:
+    """Call it first in each process. If it returns false, the plugin must do nothing and import nothing."""
+    if not gate.is_wanted():
+        return False
+    timing.note_start()
+    quiet.mute_when_stopped()
+    return True
+
+
+def fits(engine: Engine, seams: Mapping[str, Collection[str]]) -> bool:
+    """Returns whether the engine's version is tested and has these seams. Otherwise it declines the start."""
+    version = importlib.import_module(engine.package).__version__
+    reason = gate.untested_version(version, engine.tested_versions) or gate.missing_seam(seams)
+    if reason is not None:
+        gate.decline(engine.name, reason)
+    return reason is None
+
+
+class Start:
+    """One rank's start. `gather` exchanges a value among the ranks, and only the speaker logs."""
+
+    def __init__(self, engine: Engine, gather: answers.Gather, is_speaker: Callable[[], bool]) -> None:
+        self._engine = engine
+        self._gather = gather
+        self._is_speaker = is_speaker
+        self._caches: caches.Caches | None = None
+        self._roots: dict[str, object] = {}
+        self._secrets: Collection[str] = ()
+        self._steady = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
+        self._undo.push(self._steady)
+
+    def admits(self, objection: Objection, *, is_same_on_all_ranks: bool = False) -> bool:
+        """Returns true if no rank has an objection. Otherwise the plugin withdraws on every rank."""
+        reason = gate.reason_from(objection)
+        if not is_same_on_all_ranks:
+            reason = next(filter(None, self._gather(reason)), None)
+        if reason is not None:
+            self._undo.close()
+            gate.decline(self._engine.name, reason, is_speaker=self._is_speaker())
+        return reason is None
+
+    def until_finished(self, *undoers: Callable[[], None]) -> None:
+        """Takes results of `patching.wrap`, to undo when the start finishes or the plugin withdraws."""
+        for undo in undoers:
+            self._undo.callback(undo)
+
+    def restore_caches(self, carried: caches.Caches) -> None:
+        """Call it once the rank is known and its GPU's context is current, before the engine compiles."""
+        import torch
+
+        from medusa_cuda.torch import _steady
+
+        self._caches = carried
+        carried.restore()
+        # Loading the weights is left to collect its garbage, which may be large.
+        if torch.cuda.is_initialized() and self._series is not None:
+            self._steady.enter_context(_steady.imports_apart())
+
+    @functools.cached_property
+    def _series(self) -> Any:
+        """The fingerprint that this start's stages share, or None for an archive of the last release."""
+        from medusa_cuda.torch import _paths, _series
+
+        if last_release.wrote_the_archive():
+            last_release.follow_its_rules()
+        else:
+            _paths.skipped_packages = (*_PYTORCH_COMPILERS, *self._engine.compiler_packages)
+            skipped = (*self._engine.settings_packages, *self._engine.compiler_packages)
+            is_irrelevant = functools.partial(identity.matches, patterns=self._engine.irrelevant_variables)
+            _series.chosen = _series.Series(skipped, is_irrelevant)
+        return _series.chosen
+
+    def take_model(
+        self, settings: Settings, weight_files: Iterable[str | PathLike[str]], model: object, **inputs: object
+    ) -> str | None:
+        """Declares what the stages rest on, or returns an objection. `inputs` hold the graphs' input buffers.
+
+        From here until `answer`, timing cannot move the buffers that the engine makes on this thread.
+        """
+        import medusa_cuda.torch as medusa
+
+        config = settings.compared
+        if self._series is None:
+            config = last_release.config(self._engine.name, settings.at_last_release or config)
+        try:
+            medusa.configure(config, weights=identity.weights(weight_files))
+        except (OSError, ValueError) as error:
+            return f"the weights cannot be identified: {error}"
+        medusa.track(model=model, **inputs)
+        self._roots, self._secrets = {"model": model}, settings.secrets
+        if self._series is not None:
+            self._steady.enter_context(medusa.steady())
+        return None
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Put it around each of the engine's capture loops, whose passes the plugin makes stages of."""
+        with self._series.running(self._roots) if self._series is not None else contextlib.nullcontext():
+            yield
+
+    def answer(self, batches: Generator[answers.Answer, None, None]) -> None:
+        """Call it when every graph is made and no request has run. Only a capture runs the batches."""
+        self._steady.close()
+        if not gate.has_declined():
+            answers.give(self._engine.name, batches, self._gather, is_speaker=self._is_speaker())
+
+    def finish(self) -> None:
+        """Saves the caches and the model's fingerprint, and ends start-up."""
+        import medusa_cuda.torch as medusa
+
+        if gate.has_declined() or self._caches is None:
+            return
+        self._undo.close()
+        is_recording = api.get_mode() == api.Mode.RECORD and self._series is not None
+        self._caches.save(self._series.conditions() if is_recording else {}, self._secrets)
+        self._caches, self._roots = None, {}
+        medusa.ready()
