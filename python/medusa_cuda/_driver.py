@@ -37,14 +37,6 @@ def _inside(context: int) -> Iterator[None]:
         _call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
-def launch(context: int, executable: int, stream: int) -> None:
-    if current_context() == context:
-        _call("cuGraphLaunch", c_void_p(executable), c_void_p(stream))
-    else:
-        with _inside(context):
-            _call("cuGraphLaunch", c_void_p(executable), c_void_p(stream))
-
-
 def instantiate_flags(executable: int) -> int:
     flags = c_ulonglong()
     _call("cuGraphExecGetFlags", c_void_p(executable), byref(flags))

@@ -85,7 +85,7 @@ class Graphs:
 
     def build_all(self) -> None:
         for graph in self._restored:
-            graph.raw_cuda_graph_exec()
+            graph.build()
 
     def _capture(self, original: Any, manager: Any, create_forward_fn: Any, *more: Any, **named: Any) -> None:
         medusa.configure(pieces=len(self._live_pieces()))

@@ -1,0 +1,49 @@
+"""The plugins' skeleton serves a third engine, which adds only its own seams."""
+
+import pytest
+from conftest import saved_bytes
+
+pytestmark = pytest.mark.xdist_group("plugin")
+RESTORED = {"decode/4": "restored", "decode/2": "restored", "compile-caches": "restored"}
+
+
+@pytest.fixture(scope="module")
+def captured(program, tmp_path_factory):
+    starts = program("third_engine.py", API_KEY="hunter2-key", THIRD_CACHE=str(tmp_path_factory.mktemp("cache")))
+    starts.capture()
+    return starts
+
+
+@pytest.fixture(scope="module")
+def restore(captured):
+    with captured.forking() as start:
+        yield start
+
+
+def test_a_new_pod_restores_what_answers_have_proved(captured, restore, tmp_path):
+    start = restore(THIRD_CACHE=str(tmp_path))
+    assert start.outcomes() == RESTORED
+    assert start.results == captured.normal().results
+    assert captured.evidence()["graphs_reached_by_answers"] == 2
+
+
+def test_a_change_to_the_model_is_a_miss(restore):
+    assert "model.1.negative_slope has changed" in restore("slope").message("decode/4")
+
+
+def test_an_objection_gives_a_normal_start(restore):
+    start = restore("lora")
+    assert "Third starts normally: Medusa does not support LoRA." in start.log
+    assert (start.stages, start.results) == ([], restore().results)
+
+
+def test_a_secret_reaches_neither_the_archive_nor_the_log(captured, restore):
+    assert b"compiled" in saved_bytes(captured.archive)
+    assert b"hunter2" not in saved_bytes(captured.archive)
+    start = restore(API_KEY="hunter2-other")
+    assert "third.api_key" in start.message("decode/4")
+    assert "hunter2" not in start.log
+
+
+def test_verify_accepts_the_archive(captured):
+    assert "warning" not in captured.verify().log
