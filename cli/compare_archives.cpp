@@ -116,6 +116,7 @@ class archive_comparer {
         within([&] { return rank() + ", stage " + in_quotes(stage.name); },
                [&] {
                  if (!are_both_saved(stage, theirs.stages[s])) return;
+                 has_same_values_ = stage.values == theirs.stages[s].values;
                  (this->*compare_records)(get_stage(archived_, stage.record),
                                           get_stage(live_, theirs.stages[s].record));
                });
@@ -147,7 +148,7 @@ class archive_comparer {
       after_graph_(totals_);
     }
     compare_names("value", archived.values, live.values, &value_record::key);
-    for (std::size_t i = 0; i < archived.values.size(); ++i) {
+    for (std::size_t i = 0; !has_same_values_ && i < archived.values.size(); ++i) {
       if (archived.values[i].bytes.pieces != live.values[i].bytes.pieces) {
         totals_.changed_values.push_back(archived.values[i].key);
       }
@@ -167,6 +168,8 @@ class archive_comparer {
   graph_reader archived_graphs_{archived_};
   graph_reader live_graphs_{live_};
   comparison totals_;
+  // Of the stage being compared. Its list of values also has its conditions, whose bytes need not repeat.
+  bool has_same_values_ = false;
 };
 
 }  // namespace

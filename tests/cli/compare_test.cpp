@@ -117,9 +117,14 @@ TEST(compare, garbage_is_counted_and_is_no_difference) {
             1U);
 }
 
-TEST(compare, a_changed_value_is_reported) {
-  EXPECT_EQ(compare([](start& s) { s.stage.values[1].bytes = put_blob(s.sink, "now"); }).changed_values,
-            std::vector<std::string>{"nothing"});
+TEST(compare, a_changed_value_is_reported_and_a_changed_condition_is_not) {
+  const change value = [](start& s) {
+    s.stage.values[1].bytes = put_blob(s.sink, "now");
+    s.last_change = [](index_record& index) { index.ranks[0].stages[0].values = digest_of("now"); };
+  };
+  EXPECT_EQ(compare(value).changed_values, std::vector<std::string>{"nothing"});
+  EXPECT_TRUE(
+      compare([](start& s) { s.stage.values[1].bytes = put_blob(s.sink, "now"); }).changed_values.empty());
 }
 
 }  // namespace
