@@ -33,7 +33,6 @@ MODELS = {
         "model_type": "gemma2",
         "head_dim": 64,
         "dtype": "bfloat16",
-        "tie_word_embeddings": False,
     },
 }
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -62,6 +61,8 @@ def write_model(folder, seed=0, **changes):
     } | changes
     random = numpy.random.default_rng(seed)
     matrices = {"model.embed_tokens": VOCABULARY, "lm_head": VOCABULARY}
+    if config["model_type"] == "gemma2":  # its output layer is its embedding
+        del matrices["lm_head"]
     norms = {"model.norm": width}
     for layer in (f"model.layers.{number}" for number in range(config["num_hidden_layers"])):
         matrices |= {f"{layer}.self_attn.{name}_proj": width for name in "qkvo"}

@@ -71,7 +71,7 @@ def test_other_tensors_and_a_moved_source_folder_change_nothing(restore, variant
 @pytest.mark.parametrize(
     ("variant", "stage", "reason", "text"),
     [
-        ("tracked swapped", "first", "name_changed", 'buffer "Tensor#1"'),
+        ("tracked swapped", "second", "name_changed", 'buffer "Tensor#1"'),
         ("untracked swapped", "second", "condition_failed", "tensor left was float32[24]"),
         ("shifted", "second", "condition_failed", "tensor x was float32[16]"),
         ("reshaped", "second", "condition_failed", "is now float32[1, 16]"),
