@@ -3,6 +3,7 @@ add_library(
   collective_log.cpp
   contents.cpp
   copy_map.cpp
+  declaration_recorder.cpp
   driver_state.cpp
   graph_recorder.cpp
   kernel_nodes.cpp
@@ -14,7 +15,6 @@ add_library(
   stage_memory.cpp
   stage_recorder.cpp
   stage_repair.cpp
-  stage_setting.cpp
   stage_tables.cpp
   verified_archive.cpp
   write_log.cpp)

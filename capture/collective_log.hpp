@@ -1,4 +1,4 @@
-// Which graph nodes NCCL added for which calls. It sees only the stage's thread.
+// Notes which graph nodes NCCL added for which of its calls. Only calls on the stage's thread are noted.
 #pragma once
 
 #include <map>
@@ -23,12 +23,12 @@ class collective_log {
   // Call one of these just before NCCL gets a collective or the end of a group, and `leave_group` just after.
   void add_call(const live_collective& call, CUstream stream);
   void expect_group_end();
-  // Whether it closed a group that was captured.
+  // Returns whether this closed an outermost group whose calls were in a stream capture.
   bool leave_group();
 
   void forget(CUgraph graph) { groups_.erase(graph); }
   [[nodiscard]] bool is_empty() const { return groups_.empty(); }
-  // In the order of their calls.
+  // Returns the groups in the order of their calls.
   [[nodiscard]] std::vector<collective_group> groups_in(CUgraph graph) const;
 
  private:
@@ -36,7 +36,7 @@ class collective_log {
 
   int depth_ = 0;
   collective_group open_;
-  std::optional<CUgraph> target_;                          // null for calls that are not captured
+  std::optional<CUgraph> target_;  // the open group's graph; null outside a stream capture
   std::optional<std::vector<CUgraphNode>> earlier_nodes_;  // set during a call that may add nodes
   std::map<CUgraph, std::vector<collective_group>> groups_;
 };

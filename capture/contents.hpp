@@ -1,12 +1,19 @@
-// Saves what memory holds at the end of a stage, each byte once, in pieces of bounded size.
+// Saves the bytes that memory holds at the end of a stage. Each byte is saved once, and is scanned for
+// pointers. The bytes are stored in pieces of bounded size, so the host needs little memory for them.
 #pragma once
 
 #include "capture/pointers.hpp"
+#include "runtime/rows.hpp"
 
 namespace medusa {
 
-// Takes a reason for which the stage has to run at every start, although it can be saved.
+// Receives an objection: a reason why the stage has to run at every start, although it can be saved.
 using objector = std::function<void(const std::string&)>;
+
+struct row_to_save {
+  memory_row row;
+  place start;  // where a restore finds the row
+};
 
 class contents_saver {
  public:
@@ -14,17 +21,33 @@ class contents_saver {
                  const objector& object)
       : devices_(devices), pointers_(pointers), chunks_(chunks), record_(record), object_(object) {}
 
-  // `earlier` is for memory that a miss must put back. These two throw `unsaveable` past a limit.
-  void save(range addresses, place start, std::uint32_t device, bool earlier);
+  // `earlier` says that the memory existed before the stage, so that a restore must be able to undo its
+  // writes. Throws `unsaveable` if the stage saves too much.
+  void save(const std::vector<row_to_save>& rows, bool earlier);
+  // Counts earlier memory that a restore overwrites. Throws `unsaveable` if there is too much of it.
   void count_earlier(std::uint64_t bytes);
-  // For what a restore writes in another way.
+  // Keeps `save` from saving these addresses, because a restore writes them in another way.
   void leave_out(range addresses) { done_.add(addresses); }
+  // Stores the last piece.
   void flush();
-  // The memory whose bytes have been saved.
+  // Returns the memory whose bytes have been saved.
   [[nodiscard]] std::vector<range> saved() const { return saved_.all(); }
 
  private:
-  void save_all(range addresses, place start, std::uint32_t device, bool earlier);
+  // Rows that are read from the GPU together. Long rows are cut into several.
+  struct batch {
+    struct origin {
+      place start;
+      range uncut;  // for messages
+    };
+    std::vector<memory_row> rows;
+    std::vector<origin> origins;  // one for each row
+    std::uint64_t bytes = 0;
+  };
+
+  void count(std::uint64_t bytes, bool earlier);
+  void save_batch(const batch& waiting, bool earlier);
+  void append(range addresses, const batch::origin& origin, std::string_view bytes, bool earlier);
   void begin_next_piece();
 
   device_table& devices_;
@@ -32,7 +55,7 @@ class contents_saver {
   chunk_sink& chunks_;
   stage_record& record_;
   const objector& object_;
-  range_set done_;
+  range_set done_;  // saved or left out
   range_set saved_;
   contents_record piece_;
   std::string piece_bytes_;

@@ -1,4 +1,4 @@
-// Tells where ranges of bytes were copied from. The targets of its copies never overlap.
+// Maps ranges of bytes to the addresses that they were copied from. The targets in the map never overlap.
 #pragma once
 
 #include "support/range_set.hpp"
@@ -14,11 +14,11 @@ struct logged_copy {
 
 class copy_map {
  public:
-  // It replaces whatever was known of the copy's target.
+  // The copy replaces whatever the map held for its target.
   void add(const logged_copy& copy);
   void erase(range targets);
 
-  // The parts of the copies whose targets lie in `window`, in the order of their targets.
+  // Returns the parts of the copies whose targets lie in `window`, in the order of their targets.
   [[nodiscard]] std::vector<logged_copy> into(range window) const;
   [[nodiscard]] std::vector<logged_copy> all() const { return into({0, UINT64_MAX}); }
 

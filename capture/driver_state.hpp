@@ -15,13 +15,13 @@ class driver_state {
   explicit driver_state(const device_table& devices);
 
   // Names the first setting that differs, as in "the current context". A setting that the driver refused to
-  // tell, or that belongs to a GPU which only one of the two knows, is left out.
+  // tell, or that belongs to a GPU which only one of the two states has, is left out.
   [[nodiscard]] std::optional<std::string> difference_from(const driver_state& earlier) const;
 
  private:
   struct setting {
     std::string_view name;
-    std::optional<CUdevice> ordinal;  // of the GPU, unless it is the thread's
+    std::optional<CUdevice> ordinal;  // nothing for a setting of the thread
     auto operator<=>(const setting&) const = default;
   };
 

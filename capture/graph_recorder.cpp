@@ -27,16 +27,18 @@ void add_kernels(CUgraph handle, stage_tables& tables) {
     MEDUSA_CUDA(cuGraphKernelNodeGetParams, one, &launch);
     try {
       static_cast<void>(tables.kernel(launch));
-    } catch (const unsaveable&) {  // NOLINT(bugprone-empty-catch): such as NCCL's
+    } catch (const unsaveable&) {  // NOLINT(bugprone-empty-catch): a kernel of NCCL's, for example
     }
   }
 }
 
 }  // namespace
 
+// The record of one graph, while it is being filled in.
 struct graph_recorder::draft {
-  draft(process_state& process, observations& seen)
-      : record{.devices = process.devices.describe()}, tables(process, seen, record, 0) {
+  explicit draft(recording_context& shared)
+      : record{.devices = shared.process.devices.describe()},
+        tables(shared.process, shared.seen, shared.declared, record, 0) {
     CUcontext context = current_context();
     if (context == nullptr) fail<unsaveable>("no CUDA context was current");
     record.device = tables.device(context);
@@ -78,7 +80,7 @@ void graph_recorder::find_sizing_query() {
 }
 
 void graph_recorder::begin_journal() {
-  mkdir(folder_.c_str(), 0700);  // if it is still missing, the journal says so
+  mkdir(folder_.c_str(), 0700);  // if this fails, creating the journal reports it
   journal_.emplace(folder_);
   context_.emplace(process_, stages_.seen(), *journal_);
   if (!process_.memory.is_serving())
@@ -111,12 +113,12 @@ chunk_id graph_recorder::save(draft& drafted) {
 }
 
 void graph_recorder::save_graph(CUgraph handle, std::uint64_t flags, stage_entry& entry) {
-  draft drafted(process_, stages_.seen());
+  draft drafted(*context_);
   stage_record& record = drafted.record;
   const context_scope scope(process_.devices.context(record.device));
   const auto pointers = std::make_unique<pointer_finder>(process_, stages_.seen(), drafted.tables);
   const collective_log no_collectives;
-  std::vector<std::string> warnings;  // of a graph that the program makes itself in every start
+  std::vector<std::string> warnings;  // dropped, since the program makes the graph itself in every start
   live_graph_reader reader(record, drafted.tables, *pointers, no_collectives, warnings);
 
   const std::string key = std::to_string(graphs_);
@@ -137,7 +139,7 @@ void graph_recorder::save_graph(CUgraph handle, std::uint64_t flags, stage_entry
 void graph_recorder::save_kernels(CUgraph handle) {
   stage_entry entry;
   try {
-    draft drafted(process_, stages_.seen());
+    draft drafted(*context_);
     const context_scope scope(process_.devices.context(drafted.record.device));
     add_kernels(handle, drafted.tables);
     entry.record = save(drafted);

@@ -1,5 +1,5 @@
 // Records the graphs that a program with no Medusa calls instantiates. Safe on several threads.
-// serialization/unstaged.hpp says what they become. No failure in here reaches the program.
+// serialization/unstaged.hpp says how they are stored. No failure in here reaches the program.
 #pragma once
 
 #include <atomic>
@@ -12,12 +12,13 @@ class graph_recorder {
  public:
   graph_recorder(process_state& process, recorder& stages, const std::string& journal_folder);
 
-  // The program has instantiated this graph, which took so long.
+  // The program has instantiated this graph, which took `microseconds`.
   void record(CUgraph handle, std::uint64_t flags, std::uint64_t microseconds);
   void note_loaded(void* module_or_library);
+  // These two report calls of cuMemGetInfo and of cuCtxSetLimit.
   void note_free_memory(std::uint64_t bytes);
   void note_limit();
-  // The program calls the C API, so its stages are what counts.
+  // Discards all that has been recorded here, because the program has called the C API and so has stages.
   void withdraw();
 
  private:
@@ -42,12 +43,16 @@ class graph_recorder {
   file_record program_;
   std::uint64_t graphs_ = 0;
   std::uint64_t nodes_ = 0;
-  std::set<module_pointer> loaded_late_;  // after the first allocation, when a later start can be ahead
+  // The modules that were loaded after the first allocation. A later start can load those ahead of the
+  // program.
+  std::set<module_pointer> loaded_late_;
 
-  // Calls of cuMemGetInfo. Each maps from what the program holds once it has taken much of the answer.
+  // A program may size a buffer by the free memory, so a later start must load nothing before that query. A
+  // query counts as such once the program has allocated an eighth of the answer. This maps the amount that
+  // the program then holds to the query's number.
   std::map<std::uint64_t, std::uint64_t> open_queries_;
-  std::uint64_t queries_ = 0;  // with the calls of cuCtxSetLimit
-  std::uint64_t sizing_query_ = 0;
+  std::uint64_t queries_ = 0;       // counts the calls of cuMemGetInfo and cuCtxSetLimit
+  std::uint64_t sizing_query_ = 0;  // the last of those calls that a later start must wait for
 };
 
 }  // namespace medusa

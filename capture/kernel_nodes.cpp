@@ -10,14 +10,13 @@ namespace {
 
 bool is_zero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
 
-// Visits all that this driver and GPU have, with their ids and bytes.
+// Calls `visit` with the id and the bytes of each node attribute that this driver and GPU have.
 void visit_attributes(CUgraphNode handle, auto visit) {
   const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);
   for (const auto& [id, bytes] : live::node_attributes) {
     CUlaunchAttributeValue value{};
     const CUresult status = call_driver(get, handle, id, &value);
-    if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED) continue;
-    check_status("cuGraphKernelNodeGetAttribute", status);
+    if (status != CUDA_SUCCESS && !live::has_attribute("cuGraphKernelNodeGetAttribute", status)) continue;
     visit(static_cast<std::uint32_t>(id), std::string_view(value.pad, bytes));
   }
 }
@@ -71,19 +70,21 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
       defaults_[kernel] = tables_.node_defaults(
           kernel, [&](CUcontext context) { return default_attributes(launch, context); });
     } catch (const fresh_node_refused&) {
-      // That may be due to this node alone, so later stages ask again.
+      // The refusal may be due to this node alone, so it is not cached for later stages.
       defaults_[kernel] = std::make_shared<const std::vector<node_attribute>>();
     }
   }
   const std::vector<node_attribute>& defaults = *defaults_[kernel];
-  auto next = defaults.begin();  // they come in the same order
+  auto next = defaults.begin();  // the node's attributes come in the order of the defaults
   const auto is_default = [&](std::uint32_t id, std::string_view value) {
     const auto found = next != defaults.end() && next->id == id
                            ? next++
                            : std::ranges::find(defaults, id, &node_attribute::id);
-    // A cluster's size may come from the kernel. It is kept, so that only like graphs share a builder.
+    // A cluster's size is saved even if it is the kernel's default. That makes it part of the graph's shape,
+    // so that a restore never rewrites a node into one with another cluster size.
     if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return is_zero(value);
-    // With no fresh node to compare, zero is taken as the default, which for the domains' map it is not.
+    // With no fresh node to compare with, zero is taken as the default. The exception is the map of memory
+    // domains, whose default is not zero.
     if (defaults.empty()) return id != CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP && is_zero(value);
     return found != defaults.end() && found->value == value;
   };

@@ -1,4 +1,4 @@
-// Reads kernel nodes.
+// Reads a kernel node of a CUgraph into the archive's model.
 #pragma once
 
 #include "capture/pointers.hpp"
@@ -11,7 +11,7 @@ class kernel_node_reader {
       : record_(record), tables_(tables), pointers_(pointers) {}
 
   [[nodiscard]] kernel_node read(CUgraphNode handle, const describer& user);
-  // Whether one of its parameters is a pointer into memory that has been freed.
+  // Whether one of the node's parameters is a pointer into memory that has been freed.
   [[nodiscard]] bool uses_freed_memory(const kernel_node& node) const;
 
  private:

@@ -39,7 +39,7 @@ void observations::search_for_globals(const module_pointer& module, std::uint32_
 
 std::optional<known_global> observations::global_at(std::uint64_t address) const {
   const std::lock_guard lock(mutex_);
-  // The globals of modules that went with their context are still listed, and may lie in between.
+  // The globals of modules that were destroyed with their context are still listed, and are skipped.
   for (auto next = globals_.upper_bound(address); next != globals_.begin();) {
     const known_global& candidate = (--next)->second;
     if (process_.modules.by_handle(candidate.module->handle) != candidate.module) continue;

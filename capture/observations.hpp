@@ -1,4 +1,5 @@
-// What only the calls that made them can tell about handles and addresses. Safe on several threads.
+// Facts about globals and events that the driver has no getter for, and that the hooks note when the program
+// obtains them. Safe on several threads.
 #pragma once
 
 #include <map>
@@ -28,10 +29,10 @@ struct created_event {
   CUcontext context = nullptr;
 };
 
-// What the driver has told of kernels, so that each of a thousand stages need not ask again. The versions are
-// the module table's.
-struct kernel_answers {
-  // With the shared memory that the stage's nodes need, or the context in which they run.
+// Caches of what the driver has told about kernels, so that each of a thousand stages need not ask again. The
+// version counters of the module table say when they are out of date.
+struct kernel_caches {
+  // Besides the kernel, the keys hold the shared memory that the stage's nodes need, or the nodes' context.
   using attributes_key = std::tuple<CUfunction, CUkernel, std::uint32_t>;
   using defaults_key = std::tuple<CUfunction, CUkernel, CUcontext>;
 
@@ -46,16 +47,16 @@ class observations {
 
   void note_global(void* module_or_library, const global_variable& variable);
   void note_event(CUevent event, const created_event& created);
-  // The module is about to be unloaded, and another's globals may take the place of its own.
+  // The module is about to be unloaded, and another module's globals may then get the same addresses.
   void forget_globals(void* module_or_library);
   // Learns all of a module's globals from its image, since a kernel can pass their addresses on.
   void search_for_globals(const module_pointer& module, std::uint32_t device);
 
-  // The global that holds this address, or ends at it.
+  // Returns the global that holds this address, or ends at it.
   [[nodiscard]] std::optional<known_global> global_at(std::uint64_t address) const;
   [[nodiscard]] std::optional<created_event> event(CUevent handle) const;
 
-  kernel_answers kernels;
+  kernel_caches kernels;
 
  private:
   process_state& process_;

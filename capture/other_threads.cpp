@@ -15,7 +15,7 @@ void other_threads::begin_stage() {
   const std::lock_guard lock(mutex_);
   stage_thread_ = gettid();
   is_stage_open_ = true;
-  // A /proc of another PID namespace has other numbers. Any thread that has been seen may then be there.
+  // A /proc of another PID namespace lists other thread ids. Every thread that has had a context then counts.
   bystanders_ = threads.contains(stage_thread_) ? std::move(threads) : with_context_;
   bystanders_.erase(stage_thread_);
 }

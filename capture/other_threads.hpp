@@ -1,4 +1,4 @@
-// What the program's other threads do on the GPU while stages are recorded. Safe on several threads.
+// Notes what the program's other threads do on the GPU while stages are recorded. Safe on several threads.
 //
 // A thread that was there when the open stage began is a bystander, such as a loader of weights. A thread
 // that starts during the stage is taken to work for the stage.
@@ -15,7 +15,7 @@ namespace medusa {
 
 class other_threads {
  public:
-  // Call both on the stage's thread.
+  // Call these two on the stage's thread.
   void begin_stage();
   void end_stage();
 
@@ -24,10 +24,10 @@ class other_threads {
   // The calling thread, which has no stage open, has copied to this memory or filled it.
   void note_write(range written);
 
-  // What bystanders have copied or filled since the first stage began.
+  // Returns the memory that bystanders have copied to or filled since the first stage began.
   [[nodiscard]] range_set written_by_bystanders() const;
-  // Whether a bystander may have launched kernels during the stage. Launches are not hooked, so any with a
-  // context may have.
+  // Whether a bystander may have launched kernels during the stage. Launches are not hooked, so any
+  // bystander with a context may have.
   [[nodiscard]] bool may_launch_kernels() const;
 
  private:

@@ -23,8 +23,8 @@ std::uint64_t word_at(const std::string& bytes, std::uint64_t offset) {
   return word;
 }
 
-// A bit for each of the 16 offsets from `first`, which is clear only if the word there is not mappable: of
-// its upper bytes, two must be zero and the two below them may not both be.
+// Returns a bit for each of the 16 offsets from `first`. A bit is clear only if the word at its offset is not
+// mappable. In a mappable word the two highest bytes are zero, and the two below them are not both zero.
 unsigned may_be_mappable(const std::string& bytes, std::uint64_t first) {
   if (first + 7 + 16 > bytes.size()) return 0xFFFF;
   const auto zeros = [&](int byte) {
@@ -34,9 +34,9 @@ unsigned may_be_mappable(const std::string& bytes, std::uint64_t first) {
   return zeros(7) & zeros(6) & ~(zeros(5) & zeros(4));
 }
 
-// Offers `is_pointer` the offset of each word of `part` that may be one, and returns where the last pointer
-// ends. The end of a pointer and a small number after it can spell another address, so the aligned words,
-// which start at `first_aligned`, come first. Other offsets are tried only between the pointers found.
+// Calls `is_pointer` with the offset of each word of `part` that may be a pointer, and returns where the last
+// pointer ends. The end of a pointer and a small number after it can spell another address, so the aligned
+// words, which start at `first_aligned`, come first. Other offsets are tried only between the pointers found.
 template <typename IsPointer>
 std::uint64_t visit_words(const std::string& bytes, range part, std::uint64_t first_aligned,
                           IsPointer is_pointer) {
@@ -60,21 +60,20 @@ std::uint64_t visit_words(const std::string& bytes, range part, std::uint64_t fi
   return gap;
 }
 
-// Tells quickly whether a word points at anything. A table of small integers has a word that looks like an
-// address every few bytes, and asking the driver about each of millions takes too long.
-class mapped_filter {
+}  // namespace
+
+// Tells from the process's memory map whether a word points at anything. A table of small integers has a word
+// that looks like an address every few bytes, and asking the driver about each of millions takes too long.
+class pointer_finder::mapped_filter {
  public:
-  explicit mapped_filter(range fixed) {
-    range_set all = mapped_ranges();
-    all.add(fixed);
-    ranges_ = all.inside(mappable);
+  mapped_filter() : ranges_(mapped_ranges().inside(mappable)) {
     for (const range& one : ranges_) {
       for (std::uint64_t region = one.address >> 32; region <= one.end() >> 32; ++region)
         regions_[region] = true;
     }
   }
 
-  // For a mappable word. A pointer to the end of a mapping counts.
+  // The word must be mappable. A pointer to the end of a mapping counts.
   [[nodiscard]] bool admits(std::uint64_t word) const {
     if (!regions_[word >> 32]) return false;
     const auto next = std::ranges::upper_bound(ranges_, word, {}, &range::address);
@@ -86,7 +85,10 @@ class mapped_filter {
   std::bitset<(mappable.address + mappable.size) / (1ULL << 32) + 1> regions_;  // of 4 GiB each
 };
 
-}  // namespace
+pointer_finder::pointer_finder(process_state& process, observations& seen, stage_tables& tables)
+    : process_(process), seen_(seen), tables_(tables) {}
+
+pointer_finder::~pointer_finder() = default;
 
 void pointer_finder::recent_addresses::insert(std::uint64_t address) {
   if (bits_ != most_bits && inserted_ == 1 << (least_bits - 1)) {
@@ -103,14 +105,15 @@ void pointer_finder::recent_addresses::clear() {
 
 void pointer_finder::refresh() {
   fixed_ = process_.memory.addresses();
-  memory_ = process_.memory.snapshot();
+  unfiltered_words_ = 0;
+  mapped_.reset();
   harmless_.clear();
   used_by_graphs_.clear();
 }
 
-const allocation* pointer_finder::holder(std::uint64_t address) const {
-  const allocation* found = memory_->at(address);
-  return found != nullptr ? found : memory_->at(address - 1);  // a pointer to the end of an array
+std::optional<allocation> pointer_finder::holder(std::uint64_t address) const {
+  if (std::optional<allocation> found = process_.memory.find(address)) return found;
+  return process_.memory.find(address - 1);  // a pointer to the end of an array
 }
 
 void pointer_finder::use(const allocation& buffer, std::uint64_t address, const describer& graph_user) {
@@ -143,7 +146,8 @@ std::optional<std::string> pointer_finder::obtained_memory_at(std::uint64_t addr
   return std::nullopt;
 }
 
-// `is_pointer` says that the address is known to be one, and is not just a word that looks like one.
+// Returns the place of an address in a global, or nothing for a harmless word. `is_pointer` says that the
+// address is known to be one, and is not just a word that looks like one.
 std::optional<place> pointer_finder::outside_range(std::uint64_t address, bool is_pointer) {
   if (!is_pointer && harmless_.contains(address)) return std::nullopt;
   std::optional<known_global> global = seen_.global_at(address);
@@ -168,8 +172,8 @@ bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vect
   if (!mappable.holds(word)) return false;
   if (fixed_.holds(word)) {
     if (used_by_graphs_.contains(word)) return true;
-    const allocation* buffer = holder(word);
-    if (buffer == nullptr) return false;
+    const std::optional<allocation> buffer = holder(word);
+    if (!buffer) return false;
     use(*buffer, word, graph_user);
     if (graph_user) used_by_graphs_.insert(word);
     return true;
@@ -181,43 +185,49 @@ bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vect
   return true;
 }
 
-void pointer_finder::scan_part(std::string& bytes, range part, std::vector<patch>& patches,
-                               const describer& graph_user) {
-  // Few words need a closer look, and there is one at every byte.
-  visit_words(bytes, part, round_up(part.address, 8), [&](std::uint64_t offset) {
-    const std::uint64_t word = word_at(bytes, offset);
-    return mappable.holds(word) && !harmless_.contains(word) && examine(bytes, offset, patches, graph_user);
-  });
+bool pointer_finder::may_be_pointer(std::uint64_t word) {
+  if (!mappable.holds(word)) return false;
+  if (fixed_.holds(word)) return true;
+  // Reading the process's memory map pays only after many words have looked like addresses. The map may have
+  // a line for each 2 MiB of device memory, so a larger process waits for more words.
+  if (!mapped_ && ++unfiltered_words_ % 512 == 0 && unfiltered_words_ > process_.memory.held() >> 21)
+    mapped_ = std::make_unique<mapped_filter>();
+  return !mapped_ || mapped_->admits(word);
 }
 
-std::vector<patch> pointer_finder::scan(std::string& bytes) {
+std::vector<patch> pointer_finder::scan_value(std::string& bytes) {
   std::vector<patch> patches;
-  scan_part(bytes, {0, bytes.size()}, patches, {});
+  visit_words(bytes, {0, bytes.size()}, 0, [&](std::uint64_t offset) {
+    return may_be_pointer(word_at(bytes, offset)) && examine(bytes, offset, patches, {});
+  });
   return patches;
 }
 
 std::vector<patch> pointer_finder::scan_arguments(std::string& bytes, const std::vector<parameter>& layout,
                                                   const describer& graph_user) {
   std::vector<patch> patches;
-  if (layout.empty()) scan_part(bytes, {0, bytes.size()}, patches, graph_user);
+  const auto scan_part = [&](range part) {
+    visit_words(bytes, part, round_up(part.address, 8), [&](std::uint64_t offset) {
+      const std::uint64_t word = word_at(bytes, offset);
+      return mappable.holds(word) && !harmless_.contains(word) && examine(bytes, offset, patches, graph_user);
+    });
+  };
+  if (layout.empty()) scan_part({0, bytes.size()});
   for (const auto [offset, size] : layout) {
-    if (size < 8 || offset >= bytes.size()) continue;
-    scan_part(bytes, {offset, std::min<std::uint64_t>(size, bytes.size() - offset)}, patches, graph_user);
+    if (size >= 8 && offset < bytes.size())
+      scan_part({offset, std::min<std::uint64_t>(size, bytes.size() - offset)});
   }
   return patches;
 }
 
 scanned_contents pointer_finder::scan_contents(std::string& bytes, range part, std::uint64_t address) {
-  std::optional<mapped_filter> mapped;
-  if (part.size > 64 << 10) mapped.emplace(fixed_);
   scanned_contents found;
   const std::uint64_t first_aligned = part.address + (round_up(address, 8) - address);
   const auto look_closer = [&](std::uint64_t offset) {
     if ((offset - first_aligned) % 8 == 0) return examine(bytes, offset, found.patches, {});
     try {
       const std::uint64_t word = word_at(bytes, offset);
-      if (const allocation* buffer = fixed_.holds(word) ? holder(word) : nullptr;
-          buffer != nullptr && !buffer->repeats)
+      if (const auto buffer = fixed_.holds(word) ? holder(word) : std::nullopt; buffer && !buffer->repeats)
         fail<unsaveable>("it points into {}, which was allocated before medusa_set_ranks",
                          describe(buffer->record));
       return examine(bytes, offset, found.patches, {});
@@ -227,8 +237,7 @@ scanned_contents pointer_finder::scan_contents(std::string& bytes, range part, s
     }
   };
   const std::uint64_t end = visit_words(bytes, part, first_aligned, [&](std::uint64_t offset) {
-    const std::uint64_t word = word_at(bytes, offset);
-    return mappable.holds(word) && (!mapped || mapped->admits(word)) && look_closer(offset);
+    return may_be_pointer(word_at(bytes, offset)) && look_closer(offset);
   });
   found.undecided = std::min<std::uint64_t>(7, part.end() - end);
   return found;
@@ -236,8 +245,8 @@ scanned_contents pointer_finder::scan_contents(std::string& bytes, range part, s
 
 place pointer_finder::resolve(std::uint64_t address, const describer& graph_user) {
   if (fixed_.holds(address)) {
-    const allocation* buffer = memory_->at(address);
-    if (buffer == nullptr) fail<unsaveable>("it points at {:#x}, which has been freed", address);
+    const std::optional<allocation> buffer = process_.memory.find(address);
+    if (!buffer) fail<unsaveable>("it points at {:#x}, which has been freed", address);
     use(*buffer, address, graph_user);
     return {0, address};
   }
@@ -246,7 +255,7 @@ place pointer_finder::resolve(std::uint64_t address, const describer& graph_user
 }
 
 std::optional<std::uint32_t> pointer_finder::device_at(std::uint64_t address) const {
-  if (const allocation* buffer = memory_->at(address)) {
+  if (const std::optional<allocation> buffer = process_.memory.find(address)) {
     if (buffer->kind() == memory_kind::pinned) return std::nullopt;
     return buffer->kind() == memory_kind::reservation ? process_.device_of(address) : buffer->device;
   }
@@ -255,7 +264,7 @@ std::optional<std::uint32_t> pointer_finder::device_at(std::uint64_t address) co
 }
 
 bool pointer_finder::is_freed(std::uint64_t address) const {
-  return fixed_.holds(address) && holder(address) == nullptr;
+  return fixed_.holds(address) && !used_by_graphs_.contains(address) && !holder(address);
 }
 
 }  // namespace medusa

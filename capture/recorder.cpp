@@ -189,7 +189,7 @@ stage_recorded recorder::finish_stage(bool succeeded, const range_set& written_b
   stage_watch* const watch = witness_ ? witness_->watch() : nullptr;
   repair();
   recorded_stage recorded = stage_->finish(succeeded);
-  if (watch != nullptr && (is_saved(recorded.entry) || recorded.was_saveable)) {
+  if (watch != nullptr && (is_saved(recorded.entry) || recorded.entry.would_differ)) {
     witness_->attempt("memory", [&] {
       stage_changes changes = watch->changes(written_by_others);
       changes.stage = number_;
@@ -198,7 +198,6 @@ stage_recorded recorder::finish_stage(bool succeeded, const range_set& written_b
   }
   std::vector<input_seen> inputs;
   if (is_saved(recorded.entry)) inputs = inputs_of(process_, recorded, watch);
-  recorded.entry.would_differ = recorded.was_saveable;
   if (is_saved(recorded.entry)) {
     for (const std::string& warning : recorded.warnings)
       append(warning_given{fmt::format("in stage {}, {}", in_quotes(recorded.entry.name), warning)});

@@ -5,18 +5,6 @@
 #include "support/text.hpp"
 
 namespace medusa {
-namespace {
-
-range_set mapped_in_both(const mapping_snapshot& first, const mapping_snapshot& second) {
-  range_set both;
-  for (const mapping& one : second.all) {
-    const mapping* before = first.at(one.addresses.address);
-    if (before != nullptr && before->serial == one.serial) both.add(one.addresses);
-  }
-  return both;
-}
-
-}  // namespace
 
 stage_memory_saver::stage_memory_saver(process_state& process, observations& seen, stage_tables& tables,
                                        pointer_finder& pointers, chunk_sink& chunks,
@@ -29,77 +17,71 @@ stage_memory_saver::stage_memory_saver(process_state& process, observations& see
       record_(record),
       object_(std::move(object)),
       contents_(process.devices, pointers, chunks, record, object_),
-      at_end_(process.memory.snapshot()),
-      mapped_at_end_(process.mappings.snapshot()) {}
+      locate_(process),
+      own_allocations_(process.memory.newer_than(history.at_begin.newest_serial())) {
+  std::erase_if(own_allocations_, [&](const allocation& one) { return one.stage_id() != history.stage_id; });
+  std::ranges::sort(own_allocations_, {}, [](const allocation& one) { return one.record.address; });
+  for (const mapping& one : process.mappings.newer_than(history.newest_mapping_at_begin)) {
+    mapped_since_begin_.add(one.addresses);
+    if (one.stage_id == history.stage_id) own_mappings_.push_back(one);
+  }
+  std::ranges::sort(own_mappings_, {}, [](const mapping& one) { return one.addresses.address; });
+}
 
 saved_memory stage_memory_saver::save(const write_log& writes) {
   pointers_.refresh();
   save_copies(writes.copies());
-  for (const logged_copy& clone : writes.clones()) save_clone(clone);
-  const bool has_allocated = at_end_->newest_serial != history_.at_begin->newest_serial;
-  if (has_allocated) save_allocations();
-  if (mapped_at_end_ != history_.mapped_at_begin) save_mappings();
+  save_clones(writes.clones());
+  save_own_contents([](const allocation& one) {
+    return one.kind() == memory_kind::pinned || (one.kind() == memory_kind::device && !one.is_graph_owned());
+  });
+  save_mappings();
   save_fresh_globals();
-  for (const range& written : writes.written()) {
-    for (range rest : process_.memory.not_scratch(written)) {
-      while (rest.size != 0) {
-        const std::uint64_t saved = save_written(rest);
-        rest = {rest.address + saved, rest.size - saved};
-      }
-    }
-  }
+  save_written(writes.written());
   try {
     save_other_fresh_globals();
-    if (has_allocated) save_graph_memory();
+    save_graph_memory();
     list_copy_sources(writes);
   } catch (const error& failure) {
     object_(failure.what());
   }
   contents_.flush();
-  if (has_allocated) list_allocations();
+  list_allocations();
   save_dependencies();
   warn_of_races();
   return std::move(result_);
 }
 
 allocation_record stage_memory_saver::named(allocation_record record) const {
-  const auto found = history_.setting->name_of.find(record.address);
-  if (found != history_.setting->name_of.end()) record.name = found->second;
+  record.name = history_.declared_at_begin.name_of_allocation(record.address);
   return record;
 }
 
-void stage_memory_saver::save_allocations() {
-  for (const allocation& one : at_end_->all) {
-    const bool has_contents =
-        one.kind() == memory_kind::pinned || (one.kind() == memory_kind::device && !one.is_graph_owned());
-    if (one.stage_id() != history_.stage_id || !has_contents) continue;
+void stage_memory_saver::save_own_contents(const std::function<bool(const allocation&)>& is_wanted) {
+  std::vector<row_to_save> rows;
+  for (const allocation& one : own_allocations_) {
+    if (!is_wanted(one)) continue;
     for (const range& part : process_.memory.not_scratch(one.addresses()))
-      contents_.save(part, {0, part.address}, tables_.device(one.device), false);
+      rows.push_back({{part, tables_.device(one.device), one.record.address}, {0, part.address}});
   }
+  contents_.save(rows, false);
 }
 
-// A graph that has run may have left something for others in the memory that it allocates. What a capture
-// both allocates and frees is marked as scratch. Only memory that something points at is restored, and its
-// contents may point at more.
+// A graph that has run may have left results in the memory that it allocates. (What a stream capture both
+// allocates and frees is marked as scratch.) Only memory that something points at is restored. Its contents
+// may point at more such memory, so this repeats until no further buffer is used.
 void stage_memory_saver::save_graph_memory() {
   for (std::size_t uses = 0; std::exchange(uses, pointers_.uses().size()) != pointers_.uses().size();) {
-    for (const allocation& one : at_end_->all) {
-      if (one.stage_id() != history_.stage_id || !one.is_graph_owned() ||
-          !pointers_.uses().contains(one.serial))
-        continue;
-      for (const range& part : process_.memory.not_scratch(one.addresses()))
-        contents_.save(part, {0, part.address}, tables_.device(one.device), false);
-    }
+    save_own_contents(
+        [&](const allocation& one) { return one.is_graph_owned() && pointers_.uses().contains(one.serial); });
   }
 }
 
 void stage_memory_saver::list_allocations() {
   std::vector<const allocation*> made;
   std::uint64_t graphs_own = 0;
-  for (const allocation& one : at_end_->all) {
-    if (one.stage_id() != history_.stage_id ||
-        (one.is_graph_owned() && !pointers_.uses().contains(one.serial)))
-      continue;
+  for (const allocation& one : own_allocations_) {
+    if (one.is_graph_owned() && !pointers_.uses().contains(one.serial)) continue;
     made.push_back(&one);
     if (one.is_graph_owned()) graphs_own += one.addresses().size;
   }
@@ -128,13 +110,17 @@ void stage_memory_saver::save_changed_globals(const module_pointer& module, std:
            seen_.global_at(address);
   };
   seen_.search_for_globals(module, device);
+  std::vector<row_to_save> rows;
   for (const range& changed : process_.modules.changes_to_globals(module, device, is_data)) {
-    for (const range& part : process_.memory.not_scratch(changed))
-      contents_.save(part, pointers_.resolve(part.address), device, true);
+    for (const range& part : process_.memory.not_scratch(changed)) {
+      const place start = pointers_.resolve(part.address);
+      rows.push_back({{part, device, part.address - start.address}, start});
+    }
   }
+  contents_.save(rows, true);
 }
 
-// What kernels wrote into the globals of a module that the stage itself loaded, and that it saves anyway.
+// Saves what kernels wrote into the globals of the modules that the stage both loaded and uses.
 void stage_memory_saver::save_fresh_globals() {
   for (const auto& [module, device] : tables_.modules_in_use()) {
     if (module->stage_id != history_.stage_id) continue;
@@ -143,8 +129,8 @@ void stage_memory_saver::save_fresh_globals() {
   }
 }
 
-// The same for all other code that first ran in the stage, since a later stage or a request may read its
-// globals. A library has globals on each GPU, and no hook sees on which of them its kernels ran.
+// Saves the changed globals of all other code that first ran in the stage, since a later stage or a request
+// may read its globals. A library has globals on each GPU, and no hook sees on which of them its kernels ran.
 void stage_memory_saver::save_other_fresh_globals() {
   std::vector<std::pair<module_pointer, std::uint32_t>> fresh;
   for (const module_pointer& module : process_.modules.first_used_in(history_.stage_id)) {
@@ -169,7 +155,7 @@ void stage_memory_saver::list_copy_sources(const write_log& writes) {
   }
   for (range rest : sources.all()) {
     while (rest.size != 0) {  // neighbouring buffers have become one range
-      const allocation* holder = history_.at_begin->at(rest.address);
+      const allocation* holder = history_.at_begin.at(rest.address);
       const std::uint64_t end =
           holder != nullptr ? std::min(rest.end(), holder->addresses().end()) : rest.end();
       add_copy_source({rest.address, end - rest.address}, writes);
@@ -180,7 +166,7 @@ void stage_memory_saver::list_copy_sources(const write_log& writes) {
 
 // Throws unless the source still holds what was copied, at an address that a later start can look at.
 void stage_memory_saver::add_copy_source(range source, const write_log& writes) {
-  const allocation* holder = history_.at_begin->at(source.address);
+  const allocation* holder = history_.at_begin.at(source.address);
   const auto refuse = [&](std::string_view which) {
     const std::optional<known_global> global = seen_.global_at(source.address);
     const std::string name = holder != nullptr ? describe(named(holder->record))
@@ -188,22 +174,19 @@ void stage_memory_saver::add_copy_source(range source, const write_log& writes) 
                                                : fmt::format("the memory at {:#x}", source.address);
     fail<unsaveable>(
         "it keeps a copy of {}, which {}, so a restore cannot tell whether the copy is stale. Make the copy "
-        "outside "
-        "the stage, or use medusa_mark_scratch if nothing depends on it",
+        "outside the stage, or use medusa_mark_scratch if nothing depends on it",
         name, which);
   };
   if (!process_.memory.addresses().holds(source.address)) refuse("the driver has placed");
   if (holder == nullptr || !holder->repeats || holder->kind() == memory_kind::imported)
     refuse("is another process's, or may be elsewhere in another start");
-  const bool is_live = at_end_->has(*holder) &&
+  const bool is_live = process_.memory.is_live(*holder) &&
                        (holder->kind() != memory_kind::reservation ||
-                        (mapped_at_end_ == history_.mapped_at_begin
-                             ? mapped_at_end_->covered.covers(source)
-                             : mapped_in_both(*history_.mapped_at_begin, *mapped_at_end_).covers(source)));
+                        (process_.mappings.covers(source) && mapped_since_begin_.inside(source).empty()));
   if (!is_live) refuse("has been freed since");
 
-  // Programs stage their transfers in pinned buffers and use those again, so a part that was overwritten is
-  // let go.
+  // Programs reuse the pinned buffers through which they upload data. So in a pinned source, the parts that
+  // have been overwritten are not checked.
   const bool is_pinned = holder->kind() == memory_kind::pinned;
   const std::vector<range> intact = writes.not_overwritten(source);
   if (!is_pinned && intact != std::vector{source}) refuse("it has overwritten since");
@@ -214,13 +197,11 @@ void stage_memory_saver::add_copy_source(range source, const write_log& writes) 
 }
 
 void stage_memory_saver::save_mappings() {
-  for (const mapping& one : mapped_at_end_->all) {
-    if (one.stage_id != history_.stage_id) continue;
-    const auto created =
-        std::find_if(history_.created.rbegin(), history_.created.rend(), [&](const created_memory& memory) {
-          return std::ranges::find(memory.mapped_at, one.addresses) != memory.mapped_at.end();
-        });
-    if (created == history_.created.rend() || !created->is_plain) {
+  std::vector<row_to_save> rows;
+  for (const mapping& one : own_mappings_) {
+    const auto found = history_.mapped.find(one.addresses.address);
+    const created_memory* created = found != history_.mapped.end() ? found->second.get() : nullptr;
+    if (created == nullptr || !created->is_plain) {
       fail<unsaveable>("the memory that it maps at {:#x} is shared, or was created before the stage",
                        one.addresses.address);
     }
@@ -241,10 +222,10 @@ void stage_memory_saver::save_mappings() {
     }
     record_.mappings.push_back(std::move(saved));
     static_cast<void>(pointers_.resolve(one.addresses.address));
-    for (const range& part : process_.memory.not_scratch(one.addresses)) {
-      contents_.save(part, {0, part.address}, process_.device_of(part.address), false);
-    }
+    for (const range& part : process_.memory.not_scratch(one.addresses))
+      rows.push_back({locate_(part), {0, part.address}});
   }
+  contents_.save(rows, false);
 }
 
 void stage_memory_saver::save_copies(const std::vector<logged_copy>& copies) {
@@ -259,57 +240,80 @@ void stage_memory_saver::save_copies(const std::vector<logged_copy>& copies) {
   }
 }
 
-// A kernel may have changed it since, which the bytes show.
-void stage_memory_saver::save_clone(const logged_copy& clone) {
-  const range target{clone.to, clone.from.size};
-  const std::optional<known_global> global = seen_.global_at(clone.to);
-  const allocation* buffer = at_end_->at(clone.to);
-  const bool is_global = global && global->variable.addresses.holds(target);
-  if ((!is_global && (buffer == nullptr || buffer->kind() == memory_kind::imported ||
-                      (buffer->kind() == memory_kind::pinned && buffer->stage_id() != history_.stage_id))) ||
-      process_.memory.not_scratch(target).empty()) {
-    return;
-  }
-  const std::uint32_t device = is_global ? global->device : process_.device_of(clone.to);
-  for (std::uint64_t done = 0; done < target.size; done += limits::piece_bytes) {
-    const std::uint64_t size = std::min(limits::piece_bytes, target.size - done);
-    if (process_.devices.read(device, {clone.to + done, size}) !=
-        process_.devices.read(process_.device_of(clone.from.address), {clone.from.address + done, size}))
-      return;
-  }
-  record_.copies.push_back({pointers_.resolve(clone.from.address), pointers_.resolve(clone.to), target.size});
-  contents_.leave_out(target);
+// Returns nothing if a restore must not, or need not, copy into this memory.
+std::optional<memory_row> stage_memory_saver::clone_target(range target) {
+  if (process_.memory.not_scratch(target).empty()) return std::nullopt;
+  if (const auto global = seen_.global_at(target.address); global && global->variable.addresses.holds(target))
+    return memory_row{target, global->device, global->variable.addresses.address};
+  const std::optional<allocation> buffer = process_.memory.find(target.address);
+  if (!buffer || buffer->kind() == memory_kind::imported ||
+      (buffer->kind() == memory_kind::pinned && buffer->stage_id() != history_.stage_id))
+    return std::nullopt;
+  return locate_(target);
 }
 
-std::uint64_t stage_memory_saver::save_written(range written) {
+// A restore makes a clone again if its target still equals its source. If not, a kernel has changed one of
+// them since the copy, and the target's bytes are saved like any others.
+void stage_memory_saver::save_clones(const std::vector<logged_copy>& clones) {
+  row_locator locate_source(process_);
+  std::vector<row_copy> copies;
+  for (const logged_copy& clone : clones) {
+    if (const auto target = clone_target(clone.target()))
+      copies.push_back({*target, locate_source(clone.from)});
+  }
+  const std::vector<bool> are_intact = compare_rows(process_.devices, copies);
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    if (!are_intact[i]) continue;
+    const range target = copies[i].to.addresses;
+    record_.copies.push_back({pointers_.resolve(copies[i].from.addresses.address),
+                              pointers_.resolve(target.address), target.size});
+    contents_.leave_out(target);
+  }
+}
+
+void stage_memory_saver::save_written(const std::vector<range>& written) {
+  std::vector<row_to_save> rows;
+  for (const range& one : written) {
+    for (range rest : process_.memory.not_scratch(one)) {
+      while (rest.size != 0) {
+        const std::uint64_t taken = take_written(rest, rows);
+        rest = {rest.address + taken, rest.size - taken};
+      }
+    }
+  }
+  contents_.save(rows, true);
+}
+
+std::uint64_t stage_memory_saver::take_written(range written, std::vector<row_to_save>& rows) {
   const auto up_to = [&](std::uint64_t end) {
     return range{written.address, std::min(end, written.end()) - written.address};
   };
-  if (const allocation* buffer = at_end_->at(written.address)) {
+  if (const std::optional<allocation> buffer = process_.memory.find(written.address)) {
     range part = up_to(buffer->addresses().end());
     if (buffer->kind() == memory_kind::imported)
       fail<unsaveable>("it writes into another process's memory, {}", describe(buffer->record));
     if (buffer->kind() == memory_kind::reservation) {
-      const mapping* mapped = mapped_at_end_->at(written.address);
+      const std::optional<mapping> mapped = process_.mappings.find(written.address);
       const std::uint64_t granule = process_.devices.at(0).granule;
-      part = up_to(mapped != nullptr ? mapped->addresses.end() : round_up(written.address + 1, granule));
-      if (mapped == nullptr || mapped->stage_id == history_.stage_id) return part.size;
+      part = up_to(mapped ? mapped->addresses.end() : round_up(written.address + 1, granule));
+      if (!mapped || mapped->stage_id == history_.stage_id) return part.size;
     } else if (buffer->stage_id() == history_.stage_id) {
       return part.size;
     }
     pointers_.use(*buffer, part.address);
-    contents_.save(part, {0, part.address}, tables_.device(process_.device_of(part.address)), true);
+    rows.push_back({locate_(part), {0, part.address}});
+    static_cast<void>(tables_.device(rows.back().row.device));
     return part.size;
   }
   if (process_.memory.addresses().holds(written.address)) {  // another thread has freed it
-    const auto next = std::ranges::upper_bound(at_end_->all, written.address, {},
-                                               [](const allocation& one) { return one.record.address; });
-    return next == at_end_->all.end() ? written.size : up_to(next->record.address).size;
+    const std::optional<allocation> next = process_.memory.next_after(written.address);
+    return next ? up_to(next->record.address).size : written.size;
   }
   if (const auto global = seen_.global_at(written.address);
       global && global->variable.addresses.holds(written.address)) {
-    const range part = up_to(global->variable.addresses.end());
-    contents_.save(part, pointers_.resolve(part.address), global->device, true);
+    const range whole = global->variable.addresses;
+    const range part = up_to(whole.end());
+    rows.push_back({{part, global->device, whole.address}, pointers_.resolve(part.address)});
     return part.size;
   }
   if (const auto kind = pointers_.driver_memory_at(written.address)) {
@@ -318,31 +322,38 @@ std::uint64_t stage_memory_saver::save_written(range written) {
   return written.size;  // pageable memory, which is the program's to save, or memory that is gone
 }
 
-// A buffer may run on through several mappings, so all that touch the one pointed at count.
+// Returns the earlier mappings that the stage needs in a reservation. One of the program's buffers may run on
+// through several mappings, so a pointer needs its own mapping and all that adjoin it.
 std::vector<range> stage_memory_saver::mappings_used(const buffer_use& use) const {
-  const bool has_changed = mapped_at_end_ != history_.mapped_at_begin;
-  const range_set unchanged =
-      has_changed ? mapped_in_both(*history_.mapped_at_begin, *mapped_at_end_) : range_set();
-  const range_set& earlier = has_changed ? unchanged : mapped_at_end_->covered;
   for (const std::uint64_t address : use.addresses) {
-    const mapping* mapped = mapped_at_end_->at(address);
-    if (mapped != nullptr && mapped->stage_id != history_.stage_id && !earlier.covers(mapped->addresses)) {
+    const std::optional<mapping> mapped = process_.mappings.find(address);
+    if (mapped && mapped->stage_id != history_.stage_id && mapped->serial > history_.newest_mapping_at_begin)
       fail<unsaveable>("it uses memory at {:#x} that another thread mapped during the stage", address);
-    }
   }
-  std::vector<range> runs = earlier.inside(use.buffer.addresses());
-  std::erase_if(runs, [&](const range& run) {
-    const auto first = use.addresses.lower_bound(run.address);
-    return first == use.addresses.end() || *first >= run.end();
-  });
-  return runs;
+  const range reservation = use.buffer.addresses();
+  std::vector<range> used;
+  for (auto next = use.addresses.begin(); next != use.addresses.end();) {
+    const range run = process_.mappings.run_at(*next);
+    const std::uint64_t start = std::max(run.address, reservation.address);
+    const std::uint64_t end = std::min(run.end(), reservation.end());
+    if (*next >= end) {
+      ++next;
+      continue;
+    }
+    for (const range& earlier : mapped_since_begin_.outside({start, end - start})) {
+      const auto first = use.addresses.lower_bound(earlier.address);
+      if (first != use.addresses.end() && *first < earlier.end()) used.push_back(earlier);
+    }
+    next = use.addresses.lower_bound(end);
+  }
+  return used;
 }
 
 void stage_memory_saver::save_dependencies() {
-  // A peer's graphs may use these, and a peer's restore asks for them by address.
+  // A peer's graphs may use any exported buffer, and a peer's restore asks for them by address.
   if (process_.declared.ranks.world_size > 1) {
-    for (const allocation& one : at_end_->all) {
-      if (one.record.exported && one.repeats) pointers_.use(one, one.record.address);
+    for (const allocation& one : process_.memory.exported()) {
+      if (one.repeats) pointers_.use(one, one.record.address);
     }
   }
   record_.dependencies.reserve(pointers_.uses().size());
@@ -352,37 +363,36 @@ void stage_memory_saver::save_dependencies() {
       return fmt::format("{} uses {}", use.graph_user.empty() ? "it" : use.graph_user,
                          describe(named(use.buffer.record)));
     };
-    if (!at_end_->has(use.buffer)) {
+    const std::optional<allocation> now = process_.memory.find(use.buffer.record.address);
+    if (!now || now->serial != use.buffer.serial) {
       if (!use.graph_user.empty()) result_.warnings.push_back(usage() + ", which was freed afterwards");
       continue;
     }
     const std::vector<range> mapped =
         use.buffer.kind() == memory_kind::reservation ? mappings_used(use) : std::vector<range>();
     if (use.buffer.stage_id() == history_.stage_id) continue;
-    if (!history_.at_begin->has(use.buffer))
+    if (use.buffer.serial > history_.at_begin.newest_serial())
       fail<unsaveable>("{}, which another thread allocated during the stage", usage());
     if (!use.buffer.repeats) fail<unsaveable>("{}, which was allocated before medusa_set_ranks", usage());
 
-    const allocation_record& now = at_end_->at(use.buffer.record.address)->record;
     allocation_record& needed =
-        record_.dependencies.emplace_back(named(history_.at_begin->at(now.address)->record));
-    needed.exported = now.exported;
-    needed.scratch = now.scratch;
+        record_.dependencies.emplace_back(named(history_.at_begin.at(now->record.address)->record));
+    needed.exported = now->record.exported;
     needed.mapped = mapped;
   }
 }
 
-// Buffers of one size are told apart by their order, which threads may swap unseen. A name would show it.
+// Buffers of one size are told apart by their order. If several threads allocate them, the order may change
+// between starts, and only a name would show that.
 void stage_memory_saver::warn_of_races() {
-  std::map<size_class, std::size_t> racing = history_.setting->racing;
+  std::set<size_class> warned_of;
   for (const allocation_record& needed : record_.dependencies) {
-    const auto allocators = racing.find(needed.key.group);
-    if (!needed.name.empty() || allocators == racing.end()) continue;
+    const std::size_t threads = history_.at_begin.threads_of(needed.key.group);
+    if (!needed.name.empty() || threads < 2 || !warned_of.insert(needed.key.group).second) continue;
     result_.warnings.push_back(
         fmt::format("{} threads race to allocate buffers of {}, and it depends on {}. If they swap places, a "
                     "restore cannot tell. Allocate them on one thread, or name them with medusa_name_buffer",
-                    allocators->second, count_text(needed.key.group.size, "byte"), describe(needed)));
-    racing.erase(allocators);
+                    threads, count_text(needed.key.group.size, "byte"), describe(needed)));
   }
 }
 

@@ -1,28 +1,30 @@
-// Saves the memory side of a stage at its end: what it made, what it wrote, and what it depends on.
+// Saves a stage's effects on memory, at the stage's end: what it allocated, what it wrote, and which earlier
+// buffers it depends on. The work is in proportion to those, and not to all the memory of the process.
 #pragma once
 
 #include "capture/contents.hpp"
-#include "capture/stage_setting.hpp"
+#include "capture/declaration_recorder.hpp"
 #include "capture/write_log.hpp"
 
 namespace medusa {
 
-// A handle from the stage's own cuMemCreate.
+// Physical memory from the stage's own cuMemCreate.
 struct created_memory {
   CUmemAllocationProp properties{};
   std::uint64_t size = 0;
-  std::vector<range> mapped_at;
-  bool is_plain = true;  // mapped once, whole, and never exported
+  bool was_mapped = false;
+  bool is_plain = true;  // it is mapped once, whole, and never exported
 };
 
 // What the stage began with, and what its thread did.
 struct memory_history {
   std::uint32_t stage_id = 0;
-  std::shared_ptr<const memory_snapshot> at_begin;
-  std::shared_ptr<const mapping_snapshot> mapped_at_begin;
   std::vector<ballot> ballots;
-  const stage_setting* setting = nullptr;
-  std::vector<created_memory> created;
+  const memory_baseline& at_begin;
+  const declaration_recorder& declared_at_begin;
+  std::uint64_t newest_mapping_at_begin = 0;  // a serial
+  // The stage's own memory that it has last mapped at each address, or null for memory from before the stage.
+  std::map<std::uint64_t, std::shared_ptr<const created_memory>> mapped{};
 };
 
 struct saved_memory {
@@ -38,16 +40,19 @@ class stage_memory_saver {
                      pointer_finder& pointers, chunk_sink& chunks, const memory_history& history,
                      stage_record& record, objector object);
 
-  // Call once the GPUs have settled. Throws `unsaveable`.
+  // Call once all work on the GPUs has finished. Throws `unsaveable`.
   [[nodiscard]] saved_memory save(const write_log& writes);
 
  private:
-  void save_allocations();
-  void save_mappings();
   void save_copies(const std::vector<logged_copy>& copies);
-  // Saves the start of `written` that lies in one buffer or global, and returns how long that is.
-  [[nodiscard]] std::uint64_t save_written(range written);
-  void save_clone(const logged_copy& clone);
+  void save_clones(const std::vector<logged_copy>& clones);
+  [[nodiscard]] std::optional<memory_row> clone_target(range target);
+  void save_own_contents(const std::function<bool(const allocation&)>& is_wanted);
+  void save_mappings();
+  void save_written(const std::vector<range>& written);
+  // Takes the start of `written` that lies in one buffer or global, adds it to `rows` if it has to be saved,
+  // and returns its length.
+  [[nodiscard]] std::uint64_t take_written(range written, std::vector<row_to_save>& rows);
   void save_fresh_globals();
   void save_changed_globals(const module_pointer& module, std::uint32_t device);
   void save_other_fresh_globals();
@@ -69,8 +74,10 @@ class stage_memory_saver {
   stage_record& record_;
   objector object_;
   contents_saver contents_;
-  std::shared_ptr<const memory_snapshot> at_end_;
-  std::shared_ptr<const mapping_snapshot> mapped_at_end_;
+  row_locator locate_;
+  std::vector<allocation> own_allocations_;  // sorted by address
+  std::vector<mapping> own_mappings_;        // sorted by address
+  range_set mapped_since_begin_;             // by any thread
 
   std::set<std::pair<module_pointer, std::uint32_t>> examined_;  // for changed globals, each with its GPU
   saved_memory result_;

@@ -33,7 +33,8 @@ stage_recorder::stage_recorder(recording_context& context, std::string name, std
                                std::vector<ballot> ballots, const void* caller)
     : context_(context),
       process_(context.process),
-      history_{stage_id, process_.memory.snapshot(), process_.mappings.snapshot(), std::move(ballots)},
+      history_{stage_id, std::move(ballots), context.baseline, context.declared,
+               process_.mappings.newest_serial()},
       writes_(process_, context.seen, stage_id) {
   result_.entry.name = std::move(name);
   result_.entry.memory.held_at_begin = process_.memory.held();
@@ -44,23 +45,15 @@ void stage_recorder::begin(const void* caller) {
   CUcontext context = current_context();
   if (context == nullptr) fail<unsaveable>("no CUDA context was current when it began");
   record_.devices = process_.devices.describe();
-  tables_.emplace(process_, context_.seen, record_, history_.stage_id);
+  tables_.emplace(process_, context_.seen, context_.declared, record_, history_.stage_id);
   pointers_.emplace(process_, context_.seen, *tables_);
   reader_.emplace(record_, *tables_, *pointers_, collectives_, result_.warnings);
   record_.device = tables_->device(context);
   result_.entry.memory.free_at_begin = free_memory(context);
 
-  if (context_.declared_version != process_.declared.version) {
-    context_.config = put_record(context_.chunks, process_.declared.effective_config());
-    context_.declared_version = process_.declared.version;
-  }
-  record_.config = context_.config;
-  std::optional<stage_setting>& setting = context_.setting;
-  if (!setting || setting->declared_version != process_.declared.version ||
-      setting->memory != history_.at_begin)
-    setting.emplace(process_.declared, history_.at_begin, context_.chunks);
-  history_.setting = &*setting;
-  record_.names = setting->names;
+  context_.declared.update(context_.baseline.advance());
+  record_.config = context_.declared.config();
+  record_.names = context_.declared.names();
   add_file(program_path());
   if (const auto object = object_at(caller)) add_file(object->path);
   attempt_or_run([&] { state_at_begin_.emplace(process_.devices); });
@@ -77,7 +70,7 @@ void stage_recorder::refuse(const std::string& reason) {
 }
 
 void stage_recorder::must_run(const std::string& reason) {
-  if (result_.objection.empty()) result_.objection = reason;
+  if (objection_.empty()) objection_ = reason;
 }
 
 void stage_recorder::attempt(const std::function<void()>& work) {
@@ -113,8 +106,8 @@ void stage_recorder::put_graph(const std::string& key, CUgraph handle, std::uint
   ++result_.entry.graphs;
 }
 
-// Chunks are known by their digests. The first graph of a shape is stored whole, as a new writer would store
-// it.
+// Stores the graph again, and compares the ids of the chunks. The first graph of a shape was stored whole,
+// and not as a difference, so a new writer has to store that one.
 bool stage_recorder::is_saved_as(CUgraph handle, const graph_entry& entry) {
   try {
     const context_scope scope(process_.devices.context(record_.device));
@@ -127,8 +120,8 @@ bool stage_recorder::is_saved_as(CUgraph handle, const graph_entry& entry) {
   }
 }
 
-// The key may be an earlier stage's. If it is one of this stage's values, a restore has no such graph, and
-// says so.
+// The key may belong to an earlier stage. If it belongs to one of this stage's values, nothing needs doing: a
+// restore has no graph with that key, and tells the program so.
 void stage_recorder::put_graph_again(const std::string& key, CUgraph handle,
                                      std::uint64_t instantiate_flags) {
   attempt([&] {
@@ -171,7 +164,7 @@ void stage_recorder::put_value(const std::string& key, std::string_view bytes) {
     std::string copy(bytes);
     try {
       pointers_->refresh();
-      value.patches = pointers_->scan(copy);
+      value.patches = pointers_->scan_value(copy);
       value.bytes = put_blob(context_.chunks, copy);
     } catch (const error& failure) {
       fail<unsaveable>("value {} cannot be saved: {}", in_quotes(key), failure.what());
@@ -230,11 +223,11 @@ void stage_recorder::note_pointers_in(range written) {
 std::vector<range> stage_recorder::memory_allocated() {
   std::vector<range> allocated;
   attempt([&] {
-    const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
-    for (const allocation& one : memory->all) {
+    for (const allocation& one : process_.memory.newer_than(context_.baseline.newest_serial())) {
       if (one.stage_id() == history_.stage_id && one.kind() != memory_kind::imported && !one.is_graph_owned())
         allocated.push_back(one.addresses());
     }
+    std::ranges::sort(allocated, {}, &range::address);
   });
   return allocated;
 }
@@ -249,24 +242,19 @@ void stage_recorder::note_attribute(CUfunction function, CUkernel kernel, CUcont
 
 void stage_recorder::note_created(CUmemGenericAllocationHandle handle, std::uint64_t size,
                                   const CUmemAllocationProp& properties) {
-  created_numbers_[handle] = history_.created.size();
-  history_.created.push_back({properties, size});
+  created_[handle] = std::make_shared<created_memory>(created_memory{properties, size});
 }
 
 void stage_recorder::note_mapped(CUmemGenericAllocationHandle handle, range addresses) {
-  const auto found = created_numbers_.find(handle);
-  if (found == created_numbers_.end()) {
-    history_.created.push_back({.mapped_at = {addresses}, .is_plain = false});
-    return;
-  }
-  created_memory& memory = history_.created[found->second];
-  memory.mapped_at.push_back(addresses);
-  if (memory.mapped_at.size() > 1 || addresses.size != memory.size) memory.is_plain = false;
+  const auto found = created_.find(handle);
+  const std::shared_ptr<created_memory> memory = found != created_.end() ? found->second : nullptr;
+  history_.mapped[addresses.address] = memory;
+  if (memory && (std::exchange(memory->was_mapped, true) || addresses.size != memory->size))
+    memory->is_plain = false;
 }
 
 void stage_recorder::note_exported(CUmemGenericAllocationHandle handle) {
-  if (const auto found = created_numbers_.find(handle); found != created_numbers_.end())
-    history_.created[found->second].is_plain = false;
+  if (const auto found = created_.find(handle); found != created_.end()) found->second->is_plain = false;
 }
 
 void stage_recorder::note_graph_memory(std::uint64_t capture, range allocated) {
@@ -316,12 +304,14 @@ void stage_recorder::save() {
     // A file that is gone already was the stage's own temporary.
     if (context_.files.contains(path) || access(path.c_str(), F_OK) == 0) add_file(path);
   }
+  // A stage that has to run leaves the scratch marks for the next saved stage.
+  if (objection_.empty()) record_.scratch = process_.memory.take_new_scratch();
   result_.entry.record = put_record(context_.chunks, record_);
-  result_.modules = tables_->modules_in_use();
   const auto is_unchecked = [&](const auto& used) {
     return used.first->stage_id == history_.stage_id && used.first->is_from_heap;
   };
-  if (process_.declared.config.empty() && std::ranges::any_of(result_.modules, is_unchecked)) {
+  if (process_.declared.config.all().empty() &&
+      std::ranges::any_of(tables_->modules_in_use(), is_unchecked)) {
     result_.warnings.emplace_back(
         "it loads code that the program generated or read itself, so a restore cannot tell if that has been "
         "rebuilt. Cover it with medusa_set_config, or load it before the stage");
@@ -334,18 +324,14 @@ void stage_recorder::save() {
 recorded_stage stage_recorder::finish(bool succeeded) {
   result_.entry.discarded = !succeeded;
   if (!succeeded) result_.entry.always_runs = "the program discarded it";
-  // The GPU's share of the warm-up belongs to the stage's time.
+  // Waiting for the GPU to finish the stage's work counts as the stage's time, and not as Medusa's.
   const std::uint64_t own_until_now = own_microseconds_;
   attempt([&] { process_.settle(); });
   result_.entry.microseconds = stated_microseconds_.value_or(clock_.microseconds() - own_until_now);
   const std::uint64_t held = process_.memory.held();
   result_.entry.memory.temporary = std::max(process_.memory.take_peak(), held) - held;
   attempt([&] { save(); });
-  if (result_.entry.always_runs.empty() && !result_.objection.empty()) {
-    result_.entry.always_runs = result_.objection;
-    result_.entry.record = {};
-    result_.was_saveable = true;
-  }
+  if (is_saved(result_.entry) && !objection_.empty()) make_always_run(result_.entry, objection_);
   return std::move(result_);
 }
 

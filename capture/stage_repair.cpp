@@ -5,14 +5,22 @@
 namespace medusa {
 namespace {
 
-// If not, a kernel has changed the source or the target since the copy.
-bool still_matches(process_state& process, const logged_copy& copy) {
-  memory_reader reader(process.devices);
-  const auto digests_at = [&](std::uint64_t address) {
-    return reader.digests({{address, copy.from.size}, process.device_of(address)});
-  };
-  return process.memory.find(copy.from.address) && process.memory.find(copy.to) &&
-         digests_at(copy.from.address) == digests_at(copy.to);
+// Returns the targets of the copies that still equal their sources. In the others, a kernel has changed the
+// source or the target since the copy.
+std::vector<range> intact_targets(process_state& process, const std::vector<logged_copy>& logged) {
+  row_locator targets(process);
+  row_locator sources(process);
+  std::vector<row_copy> copies;
+  for (const logged_copy& copy : logged) {
+    if (process.memory.find(copy.from.address) && process.memory.find(copy.to))
+      copies.push_back({targets(copy.target()), sources(copy.from)});
+  }
+  const std::vector<bool> are_equal = compare_rows(process.devices, copies);
+  std::vector<range> intact;
+  for (std::size_t i = 0; i < copies.size(); ++i) {
+    if (are_equal[i]) intact.push_back(copies[i].to.addresses);
+  }
+  return intact;
 }
 
 }  // namespace
@@ -24,9 +32,7 @@ void repair_stage(recording_context& context, stage_recorder& stage, stage_watch
     // A restore makes the stage's own copies and fills again, so those need no repair.
     range_set ignored = threads.written_by_bystanders();
     for (const range& written : stage.writes().written()) ignored.add(written);
-    for (const logged_copy& copy : stage.writes().copies()) {
-      if (still_matches(context.process, copy)) ignored.add({copy.to, copy.from.size});
-    }
+    for (const range& target : intact_targets(context.process, stage.writes().copies())) ignored.add(target);
     for (const auto& [addresses, global] : watch.repair(ignored, threads.may_launch_kernels())) {
       if (global) context.seen.search_for_globals(global->module, global->device);
       stage.note_write({addresses.address, addresses.size});
@@ -44,9 +50,7 @@ std::vector<input_seen> inputs_of(process_state& process, recorded_stage& record
     if (watch != nullptr) std::ranges::move(watch->inputs(), std::back_inserter(inputs));
     return inputs;
   } catch (const error& failure) {
-    recorded.entry.always_runs = failure.what();
-    recorded.entry.record = {};
-    recorded.was_saveable = true;
+    make_always_run(recorded.entry, failure.what());
     return {};
   }
 }

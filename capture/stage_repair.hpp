@@ -11,8 +11,8 @@ namespace medusa {
 void repair_stage(recording_context& context, stage_recorder& stage, stage_watch& watch,
                   const other_threads& threads);
 
-// What a saved stage may have read to compute the bytes that it saves. `watch` may be null. If that memory
-// cannot be read, the stage's entry says that it always runs.
+// Returns a saved stage's inputs: the memory that it may have read to compute the bytes that it saves.
+// `watch` may be null. If that memory cannot be read, the stage is made to run.
 [[nodiscard]] std::vector<input_seen> inputs_of(process_state& process, recorded_stage& recorded,
                                                 const stage_watch* watch);
 

@@ -1,6 +1,7 @@
 #include "capture/stage_tables.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "runtime/graphs/live_nodes.hpp"
@@ -23,13 +24,9 @@ std::string kernel_name(const CUDA_KERNEL_NODE_PARAMS& launch) {
   return status == CUDA_SUCCESS && name != nullptr ? name : "";
 }
 
-stage_tables::stage_tables(process_state& process, observations& seen, stage_record& record,
-                           std::uint32_t stage_id)
-    : process_(process),
-      seen_(seen),
-      record_(record),
-      stage_id_(stage_id),
-      bound_events_(process.declared.events) {
+stage_tables::stage_tables(process_state& process, observations& seen, const declaration_recorder& declared,
+                           stage_record& record, std::uint32_t stage_id)
+    : process_(process), seen_(seen), declared_(declared), record_(record), stage_id_(stage_id) {
   for (std::uint32_t number = 0; number < record.devices.size(); ++number) {
     had_context_.push_back(process.devices.has_context(number));
   }
@@ -158,11 +155,10 @@ std::uint32_t stage_tables::global(const known_global& used) {
 
 std::uint32_t stage_tables::event(CUevent handle) {
   if (const auto found = event_numbers_.find(handle); found != event_numbers_.end()) return found->second;
-  const auto bound =
-      std::ranges::find_if(bound_events_, [&](const auto& named) { return named.second == handle; });
+  const std::string name = declared_.name_of_event(handle);
   const std::optional<created_event> created = seen_.event(handle);
-  if (bound != bound_events_.end()) {
-    record_.events.push_back({.name = bound->first});
+  if (!name.empty()) {
+    record_.events.push_back({.name = name});
   } else if (created && created->stage_id == stage_id_ && (created->flags & CU_EVENT_INTERPROCESS) == 0) {
     record_.events.push_back({.flags = created->flags, .device = device(created->context)});
   } else {
@@ -195,22 +191,15 @@ std::set<std::pair<module_pointer, std::uint32_t>> stage_tables::modules_in_use(
 std::vector<function_attribute> stage_tables::attributes_of(const live_kernel& live,
                                                             std::uint32_t device) const {
   const context_scope scope(process_.devices.context(device));
-  std::vector<function_attribute> attributes;
-  for (const CUfunction_attribute which : live::settable_attributes) {
-    int value = 0;
-    const CUresult status = MEDUSA_TRY(cuFuncGetAttribute, &value, which, live.function);
-    if (status == CUDA_ERROR_INVALID_VALUE || status == CUDA_ERROR_NOT_SUPPORTED)
-      continue;  // not on this GPU
-    check_status("cuFuncGetAttribute", status);
-    int of_kernel = -1;
-    if (live.kernel != nullptr)
-      MEDUSA_CUDA(cuKernelGetAttribute, &of_kernel, which, live.kernel, process_.devices.at(device).ordinal);
-    // The program may have lowered the limit since it made the node.
-    const auto needed = static_cast<int>(live.most_shared_bytes);
-    if (which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && std::max(value, of_kernel) < needed)
-      value = of_kernel = needed;
-    if (live.kernel != nullptr) attributes.push_back({static_cast<std::uint32_t>(which), of_kernel, true});
-    attributes.push_back({static_cast<std::uint32_t>(which), value, false});
+  std::vector<function_attribute> attributes =
+      live::attributes_of(live.function, live.kernel, process_.devices.at(device).ordinal);
+  // The program may have lowered the limit on shared memory since it made a node that needs more.
+  auto limits = attributes | std::views::filter([](const function_attribute& one) {
+                  return one.attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                });
+  if (std::ranges::all_of(
+          limits, [&](const function_attribute& one) { return one.value < live.most_shared_bytes; })) {
+    for (function_attribute& one : limits) one.value = live.most_shared_bytes;
   }
   return attributes;
 }

@@ -1,9 +1,11 @@
-// Turns the handles that a stage's graphs use into entries of its record, each once.
+// Builds a stage record's tables of modules, kernels, globals, events and communicators. Each method takes a
+// handle, adds an entry unless the handle has one, and returns the entry's index.
 // Every method throws `unsaveable` for a handle that a later start could not get again.
 #pragma once
 
 #include <map>
 
+#include "capture/declaration_recorder.hpp"
 #include "capture/observations.hpp"
 #include "serialization/chunks.hpp"
 
@@ -11,24 +13,25 @@ namespace medusa {
 
 class stage_tables {
  public:
-  stage_tables(process_state& process, observations& seen, stage_record& record, std::uint32_t stage_id);
+  stage_tables(process_state& process, observations& seen, const declaration_recorder& declared,
+               stage_record& record, std::uint32_t stage_id);
 
   [[nodiscard]] std::uint32_t device(CUcontext context) const;
   [[nodiscard]] std::uint32_t device(std::uint32_t number) const;
   [[nodiscard]] std::uint32_t kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
-  // For a kernel whose attributes the stage sets, which no graph may use.
+  // Lists a kernel whose attributes the stage sets, even if no graph uses the kernel.
   void keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch);
-  // Those of modules that stages loaded wait for this call at the stage's end, since a stage that tunes
-  // kernels unloads most of them again.
+  // Call at the stage's end. `keep_attributes` puts off the kernels of modules that a stage loaded until
+  // then, since a stage that tunes kernels unloads most of them again.
   void keep_waiting_attributes();
   [[nodiscard]] std::uint32_t global(const known_global& used);
   [[nodiscard]] std::uint32_t event(CUevent handle);
   [[nodiscard]] std::uint32_t communicator(ncclComm_t handle);
 
-  // The attributes that a fresh node of this kernel has. `read` is called unless they are known.
+  // Returns the attributes that a fresh node of this kernel has. `read` is called unless they are cached.
   [[nodiscard]] std::shared_ptr<const std::vector<node_attribute>> node_defaults(
       std::uint32_t kernel, const std::function<std::vector<node_attribute>(CUcontext)>& read);
-  // Each module of the stage with a GPU that it is used on.
+  // Returns each module that the stage uses, paired with each GPU that it is used on.
   [[nodiscard]] std::set<std::pair<module_pointer, std::uint32_t>> modules_in_use() const;
   // Saves the images that stages loaded, and the functions' attributes as they are now.
   // Returns the files that the modules came from.
@@ -50,10 +53,10 @@ class stage_tables {
 
   process_state& process_;
   observations& seen_;
+  const declaration_recorder& declared_;
   stage_record& record_;
   std::uint32_t stage_id_;
-  std::vector<bool> had_context_;
-  std::map<std::string, CUevent> bound_events_;  // as of the stage's beginning
+  std::vector<bool> had_context_;  // for each GPU, when the stage began
   std::vector<module_pointer> modules_;
   std::vector<live_kernel> kernels_;
   std::map<std::tuple<CUfunction, CUkernel, CUcontext>, std::uint32_t> kernel_numbers_;
@@ -63,7 +66,7 @@ class stage_tables {
   std::map<ncclComm_t, std::uint32_t> communicator_numbers_;
 };
 
-// For messages. It never fails.
+// Returns an empty string if the driver does not tell the name.
 [[nodiscard]] std::string kernel_name(const CUDA_KERNEL_NODE_PARAMS& launch);
 
 }  // namespace medusa

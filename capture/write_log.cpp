@@ -12,8 +12,8 @@ write_log::owner write_log::owner_of(std::uint64_t address) const {
   if (const std::optional<allocation> holder = process_.memory.find(address)) {
     if (holder->kind() == memory_kind::imported) return owner::earlier;
     if (holder->kind() != memory_kind::reservation) return by_stage_id(holder->stage_id());
-    const std::vector<mapping> mapped = process_.mappings.inside({address, 1});
-    return mapped.empty() ? owner::earlier : by_stage_id(mapped.front().stage_id);
+    const std::optional<mapping> mapped = process_.mappings.find(address);
+    return mapped ? by_stage_id(mapped->stage_id) : owner::earlier;
   }
   if (const auto placed = process_.driver_memory.find(address); placed && placed->addresses.holds(address))
     return placed->kind == driver_memory_kind::imported ? owner::earlier : by_stage_id(placed->stage_id);
@@ -36,7 +36,8 @@ bool write_log::is_earlier_device_memory(range addresses) const {
                               [&](const mapping& one) { return one.stage_id == stage_id_; });
 }
 
-// The host writes pinned memory unseen, and kernels write scratch.
+// Whether a restore can copy from this source again. Pinned memory and scratch do not qualify, since the host
+// and kernels write them without a hook seeing it.
 bool write_log::is_steady_source(range addresses) const {
   return is_earlier_device_memory(addresses) && written_.inside(addresses).empty() &&
          process_.memory.not_scratch(addresses) == std::vector{addresses};
@@ -102,7 +103,7 @@ std::vector<logged_copy> write_log::clones() const {
 
 void write_log::add(written_box box) {
   if (box.width == 0) return;
-  // Pageable memory matters only as a stop on the way from earlier memory.
+  // A pageable source matters only if the stage has copied earlier memory into it.
   const range first_row{box.source, box.width};
   if (box.source != 0 && owner_of(box.source) == owner::host && origins_.into(first_row).empty())
     box.source = 0;

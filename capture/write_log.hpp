@@ -1,11 +1,15 @@
-// The copies and fills that a stage's thread made.
+// Logs the copies and fills that a stage's thread makes. A restore repeats each in one of three ways:
 //
-// Most are saved as the bytes that they cover hold at the stage's end. A copy from an earlier buffer that
-// the stage had not written is made again instead, since that buffer may hold something else next time.
-// So is such a copy into a global or the stage's own memory, if nothing has changed it by the end.
+//   - Most are "written" memory, which is saved as the bytes that it holds at the stage's end.
+//   - A "copy" goes from one earlier buffer, which the stage has not written, to another. A restore makes the
+//     copy again, since the source may hold something else in that start.
+//   - A "clone" goes from such a buffer into a global or the stage's own memory. A restore makes it again
+//   too,
+//     unless a kernel has changed the source or the target by the stage's end.
 //
-// The other copies from earlier memory would go stale in a start where that memory holds something else. So
-// the log also follows each byte back to its origin, through any chain of copies.
+// Written memory may also hold bytes that came from earlier memory. They would be stale in a start where that
+// memory holds something else. So the log follows each byte back to its "origin", through any chain of
+// copies.
 #pragma once
 
 #include "capture/copy_map.hpp"
@@ -21,7 +25,7 @@ struct written_box {
   std::uint64_t pitch = 0;
   std::uint64_t depth = 1;
   std::uint64_t slice_pitch = 0;
-  std::uint64_t source = 0;  // of a copy
+  std::uint64_t source = 0;  // 0 for a fill
   std::uint64_t source_pitch = 0;
   std::uint64_t source_slice_pitch = 0;
 };
@@ -32,22 +36,22 @@ class write_log {
       : process_(process), seen_(seen), stage_id_(stage_id) {}
 
   void add(written_box box);
-  // The stage frees this, or writes it anew.
+  // Call when the stage frees this memory, or overwrites it.
   void forget_copies_into(range addresses);
 
-  // What it wrote outside its own allocations, less the targets of `copies`.
+  // Returns what the stage wrote outside its own allocations, apart from the targets of `copies`.
   [[nodiscard]] std::vector<range> written() const { return written_.all(); }
-  // Those whose result matters, in order.
+  // Returns the copies in their order. A copy into scratch is left out, unless a later copy reads it.
   [[nodiscard]] std::vector<logged_copy> copies() const;
-  // The copies into globals and the stage's memory whose sources the stage has left alone.
+  // Returns the clones whose sources the stage has not written.
   [[nodiscard]] std::vector<logged_copy> clones() const;
 
-  // The parts of these addresses whose bytes came from what earlier memory held before the stage wrote to it.
-  // A kernel may have changed them since, and then its result may still depend on them.
+  // Returns the parts of these addresses whose bytes came from what earlier memory held before the stage
+  // wrote to it. A kernel may have changed them since, and then its result may still depend on them.
   [[nodiscard]] std::vector<logged_copy> origins_of(range addresses) const {
     return origins_.into(addresses);
   }
-  // The parts of these earlier addresses that the stage has not written.
+  // Returns the parts of these earlier addresses that the stage has not written.
   [[nodiscard]] std::vector<range> not_overwritten(range addresses) const {
     return overwritten_.outside(addresses);
   }
@@ -66,7 +70,7 @@ class write_log {
   const observations& seen_;
   std::uint32_t stage_id_;
   range_set written_;
-  range_set overwritten_;  // the same, with the targets of `copies_`
+  range_set overwritten_;  // `written_` and the targets of `copies_`
   std::vector<logged_copy> copies_;
   copy_map clones_;
   copy_map origins_;

@@ -169,9 +169,7 @@ void proof::run_from(std::uint32_t first, const std::string& reason) {
       stage_entry& entry = story.stages[stage];
       if (!is_saved(entry) || story.only_carries_caches(stage)) continue;
       const auto own = std::ranges::find(plan_.objections, stage, &stage_objection::stage);
-      entry.always_runs = own != plan_.objections.end() ? own->reason : reason;
-      entry.record = {};
-      entry.would_differ = true;
+      make_always_run(entry, own != plan_.objections.end() ? own->reason : reason);
     }
   }
 }

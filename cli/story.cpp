@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <ranges>
 
 namespace medusa::cli {
 namespace {
@@ -32,13 +33,11 @@ struct listener {
     story.placements.insert(story.placements.end(), recorded.placements.begin(), recorded.placements.end());
   }
 
-  // It counts for all stages so far, so earlier ones never hold less than later ones.
+  // The amount counts for all stages so far. `read_on` passes it on from the last stage to the earlier ones.
   void operator()(const memory_held& held) const {
-    if (story.ready) return;
-    for (auto stage = story.stages.rbegin(); stage != story.stages.rend(); ++stage) {
-      if (stage->memory.held_later >= held.bytes) break;
-      stage->memory.held_later = held.bytes;
-    }
+    if (story.ready || story.stages.empty()) return;
+    std::uint64_t& most = story.stages.back().memory.held_later;
+    most = std::max(most, held.bytes);
   }
 
   void operator()(stage_checked& checked) const {
@@ -75,6 +74,9 @@ process_story::process_story(const std::string& path)
 
 void process_story::read_on(const std::function<void(const std::string&)>& warn) {
   for (journal_entry& entry : journal.read_new_entries()) std::visit(listener{*this, warn}, entry);
+  std::uint64_t most_held = 0;
+  for (stage_entry& stage : std::views::reverse(stages))
+    stage.memory.held_later = most_held = std::max(most_held, stage.memory.held_later);
 }
 
 bool process_story::only_carries_caches(std::uint32_t stage) const {

@@ -9,7 +9,7 @@
 
 namespace medusa {
 
-// A run of memory, and how to read it.
+// A range of memory, and how to read it.
 struct memory_part {
   range addresses;
   std::uint32_t device = 0;  // a GPU that may read it
@@ -21,19 +21,20 @@ struct memory_part {
   }
 };
 
-// One digest for each block of `bytes`, as block_of cuts them. None is no_digest.
+// Returns a digest for each block of `bytes`, as block_of cuts them. No digest equals no_digest.
 [[nodiscard]] std::vector<std::uint64_t> block_digests(std::string_view bytes);
 
-// Reads memory that no work is changing, so use a new one after anything has run on the GPU.
+// Reads memory that no work is changing. A reader caches bytes, so use a new one after anything has run on
+// the GPU.
 class memory_reader {
  public:
-  // `expected_bytes` is about how much will be read. Loading the kernel pays only for large amounts.
+  // `expected_bytes` is about how much will be read. The digest kernel is loaded only for large amounts.
   explicit memory_reader(device_table& devices, std::uint64_t expected_bytes = 0);
   ~memory_reader();
   memory_reader(const memory_reader&) = delete;
   memory_reader& operator=(const memory_reader&) = delete;
 
-  // Every copy waits for the GPU, however small it is, so one copy also fetches the small parts that follow.
+  // Every copy waits for the GPU, however small it is. So reading a small part also caches what follows it.
   [[nodiscard]] std::string read(const memory_part& part);
   // The same as block_digests(read(part)), in a bounded amount of host memory.
   [[nodiscard]] std::vector<std::uint64_t> digests(const memory_part& part);

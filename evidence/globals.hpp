@@ -1,4 +1,4 @@
-// The globals of the modules that a process uses. Safe on several threads.
+// Lists the globals of the modules that a process uses. Safe on several threads.
 #pragma once
 
 #include <memory>
@@ -18,14 +18,15 @@ struct listed_global {
 // Sorted by address.
 using global_list = std::vector<listed_global>;
 
-// The global that holds this address or ends at it, or null.
+// Returns the global that holds this address or ends at it, or null.
 [[nodiscard]] const listed_global* global_at(const global_list& globals, std::uint64_t address);
 
 class global_catalog {
  public:
   explicit global_catalog(process_state& process) : process_(process) {}
 
-  // Another start used these modules, so they count even if this one has only loaded them.
+  // Lists these modules' globals even if this start has only loaded the modules, because another start used
+  // them.
   void include(std::vector<module_record> modules);
   [[nodiscard]] std::shared_ptr<const global_list> current();
 
@@ -38,8 +39,9 @@ class global_catalog {
   // Finding a module's globals means decompressing its image, so that is done once for each context.
   std::map<std::pair<module_pointer, CUcontext>, std::vector<global_variable>> variables_;
   std::shared_ptr<const global_list> list_;
-  std::tuple<std::uint64_t, std::size_t, std::uint32_t>
-      listed_for_;  // the modules' version and count, and GPUs
+  // `list_` is valid for this version of the module table, this number of modules in use, and this number of
+  // GPUs.
+  std::tuple<std::uint64_t, std::size_t, std::uint32_t> listed_for_;
 };
 
 }  // namespace medusa

@@ -41,12 +41,10 @@ class node_text {
   std::array<std::string, 2> texts_;
 };
 
-using kernel_table = std::map<std::pair<CUfunction, CUkernel>, kernel_record>;
-
 class reader {
  public:
-  reader(graph_reading& result, const global_list& globals, range fixed, kernel_table& kernels)
-      : result_(result), globals_(globals), fixed_(fixed), kernels_(kernels) {}
+  reader(graph_reading& result, const global_list& globals, range fixed)
+      : result_(result), globals_(globals), fixed_(fixed) {}
 
   // Each node's digest covers those of the nodes that it depends on, and the graph's is their sum.
   digests read_graph(CUgraph graph) {
@@ -191,17 +189,15 @@ class reader {
   graph_reading& result_;
   const global_list& globals_;
   range fixed_;
-  kernel_table& kernels_;
+  std::map<std::pair<CUfunction, CUkernel>, kernel_record> kernels_;  // their names and parameters
 };
 
 }  // namespace
 
-graph_reading graph_read_back::read(CUgraph graph, const graph_entry& entry, const stage_record& stage) {
-  const std::uint64_t version = process_.modules.version();
-  if (std::exchange(modules_version_, version) != version) kernels_.clear();
-  const std::shared_ptr<const global_list> globals = globals_.current();
+graph_reading read_back(CUgraph graph, const graph_entry& entry, const stage_record& stage,
+                        const global_list& globals, range fixed_range) {
   graph_reading result;
-  reader nodes(result, *globals, process_.memory.addresses(), kernels_);
+  reader nodes(result, globals, fixed_range);
   const digests whole = entry.has_collectives ? nodes.read_kernels_of(graph, stage) : nodes.read_graph(graph);
   result.exact = whole[0];
   result.portable = whole[1];

@@ -11,7 +11,7 @@ graph_witness::followed_graph& graph_witness::follow(CUgraph graph, const graph_
   const std::lock_guard lock(mutex_);
   std::optional<graph_reading> reading;
   try {
-    reading = reader_.read(graph, entry, stage);
+    reading = read_back(graph, entry, stage, *globals_.current(), process_.memory.addresses());
     journal_.append(graph_seen{digest_of(entry.key), reading->exact, reading->portable});
   } catch (const driver_error&) {  // NOLINT(bugprone-empty-catch): the graph then counts as not read back
   }
@@ -47,8 +47,10 @@ CUgraphExec graph_witness::instantiate(CUgraph graph, const graph_entry& entry, 
 void graph_witness::end_stage(const stage_record* stage) {
   const std::lock_guard lock(mutex_);
   if (first_of_stage_ == graphs_.size()) return;
+  std::vector<const graph_reading*> readings;
+  for (std::size_t i = first_of_stage_; i < graphs_.size(); ++i) readings.push_back(&graphs_[i].reading);
   std::shared_ptr<const stage_reach> reach;
-  if (std::optional<stage_reach> found = stage != nullptr ? reach_of(process_, *stage) : std::nullopt)
+  if (auto found = stage != nullptr ? reach_of(process_, *stage, readings) : std::nullopt)
     reach = std::make_shared<const stage_reach>(std::move(*found));
   for (; first_of_stage_ < graphs_.size(); ++first_of_stage_) {
     followed_graph& one = graphs_[first_of_stage_];
@@ -70,12 +72,18 @@ std::vector<digest> graph_witness::take_launched() {
   return launched;
 }
 
-// Sorted by key, since a restore may have built the graphs in another order than the program made them.
+// The result is sorted by key, since a restore may have built the graphs in another order than the program
+// made them.
 std::vector<graph_witness::followed_graph*> graph_witness::replayable() {
   const std::lock_guard lock(mutex_);
   std::vector<followed_graph*> found;
+  const stage_reach* stage = nullptr;  // the graphs of one stage are neighbours
+  bool stage_is_intact = false;
   for (followed_graph& one : graphs_) {
-    if (one.stage && can_replay(process_, *one.stage, one.reading)) found.push_back(&one);
+    if (!one.stage) continue;
+    if (std::exchange(stage, one.stage.get()) != one.stage.get())
+      stage_is_intact = is_intact(process_, *stage);
+    if (stage_is_intact && is_intact(process_, one.reading)) found.push_back(&one);
   }
   std::ranges::sort(found, {}, &followed_graph::key);
   return found;
@@ -120,7 +128,7 @@ void graph_witness::replay_restored(const std::vector<digest>& wanted,
     try {
       result = replay(process_, survey, *one->stage, one->reading, exec);
     } catch (const error&) {
-      return journal_.append(graph_replayed{name});  // no outputs stands for a fault
+      return journal_.append(graph_replayed{name});  // an entry with no outputs stands for a fault
     }
     result.graph = name;
     journal_.append(result);

@@ -1,4 +1,5 @@
-// Follows the saved graphs through a start that capture compares. Safe on several threads.
+// Gathers the evidence about saved graphs, in a start that `medusa capture` compares: it reads each graph
+// back, notes its launches, and replays it. Safe on several threads.
 #pragma once
 
 #include <atomic>
@@ -15,22 +16,22 @@ class graph_witness {
   graph_witness(process_state& process, global_catalog& globals, journal_writer& journal)
       : process_(process), globals_(globals), journal_(journal) {}
 
-  // In a normal start, for a graph that the program has put. It keeps a copy for the replay.
+  // A normal start calls this for each graph that the program puts. The graph is cloned for its replay.
   void note_put(CUgraph graph, const graph_entry& entry, const stage_record& stage);
-  // In a restored start, around the instantiation of a graph. Launches are never hooked, so the executable
-  // graph gets one more node, which depends on no other and notes that it has run.
+  // A restored start instantiates each graph through this, and `real` calls the driver. Launches are never
+  // hooked, so the executable graph gets one more node, which depends on no other and notes that it has run.
   [[nodiscard]] CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, const stage_record& stage,
                                         const std::function<CUgraphExec()>& real);
-  // The graphs since the last call belong to this stage. With null, they are not to be replayed.
+  // The graphs since the last call belong to this stage. If `stage` is null, they are not to be replayed.
   void end_stage(const stage_record* stage);
 
-  // The restored graphs that have run since the last call. The GPUs must have settled.
+  // Returns the restored graphs that have run since the last call. All work on the GPUs must have finished.
   [[nodiscard]] std::vector<digest> take_launched();
 
-  // A normal start replays every graph that can run alone. The first that faults ends that.
+  // A normal start replays every graph that can run alone. It stops at the first graph that faults.
   void replay_copies();
-  // A restored start replays those that the normal one could. `exec_of` returns null for a graph that is
-  // gone.
+  // A restored start replays the graphs that the normal start replayed. `exec_of` returns null for a graph
+  // that is gone.
   void replay_restored(const std::vector<digest>& wanted,
                        const std::function<CUgraphExec(const std::string&)>& exec_of);
 
@@ -52,7 +53,6 @@ class graph_witness {
   global_catalog& globals_;
   journal_writer& journal_;
   std::mutex mutex_;
-  graph_read_back reader_{process_, globals_};
   std::deque<followed_graph> graphs_;  // never shrinks, so pointers stay valid
   std::size_t first_of_stage_ = 0;
 };

@@ -7,14 +7,16 @@
 
 namespace medusa {
 
-// For addresses in the fixed range, as they are now. The GPUs must have settled.
+// Takes the digests of these addresses, which lie in the fixed range. All work on the GPUs must have
+// finished.
 [[nodiscard]] std::vector<input_seen> inputs_at(process_state& process, const std::vector<range>& addresses,
                                                 bool are_required);
 
-// The blocks that differ or are not there, each as input * most_blocks + block. The GPUs must have settled.
+// Returns the blocks that differ or are not there, each as input * most_blocks + block. All work on the GPUs
+// must have finished.
 [[nodiscard]] std::vector<std::uint64_t> changed_inputs(process_state& process, const inputs_record& saved);
 
-// `global "table"`, `the 512 bytes at 0x2f0000000000`.
+// Names an input for messages: `global "table"`, or `the 512 bytes at 0x2f0000000000`.
 [[nodiscard]] std::string describe(const input_record& input);
 
 }  // namespace medusa

@@ -9,17 +9,48 @@ namespace medusa {
 namespace {
 
 constexpr std::uint64_t budget_bytes = 8 << 20;  // for whole buffers, and as much again for windows
-// A graph that writes other bytes each time, as float atomics make it, shows that within its own start.
+// Two runs show within one start whether a graph writes other bytes each time, as it may with float atomics.
 constexpr int runs = 2;
 constexpr std::uint64_t most_microseconds = 30'000'000;
+// A stage may have thousands of graphs, each with buffers of its own. So a replay examines only this many of
+// the buffers that its graph does not point into.
+constexpr std::size_t most_indirect_buffers = 64;
+
+// Returns the stage's buffers that the graph points into, or at the end of. A buffer may repeat.
+std::vector<range> buffers_pointed_at(const stage_reach& stage, const graph_reading& graph) {
+  std::vector<range> found;
+  for (const auto* pointers : {&graph.pointers, &graph.possible_pointers}) {
+    for (const std::uint64_t pointer : *pointers) {
+      const auto next = std::ranges::upper_bound(stage.buffers, pointer, {}, &range::address);
+      if (next != stage.buffers.begin() && pointer <= next[-1].end()) found.push_back(next[-1]);
+    }
+  }
+  return found;
+}
+
+// The buffers that no graph points into come first, and then the smallest.
+std::vector<range> choose_indirect_buffers(const stage_reach& stage,
+                                           const std::vector<const graph_reading*>& graphs) {
+  if (stage.buffers.size() <= most_indirect_buffers) return stage.buffers;
+  std::set<std::uint64_t> pointed_at;
+  for (const graph_reading* graph : graphs) {
+    for (const range& buffer : buffers_pointed_at(stage, *graph)) pointed_at.insert(buffer.address);
+  }
+  std::vector<range> chosen(most_indirect_buffers);
+  const auto rank = [&](const range& one) {
+    return std::tuple(pointed_at.contains(one.address), one.size, one.address);
+  };
+  std::ranges::partial_sort_copy(stage.buffers, chosen, {}, rank, rank);
+  return chosen;
+}
 
 range_set memory_to_copy(const memory_survey& survey, const stage_reach& stage, const graph_reading& graph) {
-  std::vector<range> wholes = stage.buffers;
-  for (const holder& one : survey.holders()) {
-    if (one.global != nullptr && std::ranges::count(stage.modules, one.global->module) != 0)
-      wholes.push_back(one.addresses);
-  }
+  std::vector<range> wholes = buffers_pointed_at(stage, graph);
+  std::ranges::copy(stage.indirect_buffers, std::back_inserter(wholes));
+  for (const module_pointer& module : stage.modules)
+    std::ranges::copy(survey.globals_of(module), std::back_inserter(wholes));
   std::ranges::sort(wholes, {}, [](const range& one) { return std::pair(one.size, one.address); });
+  wholes.erase(std::ranges::unique(wholes).begin(), wholes.end());
   range_set chosen;
   std::uint64_t left = budget_bytes;
   for (const range& whole : wholes) {
@@ -47,21 +78,18 @@ struct window {
   std::string input;  // the original, with zeros for scratch
 };
 
-// In an order that does not depend on addresses.
+// Returns the windows in an order that does not depend on addresses.
 std::vector<window> read_windows(process_state& process, const memory_survey& survey,
                                  const range_set& chosen) {
   memory_reader reader(process.devices);
   std::vector<window> windows;
-  for (const holder& owner : survey.holders()) {
-    for (const memory_part& part : owner.parts) {
-      for (const range& inner : chosen.inside(part.addresses)) {
-        window& made = windows.emplace_back(window{owner.span_of(inner), part.narrowed_to(inner)});
-        made.original = reader.read(made.part);
-        made.input.resize(inner.size);
-        for (const range& kept : process.memory.not_scratch(inner)) {
-          const std::uint64_t offset = kept.address - inner.address;
-          made.input.replace(offset, kept.size, made.original, offset, kept.size);
-        }
+  for (const range& addresses : chosen.all()) {
+    for (const auto& [owner, part] : survey.inside(addresses)) {
+      window& made = windows.emplace_back(window{owner->span_of(part.addresses), part, reader.read(part)});
+      made.input.resize(part.addresses.size);
+      for (const range& kept : process.memory.not_scratch(part.addresses)) {
+        const std::uint64_t offset = kept.address - part.addresses.address;
+        made.input.replace(offset, kept.size, made.original, offset, kept.size);
       }
     }
   }
@@ -74,7 +102,8 @@ std::string portable(const memory_survey& survey, const window& where, std::stri
   return bytes;
 }
 
-// Covers the changed words and their places, and none of the others, which may hold noise.
+// Adds the changed words and their offsets to a digest. The other words are left out, since they may be
+// noise.
 digest add_changes(const digest& so_far, const window& where, const std::string& before,
                    const std::string& after) {
   std::string changes = fmt::format("{} {}", where.span.holder, where.span.offset);
@@ -115,7 +144,8 @@ digest collect_writes(process_state& process, const memory_survey& survey,
 
 }  // namespace
 
-std::optional<stage_reach> reach_of(process_state& process, const stage_record& stage) {
+std::optional<stage_reach> reach_of(process_state& process, const stage_record& stage,
+                                    const std::vector<const graph_reading*>& graphs) {
   const bool has_peers = process.declared.ranks.world_size > 1;
   stage_reach reach{stage.device};
   for (const auto* records : {&stage.dependencies, &stage.allocations}) {
@@ -126,11 +156,13 @@ std::optional<stage_reach> reach_of(process_state& process, const stage_record& 
       reach.buffers.push_back({one.address, one.key.group.size});
     }
   }
+  std::ranges::sort(reach.buffers, {}, &range::address);
+  reach.indirect_buffers = choose_indirect_buffers(reach, graphs);
   for (const module_record& record : stage.modules) reach.modules.push_back(process.modules.find(record));
   return reach;
 }
 
-bool can_replay(process_state& process, const stage_reach& stage, const graph_reading& graph) {
+bool is_intact(process_state& process, const stage_reach& stage) {
   const auto is_loaded = [&](const module_pointer& one) {
     return one && process.modules.by_handle(one->handle) == one;
   };
@@ -138,11 +170,14 @@ bool can_replay(process_state& process, const stage_reach& stage, const graph_re
     const std::optional<allocation> found = process.memory.find(buffer.address);
     return found && found->addresses() == buffer;
   };
-  const auto has_target = [&](std::uint64_t pointer) {
-    return process.memory.find(pointer) || process.memory.find(pointer - 1);
-  };
   return process.devices.has_context(stage.device) && std::ranges::all_of(stage.modules, is_loaded) &&
-         std::ranges::all_of(stage.buffers, is_live) && std::ranges::all_of(graph.pointers, has_target);
+         std::ranges::all_of(stage.buffers, is_live);
+}
+
+bool is_intact(process_state& process, const graph_reading& graph) {
+  return std::ranges::all_of(graph.pointers, [&](std::uint64_t pointer) {
+    return process.memory.find(pointer) || process.memory.find(pointer - 1);
+  });
 }
 
 graph_replayed replay(process_state& process, const memory_survey& survey, const stage_reach& stage,

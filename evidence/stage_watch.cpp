@@ -8,7 +8,7 @@
 namespace medusa {
 namespace {
 
-// Past these, restoring the effect would cost about as much as running the stage.
+// Past these limits, restoring the effect would cost about as much as running the stage.
 constexpr std::uint64_t most_copied_bytes = 64 << 20;
 constexpr std::size_t most_runs = 10'000;
 

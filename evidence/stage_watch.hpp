@@ -12,7 +12,7 @@ namespace medusa {
 
 struct changed_words {
   range addresses;
-  std::optional<listed_global> global;  // that holds them
+  std::optional<listed_global> global;  // the global that holds the words, if one does
 };
 
 class stage_watch {
@@ -27,14 +27,14 @@ class stage_watch {
   [[nodiscard]] const std::string& objection() const { return objection_; }
   // Call when the stage has ended. Other threads wrote `written_elsewhere`.
   [[nodiscard]] stage_changes changes(const range_set& written_elsewhere);
-  // Empty unless something was repaired. Call after `changes`.
+  // Returns the stage's inputs, or nothing unless something was repaired. Call after `changes`.
   [[nodiscard]] std::vector<input_seen> inputs() const;
 
  private:
   struct watched_block {
     const area_seen* area = nullptr;
-    std::string bytes;                   // if they fit in the budget
-    std::vector<std::uint64_t> digests;  // or else
+    std::string bytes;                   // a copy of the block, if it fits in the budget
+    std::vector<std::uint64_t> digests;  // otherwise, the digests of its parts
   };
 
   [[nodiscard]] std::vector<range> changed_in(const watched_block& block, const memory_part& part,

@@ -32,17 +32,8 @@ std::vector<function_attribute> read_attributes(process_state& process, const lo
   } else {
     MEDUSA_CUDA(cuModuleGetFunction, &function, static_cast<CUmodule>(module.handle), wanted.name.c_str());
   }
-  std::vector<function_attribute> attributes;
-  for (const CUfunction_attribute which : live::settable_attributes) {
-    int value = 0;
-    if (!live::has_attribute("cuFuncGetAttribute", MEDUSA_TRY(cuFuncGetAttribute, &value, which, function)))
-      continue;
-    attributes.push_back({static_cast<std::uint32_t>(which), value, false});
-    if (kernel == nullptr || !wanted.is_library_kernel) continue;
-    MEDUSA_CUDA(cuKernelGetAttribute, &value, which, kernel, process.devices.at(wanted.device).ordinal);
-    attributes.push_back({static_cast<std::uint32_t>(which), value, true});
-  }
-  return attributes;
+  return live::attributes_of(function, wanted.is_library_kernel ? kernel : nullptr,
+                             process.devices.at(wanted.device).ordinal);
 }
 
 }  // namespace
@@ -91,27 +82,21 @@ void state_taker::note_kernels(const stage_record& stage) {
     if (!is_new) continue;
     entry->second = {module, {0, kernel.name, kernel.device, kernel.is_library_kernel}};
     entry->second.module.parts.clear();
-    entry->second.kernel.attributes = attributes_of(entry->second);
   }
 }
 
-// A kernel whose module is not loaded has no attributes.
-std::vector<function_attribute> state_taker::attributes_of(const kernel_seen& one) {
-  const kernel_key key{one.module.image, one.module.copy, one.kernel.name, one.kernel.device,
-                       one.kernel.is_library_kernel};
-  return attributes_.get(process_.modules.attributes_version(), key, [&] {
-    const module_pointer module = process_.modules.find(one.module);
-    return module && process_.devices.has_context(one.kernel.device)
-               ? read_attributes(process_, *module, one.kernel)
-               : std::vector<function_attribute>();
-  });
-}
-
+// A kernel whose module is not loaded gets no attributes.
 void state_taker::add_attributes(std::vector<kernel_seen>& kernels) {
-  for (kernel_seen& one : kernels) one.kernel.attributes = attributes_of(one);
+  for (kernel_seen& one : kernels) {
+    const module_pointer module = process_.modules.find(one.module);
+    one.kernel.attributes = module && process_.devices.has_context(one.kernel.device)
+                                ? read_attributes(process_, *module, one.kernel)
+                                : std::vector<function_attribute>();
+  }
 }
 
-// A restored start may lack a module that a stage loaded. If it loads that later, the globals are fresh.
+// A restored start may lack a module that a stage loaded. If it loads the module later, the globals have
+// their initial values. That is a difference only for the globals that have changed in this start.
 void state_taker::mark_changed_globals(const memory_survey& survey, std::vector<area_seen>& areas) {
   std::set<std::pair<module_pointer, std::uint32_t>> examined;
   range_set changed;

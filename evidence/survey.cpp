@@ -14,10 +14,17 @@ std::uint64_t id_of(fmt::format_string<Parts...> format, Parts&&... parts) {
   return digest_of(fmt::format(format, std::forward<Parts>(parts)...)).low;
 }
 
-// Memory from before medusa_set_ranks is Medusa's while recording, and may be the driver's in a restore.
+// Returns the id of memory whose address differs between starts. Medusa places memory from before
+// medusa_set_ranks while it records, and the driver may place it in a restore, so both kinds get such ids.
 std::uint64_t id_of_moving(driver_memory_kind kind, std::uint32_t stage_id, std::uint64_t size,
                            std::uint32_t slot) {
   return id_of("moving {} {} {} {}", static_cast<int>(kind), stage_id, size, slot);
+}
+
+// `sorted` holds holders or parts that do not overlap.
+template <typename Memory>
+auto first_ending_after(const std::vector<Memory>& sorted, std::uint64_t address) {
+  return std::ranges::upper_bound(sorted, address, {}, [](const Memory& one) { return one.addresses.end(); });
 }
 
 std::string describe(const holder& one) {
@@ -28,10 +35,10 @@ std::string describe(const holder& one) {
 }
 
 // Buffers of one size that several threads allocated may have swapped places between two starts.
-std::set<size_class> racing_groups(const memory_snapshot& buffers) {
+std::set<size_class> racing_groups(const std::vector<allocation>& buffers) {
   std::map<size_class, std::thread::id> first_thread;
   std::set<size_class> racing;
-  for (const allocation& one : buffers.all) {
+  for (const allocation& one : buffers) {
     const size_class& group = one.record.key.group;
     if (first_thread.try_emplace(group, one.thread).first->second != one.thread) racing.insert(group);
   }
@@ -79,13 +86,14 @@ std::string describe(const holder& owner, range run, const named_buffer* named) 
 memory_survey::memory_survey(process_state& process, global_catalog& globals)
     : process_(process),
       fixed_(process.memory.addresses()),
-      buffers_(process.memory.snapshot()),
+      buffers_(process.memory.all()),
       placed_(process.driver_memory.all()),
       globals_(globals.current()) {
-  for (const allocation& one : buffers_->all) add_buffer(one);
+  for (const allocation& one : buffers_) add_buffer(one);
   for (const driver_allocation& one : placed_) add_placed(one);
   for (const listed_global& one : *globals_) {
     const range addresses = one.variable.addresses;
+    globals_by_module_[one.module].push_back(addresses);
     holders_.push_back({.id = id_of("global {} {} {} {}", one.record->image.hex(), one.record->copy,
                                     one.device, one.variable.name),
                         .addresses = addresses,
@@ -104,7 +112,7 @@ std::vector<memory_part> memory_survey::mapped_parts(const allocation& reservati
     try {
       device = process_.device_of(mapped.addresses.address);
     } catch (const error&) {
-      continue;  // the program has closed it to its GPUs
+      continue;  // the program has given none of its GPUs access
     }
     if (parts.empty() || parts.back().addresses.end() != mapped.addresses.address ||
         parts.back().device != device)
@@ -162,16 +170,34 @@ std::optional<located_span> memory_survey::locate(const memory_span& span) const
   if (found == by_id_.end()) return std::nullopt;
   const holder& owner = *found->second;
   const range wanted{owner.addresses.address + span.offset, span.size};
-  for (const memory_part& part : owner.parts) {
-    if (part.addresses.holds(wanted)) return located_span{&owner, part.narrowed_to(wanted)};
+  const auto part = first_ending_after(owner.parts, wanted.address);
+  if (part == owner.parts.end() || !part->addresses.holds(wanted)) return std::nullopt;
+  return located_span{&owner, part->narrowed_to(wanted)};
+}
+
+std::vector<located_span> memory_survey::inside(range addresses) const {
+  std::vector<located_span> found;
+  for (auto owner = first_ending_after(holders_, addresses.address);
+       owner != holders_.end() && owner->addresses.address < addresses.end(); ++owner) {
+    for (auto part = first_ending_after(owner->parts, addresses.address);
+         part != owner->parts.end() && part->addresses.address < addresses.end(); ++part) {
+      const std::uint64_t start = std::max(addresses.address, part->addresses.address);
+      const std::uint64_t end = std::min(addresses.end(), part->addresses.end());
+      found.push_back({&*owner, part->narrowed_to({start, end - start})});
+    }
   }
-  return std::nullopt;
+  return found;
+}
+
+std::vector<range> memory_survey::globals_of(const module_pointer& module) const {
+  const auto found = globals_by_module_.find(module);
+  return found == globals_by_module_.end() ? std::vector<range>() : found->second;
 }
 
 std::vector<area_seen> memory_survey::areas() const {
-  const std::set<size_class> racing = racing_groups(*buffers_);
+  const std::set<size_class> racing = racing_groups(buffers_);
   const range_set& weights = process_.declared.weights;
-  name_index names(process_.declared.buffers);
+  name_index names(process_.declared.buffers.all());
   std::vector<area_seen> areas;
   const auto add_runs = [&](const holder& owner, range rest) {
     while (rest.size != 0) {

@@ -1,4 +1,5 @@
-// All the memory of a process at one moment: its allocations, wherever they were placed, and its globals.
+// Lists all the memory of a process at one moment: its allocations, wherever they were placed, and its
+// globals.
 #pragma once
 
 #include <unordered_map>
@@ -14,12 +15,12 @@ struct holder {
   std::uint64_t id = 0;  // the same in every start
   range addresses;
   std::uint32_t stage_id = 0;
-  std::vector<memory_part> parts;  // what is mapped, and is this process's own
+  std::vector<memory_part> parts;  // what is mapped and is this process's own, sorted by address
   const allocation* buffer = nullptr;
   const driver_allocation* placed = nullptr;
   const listed_global* global = nullptr;
 
-  // Whether a later start has it at the same address.
+  // Whether a later start has the holder at the same address.
   [[nodiscard]] bool repeats() const { return buffer != nullptr && buffer->repeats; }
   [[nodiscard]] memory_span span_of(range inner) const {
     return {id, inner.address - addresses.address, inner.size};
@@ -38,13 +39,17 @@ class memory_survey {
   memory_survey(const memory_survey&) = delete;
   memory_survey& operator=(const memory_survey&) = delete;
 
-  // Sorted by address.
+  // Returns the holders, sorted by address.
   [[nodiscard]] const std::vector<holder>& holders() const { return holders_; }
   [[nodiscard]] const holder* at(std::uint64_t address) const;
-  // Nothing unless all of the span is live and mapped.
+  // Returns nothing unless all of the span is live and mapped.
   [[nodiscard]] std::optional<located_span> locate(const memory_span& span) const;
+  // Returns the live and mapped memory within these addresses.
+  [[nodiscard]] std::vector<located_span> inside(range addresses) const;
+  [[nodiscard]] std::vector<range> globals_of(const module_pointer& module) const;
 
-  // All memory that is not scratch, cut where names and weights begin and end. They have no digests yet.
+  // Returns all memory that is not scratch, cut into areas where names and weights begin and end. The areas
+  // have no digests yet.
   [[nodiscard]] std::vector<area_seen> areas() const;
 
   // Replaces each aligned pointer in `bytes`, which were read from `address`, by a number that stands for its
@@ -59,11 +64,12 @@ class memory_survey {
 
   process_state& process_;
   range fixed_;
-  std::shared_ptr<const memory_snapshot> buffers_;
+  std::vector<allocation> buffers_;
   std::vector<driver_allocation> placed_;
   std::shared_ptr<const global_list> globals_;
   std::vector<holder> holders_;
   std::unordered_map<std::uint64_t, const holder*> by_id_;
+  std::map<module_pointer, std::vector<range>> globals_by_module_;
   mutable std::optional<range_set> host_mappings_;  // read when it is first needed
 };
 

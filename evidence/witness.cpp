@@ -12,7 +12,7 @@ namespace {
 // comes later, the command records again and names it.
 constexpr std::uint64_t guessing_budget = 1 << 30;
 constexpr std::uint64_t most_bytes_of_a_guess = 256 << 20;
-// What a guess costs besides reading, counted in bytes too.
+// The other work of a guess is charged to the same budget. A refusal is a guess that found too much memory.
 constexpr std::uint64_t cost_of_a_guess = 4 << 20;
 constexpr std::uint64_t cost_of_an_area = 16 << 10;
 constexpr std::uint64_t cost_of_a_refusal = 64 << 20;
@@ -88,7 +88,8 @@ void witness::take_state(const range_set& ignored) {
 void witness::report_state(state_seen state, const range_set& ignored) {
   state.after_stages = stages_ended_;
   state.is_final = has_final_state_;
-  // A loader gets further during a stage that runs than during one that is restored.
+  // A thread that loads weights gets further during a stage that runs than during one that is restored. So
+  // the areas that other threads have written are not compared.
   for (area_seen& area : state.areas) {
     if (!ignored.inside({area.holder_address + area.span.offset, area.span.size}).empty())
       std::ranges::fill(area.digests, no_digest);

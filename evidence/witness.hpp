@@ -57,7 +57,7 @@ class witness {
   std::uint64_t spent_on_guesses_ = 0;
   bool has_final_state_ = false;
 
-  // Of the open stage.
+  // The members below belong to the open stage.
   std::optional<stage_watch> watch_;
   bool skips_stage_replays_ = false;
   bool carries_caches_ = false;

@@ -20,8 +20,9 @@ add_library(
   reporting/timeline.cpp
   restorer.cpp
   stages/checks.cpp
+  stages/code_cache.cpp
+  stages/declaration_checks.cpp
   stages/stage_applier.cpp
-  stages/stage_memo.cpp
   unstaged/early_code.cpp
   unstaged/graph_description.cpp
   unstaged/graph_preparer.cpp

@@ -106,8 +106,8 @@ void restorer::prepare(const std::string& name, std::uint32_t number, attempt& t
 void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current) {
   const prepared_stage& prepared = tried.prepared.emplace(source_.decoded().take_stage(number));
   const stage_record& record = prepared.stage->record;
-  tried.recalled = memo_.recall(process_, prepared);
-  checker_.check(source_.decoded(), record, current, tried.recalled);
+  const stage_code* cached_code = code_cache_.find(process_.modules, prepared);
+  checker_.check(source_.decoded(), prepared, current, cached_code != nullptr);
   if (!failed_condition_.empty()) throw miss(reason::condition_failed, failed_condition_);
   if (!owned_graphs_) graphs_ = &owned_graphs_.emplace(source_.file(), process_.devices, graphs_witness());
   check_inputs();
@@ -115,8 +115,8 @@ void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::ui
   const relaxed_capture_scope scope;
   const std::uint64_t held_before = process_.memory.held();
   stage_applier& applier =
-      tried.applier.emplace(process_, source_.decoded(), prepared, number + 1, tried.recalled);
-  applier.install();
+      tried.applier.emplace(process_, source_.decoded(), prepared, number + 1, cached_code);
+  applier.apply();
   const std::uint64_t unbuilt =
       owned_graphs_->reserve().unreserved_bytes(applier.stage().contexts.at(record.device));
   checker_.check_room(*entry_, held_before, graph_bytes(entry_->nodes) + unbuilt);
@@ -218,7 +218,7 @@ std::vector<collective_exec> restorer::build_collective_graphs(const std::string
 
 void restorer::commit(const std::string& name, attempt& tried) {
   restored_ = tried.applier->commit();
-  memo_.remember(*tried.prepared, tried.recalled, tried.applier->modules());
+  code_cache_.add(*tried.prepared, tried.applier->modules());
   owned_graphs_->add(*tried.prepared, build_collective_graphs(name, tried));
 }
 
@@ -329,7 +329,7 @@ void restorer::ready() {
 
   // All that is freed here can be read from the archive again, should another stage begin.
   restored_.reset();
-  memo_ = {};
+  code_cache_ = {};
   source_.stop_reading();
   if (owned_graphs_) {
     owned_graphs_->release_host_memory();

@@ -54,7 +54,6 @@ class restorer {
     ballot own;
     std::optional<miss> failure;
     std::optional<prepared_stage> prepared;
-    stage_memo::findings recalled;
     std::optional<stage_applier> applier;
     std::vector<graph> collective_graphs;  // read before the vote, since reading can fail
     connection_plan connections;
@@ -81,7 +80,7 @@ class restorer {
   restore_options options_;
   archive_source source_;
   stage_checker checker_;
-  stage_memo memo_;
+  code_cache code_cache_;
 
   std::atomic<executable_graphs*> graphs_ = nullptr;
   std::optional<executable_graphs> owned_graphs_;

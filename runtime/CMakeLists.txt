@@ -16,12 +16,15 @@ add_library(
   memory/address_plan.cpp
   memory/backing.cpp
   memory/driver_memory.cpp
+  memory/free_space.cpp
   memory/mappings.cpp
   memory/memory.cpp
+  memory/memory_baseline.cpp
   process.cpp
   ranks/block_socket.cpp
   ranks/collectives.cpp
   ranks/peers.cpp
-  ranks/ranks.cpp)
+  ranks/ranks.cpp
+  rows.cpp)
 target_link_libraries(medusa_runtime PUBLIC medusa_serialization medusa_image medusa_support medusa::cuda_headers
                                             medusa::nccl_headers ${CMAKE_DL_LIBS})

@@ -6,8 +6,8 @@
 namespace medusa {
 
 config_record declarations::effective_config() const {
-  config_record record{.from_arguments = config.empty()};
-  for (const auto& [key, value] : config) record.entries.push_back({key, value});
+  config_record record{.from_arguments = config.all().empty()};
+  for (const auto& [key, value] : config.all()) record.entries.push_back({key, value});
   if (!record.from_arguments) return without_secrets(std::move(record));
 
   // The first argument is the program's path, which may move.

@@ -11,7 +11,7 @@ namespace medusa {
 
 inline constexpr std::uint32_t archive_format_version = 1;
 
-// Written by a later release.
+// The archive was written by a later release, in a format that this release cannot read.
 class unknown_archive_version : public error {
  public:
   using error::error;

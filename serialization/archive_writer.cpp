@@ -20,11 +20,18 @@ chunk_id archive_writer::put(std::string_view bytes) {
 }
 
 void archive_writer::copy_stage(const journal_reader& journal, const chunk_id& record) {
+  // Returns whether the archive had the chunk already.
   const auto copy = [&](const chunk_id& id) {
-    if (!stored_.contains(id)) add(journal.get_packed(id));
+    if (stored_.contains(id)) return true;
+    add(journal.get_packed(id));
+    return false;
   };
   copy(record);
-  for (const chunk_id& id : chunks_of(get_stage(journal, record))) copy(id);
+  const stage_record stage = get_stage(journal, record);
+  // The records that these two continue may belong to stages that were not saved.
+  (void)get_config_chain(journal, stage.config, copy);
+  (void)get_names_chain(journal, stage.names, copy);
+  for (const chunk_id& id : chunks_of(stage)) copy(id);
 }
 
 void archive_writer::add(const packed_chunk& chunk) {

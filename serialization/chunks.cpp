@@ -1,6 +1,7 @@
 #include "serialization/chunks.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "serialization/consistency.hpp"
 #include "serialization/schema.hpp"
@@ -20,6 +21,21 @@ Record get_record(const chunk_source& source, const chunk_id& id, std::string_vi
   }
   return record;
 }
+
+template <typename Record>
+std::vector<Record> get_chain(const chunk_source& source, chunk_id id, const chunk_test& is_known,
+                              std::string_view what) {
+  std::vector<Record> chain;
+  // An id is the digest of its chunk's bytes, so a chain cannot form a cycle.
+  while (!is_known(id)) {
+    id = chain.emplace_back(get_record<Record>(source, id, what)).previous;
+    if (id == chunk_id{}) break;
+  }
+  std::ranges::reverse(chain);
+  return chain;
+}
+
+bool is_never_known(const chunk_id&) { return false; }
 
 void check_size(const chunk_source& source, const chunk_id& id, std::uint64_t expected) {
   if (const std::uint64_t size = source.size_of(id); size != expected) {
@@ -69,12 +85,38 @@ stage_record get_stage(const chunk_source& source, const chunk_id& id) {
   return get_record<stage_record>(source, id, "a stage's record");
 }
 
+std::vector<config_record> get_config_chain(const chunk_source& source, const chunk_id& id,
+                                            const chunk_test& is_known) {
+  return get_chain<config_record>(source, id, is_known, "a stage's config");
+}
+
+std::vector<names_record> get_names_chain(const chunk_source& source, const chunk_id& id,
+                                          const chunk_test& is_known) {
+  return get_chain<names_record>(source, id, is_known, "a stage's list of names");
+}
+
 config_record get_config(const chunk_source& source, const chunk_id& id) {
-  return wire::decode<config_record>(source.get(id), "a stage's config");
+  std::vector<config_record> chain = get_config_chain(source, id, is_never_known);
+  if (chain.size() == 1) return std::move(chain.front());
+  std::map<std::string, std::string> values;
+  for (const config_record& changes : chain) {
+    for (const auto& [key, value] : changes.entries) values[key] = value;
+  }
+  config_record whole;
+  for (const auto& [key, value] : values) whole.entries.push_back({key, value});
+  return whole;
 }
 
 names_record get_names(const chunk_source& source, const chunk_id& id) {
-  return get_record<names_record>(source, id, "a stage's list of names");
+  std::map<std::string, range> buffers;
+  for (const names_record& changes : get_names_chain(source, id, is_never_known)) {
+    for (const auto& [name, addresses] : changes.buffers) buffers[name] = addresses;
+  }
+  names_record whole;
+  for (const auto& [name, addresses] : buffers) {
+    if (addresses.address != 0) whole.buffers.push_back({name, addresses});
+  }
+  return whole;
 }
 
 layout_record get_layout(const chunk_source& source, const chunk_id& id) {

@@ -33,7 +33,7 @@ void check_device(std::uint32_t device, const stage_record& stage) {
   check_index(device, stage.devices.size(), "device");
 }
 
-// Where 0 also stands for no device, a stage that used none may have it.
+// For fields in which 0 also means "no device". Those may be 0 even if the stage lists no device.
 void check_device_or_none(std::uint32_t device, const stage_record& stage) {
   if (device != 0) check_device(device, stage);
 }
@@ -66,6 +66,7 @@ void check_allocation(const allocation_record& allocation, const stage_record& s
 
 void check_memory(const stage_record& stage) {
   for (const named_buffer& buffer : stage.new_names) check_range(buffer.addresses);
+  std::ranges::for_each(stage.scratch, check_range);
   for (const allocation_record& allocation : stage.dependencies) check_allocation(allocation, stage);
   for (const allocation_record& allocation : stage.allocations) check_allocation(allocation, stage);
   for (const mapping_record& mapping : stage.mappings) {
@@ -177,7 +178,7 @@ void check_node(const child_node& parent, const stage_record& stage) {
   }
 }
 
-// Removes nodes that wait for nothing until none is left, or a cycle is.
+// Kahn's algorithm: nodes with no remaining dependency are removed, and only a cycle can be left over.
 bool has_cycle(const graph& saved) {
   if (std::ranges::all_of(saved.edges, [](const edge& each) { return each.from < each.to; })) return false;
   std::vector<std::uint32_t> waits_for(saved.nodes.size());
@@ -239,6 +240,11 @@ void check_consistency(const stage_record& stage) {
     check_consistency(value.bytes);
     check_patches(value.patches, value.bytes.size, stage);
   }
+}
+
+void check_consistency(const config_record& config) {
+  require(!config.from_arguments || config.previous == chunk_id{},
+          "a program's arguments are stored as changes");
 }
 
 void check_consistency(const names_record& names) {

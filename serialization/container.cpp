@@ -12,8 +12,8 @@
 namespace medusa {
 namespace {
 
-// Making a context runs CPUID, which takes tens of microseconds in a virtual machine. So one of each is kept.
-// A thread that finds it taken makes its own.
+// Creating a zstd context runs CPUID, which takes tens of microseconds in a virtual machine. So one spare
+// context of each kind is kept. A thread that finds the spare in use creates its own.
 template <typename Context, Context* (*Create)(), std::size_t (*Free)(Context*)>
 class borrowed_context {
  public:

@@ -62,16 +62,16 @@ template <typename Plain>
 
 [[nodiscard]] inline std::uint64_t checksum_of(std::string_view bytes) { return digest_of(bytes).low; }
 
-// For a header whose last member is its checksum.
+// Computes the checksum of a header. The header's last member holds the checksum, and is left out.
 template <typename Header>
 [[nodiscard]] std::uint64_t checksum_for(const Header& header) {
   return checksum_of(bytes_of(header).substr(0, sizeof header - sizeof header.checksum));
 }
 
-// `id` is the digest of `bytes`. Throws damaged_archive past the limit.
+// Compresses a chunk. `id` is the digest of `bytes`. Throws damaged_archive if the chunk is too large.
 [[nodiscard]] packed_chunk pack(std::string_view bytes, const chunk_id& id);
 
-// These throw a damaged_archive that names the file.
+// The functions below throw a damaged_archive that names the file.
 [[noreturn]] void fail_as_damaged(const file& in, std::string_view why);
 [[nodiscard]] std::string read_stored(const file& in, std::uint64_t offset, std::size_t bytes);
 void check_limits(const file& in, const chunk_row& row);
@@ -82,10 +82,10 @@ void check_frame(const file& in, const chunk_location& chunk, std::string_view f
 // Reads many small parts of a file at once, since a read may be a round trip to a file server.
 class read_window {
  public:
-  // It reads ahead no further than `end`.
+  // The window reads ahead no further than the offset `end`.
   read_window(const file& in, std::uint64_t end) : in_(in), end_(end) {}
 
-  // Good until the next call. Throws as read_stored does.
+  // The returned bytes are valid until the next call. Throws as read_stored does.
   [[nodiscard]] std::string_view at(std::uint64_t offset, std::size_t bytes);
 
  private:

@@ -1,5 +1,5 @@
 // What the starts of `medusa capture` tell the command so that it can compare them, and the plan by which the
-// command tells a start what to look at. Like journals, these last for one capture only.
+// command tells a start what to look at. Like journals, these records last for one capture only.
 #pragma once
 
 #include <set>
@@ -49,7 +49,7 @@ struct area_seen {
   area_kind kind = area_kind::buffer;
   std::string description;           // `buffer "kv" (2.0 MiB at 0x2f0000000000)`
   std::uint64_t holder_address = 0;  // in this start
-  std::uint32_t stage_id = 0;        // 0, or 1 + the number of the stage that allocated or loaded the holder
+  std::uint32_t stage_id = 0;        // 0, or 1 + the index of the stage that allocated or loaded the holder
   bool must_exist = false;           // a changed global: a start without its module would get it unchanged
   bool may_swap = false;  // several threads allocated buffers of its size, so another may be in its place
   std::vector<std::uint64_t> digests;
@@ -66,13 +66,13 @@ struct kernel_seen {
 // A process's state before any request. A later entry replaces an earlier one.
 struct state_seen {
   std::uint32_t after_stages = 0;  // how many stages had ended
-  bool is_final = false;  // it was taken at the end of start-up, and not just because a stage had ended
+  bool is_final = false;           // taken at the end of start-up, and not just because a stage had ended
   std::vector<area_seen> areas;
   std::vector<kernel_seen> kernels;
-  std::vector<module_record> modules;  // those that have globals
+  std::vector<module_record> modules;  // the modules that have globals
 };
 
-// From here on, a graph is named by the digest of its key.
+// The records below identify a graph by the digest of its key.
 
 // A graph as the driver's getters describe it. Two graphs agree if either kind of digest does.
 struct graph_seen {
@@ -111,7 +111,7 @@ struct stage_changes {
   std::uint32_t stage = 0;
   std::vector<memory_span> repaired;  // blocks whose changed bytes the stage now saves
   std::vector<memory_span> lost;      // blocks that a restore of the stage leaves as they were
-  std::vector<memory_span> saved;     // watched blocks that it changes, and saves in some way
+  std::vector<memory_span> saved;     // watched blocks that the stage changes, and saves in some way
   std::uint64_t repaired_bytes = 0;
 };
 
@@ -172,7 +172,8 @@ struct start_plan {
   std::vector<archive_path> verified_archives;  // under `medusa verify`; the start reads their conditions
 };
 
-// Both lie in the start's folder of journals. A start with no plan gets the default one.
+// Plans and requests are files in the start's folder of journals. A start with no plan file gets the default
+// plan.
 void write_plan(const std::string& folder, const start_plan& plan);
 [[nodiscard]] start_plan read_plan(const std::string& folder);
 void make_request(const std::string& folder, request which);

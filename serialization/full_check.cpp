@@ -15,8 +15,10 @@ class stage_checker {
 
   void check(const stage_entry& entry) {
     const stage_record stage = get_stage(source_, entry.record);
-    if (configs_.insert(stage.config).second) (void)get_config(source_, stage.config);
-    if (names_.insert(stage.names).second) (void)get_names(source_, stage.names);
+    (void)get_config_chain(source_, stage.config,
+                           [&](const chunk_id& id) { return !configs_.insert(id).second; });
+    (void)get_names_chain(source_, stage.names,
+                          [&](const chunk_id& id) { return !names_.insert(id).second; });
     if (entry.inputs != chunk_id{}) (void)get_inputs(source_, entry.inputs);
     for (const contents_record& contents : stage.contents) (void)get_contents(source_, contents);
     for (const value_record& value : stage.values) check(value.bytes);
@@ -35,7 +37,8 @@ class stage_checker {
   }
 
  private:
-  // A piece at a time, and each once, so that a blob of repeats costs little.
+  // Reads a blob piece by piece, and each distinct piece once, so that a blob of repeated pieces costs
+  // little.
   void check(const blob& stored) {
     std::uint64_t left = stored.size;
     for (const chunk_id& piece : stored.pieces) {
@@ -48,7 +51,7 @@ class stage_checker {
   const chunk_source& source_;
   const std::function<void()>& step_;
   graph_reader graphs_;
-  graph last_graph_;  // kept for its memory
+  graph last_graph_;  // kept so that the next graph reuses its memory
   std::set<chunk_id> configs_;
   std::set<chunk_id> names_;
   std::set<std::pair<chunk_id, std::uint64_t>> pieces_;

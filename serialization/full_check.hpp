@@ -1,4 +1,4 @@
-// Decodes all that an index refers to, as no single start does.
+// Decodes every record, graph and blob of an archive. A start decodes only the parts that it needs.
 #pragma once
 
 #include <functional>

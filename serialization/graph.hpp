@@ -43,7 +43,7 @@ struct kernel_node {
   bool packed = false;    // passed as one `extra` buffer
   std::string arguments;  // as the kernel's parameters are laid out; unless packed, it holds them all
   std::vector<patch> patches;
-  std::vector<node_attribute> attributes;  // those that differ from the default
+  std::vector<node_attribute> attributes;  // only the attributes that differ from the default
   bool operator==(const kernel_node&) const = default;
 };
 
@@ -80,7 +80,7 @@ struct fill_node {
 };
 
 struct event_node {
-  bool waits = false;  // or else it records
+  bool waits = false;  // false if the node records the event
   std::uint32_t event = 0;
   bool operator==(const event_node&) const = default;
 };
@@ -106,7 +106,7 @@ struct collective_call {
   std::uint64_t count = 0;
   std::uint32_t data_type = 0;  // an ncclDataType_t
   std::uint32_t reduction = 0;  // an ncclRedOp_t
-  std::uint32_t peer = 0;       // or the root
+  std::uint32_t peer = 0;       // the peer's rank, or the root's
   bool operator==(const collective_call&) const = default;
 };
 
@@ -130,7 +130,7 @@ using node =
 struct edge {
   std::uint32_t from = 0;
   std::uint32_t to = 0;
-  std::uint32_t from_port = 0;  // these three are CUgraphEdgeData's bytes
+  std::uint32_t from_port = 0;  // the ports and the type are CUgraphEdgeData's bytes
   std::uint32_t to_port = 0;
   std::uint32_t type = 0;
   auto operator<=>(const edge&) const = default;

@@ -1,4 +1,4 @@
-// A graph as columns, so that like numbers stand together and graphs of one shape line up.
+// A graph as columns, so that similar numbers stand together and graphs of one shape line up.
 //
 // Nodes are taken in order, and a child graph's nodes directly after the node that holds it.
 #pragma once
@@ -74,13 +74,13 @@ void body_numbers(node_of<fill_node> auto& n, auto&& visit) {
 }
 void body_numbers(node_of<event_node> auto& n, auto&& visit) { visit(n.event); }
 
-// Each of these throws damaged_archive past its limit.
+// Each check below throws damaged_archive if its limit is exceeded.
 void check_graph_size(std::uint64_t nodes, std::uint64_t edges);
 void check_nesting(std::uint32_t depth);
 void check_argument_size(std::uint64_t bytes);
 
-// These undo each other. They XOR the tables and the argument sizes with the base's, and each node's
-// arguments with those of the same node in the base, as far as both go.
+// The two functions below are inverses. They XOR the tables and the argument sizes with the base's, and each
+// node's arguments with those of the same node in the base, as far as both go.
 void subtract_base(body_record& body, const body_record& base);
 void add_base(body_record& difference, const body_record& base);
 

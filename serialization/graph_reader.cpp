@@ -176,7 +176,7 @@ class joiner {
   cursor<collective_call> calls_{body_.calls};
 };
 
-// The records that were used last. A result is good until the next call.
+// A cache of the records that were used last. A returned record is valid until the next call.
 template <typename Record>
 class recent_records {
  public:
@@ -213,7 +213,8 @@ struct graph_reader::state {
   const chunk_source& source;
   recent_records<shape_record> shapes;
   recent_records<body_record> bases;
-  // Freed at once, these two would lie at the heap's end, go back to the system, and fault in again.
+  // The two members below are kept between graphs. If freed, their pages would go back to the system, and
+  // fault in again.
   std::string last_bytes;
   body_record last_body;
 };

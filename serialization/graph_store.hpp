@@ -16,7 +16,8 @@ class graph_writer {
   explicit graph_writer(chunk_sink& sink);
   ~graph_writer();
 
-  // Fills in all but the key and the flags. Throws damaged_archive for a graph past a limit.
+  // Stores the graph, and returns its entry without the key and the flags. Throws damaged_archive for a graph
+  // past a limit.
   [[nodiscard]] graph_entry put(const graph& saved);
 
  private:
@@ -24,7 +25,7 @@ class graph_writer {
   std::unique_ptr<state> state_;
 };
 
-// For one thread at a time. It keeps the shapes and bases that it used last.
+// Decodes graphs, on one thread at a time. The reader caches the shapes and bases that it used last.
 class graph_reader {
  public:
   explicit graph_reader(const chunk_source& source);
@@ -38,8 +39,7 @@ class graph_reader {
   // The graph is consistent with the entry and the stage: indices are in range, edges form no cycle,
   // arguments hold their kernel's parameters and their patches, and no child graph has a collective.
   [[nodiscard]] graph get(const graph_entry& entry, const stage_record& stage);
-  // The same, in the memory of whatever graph `result` holds. After a failure it holds no graph in
-  // particular.
+  // Like `get`, but reuses the memory of `result`. After a failure, the contents of `result` are unspecified.
   void get_into(graph& result, const graph_entry& entry, const stage_record& stage);
 
  private:

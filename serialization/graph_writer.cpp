@@ -107,7 +107,8 @@ struct first_body {
 struct graph_writer::state {
   chunk_sink& sink;
   std::map<chunk_id, first_body> bases;  // by shape
-  // Kept for their memory. Freed, it would go back to the system, and fault in again for the next graph.
+  // The members below are kept between graphs. If freed, their pages would go back to the system, and fault
+  // in again.
   std::string arguments;
   std::string encoded;
 };

@@ -46,7 +46,7 @@ struct journal_writer::state {
   std::unordered_set<chunk_id, digest_hash> stored;
   std::string failure;
 
-  // The caller of these two holds the mutex.
+  // The caller of `write` and `give_up` holds the mutex.
   void write(std::string_view bytes) {
     if (!failure.empty()) throw error(failure);
     try {
@@ -105,7 +105,7 @@ void journal_writer::append_all(std::span<const journal_entry> entries) {
     const std::lock_guard lock(state_->mutex);
     state_->write(records);
   } catch (const std::exception& problem) {
-    // However an entry is lost, the journal is no longer that of its start.
+    // A journal that has lost an entry, for whatever reason, no longer describes its start.
     const std::lock_guard lock(state_->mutex);
     state_->give_up(problem.what());
     throw;

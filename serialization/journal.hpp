@@ -15,7 +15,7 @@
 
 namespace medusa {
 
-// The first entry, unless the process failed before it.
+// The first entry of a journal, unless the process failed before it could write this entry.
 struct process_began {
   std::uint32_t rank = 0;
   std::uint32_t world_size = 1;
@@ -27,16 +27,17 @@ struct process_began {
 // A recording process ended a stage. `stage.memory.held_later` is not known yet.
 struct stage_recorded {
   stage_entry stage;
-  std::vector<placement> placements;  // that no earlier entry holds
+  std::vector<placement> placements;  // only the placements that no earlier entry holds
   std::vector<input_seen> inputs;
 };
 
-// The most memory held outside stages since the last stage ended. It counts for all stages so far.
+// The peak of device memory held outside stages since the last stage ended. It counts towards `held_later` of
+// every stage so far.
 struct memory_held {
   std::uint64_t bytes = 0;
 };
 
-// A checking process ended a stage, and built all its graphs.
+// A process of the checking start ended a stage, and built all the stage's graphs.
 struct stage_checked {
   std::string name;
   std::string outcome;  // "restored", "always_runs" or "miss"
@@ -68,8 +69,9 @@ using journal_entry =
                  replays_began, graph_replayed, stage_changes, cache_noted, stage_objection, request_served,
                  evidence_failed>;
 
-// Safe on several threads. It stores a chunk once. Once a write has failed, all later ones fail too, and
-// a reader can tell so even on a full disk: it never takes the journal for that of a shorter start.
+// Appends to a journal, and stores each chunk once. Safe on several threads. Once a write has failed, all
+// later writes fail too. A reader can detect the failure even on a full disk, so it never mistakes a broken
+// journal for the journal of a shorter start.
 class journal_writer final : public chunk_sink {
  public:
   explicit journal_writer(const std::string& folder);

@@ -16,11 +16,12 @@ class journal_reader final : public chunk_source {
 
   // The entries that were appended since the last call. Throws if the writer failed or the file is damaged.
   [[nodiscard]] std::vector<journal_entry> read_new_entries();
-  // Whether the last call met a part of a record: one that is being written, or whose writer was killed.
+  // Whether read_new_entries last stopped at an incomplete record, which is still being written or whose
+  // writer was killed.
   [[nodiscard]] bool ends_in_a_part() const { return ends_in_a_part_; }
   [[nodiscard]] bool is_writer_alive() const;
 
-  // These serve the chunks that read_new_entries has passed.
+  // `get` and `get_packed` serve only the chunks that read_new_entries has already read past.
   [[nodiscard]] std::string get(const chunk_id& id) const override;
   [[nodiscard]] packed_chunk get_packed(const chunk_id& id) const;
 

@@ -1,4 +1,4 @@
-// Replaces a file so that its path always holds all of the old one or all of the new one.
+// Replaces a file so that its path always holds either the whole old file or the whole new file.
 #pragma once
 
 #include <string>

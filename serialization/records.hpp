@@ -14,7 +14,7 @@ namespace medusa {
 // The digest of a chunk's uncompressed bytes, so equal chunks are stored once.
 using chunk_id = digest;
 
-// Bytes of any length, as a run of chunks.
+// Bytes of any length, stored as a sequence of chunks.
 struct blob {
   std::uint64_t size = 0;
   std::vector<chunk_id> pieces;
@@ -29,40 +29,41 @@ enum class memory_kind : std::uint32_t {
   imported,     // cuIpcOpenMemHandle
 };
 
-// Allocations that Medusa can tell apart only by their order.
+// A group of allocations that are so alike that Medusa can tell them apart only by their order.
 struct size_class {
-  std::uint32_t stage_id = 0;  // 0 outside stages, or else 1 + the number of the stage that allocated
+  std::uint32_t stage_id = 0;  // 0 outside stages, or else 1 + the index of the stage that allocated
   memory_kind kind = memory_kind::device;
   std::uint32_t device = 0;  // 0 for pinned memory and reservations
   std::uint64_t size = 0;
   auto operator<=>(const size_class&) const = default;
 };
 
-// What an allocation is known by from one start to the next.
+// Identifies an allocation from one start to the next.
 struct allocation_key {
   size_class group;
   std::uint32_t slot = 0;  // the lowest number that no live allocation of its group had
   auto operator<=>(const allocation_key&) const = default;
 };
 
+// The address that the allocation with this key gets in every start.
 struct placement {
   allocation_key key;
-  std::uint64_t address = 0;  // of an import, that of the mapping which holds it
+  std::uint64_t address = 0;  // for an import, the start of the mapping that holds the buffer
 };
 
-// What capture knew of a live allocation.
+// A live allocation, as the recording saw it.
 struct allocation_record {
   allocation_key key;
   std::uint64_t address = 0;
-  std::uint32_t order = 0;     // how many live allocations of its group are older
-  std::uint32_t siblings = 0;  // how many of its group are live, itself included
+  std::uint32_t order = 0;     // of a dependency, how many live allocations of its group are older
+  std::uint32_t siblings = 0;  // of a dependency, how many of its group are live, itself included
   std::uint32_t flags = 0;     // cuMemHostAlloc's; 1 for a graph's own memory; how often an import is open
   bool exported = false;       // through cuIpcGetMemHandle
   std::uint32_t peer_rank = 0;
   std::uint64_t peer_address = 0;  // of an import, its address in the exporting rank
-  std::vector<range> scratch;
-  std::vector<range> mapped;  // of a reservation that is a dependency, the mappings that the stage uses
-  std::string name;           // from medusa_name_buffer, for messages
+  std::vector<range> scratch;      // only older archives have these; see stage_record::scratch
+  std::vector<range> mapped;       // of a reservation that is a dependency, the mappings that the stage uses
+  std::string name;                // from medusa_name_buffer, for messages
 };
 
 struct access_record {
@@ -84,12 +85,12 @@ struct region {
   std::uint64_t size = 0;
 };
 
-// The chunk holds the regions' bytes, one region after another.
+// Saved contents of memory. The chunk `bytes` holds the regions' bytes, one region after another.
 struct contents_record {
   std::vector<region> regions;
   chunk_id bytes;
   std::vector<patch> patches;
-  bool earlier = false;  // the regions were there before the stage, so a miss must put them back
+  bool earlier = false;  // the regions existed before the stage, so a miss must undo the writes
 };
 
 // A copy from an earlier buffer, which restore makes again before it writes any contents.
@@ -101,7 +102,7 @@ struct replayed_copy {
 
 // ---- Code
 
-// A program, library or image file. It matches by `id`; the paths only help to find it.
+// A program, shared library or image file. Files are compared by `id`, and the paths only help to find them.
 struct file_record {
   std::string id;  // "build-id <hex>" or "contents <hex>"
   std::string path;
@@ -121,7 +122,7 @@ struct module_record {
   std::uint64_t image_size = 0;
   load_call call = load_call::module_data;
   std::vector<jit_option> options;
-  std::uint32_t device = 0;  // 0 for a library, which serves all
+  std::uint32_t device = 0;  // 0 for a CUlibrary, which serves every GPU
   std::uint32_t copy = 0;    // how many modules of the same image are older
   std::string origin;        // the name of the file that held or loaded the image, for messages
   // The image is saved only if a stage loaded it. Otherwise the program must load it again.
@@ -132,7 +133,7 @@ struct module_record {
 struct function_attribute {
   std::uint32_t attribute = 0;  // a CUfunction_attribute
   std::int64_t value = 0;
-  bool of_kernel = false;  // of the CUkernel, which keeps its own, and not of its CUfunction
+  bool of_kernel = false;  // the attribute is the CUkernel's, which is separate from its CUfunction's
   bool operator==(const function_attribute&) const = default;
 };
 
@@ -178,9 +179,11 @@ struct config_entry {
   bool operator==(const config_entry&) const = default;
 };
 
+// A stage's config. If `previous` is set, `entries` holds only what has been set since that record.
 struct config_record {
-  bool from_arguments = false;        // the program set none; the keys are then "1", "2", ...
+  bool from_arguments = false;        // the program set no config, and the keys are "1", "2", ...
   std::vector<config_entry> entries;  // sorted by key, or in the arguments' order
+  chunk_id previous;                  // a config_record
 };
 
 struct named_buffer {
@@ -188,8 +191,11 @@ struct named_buffer {
   range addresses;
 };
 
+// The named buffers at a stage's beginning. If `previous` is set, `buffers` holds only the changes since that
+// record, and an address of 0 takes a name off the list.
 struct names_record {
-  std::vector<named_buffer> buffers;
+  std::vector<named_buffer> buffers;  // sorted by name
+  chunk_id previous;                  // a names_record
 };
 
 // Where a graph is stored: see graph_store.hpp.
@@ -236,6 +242,7 @@ struct stage_record {
 
   std::vector<graph_entry> graphs;
   std::vector<value_record> values;
+  std::vector<range> scratch;  // memory that has been marked as scratch since the previous saved stage
 };
 
 // Device memory around a stage, in bytes. "Held" is what the program had from the fixed range.
@@ -261,29 +268,29 @@ struct inputs_record {
   std::vector<input_record> inputs;
 };
 
-// What ran a saved graph in both of the starts that capture compared.
+// Says whether answers or a replay launched a saved graph in both of the starts that were compared.
 enum class graph_reach : std::uint32_t { none, answers, replay };
 
 struct stage_entry {
   std::string name;
   std::string always_runs;  // why the stage was not saved; empty if it was
-  bool discarded = false;   // it ended with succeeded = 0
-  digest values;            // of the keys and values that it put, in order
-  chunk_id record;          // a stage_record, unless it always runs
+  bool discarded = false;   // the program ended the stage with succeeded = 0
+  digest values;            // of the keys and values that the stage put, in order
+  chunk_id record;          // a stage_record, unless the stage always runs
   std::uint64_t graphs = 0;
   std::uint64_t nodes = 0;
-  std::uint64_t microseconds = 0;  // that it took to run, without Medusa's own work
+  std::uint64_t microseconds = 0;  // how long the stage ran, without Medusa's own work
   memory_use memory;
   chunk_id inputs;                     // an inputs_record, if the stage has any
   std::vector<std::uint64_t> reached;  // a graph_reach for each graph, or empty if nothing was compared
-  bool would_differ = false;  // it could be saved, and always runs because restoring it could change a result
+  bool would_differ = false;           // the stage could be saved, but restoring it could change a result
 };
 
 // ---- The index
 
 struct machine_record {
   std::string gpu;     // the model, with its compute capability and multiprocessor count
-  std::string driver;  // the release if it is known, and the CUDA version
+  std::string driver;  // the driver's release, if known, and the CUDA version
   bool operator==(const machine_record&) const = default;
 };
 
@@ -318,7 +325,7 @@ struct evidence_record {
   std::uint64_t graphs_read = 0;
   std::uint64_t answers = 0;
   std::uint64_t probe_bytes = 0;
-  std::uint64_t tolerance_millionths = 0;  // by which numbers could differ, of an answer's largest one
+  std::uint64_t tolerance_millionths = 0;  // the allowed difference, relative to an answer's largest number
   std::uint64_t repaired_bytes = 0;
   std::uint64_t harmless_bytes = 0;
   std::uint64_t noisy_bytes = 0;

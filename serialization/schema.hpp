@@ -51,15 +51,15 @@ MEDUSA_FIELDS(global_record, r.module, r.name, r.device, r.size)
 MEDUSA_FIELDS(event_record, r.name, r.flags, r.device)
 MEDUSA_FIELDS(communicator_record, r.number, r.rank, r.size)
 MEDUSA_FIELDS(config_entry, r.key, r.value)
-MEDUSA_FIELDS(config_record, r.from_arguments, r.entries)
+MEDUSA_FIELDS(config_record, r.from_arguments, r.entries, r.previous)
 MEDUSA_FIELDS(named_buffer, r.name, r.addresses)
-MEDUSA_FIELDS(names_record, r.buffers)
+MEDUSA_FIELDS(names_record, r.buffers, r.previous)
 MEDUSA_FIELDS(graph_entry, r.key, r.instantiate_flags, r.nodes, r.has_collectives, r.shape, r.base, r.body)
 MEDUSA_FIELDS(value_record, r.key, r.bytes, r.patches)
 MEDUSA_FIELDS(device_record, r.gpu, r.ordinal_offset)
 MEDUSA_FIELDS(stage_record, r.device, r.devices, r.config, r.names, r.new_names, r.files, r.dependencies,
               r.allocations, r.mappings, r.copies, r.contents, r.modules, r.kernels, r.globals, r.events,
-              r.communicators, r.graphs, r.values)
+              r.communicators, r.graphs, r.values, r.scratch)
 MEDUSA_FIELDS(memory_use, r.asked_for_free, r.free_at_begin, r.held_at_begin, r.temporary, r.held_later)
 MEDUSA_FIELDS(input_record, r.addresses, r.module, r.global, r.device, r.digests)
 MEDUSA_FIELDS(inputs_record, r.inputs)
@@ -80,7 +80,7 @@ MEDUSA_FIELDS(shape_record, r.node_counts, r.edge_counts, r.types, r.traits, r.a
 MEDUSA_FIELDS(body_record, r.is_difference, r.kernels, r.copies, r.fills, r.events, r.argument_sizes,
               r.arguments, r.patch_counts, r.patches, r.call_counts, r.calls)
 
-// Journals and plans are private to one capture, so schema.proto leaves these out.
+// Journals and plans are private to one capture, so schema.proto leaves out the records below.
 MEDUSA_FIELDS(memory_span, r.holder, r.offset, r.size)
 MEDUSA_FIELDS(area_seen, r.span, r.kind, r.description, r.holder_address, r.stage_id, r.must_exist,
               r.may_swap, r.digests, r.portable_digests)

@@ -21,7 +21,8 @@ inline constexpr const char* queries_key = "memory queries";
 // A value: the edges into nodes with several, as 32-bit `from` and `to`, in the order of each node's list.
 inline constexpr const char* joins_key = "joins";
 
-// Within the folder for journals. A capture in which some process begins a stage never reads these.
+// The subfolder for such a program's journals. If any process begins a stage, the command ignores this
+// folder.
 inline constexpr const char* journal_folder = "/unstaged";
 
 [[nodiscard]] inline bool is_in(const index_record& index) {
@@ -31,7 +32,7 @@ inline constexpr const char* journal_folder = "/unstaged";
 
 [[nodiscard]] inline bool is_graph(const stage_entry& entry) { return entry.graphs != 0; }
 
-// Empty if the key is absent.
+// Returns the value of a config key, or an empty string if the key is absent.
 [[nodiscard]] inline std::string value_of(const config_record& config, const char* key) {
   const auto found = std::ranges::find(config.entries, key, &config_entry::key);
   return found == config.entries.end() ? "" : found->value;

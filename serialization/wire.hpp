@@ -36,8 +36,9 @@ constexpr bool has_more_members(std::index_sequence<Numbers...>) {
   return requires { Record{any_member<Numbers>{}..., any_member<0>{}}; };
 }
 
-// Two bytes of input can stand for a record of hundreds, so decoding pays for memory before it takes it.
-// Encoding pays the same, so that nothing is written that cannot be read.
+// Limits the memory of one decoded record. Two bytes of input can stand for a struct of hundreds, so the
+// decoder charges this budget before it allocates. The encoder charges the same amounts, so that it writes
+// nothing that cannot be read.
 class budget {
  public:
   void spend(std::uint64_t count, std::uint64_t bytes_each);
@@ -81,7 +82,7 @@ class writer {
   void close(const open_field& field, bool keeps_if_empty);
 
   void make_room(std::size_t bytes);
-  void put_varint(std::uint64_t value);  // needs room
+  void put_varint(std::uint64_t value);  // the caller has called make_room
   void put_tag(protozero::pbf_wire_type type);
   void put_number(std::uint64_t value);
   void put_bytes(std::string_view bytes);
@@ -152,7 +153,7 @@ class reader {
   void expect(protozero::pbf_wire_type type) const;
   std::uint64_t take_number(std::uint64_t highest);
   std::string_view take_bytes();
-  // How often the present field comes in a row. Pays for that many.
+  // Returns how often the current field repeats, and charges the budget for that many elements.
   std::size_t pay_for_repeats(std::size_t bytes_each);
 
   void take(std::uint64_t& value) { value = take_number(UINT64_MAX); }

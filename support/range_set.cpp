@@ -55,9 +55,19 @@ std::vector<range> range_set::outside(range window) const {
 
 std::vector<range> range_set::all() const { return inside({0, UINT64_MAX}); }
 
-std::uint64_t range_set::first_fit(std::uint64_t size, std::uint64_t alignment,
-                                   std::uint64_t boundary) const {
-  for (const auto& [start, end] : ends_) {
+range range_set::run_at(std::uint64_t address) const {
+  const auto next = ends_.upper_bound(address);
+  if (next == ends_.begin()) return {};
+  const auto [start, end] = *std::prev(next);
+  return address < end ? range{start, end - start} : range{};
+}
+
+std::uint64_t range_set::first_fit(std::uint64_t size, std::uint64_t alignment, std::uint64_t boundary,
+                                   std::uint64_t from) const {
+  auto next = ends_.upper_bound(from);
+  if (next != ends_.begin()) --next;
+  for (; next != ends_.end(); ++next) {
+    const auto [start, end] = *next;
     std::uint64_t aligned = round_up(start, alignment);
     if (boundary != 0 && aligned % boundary + size > boundary) aligned = round_up(aligned, boundary);
     if (aligned < end && end - aligned >= size) return aligned;

@@ -33,10 +33,13 @@ class range_set {
   [[nodiscard]] std::vector<range> inside(range window) const;
   [[nodiscard]] std::vector<range> outside(range window) const;
   [[nodiscard]] std::vector<range> all() const;
+  // Returns the longest range of the set that holds `address`, or an empty range if the set lacks it.
+  [[nodiscard]] range run_at(std::uint64_t address) const;
   // The lowest aligned address that `size` bytes of the set follow, or 0 if there is none.
-  // The bytes cross no multiple of `boundary`, unless that is 0.
+  // The bytes cross no multiple of `boundary`, unless that is 0. The search skips ranges that end before
+  // `from`.
   [[nodiscard]] std::uint64_t first_fit(std::uint64_t size, std::uint64_t alignment,
-                                        std::uint64_t boundary = 0) const;
+                                        std::uint64_t boundary = 0, std::uint64_t from = 0) const;
 
  private:
   std::map<std::uint64_t, std::uint64_t> ends_;  // by start

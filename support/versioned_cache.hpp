@@ -6,11 +6,12 @@
 
 namespace medusa {
 
-// Keeps answers for as long as the version of whatever they rest on stays the same. Safe on several threads.
+// A cache whose entries are valid while a version counter is unchanged. Safe on several threads.
 template <typename Key, typename Value>
 class versioned_cache {
  public:
-  // Nothing is kept if `ask` throws.
+  // Returns the cached value, or else calls `ask` and caches its result. Another `version` than in the
+  // previous call clears the cache first.
   [[nodiscard]] Value get(std::uint64_t version, const Key& key, auto ask) {
     const std::lock_guard lock(mutex_);
     if (version != version_) answers_.clear();

@@ -76,14 +76,13 @@ void active_session::set_config(const std::string& key, const std::string& value
     reject(MEDUSA_INVALID_STATE, "config {} is set inside stage {}, which a restore skips; set it before",
            in_quotes(key), in_quotes(*open_stage_));
   }
-  const auto [entry, is_new] = process_.declared.config.try_emplace(key, value);
-  if (is_new || std::exchange(entry->second, value) != value) ++process_.declared.version;
+  process_.declared.config.set(key, value);
 }
 
 void active_session::name_buffer(const std::string& name, range addresses) {
   const api_lock lock = lock_api();
   expect_stages();
-  if (std::exchange(process_.declared.buffers[name], addresses) != addresses) ++process_.declared.version;
+  process_.declared.buffers.set(name, addresses);
 }
 
 void active_session::bind_event(const std::string& name, CUevent event) {
@@ -94,7 +93,7 @@ void active_session::bind_event(const std::string& name, CUevent event) {
     reject(MEDUSA_INVALID_STATE, "event {} is bound inside stage {}, which a restore skips; bind it before",
            in_quotes(name), in_quotes(*open_stage_));
   }
-  process_.declared.events[name] = event;
+  process_.declared.events.set(name, event);
 }
 
 void active_session::set_ranks(const rank_group& ranks) {

@@ -5,16 +5,10 @@
 
 #include "restore/reporting/miss.hpp"
 #include "restore/reporting/timeline.hpp"
-#include "serialization/secrets.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
 namespace {
-
-std::string value_text(const config_record& config, const std::string& key) {
-  const auto found = std::ranges::find(config.entries, key, &config_entry::key);
-  return found == config.entries.end() ? "not given" : in_quotes(found->value);
-}
 
 std::optional<std::string> id_if_readable(const std::string& path) {
   try {
@@ -26,21 +20,17 @@ std::optional<std::string> id_if_readable(const std::string& path) {
 
 }  // namespace
 
-void stage_checker::check(const chunk_source& chunks, const stage_record& stage,
-                          std::optional<std::uint32_t> current, const stage_memo::findings& recalled) {
+void stage_checker::check(const chunk_source& chunks, const prepared_stage& prepared,
+                          std::optional<std::uint32_t> current, bool is_code_cached) {
   const timeline_span span("compare with the capture");
-  if (recalled.known_code == nullptr) check_devices(stage);
+  const stage_record& stage = prepared.stage->record;
+  if (!is_code_cached) check_devices(stage);
   if (current != stage.device)
     missed(reason::gpu_changed, "another context was current when the stage began");
-  if (recalled.known_code == nullptr) check_files(stage.files);
-  const std::tuple declared{process_.declared.version, stage.config, stage.names};
-  if (declared != declarations_) check_config(without_secrets(get_config(chunks, stage.config)));
-  if (!recalled.knows_dependencies) {
-    const std::shared_ptr<const memory_snapshot> memory = process_.memory.snapshot();
-    for (const allocation_record& needed : stage.dependencies) check_dependency(needed, *memory);
-  }
-  if (declared != declarations_) check_names(get_names(chunks, stage.names));
-  declarations_ = declared;
+  if (!is_code_cached) check_files(stage.files);
+  declarations_.check_config(chunks, stage.config);
+  check_dependencies(prepared);
+  declarations_.check_names(chunks, stage.names);
 }
 
 void stage_checker::check_devices(const stage_record& stage) const {
@@ -58,39 +48,6 @@ void stage_checker::check_devices(const stage_record& stage) const {
   }
 }
 
-void stage_checker::check_config(const config_record& recorded) const {
-  const config_record config = process_.declared.effective_config();
-  if (config.from_arguments != recorded.from_arguments) {
-    missed(reason::config_changed, "the program set {} config at capture, and {} now",
-           recorded.from_arguments ? "no" : "a", config.from_arguments ? "none" : "one");
-  }
-  if (config.entries == recorded.entries) return;
-  const auto [was, is] = std::ranges::mismatch(recorded.entries, config.entries);
-  const bool was_first = is == config.entries.end() || (was != recorded.entries.end() && was->key <= is->key);
-  const std::string& key = was_first ? was->key : is->key;
-  if (config.from_arguments) {
-    missed(reason::config_changed,
-           "argument {} was {} at capture, and is now {}; a program that sets no config must get the same "
-           "arguments",
-           key, value_text(recorded, key), value_text(config, key));
-  }
-  missed(reason::config_changed, "config {} was {} at capture, and is now {}", in_quotes(key),
-         value_text(recorded, key), value_text(config, key));
-}
-
-void stage_checker::check_names(const names_record& recorded) const {
-  for (const auto& [name, was] : recorded.buffers) {
-    const auto found = process_.declared.buffers.find(name);
-    if (found == process_.declared.buffers.end())
-      missed(reason::name_changed, "buffer {} has not been named in this start", in_quotes(name));
-    const range is = found->second;
-    if (is != was) {
-      missed(reason::name_changed, "buffer {} was {} at {:#x}, and is now {} at {:#x}", in_quotes(name),
-             count_text(was.size, "byte"), was.address, count_text(is.size, "byte"), is.address);
-    }
-  }
-}
-
 void stage_checker::check_files(const std::vector<file_record>& files) {
   for (const file_record& one : files) {
     if (file_ids_.contains(one.id)) continue;
@@ -104,9 +61,9 @@ void stage_checker::check_files(const std::vector<file_record>& files) {
   }
 }
 
-// A library that is loaded is the one that counts, whatever its name. One that the skipped stage would
-// have loaded is looked for beside the program, which may have moved, and at its old path. There is no
-// telling which of those two the program would use, so neither may differ.
+// If the shared library is loaded, the loaded file counts, whatever its name. A library that the skipped
+// stage would have loaded is looked for beside the program, which may have moved, and at its old path. Medusa
+// cannot tell which of those two files the program would use, so neither may differ.
 void stage_checker::check_library(const file_record& library) const {
   const std::string name = file_name(library.path);
   std::vector<std::string> candidates;
@@ -134,8 +91,22 @@ void stage_checker::check_library(const file_record& library) const {
            "{}, which the stage's code came from, is neither loaded nor where it was", name);
 }
 
-void stage_checker::check_dependency(const allocation_record& needed, const memory_snapshot& memory) const {
-  const allocation* live = memory.at(needed.address);
+void stage_checker::check_dependencies(const prepared_stage& prepared) {
+  if (!baseline_.advance().empty()) live_dependencies_.clear();
+  const bool is_cached = live_dependencies_.contains(prepared.dependencies);
+  for (const allocation_record& needed : prepared.stage->record.dependencies) {
+    if (!is_cached) check_allocation(needed);
+    for (const range& mapped : needed.mapped) {
+      if (process_.mappings.covers(mapped)) continue;
+      missed(reason::buffer_changed, "it needs the program's mapping of {} at {:#x}, which is not all there",
+             count_text(mapped.size, "byte"), mapped.address);
+    }
+  }
+  if (!is_cached) live_dependencies_.insert(prepared.dependencies);
+}
+
+void stage_checker::check_allocation(const allocation_record& needed) const {
+  const allocation* live = baseline_.at(needed.address);
   if (live == nullptr || live->record.address != needed.address || live->record.key != needed.key) {
     if (needed.key.group.kind == memory_kind::imported) {
       missed(reason::peer_miss, "it needs {}, which is not there; rank {}, its owner, may not be restoring",
@@ -157,12 +128,6 @@ void stage_checker::check_dependency(const allocation_record& needed, const memo
            describe(needed), needed.peer_address, needed.peer_rank, live->record.peer_address,
            live->record.peer_rank);
   }
-  for (const range& mapped : needed.mapped) {
-    if (!process_.mappings.covers(mapped)) {
-      missed(reason::buffer_changed, "it needs the program's mapping of {} at {:#x}, which is not all there",
-             count_text(mapped.size, "byte"), mapped.address);
-    }
-  }
 }
 
 void stage_checker::check_room(const stage_entry& entry, std::uint64_t held_before,
@@ -175,7 +140,8 @@ void stage_checker::check_room(const stage_entry& entry, std::uint64_t held_befo
            size_text(free));
   if (!use.asked_for_free) return;
 
-  // What it saved was sized by the memory that was free, so all that followed from it has to fit again.
+  // The stage sized what it saved by the free memory at capture, so all that the start went on to allocate
+  // has to fit again.
   const std::uint64_t held = process_.memory.held();
   const std::uint64_t mapped = held - std::min(held, held_before);
   const std::uint64_t growth = use.held_later - std::min(use.held_later, use.held_at_begin);

@@ -12,7 +12,8 @@ namespace {
 
 bool is_import(const allocation_record& record) { return record.key.group.kind == memory_kind::imported; }
 
-// Another stage or the program may have set a higher limit, and still need it.
+// Returns the value that an attribute gets. A limit is never lowered, because another stage or the program
+// may have raised it, and may still need it.
 int merged(CUfunction_attribute which, int current, int recorded) {
   const bool only_rises = which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
                           which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
@@ -23,11 +24,11 @@ int merged(CUfunction_attribute which, int current, int recorded) {
 
 stage_applier::stage_applier(process_state& process, const chunk_source& chunks,
                              const prepared_stage& prepared, std::uint32_t stage_id,
-                             const stage_memo::findings& recalled)
+                             const stage_code* cached_code)
     : process_(process),
       chunks_(chunks),
       stage_id_(stage_id),
-      recalled_(recalled),
+      cached_code_(cached_code),
       stage_(prepared.stage),
       record_(stage_->record) {
   for (std::uint32_t device = 0; device < record_.devices.size(); ++device)
@@ -46,19 +47,19 @@ stage_applier::~stage_applier() {
 
 bool stage_applier::has_imports() const { return std::ranges::any_of(record_.allocations, is_import); }
 
-void stage_applier::install() {
+void stage_applier::apply() {
   find_communicators();
-  if (recalled_.known_code == nullptr) {
+  if (cached_code_ == nullptr) {
     load_modules();
     find_kernels();
   } else {
-    stage_->kernels = recalled_.known_code->kernels;
+    stage_->kernels = cached_code_->kernels;
   }
   find_events();
   find_globals();
   allocate();
   {
-    // A stage that runs nearly always waits for the GPU, and programs rely on that without knowing it.
+    // Nearly every stage waits for the GPU when it runs, and programs rely on that without knowing it.
     const timeline_span span("wait for the GPU");
     process_.settle(record_.device);
   }
@@ -76,10 +77,10 @@ void stage_applier::find_events() {
       MEDUSA_CUDA(cuEventCreate, &handle, event.flags);
       undo_.emplace_back([handle] { MEDUSA_CLEAN(cuEventDestroy, handle); });
     } else {
-      const auto bound = process_.declared.events.find(event.name);
-      if (bound == process_.declared.events.end())
+      const CUevent* bound = process_.declared.events.find(event.name);
+      if (bound == nullptr)
         missed(reason::event_unbound, "event {} has not been bound", in_quotes(event.name));
-      handle = bound->second;
+      handle = *bound;
     }
     stage_->events.push_back(handle);
   }
@@ -138,7 +139,8 @@ void stage_applier::find_kernels() {
   }
 }
 
-// What is set on a function overrides its kernel's value for good, so each gets only what it had.
+// An attribute that is set on a CUfunction overrides its CUkernel's value for good. So each of the two is set
+// only where it differs from what it had at capture.
 void stage_applier::set_attributes(const kernel_record& record, const restored_stage::kernel& kernel) {
   const CUdevice ordinal = process_.devices.at(record.device).ordinal;
   for (const function_attribute& attribute : record.attributes) {
@@ -184,7 +186,6 @@ void stage_applier::allocate() {
     undo_.emplace_back([this, address = made.address] { process_.memory.discard(address); });
   }
   for (const mapping_record& mapping : record_.mappings) map(mapping);
-  if (recalled_.knows_dependencies) return;
   for (const allocation_record& needed : record_.dependencies) {
     if (needed.exported) process_.memory.mark_exported(needed.address);
   }
@@ -219,8 +220,10 @@ void stage_applier::map(const mapping_record& mapping) {
   }
 }
 
-std::uint32_t stage_applier::device_of(const place& where) const {
-  return where.global != 0 ? record_.globals.at(where.global - 1).device : process_.device_of(where.address);
+memory_row stage_applier::row_at(const place& start, std::uint64_t size, row_locator& in_fixed_range) const {
+  const range addresses{stage_->address(start), size};
+  if (start.global == 0) return in_fixed_range(addresses);
+  return {addresses, record_.globals.at(start.global - 1).device, stage_->globals.at(start.global - 1)};
 }
 
 bool stage_applier::is_own(const place& where) const {
@@ -229,31 +232,40 @@ bool stage_applier::is_own(const place& where) const {
   return holder && holder->stage_id() == stage_id_;
 }
 
-void stage_applier::keep_for_undo(std::uint32_t device, range addresses) {
-  undo_.emplace_back(
-      [this, device, address = addresses.address, before = process_.devices.read(device, addresses)] {
-        process_.devices.write(device, address, before);
-      });
+void stage_applier::keep_for_undo(std::vector<memory_row> rows) {
+  std::string before = read_rows(process_.devices, rows);
+  undo_.emplace_back([this, rows = std::move(rows), before = std::move(before)] {
+    write_rows(process_.devices, rows, before);
+  });
+}
+
+void stage_applier::repeat_copies() {
+  if (record_.copies.empty()) return;
+  row_locator targets(process_);
+  row_locator sources(process_);
+  std::vector<row_copy> copies;
+  std::vector<memory_row> overwritten;
+  for (const replayed_copy& copy : record_.copies) {
+    copies.push_back({row_at(copy.to, copy.size, targets), row_at(copy.from, copy.size, sources)});
+    if (!is_own(copy.to)) overwritten.push_back(copies.back().to);
+  }
+  keep_for_undo(std::move(overwritten));
+  copy_rows(process_.devices, copies);
 }
 
 void stage_applier::write_contents() {
   const timeline_span span("write contents");
-  for (const replayed_copy& copy : record_.copies) {
-    const std::uint32_t device = device_of(copy.to);
-    if (!is_own(copy.to)) keep_for_undo(device, {stage_->address(copy.to), copy.size});
-    process_.devices.copy(device, stage_->address(copy.to), device_of(copy.from),
-                          {stage_->address(copy.from), copy.size});
-  }
+  repeat_copies();
+  if (record_.contents.empty()) return;
+  row_locator in_fixed_range(process_);
   for (const contents_record& piece : record_.contents) {
     std::string bytes = get_contents(chunks_, piece);
     stage_->apply(piece.patches, bytes);
-    std::string_view rest = bytes;
-    for (const region& one : piece.regions) {
-      const std::uint32_t device = device_of(one.start);
-      if (piece.earlier) keep_for_undo(device, {stage_->address(one.start), one.size});
-      process_.devices.write(device, stage_->address(one.start), rest.substr(0, one.size));
-      rest.remove_prefix(one.size);
-    }
+    std::vector<memory_row> rows;
+    rows.reserve(piece.regions.size());
+    for (const region& one : piece.regions) rows.push_back(row_at(one.start, one.size, in_fixed_range));
+    if (piece.earlier) keep_for_undo(rows);
+    write_rows(process_.devices, rows, bytes);
   }
 }
 
@@ -277,17 +289,15 @@ void stage_applier::open_imports(const std::vector<ballot>& ballots) {
 std::shared_ptr<const restored_stage> stage_applier::commit() {
   undo_.clear();
   for (const module_pointer& module : modules_) process_.modules.keep_for_graphs(module);
-  const auto mark_scratch = [&](const std::vector<allocation_record>& records) {
-    for (const allocation_record& one : records) {
+  for (const range& scratch : record_.scratch) process_.memory.mark_scratch(scratch);
+  // Older archives list the scratch marks in each buffer.
+  for (const auto* buffers : {&record_.dependencies, &record_.allocations}) {
+    for (const allocation_record& one : *buffers) {
       for (const range& scratch : one.scratch) process_.memory.mark_scratch(scratch);
     }
-  };
-  if (!recalled_.knows_dependencies) mark_scratch(record_.dependencies);
-  mark_scratch(record_.allocations);
-  for (const named_buffer& named : record_.new_names) {
-    if (std::exchange(process_.declared.buffers[named.name], named.addresses) != named.addresses)
-      ++process_.declared.version;
   }
+  for (const named_buffer& named : record_.new_names)
+    process_.declared.buffers.set(named.name, named.addresses);
   return stage_;
 }
 

@@ -33,6 +33,21 @@ bool has_attribute(const char* call, CUresult status) {
   return true;
 }
 
+std::vector<function_attribute> attributes_of(CUfunction function, CUkernel kernel, CUdevice ordinal) {
+  std::vector<function_attribute> attributes;
+  for (const CUfunction_attribute which : settable_attributes) {
+    int value = 0;
+    if (!has_attribute("cuFuncGetAttribute", MEDUSA_TRY(cuFuncGetAttribute, &value, which, function)))
+      continue;
+    if (int of_kernel = 0; kernel != nullptr) {
+      MEDUSA_CUDA(cuKernelGetAttribute, &of_kernel, which, kernel, ordinal);
+      attributes.push_back({static_cast<std::uint32_t>(which), of_kernel, true});
+    }
+    attributes.push_back({static_cast<std::uint32_t>(which), value, false});
+  }
+  return attributes;
+}
+
 std::vector<CUgraphNode> nodes_of(CUgraph graph) {
   std::size_t count = 0;
   MEDUSA_CUDA(cuGraphGetNodes, graph, nullptr, &count);

@@ -45,6 +45,11 @@ inline constexpr std::array settable_attributes{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SH
 // False if this driver or GPU lacks the attribute that `call` asked for. Throws on any other failure.
 [[nodiscard]] bool has_attribute(const char* call, CUresult status);
 
+// Reads those of the settable attributes that this GPU has. Unless `kernel` is null, the CUkernel's value of
+// each comes first, and then the function's. The context of GPU `ordinal` must be current.
+[[nodiscard]] std::vector<function_attribute> attributes_of(CUfunction function, CUkernel kernel,
+                                                            CUdevice ordinal);
+
 [[nodiscard]] std::vector<CUgraphNode> nodes_of(CUgraph graph);
 [[nodiscard]] std::vector<parameter> parameters_of(CUfunction function);
 // The buffer in a launch's `extra`, or nothing if that holds an unknown kind of argument.

@@ -33,7 +33,7 @@ std::uint64_t address_plan::span(const size_class& group) const {
   return round_up(group.size, least_alignment(group));
 }
 
-range_set& address_plan::pool(const size_class& group) {
+free_space& address_plan::pool(const size_class& group) {
   if (group.kind == memory_kind::pinned) return free_pages_;
   return is_small(group) ? free_small_[group.device] : free_granules_;
 }
@@ -62,7 +62,7 @@ std::uint64_t address_plan::take(const allocation_key& key, std::uint64_t alignm
   if (placed != placements_.end() && placed->second % alignment == 0) return placed->second;
 
   const bool small = is_small(key.group);
-  range_set& free = pool(key.group);
+  free_space& free = pool(key.group);
   std::uint64_t address = free.first_fit(span(key.group), alignment, small ? granule_ : 0);
   if (address == 0 && small) {
     address = free_granules_.first_fit(granule_, granule_);

@@ -7,6 +7,7 @@
 
 #include <map>
 
+#include "runtime/memory/free_space.hpp"
 #include "serialization/records.hpp"
 
 namespace medusa {
@@ -36,15 +37,15 @@ class address_plan {
   [[nodiscard]] std::uint64_t span(const size_class& group) const;
 
  private:
-  [[nodiscard]] range_set& pool(const size_class& group);
+  [[nodiscard]] free_space& pool(const size_class& group);
   [[nodiscard]] std::uint64_t least_alignment(const size_class& group) const;
 
   range addresses_;
   std::uint64_t granule_;
   std::map<allocation_key, std::uint64_t> placements_;
-  range_set free_granules_;
-  range_set free_pages_;
-  std::map<std::uint32_t, range_set> free_small_;  // by device, within the granules that it has taken
+  free_space free_granules_;
+  free_space free_pages_;
+  std::map<std::uint32_t, free_space> free_small_;  // by device, within the granules that it has taken
 };
 
 }  // namespace medusa

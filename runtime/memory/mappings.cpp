@@ -1,19 +1,12 @@
 #include "runtime/memory/mappings.hpp"
 
-#include <algorithm>
-
 namespace medusa {
-
-const mapping* mapping_snapshot::at(std::uint64_t address) const {
-  const auto found =
-      std::ranges::upper_bound(all, address, {}, [](const mapping& one) { return one.addresses.end(); });
-  return found != all.end() && found->addresses.holds(address) ? &*found : nullptr;
-}
 
 void mapping_table::add(range addresses, std::uint32_t stage_id) {
   const std::lock_guard lock(mutex_);
-  by_end_[addresses.end()] = {addresses, stage_id, ++serials_};
-  snapshot_.reset();
+  const mapping added{addresses, stage_id, ++serials_};
+  by_end_[addresses.end()] = by_serial_[added.serial] = added;
+  covered_.add(addresses);
   memory_.count_mapped(static_cast<std::int64_t>(addresses.size));
 }
 
@@ -21,13 +14,18 @@ std::vector<mapping> mapping_table::remove(range addresses) {
   std::vector<mapping> removed = inside(addresses);
   const std::lock_guard lock(mutex_);
   for (const mapping& one : removed) {
-    if (by_end_.erase(one.addresses.end()) != 0)
-      memory_.count_mapped(-static_cast<std::int64_t>(one.addresses.size));
+    if (by_serial_.erase(one.serial) == 0) continue;
+    by_end_.erase(one.addresses.end());
+    covered_.remove(one.addresses);
+    memory_.count_mapped(-static_cast<std::int64_t>(one.addresses.size));
   }
-  snapshot_.reset();
-  // This ends the memory's snapshot, and with it what stages have concluded from the mappings.
   memory_.unmark_scratch(addresses);
   return removed;
+}
+
+std::optional<mapping> mapping_table::find(std::uint64_t address) const {
+  const std::vector<mapping> found = inside({address, 1});
+  return found.empty() ? std::nullopt : std::optional(found.front());
 }
 
 std::vector<mapping> mapping_table::inside(range addresses) const {
@@ -40,22 +38,27 @@ std::vector<mapping> mapping_table::inside(range addresses) const {
   return found;
 }
 
-std::shared_ptr<const mapping_snapshot> mapping_table::snapshot() {
+bool mapping_table::covers(range addresses) const {
   const std::lock_guard lock(mutex_);
-  if (snapshot_) return snapshot_;
-  auto taken = std::make_shared<mapping_snapshot>();
-  taken->all.reserve(by_end_.size());
-  for (const auto& [end, one] : by_end_) {
-    taken->all.push_back(one);
-    taken->covered.add(one.addresses);
-  }
-  return snapshot_ = taken;
+  return covered_.covers(addresses);
 }
 
-bool mapping_table::covers(range addresses) const {
-  range_set mapped;
-  for (const mapping& one : inside(addresses)) mapped.add(one.addresses);
-  return mapped.covers(addresses);
+range mapping_table::run_at(std::uint64_t address) const {
+  const std::lock_guard lock(mutex_);
+  return covered_.run_at(address);
+}
+
+std::uint64_t mapping_table::newest_serial() const {
+  const std::lock_guard lock(mutex_);
+  return serials_;
+}
+
+std::vector<mapping> mapping_table::newer_than(std::uint64_t serial) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<mapping> found;
+  for (auto next = by_serial_.upper_bound(serial); next != by_serial_.end(); ++next)
+    found.push_back(next->second);
+  return found;
 }
 
 }  // namespace medusa

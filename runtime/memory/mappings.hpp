@@ -1,9 +1,9 @@
-// What the program has mapped into its own address reservations with cuMemMap.
+// What the program has mapped into its own address reservations with cuMemMap. Safe on several threads.
 #pragma once
 
 #include <map>
-#include <memory>
 #include <mutex>
+#include <optional>
 
 #include "runtime/memory/memory.hpp"
 
@@ -12,16 +12,7 @@ namespace medusa {
 struct mapping {
   range addresses;
   std::uint32_t stage_id = 0;
-  std::uint64_t serial = 0;
-};
-
-// The mappings at one moment. A caching allocator has thousands.
-struct mapping_snapshot {
-  std::vector<mapping> all;  // by address
-  range_set covered;
-
-  // The one that holds this address, or null.
-  [[nodiscard]] const mapping* at(std::uint64_t address) const;
+  std::uint64_t serial = 0;  // numbers the process's mappings from 1, as they are made
 };
 
 class mapping_table {
@@ -31,16 +22,25 @@ class mapping_table {
   void add(range addresses, std::uint32_t stage_id);
   // Returns the mappings that were there.
   std::vector<mapping> remove(range addresses);
+
+  // The mapping that holds this address.
+  [[nodiscard]] std::optional<mapping> find(std::uint64_t address) const;
+  // The mappings that overlap these addresses, sorted by address.
   [[nodiscard]] std::vector<mapping> inside(range addresses) const;
-  // It is the same one for as long as nothing is mapped or unmapped.
-  [[nodiscard]] std::shared_ptr<const mapping_snapshot> snapshot();
   [[nodiscard]] bool covers(range addresses) const;
+  // The addresses of the mapping that holds `address`, together with all that adjoin it without a gap.
+  [[nodiscard]] range run_at(std::uint64_t address) const;
+
+  [[nodiscard]] std::uint64_t newest_serial() const;
+  // The mappings with a higher serial, oldest first.
+  [[nodiscard]] std::vector<mapping> newer_than(std::uint64_t serial) const;
 
  private:
   memory_manager& memory_;
   mutable std::mutex mutex_;
   std::map<std::uint64_t, mapping> by_end_;
-  std::shared_ptr<const mapping_snapshot> snapshot_;  // null once it is out of date
+  std::map<std::uint64_t, mapping> by_serial_;
+  range_set covered_;
   std::uint64_t serials_ = 0;
 };
 

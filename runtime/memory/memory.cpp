@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "support/scope_exit.hpp"
 #include "support/text.hpp"
@@ -16,6 +17,14 @@ auto holder_of(Map& live, std::uint64_t address) {
                                                                                     : live.end();
 }
 
+std::vector<allocation> copies_after(const std::map<std::uint64_t, const allocation*>& by_serial,
+                                     std::uint64_t serial) {
+  std::vector<allocation> found;
+  for (auto next = by_serial.upper_bound(serial); next != by_serial.end(); ++next)
+    found.push_back(*next->second);
+  return found;
+}
+
 }  // namespace
 
 std::string describe(const allocation_record& record) {
@@ -25,17 +34,6 @@ std::string describe(const allocation_record& record) {
       fmt::format("{} at {:#x}", count_text(record.key.group.size, "byte"), record.address);
   if (record.name.empty()) return fmt::format("the {} of {}", kind, where);
   return fmt::format("{} {} ({})", kind, in_quotes(record.name), where);
-}
-
-const allocation* memory_snapshot::at(std::uint64_t address) const {
-  const auto next =
-      std::ranges::upper_bound(all, address, {}, [](const allocation& one) { return one.record.address; });
-  return next != all.begin() && std::prev(next)->addresses().holds(address) ? &*std::prev(next) : nullptr;
-}
-
-bool memory_snapshot::has(const allocation& other) const {
-  const allocation* found = at(other.record.address);
-  return found != nullptr && found->serial == other.serial;
 }
 
 void memory_manager::start(range addresses, const std::vector<placement>& placements) {
@@ -123,8 +121,8 @@ std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t>
   fresh.record.address = address;
   fresh.serial = ++serials_;
   fresh.thread = std::this_thread::get_id();
-  live_.emplace(address, std::move(fresh));
-  snapshot_.reset();
+  if (fresh.record.exported) exported_.insert(address);
+  by_serial_.emplace(serials_, &live_.emplace(address, std::move(fresh)).first->second);
   return address;
 }
 
@@ -149,8 +147,12 @@ void memory_manager::recreate(const allocation_record& record, std::uint32_t dev
 std::optional<allocation> memory_manager::remove(std::uint64_t address) {
   auto removed = live_.extract(address);
   if (removed.empty()) return std::nullopt;
-  scratch_.remove(removed.mapped().addresses());
-  snapshot_.reset();
+  const allocation& gone = removed.mapped();
+  by_serial_.erase(gone.serial);
+  exported_.erase(address);
+  scratch_.remove(gone.addresses());
+  new_scratch_.remove(gone.addresses());
+  if (gone.serial <= serials_taken_) removed_.push_back(address);
   return std::move(removed.mapped());
 }
 
@@ -190,9 +192,9 @@ void memory_manager::free(std::uint64_t address) {
   if (wait_until_unused(*found)) return discard(address);
   {
     const std::lock_guard lock(mutex_);
-    if (auto removed = remove(address)) deferred_.push_back(std::move(*removed));
+    if (auto removed = remove(address)) deferred_.emplace(removed->serial, *removed);
   }
-  free_deferred();  // the capture may have ended meanwhile
+  if (wait_until_unused(*found)) free_deferred();  // the capture may have ended meanwhile
 }
 
 void memory_manager::discard(std::uint64_t address) {
@@ -206,15 +208,13 @@ void memory_manager::discard(std::uint64_t address) {
 
 void memory_manager::free_deferred() {
   std::unique_lock lock(mutex_);
-  const std::vector<allocation> waiting = deferred_;
+  const std::map<std::uint64_t, allocation> waiting = deferred_;
   lock.unlock();
-  for (const allocation& one : waiting) {
+  for (const auto& [serial, one] : waiting) {
     if (!wait_until_unused(one)) continue;
     const context_scope scope(devices_.context(one.device));
     const std::lock_guard relock(mutex_);
-    if (std::erase_if(deferred_, [&](const allocation& other) { return other.serial == one.serial; }) != 0) {
-      release(one, true);
-    }
+    if (deferred_.erase(serial) != 0) release(one, true);
   }
 }
 
@@ -228,11 +228,11 @@ void memory_manager::forget_context(std::uint32_t device) {
   for (const auto& [address, one] : live_) {
     if (is_lost(one)) lost.push_back(address);
   }
-  for (const std::uint64_t address : lost) deferred_.push_back(*remove(address));
-  for (const allocation& one : deferred_) {
+  for (const std::uint64_t address : lost) release(*remove(address), false);
+  for (const auto& [serial, one] : deferred_) {
     if (is_lost(one)) release(one, false);
   }
-  std::erase_if(deferred_, is_lost);
+  std::erase_if(deferred_, [&](const auto& waiting) { return is_lost(waiting.second); });
   blocks_.forget_peers(device);
 }
 
@@ -242,33 +242,48 @@ std::optional<allocation> memory_manager::find(std::uint64_t address) const {
   return found == live_.end() ? std::nullopt : std::optional(found->second);
 }
 
-std::shared_ptr<const memory_snapshot> memory_manager::snapshot() {
+std::optional<allocation> memory_manager::next_after(std::uint64_t address) const {
   const std::lock_guard lock(mutex_);
-  if (snapshot_) return snapshot_;
-  auto taken = std::make_shared<memory_snapshot>();
-  taken->newest_serial = serials_;
-  taken->all.reserve(live_.size());
-  std::map<size_class, std::vector<allocation*>> groups;
-  for (const auto& [address, one] : live_) {
-    allocation& copy = taken->all.emplace_back(one);
-    copy.record.scratch = scratch_.inside(one.addresses());
-    if (copy.repeats) groups[copy.record.key.group].push_back(&copy);
-  }
-  for (auto& [group, members] : groups) {
-    std::ranges::sort(members, {}, &allocation::serial);
-    for (std::uint32_t order = 0; order < members.size(); ++order) {
-      members[order]->record.order = order;
-      members[order]->record.siblings = members.size();
-    }
-  }
-  return snapshot_ = taken;
+  const auto found = live_.upper_bound(address);
+  return found == live_.end() ? std::nullopt : std::optional(found->second);
+}
+
+bool memory_manager::is_live(const allocation& one) const {
+  const std::lock_guard lock(mutex_);
+  return by_serial_.contains(one.serial);
+}
+
+std::vector<allocation> memory_manager::all() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<allocation> found;
+  found.reserve(live_.size());
+  for (const auto& [address, one] : live_) found.push_back(one);
+  return found;
+}
+
+std::vector<allocation> memory_manager::exported() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<allocation> found;
+  found.reserve(exported_.size());
+  for (const std::uint64_t address : exported_) found.push_back(live_.at(address));
+  return found;
+}
+
+std::vector<allocation> memory_manager::newer_than(std::uint64_t serial) const {
+  const std::lock_guard lock(mutex_);
+  return copies_after(by_serial_, serial);
+}
+
+allocation_changes memory_manager::take_changes() {
+  const std::lock_guard lock(mutex_);
+  return {std::exchange(removed_, {}), copies_after(by_serial_, std::exchange(serials_taken_, serials_)),
+          serials_};
 }
 
 std::vector<placement> memory_manager::place_live() {
   const std::lock_guard lock(mutex_);
   std::vector<placement> added;
-  if (std::exchange(serials_placed_, serials_) == serials_) return added;
-  for (const auto& [address, one] : live_) {
+  for (const allocation& one : copies_after(by_serial_, std::exchange(serials_placed_, serials_))) {
     if (one.repeats && plan_->place({one.record.key, one.base})) added.push_back({one.record.key, one.base});
   }
   return added;
@@ -287,20 +302,33 @@ void memory_manager::disown_live() {
   for (auto& [address, one] : live_) {
     if (std::exchange(one.repeats, false)) vacate(one.record.key);
   }
-  snapshot_.reset();
 }
 
 void memory_manager::mark_scratch(range addresses) {
   const std::lock_guard lock(mutex_);
-  if (scratch_.covers(addresses)) return;
+  for (const range& part : scratch_.outside(addresses)) new_scratch_.add(part);
   scratch_.add(addresses);
-  snapshot_.reset();
 }
 
 void memory_manager::unmark_scratch(range addresses) {
   const std::lock_guard lock(mutex_);
   scratch_.remove(addresses);
-  snapshot_.reset();
+  new_scratch_.remove(addresses);
+}
+
+std::vector<range> memory_manager::take_new_scratch() {
+  const std::lock_guard lock(mutex_);
+  std::vector<range> parts;
+  for (const range& marked : std::exchange(new_scratch_, {}).all()) {
+    auto next = live_.upper_bound(marked.address);
+    if (next != live_.begin()) --next;
+    for (; next != live_.end() && next->first < marked.end(); ++next) {
+      const std::uint64_t start = std::max(marked.address, next->first);
+      const std::uint64_t end = std::min(marked.end(), next->second.addresses().end());
+      if (start < end && next->second.repeats) parts.push_back({start, end - start});
+    }
+  }
+  return parts;
 }
 
 std::vector<range> memory_manager::not_scratch(range addresses) const {
@@ -311,7 +339,9 @@ std::vector<range> memory_manager::not_scratch(range addresses) const {
 void memory_manager::mark_exported(std::uint64_t address) {
   const std::lock_guard lock(mutex_);
   const auto found = holder_of(live_, address);
-  if (found != live_.end() && !std::exchange(found->second.record.exported, true)) snapshot_.reset();
+  if (found == live_.end()) return;
+  found->second.record.exported = true;
+  exported_.insert(found->first);
 }
 
 void memory_manager::set_sync_memops(std::uint64_t address, bool on) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <thread>
 
 #include "runtime/graphs/stream_capture_gate.hpp"
@@ -19,9 +20,9 @@ namespace medusa {
 inline constexpr std::uint32_t graph_owned = 1;
 
 struct allocation {
-  allocation_record record;  // its order, siblings and scratch are filled in only in a snapshot
+  allocation_record record;  // only a memory_baseline fills in its order and siblings
   std::uint64_t base = 0;    // what the plan gave it; an import may start later
-  std::uint64_t serial = 0;  // differs for every allocation of the process
+  std::uint64_t serial = 0;  // numbers the process's allocations from 1, as they are made
   std::uint32_t device = 0;  // whose context owns it
   std::thread::id thread;
   bool repeats = true;  // its address will be the same in a restore
@@ -38,14 +39,11 @@ struct allocation {
 // `buffer "kv" (2.0 MiB at 0x2f0000000000)`, or `the pinned buffer of 2.0 MiB at ...`.
 [[nodiscard]] std::string describe(const allocation_record& record);
 
-// The live allocations at one moment, by address.
-struct memory_snapshot {
-  std::vector<allocation> all;
-  std::uint64_t newest_serial = 0;  // none of them has a higher one
-
-  [[nodiscard]] const allocation* at(std::uint64_t address) const;
-  // Whether this very allocation is in the snapshot, and not just another at its address.
-  [[nodiscard]] bool has(const allocation& other) const;
+// How the live allocations have changed between two moments.
+struct allocation_changes {
+  std::vector<std::uint64_t> removed;  // the addresses of allocations that were live at the first moment
+  std::vector<allocation> added;
+  std::uint64_t newest_serial = 0;  // at the second moment
 };
 
 // A block of another process's memory, and where in it the allocation starts.
@@ -93,7 +91,17 @@ class memory_manager {
 
   // The allocation that holds this address.
   [[nodiscard]] std::optional<allocation> find(std::uint64_t address) const;
-  [[nodiscard]] std::shared_ptr<const memory_snapshot> snapshot();
+  // The first allocation that starts above this address.
+  [[nodiscard]] std::optional<allocation> next_after(std::uint64_t address) const;
+  // Whether this very allocation is live, and not just another at its address.
+  [[nodiscard]] bool is_live(const allocation& one) const;
+  // All live allocations, and those that are exported. Both are sorted by address.
+  [[nodiscard]] std::vector<allocation> all() const;
+  [[nodiscard]] std::vector<allocation> exported() const;
+  // The live allocations with a higher serial, oldest first.
+  [[nodiscard]] std::vector<allocation> newer_than(std::uint64_t serial) const;
+  // Returns the changes since the previous call. Only the process's memory_baseline calls it.
+  [[nodiscard]] allocation_changes take_changes();
   // Gives each live allocation its address for good, and returns the placements that are new.
   [[nodiscard]] std::vector<placement> place_live();
   void forget_placements();
@@ -103,6 +111,8 @@ class memory_manager {
   void mark_scratch(range addresses);
   void unmark_scratch(range addresses);
   [[nodiscard]] std::vector<range> not_scratch(range addresses) const;
+  // Returns what has become scratch since the previous call, in allocations whose addresses repeat.
+  [[nodiscard]] std::vector<range> take_new_scratch();
   void mark_exported(std::uint64_t address);
   void set_sync_memops(std::uint64_t address, bool on);
   // Throws unless an exported allocation starts there. A `serial` of 0 matches any.
@@ -138,13 +148,18 @@ class memory_manager {
   range addresses_;
   std::optional<address_plan> plan_;
   block_table blocks_;
-  std::map<std::uint64_t, allocation> live_;
+  std::map<std::uint64_t, allocation> live_;  // by address
+  std::map<std::uint64_t, const allocation*> by_serial_;
+  std::set<std::uint64_t> exported_;  // addresses
   std::map<size_class, slot_set> slots_;
-  std::vector<allocation> deferred_;  // they keep their slots, so that nothing takes their addresses
+  // Freed allocations that the GPU may still use, by serial. They keep their slots and addresses.
+  std::map<std::uint64_t, allocation> deferred_;
   range_set scratch_;
-  std::shared_ptr<const memory_snapshot> snapshot_;  // null once it is out of date
+  range_set new_scratch_;
+  std::vector<std::uint64_t> removed_;  // for take_changes
   std::uint64_t serials_ = 0;
-  std::uint64_t serials_placed_ = 0;
+  std::uint64_t serials_placed_ = 0;  // the newest serial at the last call of place_live
+  std::uint64_t serials_taken_ = 0;   // and of take_changes
   std::uint64_t mapped_ = 0;
   std::uint64_t peak_ = 0;
 };

@@ -34,6 +34,31 @@ TEST(address_plan, unrecorded_keys_go_above_the_placements) {
   EXPECT_EQ(plan.take(key_of(100), 0), addresses.address + 5 * granule + 512);
 }
 
+TEST(free_space, finds_what_a_search_from_the_lowest_address_finds) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): the test repeats
+  free_space fast;
+  range_set plain;
+  fast.add(addresses);
+  plain.add(addresses);
+  std::vector<range> taken;
+  for (int step = 0; step < 20'000; ++step) {
+    if (!taken.empty() && random() % 9 < 4) {
+      std::swap(taken[random() % taken.size()], taken.back());
+      fast.add(taken.back());
+      plain.add(taken.back());
+      taken.pop_back();
+      continue;
+    }
+    const std::uint64_t size = 1 + random() % 24;
+    const std::uint64_t alignment = random() % 4 == 0 ? 8 : 1;
+    const range fit{plain.first_fit(size, alignment, 64), size};
+    ASSERT_EQ(fast.first_fit(size, alignment, 64), fit.address) << "step " << step;
+    fast.remove(fit);
+    plain.remove(fit);
+    taken.push_back(fit);
+  }
+}
+
 TEST(address_plan, refuses_impossible_placements_and_requests) {
   const auto follow = [](const std::vector<placement>& placements) {
     address_plan(addresses, granule).follow(placements);

@@ -218,7 +218,9 @@ TEST(later_stages, ask_the_driver_nothing_about_known_kernels_and_are_built_unas
     MUST_HOLD(call_count("cuCtxSynchronize") > waits);
     while (engine.is("restored") && live_count("execs") < 4) std::this_thread::yield();
   });
+  starts.options = {"--no-check"};  // the comparison asks for the attributes after each stage
   starts.expect_captured();
+  starts.options = {};
   const start restored = starts.restore("restored");
   EXPECT_EQ(restored.status, 0) << restored;
   EXPECT_EQ(restored.stages, all_four);
