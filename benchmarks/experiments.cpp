@@ -19,9 +19,15 @@ struct sizes {
   int allocations = 10'000;
   int samples = 200;
   int weights_mebibytes = 300;  // enough for digests on the device
+  // The smaller side of each growth benchmark.
+  int stages = 500;
+  int buffers = 4'000;
+  int rows = 40'000;
+  int value_bytes = 4'000'000;
 };
 
-constexpr sizes quick_sizes{{3, 20, 2}, {2, 20, 2}, {4, 20, 2}, {40, 20, 2}, {5, 14, 1, true}, 1, 50, 3, 2};
+constexpr sizes quick_sizes{{3, 20, 2}, {2, 20, 2}, {4, 20, 2}, {40, 20, 2}, {5, 14, 1, true}, 1, 50, 3, 2,
+                            2,          20,         10,         400};
 constexpr workload tiny{1, 14, 1};
 
 rows first_launch(runner& starts, const sizes& size) {
@@ -67,6 +73,20 @@ rows scaling(runner& starts, const sizes& size) {
        unit::bytes},
       {"time of restore" + graphs, large.at("built"), small.at("built"), 11},
       {"peak memory of restore" + graphs, large.at("peak_bytes"), small.at("peak_bytes"), 11, unit::bytes}};
+}
+
+rows growth(const runner& starts, const std::string& quantity, int amount) {
+  const auto [small_capture, small_restore] = starts.growth(quantity, amount);
+  const auto [large_capture, large_restore] = starts.growth(quantity, 10 * amount);
+  const auto ratio = [&](const char* what, const readings& large, const readings& small, unit of) {
+    const char* reading = of == unit::bytes ? "peak_bytes" : "processor_seconds";
+    return row{fmt::format("{}, {} {} / {}", what, 10 * amount, quantity, amount), large.at(reading),
+               small.at(reading), 12, of};
+  };
+  return {ratio("time of capture", large_capture, small_capture, unit::seconds),
+          ratio("peak memory of capture", large_capture, small_capture, unit::bytes),
+          ratio("time of restore", large_restore, small_restore, unit::seconds),
+          ratio("peak memory of restore", large_restore, small_restore, unit::bytes)};
 }
 
 rows archive_size(const runner& starts, const std::string& archive, const char* graphs) {
@@ -175,6 +195,9 @@ std::vector<experiment> all_experiments(bool quick) {
   const auto saving = [](const workload& work) {
     return [=](runner& starts) { return archiving(starts, work); };
   };
+  const auto growing = [](const char* quantity, int amount) {
+    return [=](runner& starts) { return growth(starts, quantity, amount); };
+  };
   return {
       {"first_launch", sized(first_launch)},
       {"built_35", building(size.paper)},
@@ -199,6 +222,10 @@ std::vector<experiment> all_experiments(bool quick) {
       {"preload", sized(preload)},
       {"archiving_256", saving(size.many)},
       {"archiving_1700", saving(size.staged)},
+      {"growth_stages", growing("stages", size.stages)},
+      {"growth_buffers", growing("buffers", size.buffers)},
+      {"growth_rows", growing("rows", size.rows)},
+      {"growth_value", growing("value bytes", size.value_bytes)},
       {"tenfold_built", building(size.tenfold)},
       {"tenfold_scaling", sized(scaling)},
   };

@@ -10,7 +10,7 @@ namespace medusa::bench {
 enum class unit { seconds, bytes, count };
 enum class judged { anywhere, on_a_gpu, never };
 
-// Its figure is (measured - overhead) / baseline.
+// One line of the results. Its figure is (measured - overhead) / baseline.
 struct row {
   std::string what;
   double measured = 0;
@@ -18,14 +18,14 @@ struct row {
   double limit = 0;
   unit of = unit::seconds;
   judged where = judged::anywhere;
-  bool is_paired = false;  // so a side is comparable only with the other of its own repetition
+  bool is_paired = false;  // a side is comparable only with the other side of the same repetition
   double overhead = 0;     // a part of `measured` that does not count, and that is timed by itself
 };
 
 struct experiment {
   std::string name;
   std::function<std::vector<row>(runner&)> run;  // one repetition
-  bool is_timed = true;                          // or else every repetition would give the same
+  bool is_timed = true;                          // false if every repetition would give the same
 };
 
 // `quick` shrinks the workloads until they only show that everything runs.

@@ -29,7 +29,7 @@ class table final : public benchmark::BenchmarkReporter {
   void measure(const experiment& chosen, runner& starts, benchmark::State& state) {
     state.SetLabel(label_);
     while (state.KeepRunning()) {
-      // A sign of life for whoever waits: the rows come only after the last repetition.
+      // This shows progress, since the rows are printed only after the last repetition.
       std::fprintf(stderr, "-- %s\n", chosen.name.c_str());
       try {
         const double began = now();

@@ -52,7 +52,8 @@ std::vector<char*> pointers_to(command& words) {
   return pointers;
 }
 
-// It blocks, since polling would take the processor from what is being timed. Returns whether it succeeded.
+// Returns whether the program succeeded. The wait blocks, since polling would take the processor from what is
+// being timed.
 bool spawn_and_wait(command words, char* const* variables, const posix_spawn_file_actions_t* files,
                     rusage& usage) {
   pid_t id = 0;
@@ -85,7 +86,11 @@ runner::outcome runner::run(const command& words) const {
   posix_spawn_file_actions_addopen(&files, STDERR_FILENO, err.c_str(), O_WRONLY | O_CREAT | O_TRUNC, 0600);
   rusage usage{};
   if (!spawn_and_wait(words, environ, &files, usage)) fail("{} failed:\n{}", words[0], read_whole_file(err));
-  return {read_whole_file(out), 1024 * static_cast<double>(usage.ru_maxrss)};
+  const auto seconds = [](const timeval& time) {
+    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
+  };
+  return {read_whole_file(out), 1024 * static_cast<double>(usage.ru_maxrss),
+          seconds(usage.ru_utime) + seconds(usage.ru_stime)};
 }
 
 readings runner::read(const command& words) const {
@@ -120,6 +125,18 @@ readings runner::capture(const workload& work) {
 readings runner::compared(double mebibytes) const {
   return read(command{built("bin/medusa"), "capture", "-o", folder_ + "/compared.medusa", "--"} +
               start_command("compare", {1, 1, 1}, mebibytes));
+}
+
+std::pair<readings, readings> runner::growth(const std::string& quantity, int amount) const {
+  const std::string archive = folder_ + "/growth.medusa";
+  const auto cost_of = [&](const command& medusa) {
+    const outcome result =
+        run(command{built("bin/medusa")} + medusa +
+            command{"--", built("libexec/tests/bench_growth_start"), quantity, std::to_string(amount)});
+    return readings{{"peak_bytes", result.peak_bytes}, {"processor_seconds", result.processor_seconds}};
+  };
+  const readings capture = cost_of({"capture", "-o", archive});
+  return {capture, cost_of({"run", archive, "--strict"})};
 }
 
 std::string runner::capture_sample_engine(const command& options) const {

@@ -1,4 +1,4 @@
-// Starts the programs that the experiments time. A program that fails is a medusa::error.
+// Starts the programs that the experiments time. If a program fails, the runner throws a medusa::error.
 #pragma once
 
 #include <map>
@@ -11,7 +11,8 @@ namespace medusa::bench {
 
 using command = std::vector<std::string>;
 
-// What bench_start reported, and "peak_bytes": the resident memory of the largest process.
+// The numbers that a timed program printed, by name. The runner adds "peak_bytes", the resident memory of the
+// largest process, and "ending", the seconds from the program's end until the whole command had ended.
 using readings = std::map<std::string, double>;
 
 class runner {
@@ -26,27 +27,33 @@ class runner {
 
   [[nodiscard]] readings without_medusa(const char* task, const workload& work, double amount = 0) const;
   [[nodiscard]] readings restored(const char* task, const workload& work, double amount = 0);
-  // Adds "writing": the time from the program's end until the archive is published.
+  // Runs `medusa capture --no-check`.
   [[nodiscard]] readings capture(const workload& work);
-  // A capture with its checking start, for so many MiB of weights. The readings are that start's.
+  // Runs a capture with its checking start, for this many MiB of weights. The readings are that start's.
   [[nodiscard]] readings compared(double mebibytes) const;
   [[nodiscard]] std::string capture_sample_engine(const command& options) const;
 
-  // A program with no stages: without Medusa, and under `medusa run`, which adds the graphs "prepared".
+  // Runs bench_growth_start under `medusa capture`, with its comparison, and then under `medusa run`. Both
+  // readings have only "peak_bytes" and "processor_seconds", which is the sum over all processes.
+  [[nodiscard]] std::pair<readings, readings> growth(const std::string& quantity, int amount) const;
+
+  // Runs a program with no stages, first without Medusa and then under `medusa run`. The second readings
+  // count the graphs that were "prepared".
   [[nodiscard]] std::pair<readings, readings> unstaged(const workload& work, bool has_garbage) const;
 
-  // It is captured at the first use.
+  // Returns the path of the workload's archive, which is captured at its first use.
   [[nodiscard]] std::string archive_of(const workload& work);
-  // "bytes" of graph data, and "nodes".
+  // Returns an archive's "bytes" of graph data, and its "nodes".
   [[nodiscard]] readings graph_data(const std::string& path) const;
 
-  // The path is relative to the build tree or bundle.
+  // Times /bin/true under a preload, whose path is relative to the build tree or bundle.
   [[nodiscard]] double time_true(const char* preload, const std::string& archive) const;
 
  private:
   struct outcome {
     std::string out;
     double peak_bytes = 0;
+    double processor_seconds = 0;
   };
   [[nodiscard]] outcome run(const command& words) const;
   [[nodiscard]] readings read(const command& words) const;

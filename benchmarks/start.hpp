@@ -11,7 +11,7 @@ struct start {
   workload work;
   const model& engine;
   CUstream stream = nullptr;
-  double amount = 0;  // what the task says
+  double amount = 0;  // its meaning depends on the task
 };
 
 void report(std::string_view name, double value);
@@ -19,14 +19,14 @@ void report(std::string_view name, double value);
 // Opens and closes every stage, and fails unless all are restored. Returns the time that it took.
 double restore_stages(const start& self);
 
-// With or without Medusa.
+// The tasks, grouped by how the program is started. With or without Medusa:
 void time_capture(const start& self);
-// Without it.
+// Without Medusa:
 void time_floor(const start& self);
 void time_bare_allocations(const start& self);  // `amount` of them
-// Under `medusa capture`.
+// Under `medusa capture`:
 void measure_comparison_memory(const start& self);  // for `amount` MiB of weights
-// From an archive.
+// Under `medusa run`:
 void time_first_launch(const start& self);
 void time_all_built(const start& self);
 void time_replay(const start& self);                  // `amount` times

@@ -8,7 +8,7 @@
 namespace medusa::bench {
 namespace {
 
-// Engines take seconds. Medusa reads the archive meanwhile.
+// Stands for the loading of weights, during which Medusa reads the archive. Real engines take seconds.
 constexpr std::chrono::milliseconds weight_loading(200);
 
 void require(medusa_status status) {
@@ -89,8 +89,9 @@ void time_capture(const start& self) {
   report("nodes", nodes);
 }
 
-// One call a node and one a graph: a topology is built once, and rewritten for its other graphs. Arguments
-// are made up a batch at a time, and untimed. All at once they would take 500 MB, and slow the driver down.
+// The floor is the least work that builds the graphs: one driver call for each node and one for each graph. A
+// topology is built once, and rewritten for its other graphs. Arguments are made up in batches, which are not
+// timed. All at once they would take 500 MB, and slow the driver down.
 void time_floor(const start& self) {
   constexpr int nodes_per_batch = 32'000;
   std::vector<launches> chains;
@@ -122,7 +123,7 @@ void time_floor(const start& self) {
   compare_with_capture(self, last);
 }
 
-// It launches the graph that the background thread would reach last.
+// Launches the graph that the background thread would reach last.
 void time_first_launch(const start& self) {
   const double in_stages = restore_stages(self);
   CUgraphExec exec = nullptr;

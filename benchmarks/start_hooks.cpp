@@ -33,7 +33,8 @@ const void* library_of(const void* function) {
 
 }  // namespace
 
-// It reserves its addresses once, and does not wait for the GPU before it frees, as cuMemFree has to.
+// The baseline reserves its addresses once, and does not wait for the GPU before it frees, as cuMemFree has
+// to.
 void time_bare_allocations(const start& self) {
   const CUmemLocation device{CU_MEM_LOCATION_TYPE_DEVICE, 0};
   // Like cuMemAlloc's, this memory can be shared with another process.

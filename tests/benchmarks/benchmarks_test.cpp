@@ -28,6 +28,11 @@ TEST(benchmarks, every_target_gets_a_labelled_figure_and_a_verdict) {
     expect_row("all " + graphs + " graphs built / the floor", "1.2", judged);
   for (const char* what : {"time of capture", "memory of capture", "time of restore", "memory of restore"})
     expect_row(what, "11", judged);
+  for (const std::string amount : {"20 stages", "200 buffers", "100 rows", "4000 value bytes"}) {
+    for (const char* what :
+         {"time of capture, ", "memory of capture, ", "time of restore, ", "memory of restore, "})
+      expect_row(what + amount, "12", judged);
+  }
   expect_row("blocked in 5 stages", "0.25", judged);
   expect_row("nodes, with garbage", "16", judged);
   expect_row("nodes, sample engine", "16", judged);
