@@ -80,7 +80,10 @@ void connect_checked(node& from, node& to, const CUgraphEdgeData& data) {
 void destroy_node(node& doomed) {
   while (!doomed.dependencies.empty()) disconnect(*doomed.dependencies.back().other, doomed);
   while (!doomed.dependents.empty()) disconnect(doomed, *doomed.dependents.back().other);
-  doomed.home->nodes[doomed.position] = nullptr;
+  std::vector<node*>& nodes = doomed.home->nodes;
+  nodes[doomed.position] = nullptr;
+  // A graph whose last node is added and destroyed again and again must not grow.
+  while (!nodes.empty() && nodes.back() == nullptr) nodes.pop_back();
   --doomed.home->counts[doomed.content->type];
   retire(doomed.id);
 }
