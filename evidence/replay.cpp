@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 
+#include "runtime/rows.hpp"
 #include "support/thread.hpp"
 
 namespace medusa {
@@ -78,23 +80,55 @@ struct window {
   std::string input;  // the original, with zeros for scratch
 };
 
-// Returns the windows in an order that does not depend on addresses.
+// One copy from the GPU fetches a window together with those that follow it closely, and nothing beyond them.
+void limit_reading_ahead(std::vector<window>& windows) {
+  constexpr std::uint64_t widest_gap = 4096;
+  const memory_part* next = nullptr;
+  for (window& one : std::views::reverse(windows)) {
+    const std::uint64_t end = one.part.addresses.end();
+    const bool is_close = next != nullptr && next->addresses.address - end <= widest_gap;
+    one.part.mapped_until = std::min(one.part.mapped_until, is_close ? next->mapped_until : end);
+    next = &one.part;
+  }
+}
+
+// Returns the windows sorted by address.
 std::vector<window> read_windows(process_state& process, const memory_survey& survey,
                                  const range_set& chosen) {
-  memory_reader reader(process.devices);
   std::vector<window> windows;
   for (const range& addresses : chosen.all()) {
-    for (const auto& [owner, part] : survey.inside(addresses)) {
-      window& made = windows.emplace_back(window{owner->span_of(part.addresses), part, reader.read(part)});
-      made.input.resize(part.addresses.size);
-      for (const range& kept : process.memory.not_scratch(part.addresses)) {
-        const std::uint64_t offset = kept.address - part.addresses.address;
-        made.input.replace(offset, kept.size, made.original, offset, kept.size);
-      }
+    for (const auto& [owner, part] : survey.inside(addresses))
+      windows.push_back({owner->span_of(part.addresses), part});
+  }
+  limit_reading_ahead(windows);
+  memory_reader reader(process.devices);
+  for (window& one : windows) {
+    one.original = reader.read(one.part);
+    one.input.resize(one.original.size());
+    for (const range& kept : process.memory.not_scratch(one.part.addresses)) {
+      const std::uint64_t offset = kept.address - one.part.addresses.address;
+      one.input.replace(offset, kept.size, one.original, offset, kept.size);
     }
   }
-  std::ranges::sort(windows, {}, &window::span);
   return windows;
+}
+
+void write_windows(process_state& process, const std::vector<const window*>& windows,
+                   std::string window::* bytes) {
+  std::vector<memory_row> rows;
+  std::string all;
+  for (const window* one : windows) {
+    rows.push_back({one->part.addresses, one->part.device, one->part.addresses.address - one->span.offset});
+    all += one->*bytes;
+  }
+  write_rows(process.devices, rows, all);
+}
+
+// Combines a digest for each of some windows, in an order that does not depend on their addresses.
+digest combine(const std::map<memory_span, digest>& parts) {
+  digest whole;
+  for (const auto& [span, part] : parts) whole = chain(whole, part.hex());
+  return whole;
 }
 
 std::string portable(const memory_survey& survey, const window& where, std::string bytes) {
@@ -102,16 +136,14 @@ std::string portable(const memory_survey& survey, const window& where, std::stri
   return bytes;
 }
 
-// Adds the changed words and their offsets to a digest. The other words are left out, since they may be
-// noise.
-digest add_changes(const digest& so_far, const window& where, const std::string& before,
-                   const std::string& after) {
+// Covers the changed words and their offsets. The other words are left out, since they may be noise.
+digest digest_of_changes(const window& where, const std::string& before, const std::string& after) {
   std::string changes = fmt::format("{} {}", where.span.holder, where.span.offset);
   for (std::uint32_t offset = 0; offset < after.size(); offset += 4) {
     if (before.compare(offset, 4, after, offset, 4) != 0)
       changes.append(reinterpret_cast<const char*>(&offset), sizeof offset).append(after, offset, 4);
   }
-  return chain(so_far, changes);
+  return digest_of(changes);
 }
 
 void launch_and_wait(process_state& process, std::uint32_t device, CUgraphExec exec) {
@@ -131,15 +163,17 @@ void launch_and_wait(process_state& process, std::uint32_t device, CUgraphExec e
 digest collect_writes(process_state& process, const memory_survey& survey,
                       const std::vector<window>& windows) {
   memory_reader reader(process.devices);
-  digest written;
+  std::map<memory_span, digest> changes;
+  std::vector<const window*> written;
   for (const window& one : windows) {
     std::string after = reader.read(one.part);
     if (after == one.input) continue;
-    written =
-        add_changes(written, one, portable(survey, one, one.input), portable(survey, one, std::move(after)));
-    process.devices.write(one.part.device, one.part.addresses.address, one.input);
+    changes[one.span] =
+        digest_of_changes(one, portable(survey, one, one.input), portable(survey, one, std::move(after)));
+    written.push_back(&one);
   }
-  return written;
+  write_windows(process, written, &window::input);
+  return combine(changes);
 }
 
 }  // namespace
@@ -183,20 +217,19 @@ bool is_intact(process_state& process, const graph_reading& graph) {
 graph_replayed replay(process_state& process, const memory_survey& survey, const stage_reach& stage,
                       const graph_reading& graph, CUgraphExec exec) {
   const std::vector<window> windows = read_windows(process, survey, memory_to_copy(survey, stage, graph));
-  const auto write_where_scratch = [&](std::string window::* bytes) {
-    for (const window& one : windows) {
-      if (one.input != one.original)
-        process.devices.write(one.part.device, one.part.addresses.address, one.*bytes);
-    }
-  };
-  graph_replayed result;
-  for (const window& one : windows) result.inputs = chain(result.inputs, portable(survey, one, one.input));
-  write_where_scratch(&window::input);
+  std::map<memory_span, digest> inputs;
+  std::vector<const window*> with_scratch;
+  for (const window& one : windows) {
+    inputs[one.span] = digest_of(portable(survey, one, one.input));
+    if (one.input != one.original) with_scratch.push_back(&one);
+  }
+  graph_replayed result{.inputs = combine(inputs)};
+  write_windows(process, with_scratch, &window::input);
   for (int run = 0; run < runs; ++run) {
     launch_and_wait(process, stage.device, exec);
     result.outputs.push_back(collect_writes(process, survey, windows));
   }
-  write_where_scratch(&window::original);
+  write_windows(process, with_scratch, &window::original);
   return result;
 }
 
