@@ -93,16 +93,19 @@ void stage_checker::check_library(const file_record& library) const {
 
 void stage_checker::check_dependencies(const prepared_stage& prepared) {
   if (!baseline_.advance().empty()) live_dependencies_.clear();
-  const bool is_cached = live_dependencies_.contains(prepared.dependencies);
+  if (live_dependencies_.contains(prepared.dependencies)) return;
+  bool needs_mappings = false;
   for (const allocation_record& needed : prepared.stage->record.dependencies) {
-    if (!is_cached) check_allocation(needed);
+    check_allocation(needed);
     for (const range& mapped : needed.mapped) {
+      needs_mappings = true;
       if (process_.mappings.covers(mapped)) continue;
       missed(reason::buffer_changed, "it needs the program's mapping of {} at {:#x}, which is not all there",
              count_text(mapped.size, "byte"), mapped.address);
     }
   }
-  if (!is_cached) live_dependencies_.insert(prepared.dependencies);
+  // The baseline does not show when memory is unmapped, so a list with mappings is checked each time.
+  if (!needs_mappings) live_dependencies_.insert(prepared.dependencies);
 }
 
 void stage_checker::check_allocation(const allocation_record& needed) const {
