@@ -289,7 +289,7 @@ outcome restorer::end_stage(bool succeeded, const digest& values) {
   stage_report& stage = report_.stages.back();
   stage.total_microseconds = std::max(clock_.microseconds(), stage.microseconds);
   if (restored_ && !succeeded) owned_graphs_->withdraw_last_stage();
-  if (!earlier_ && entry_ && report_.stages.size() <= recorded_stages_) {
+  if (follows_capture()) {
     const char* difference = nullptr;
     if (succeeded == entry_->discarded) {
       difference =

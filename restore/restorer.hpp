@@ -44,6 +44,8 @@ class restorer {
   // Returns the stage if it is restored, and null if it has to run.
   [[nodiscard]] const restored_stage* begin_stage(const std::string& name, std::uint32_t number);
   void set_restore_time(std::uint64_t microseconds) { report_.stages.back().microseconds = microseconds; }
+  // Whether `end_stage` will look at the digest of the values that the open stage puts.
+  [[nodiscard]] bool compares_values() const { return follows_capture() && !restored_; }
   [[nodiscard]] outcome end_stage(bool succeeded, const digest& values);
   void ready();
   void at_exit();
@@ -63,6 +65,10 @@ class restorer {
 
   void prepare(const std::string& name, std::uint32_t number, attempt& tried);
   void apply(attempt& tried, std::uint32_t number, std::optional<std::uint32_t> current);
+  // Whether every stage so far has gone as recorded, and the open one was recorded too.
+  [[nodiscard]] bool follows_capture() const {
+    return !earlier_ && entry_ && report_.stages.size() <= recorded_stages_;
+  }
   void check_inputs();
   [[nodiscard]] graph_witness* graphs_witness() {
     return evidence() != nullptr ? &evidence()->graphs() : nullptr;

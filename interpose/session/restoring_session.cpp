@@ -82,7 +82,7 @@ void restoring_session::put_value(const std::string& key, std::string_view bytes
   const api_lock lock = lock_in_own_stage();
   if (is_restored_) return;
   claim_key(key);
-  values_ = with_value(values_, key, bytes, process_.memory.addresses());
+  if (restorer_.compares_values()) values_ = with_value(values_, key, bytes, process_.memory.addresses());
 }
 
 void restoring_session::set_stage_time(std::uint64_t microseconds) {
