@@ -166,10 +166,10 @@ copy_node live_graph_reader::read_copy(CUgraphNode handle, const describer& user
                    .width = copy.WidthInBytes,
                    .height = copy.Height,
                    .depth = copy.Depth};
-  // No getter tells a copy's context. Where the stage's own GPU takes part, that is the likely one.
+  // If the node's context is not known, the likely one is that of the stage's own GPU, where that takes part.
   const std::optional<std::uint32_t> source = pointers_.device_at(from);
   const std::uint32_t owner = pointers_.device_at(to).value_or(source.value_or(record_.device));
-  result.device = tables_.device(source == record_.device ? record_.device : owner);
+  result.device = tables_.device(handle, source == record_.device ? record_.device : owner);
   return result;
 }
 
@@ -177,7 +177,7 @@ fill_node live_graph_reader::read_fill(CUgraphNode handle, const describer& user
   CUDA_MEMSET_NODE_PARAMS fill{};
   MEDUSA_CUDA(cuGraphMemsetNodeGetParams, handle, &fill);
   const place to = pointers_.resolve(fill.dst, user);
-  return {tables_.device(pointers_.device_at(fill.dst).value_or(record_.device)),
+  return {tables_.device(handle, pointers_.device_at(fill.dst).value_or(record_.device)),
           to,
           fill.pitch,
           fill.value,

@@ -23,7 +23,7 @@ void recorder::prepare_memory() {
 // A later buffer may reuse the memory that a stage freed, and keep the old bytes where the program leaves it
 // uninitialised. Those bytes would be the same in every normal start and missing from a restored one, so the
 // comparison would report a difference. Random bytes count as noise instead.
-void recorder::scramble(const allocation& freed, CUstream) {
+void recorder::scramble(const allocation& freed, CUstream stream) {
   const range addresses = freed.addresses();
   const bool has_bytes = freed.kind() == memory_kind::device || freed.kind() == memory_kind::pinned;
   CUcontext context = process_.devices.context_or_null(freed.device);
@@ -32,8 +32,12 @@ void recorder::scramble(const allocation& freed, CUstream) {
       addresses.size >= process_.devices.at(freed.device).granule)
     return;
   try {
-    if (!process_.captures.synchronize(context)) return;
     const std::uint64_t pattern = random_number();
+    // A free in stream order must not wait. The buffer's addresses are padded to a multiple of 512 bytes.
+    if (stream != nullptr)
+      return MEDUSA_CUDA(cuMemsetD32Async, addresses.address, pattern, round_up(addresses.size, 4) / 4,
+                         stream);
+    if (!process_.captures.synchronize(context)) return;
     std::string bytes;
     while (bytes.size() < addresses.size)
       bytes.append(reinterpret_cast<const char*>(&pattern), sizeof pattern);

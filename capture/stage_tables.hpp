@@ -18,6 +18,10 @@ class stage_tables {
 
   [[nodiscard]] std::uint32_t device(CUcontext context) const;
   [[nodiscard]] std::uint32_t device(std::uint32_t number) const;
+  // The GPU in whose context a copy node or a fill node runs, or `likely` if Medusa does not know.
+  [[nodiscard]] std::uint32_t device(CUgraphNode node, std::uint32_t likely) const {
+    return device(process_.devices.known_context(process_.node_contexts.find(node)).value_or(likely));
+  }
   [[nodiscard]] std::uint32_t kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
   // Lists a kernel whose attributes the stage sets, even if no graph uses the kernel.
   void keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch);

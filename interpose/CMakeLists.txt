@@ -12,8 +12,8 @@ add_library(
   hooks/nccl_hooks.cpp
   hooks/peer_hooks.cpp
   hooks/pointer_hooks.cpp
+  hooks/transfer_hooks.cpp
   hooks/virtual_memory_hooks.cpp
-  hooks/write_hooks.cpp
   session/active_session.cpp
   session/mode.cpp
   session/off_session.cpp

@@ -11,15 +11,20 @@ add_library(
   driver/entry_points.cpp
   driver/objects.cpp
   graphs/live_nodes.cpp
+  graphs/node_contexts.cpp
   graphs/stream_capture_gate.cpp
   identity.cpp
   memory/address_plan.cpp
   memory/backing.cpp
   memory/driver_memory.cpp
+  memory/extents.cpp
   memory/free_space.cpp
+  memory/gpu_crossing.cpp
   memory/mappings.cpp
   memory/memory.cpp
   memory/memory_baseline.cpp
+  memory/stream_frees.cpp
+  memory/transfer.cpp
   process.cpp
   ranks/block_socket.cpp
   ranks/collectives.cpp

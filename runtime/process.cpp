@@ -9,6 +9,7 @@ void process_state::settle(std::optional<std::uint32_t> current_device) {
         !captures.synchronize(context, std::chrono::seconds(5), device == current_device))
       fail("a stream capture is open, so Medusa cannot wait for the GPU");
   }
+  stream_frees.collect();
 }
 
 std::uint32_t process_state::device_of(std::uint64_t address) {

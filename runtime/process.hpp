@@ -3,8 +3,10 @@
 
 #include "runtime/code/modules.hpp"
 #include "runtime/declarations.hpp"
+#include "runtime/graphs/node_contexts.hpp"
 #include "runtime/memory/driver_memory.hpp"
 #include "runtime/memory/mappings.hpp"
+#include "runtime/memory/stream_frees.hpp"
 #include "runtime/ranks/collectives.hpp"
 #include "runtime/ranks/peers.hpp"
 
@@ -14,10 +16,12 @@ struct process_state {
   device_table devices;
   stream_capture_gate captures;
   memory_manager memory{devices, captures};
+  stream_free_queue stream_frees{memory};
   mapping_table mappings{memory};
   driver_memory_table driver_memory;
   peer_memory peers{memory};
   module_table modules{devices};
+  node_context_table node_contexts;
   communicator_table communicators;
   declarations declared;
 

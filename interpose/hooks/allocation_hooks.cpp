@@ -6,16 +6,34 @@
 namespace medusa {
 namespace {
 
-// Returns nothing if the address is outside the fixed range, so that the driver has to free it.
-std::optional<CUresult> try_free(std::uint64_t address, memory_kind kind) {
+// Returns nothing if the address is outside the fixed range, so that the driver has to free it. `stream` is
+// null unless the free is in stream order.
+std::optional<CUresult> try_free(std::uint64_t address, memory_kind kind, CUstream stream = nullptr) {
   memory_manager& memory = process().memory;
   if (!memory.addresses().holds(address)) return std::nullopt;
   const std::optional<allocation> found = memory.find(address);
   if (!found || found->record.address != address || found->kind() != kind) return CUDA_ERROR_INVALID_VALUE;
   if (found->is_graph_owned()) return CUDA_SUCCESS;
-  the_session().note_freeing(*found, nullptr);
-  memory.free(address);
+  the_session().note_freeing(*found, stream);
+  if (stream != nullptr) {
+    process().stream_frees.add(address, stream);
+  } else {
+    memory.free(address);
+    process().stream_frees.collect();
+  }
   return CUDA_SUCCESS;
+}
+
+// If the allocation's placement stays in use, the second attempt throws too, and the driver serves it.
+std::uint64_t allocate_when_free(const allocation_request& request) {
+  process_state& state = process();
+  state.stream_frees.collect();
+  try {
+    return state.memory.allocate(request);
+  } catch (const placement_in_use& occupied) {
+    state.stream_frees.wait_for(occupied.address);
+    return state.memory.allocate(request);
+  }
 }
 
 std::uint64_t try_allocate_pinned(const call_site& site, void** pointer, std::size_t size, unsigned flags) {
@@ -45,7 +63,7 @@ CUresult allocate_in_stream(const call_site& site, CUdeviceptr* address, std::si
     *address = taken;
     return CUDA_SUCCESS;
   }
-  const CUresult status = medusa.with_room(call);
+  const CUresult status = with_room(call);
   if (status == CUDA_SUCCESS && size != 0)
     medusa.note_obtained(site, driver_memory_kind::pool, {*address, size}, stream);
   return status;
@@ -61,7 +79,7 @@ std::uint64_t try_allocate(const call_site& site, allocation_request request) {
     if (!device || !medusa.prepare_memory()) return 0;
     request.stage_id = current_stage_id();
     request.device = *device;
-    const std::uint64_t address = process().memory.allocate(request);
+    const std::uint64_t address = allocate_when_free(request);
     medusa.note_allocated();
     return address;
   } catch (const error&) {
@@ -72,7 +90,7 @@ std::uint64_t try_allocate(const call_site& site, allocation_request request) {
 CUresult on_allocate(const original<PFN_cuMemAlloc_v3020>& real, CUdeviceptr* address, std::size_t size) {
   const std::uint64_t taken = address == nullptr ? 0 : try_allocate(real, {.size = size});
   if (taken == 0) {
-    const CUresult status = the_session().with_room([&] { return real.call(address, size); });
+    const CUresult status = with_room([&] { return real.call(address, size); });
     return note_obtained(real, status, driver_memory_kind::device, address, size);
   }
   *address = taken;
@@ -89,8 +107,7 @@ CUresult on_allocate_pitched(const original<PFN_cuMemAllocPitch_v3020>& real, CU
                         !__builtin_mul_overflow(row, height, &size);
   const std::uint64_t taken = is_valid ? try_allocate(real, {.size = size}) : 0;
   if (taken == 0) {
-    const CUresult status =
-        the_session().with_room([&] { return real.call(address, pitch, width, height, element_size); });
+    const CUresult status = with_room([&] { return real.call(address, pitch, width, height, element_size); });
     if (status != CUDA_SUCCESS) return status;
     return note_obtained(real, status, driver_memory_kind::device, address, *pitch * height);
   }
@@ -122,6 +139,7 @@ CUresult on_free_host(const original<PFN_cuMemFreeHost_v2000>& real, void* point
 }
 
 CUresult on_memory_info(const original<PFN_cuMemGetInfo_v3020>& real, std::size_t* free, std::size_t* total) {
+  process().stream_frees.collect();
   return the_session().query_free_memory(free, total, [&] { return real.call(free, total); });
 }
 
@@ -142,7 +160,8 @@ CUresult on_free_async(const original<PFN_cuMemFreeAsync_v11020>& real, CUdevice
     return the_session().give_back(real, {address, 1}, [&] { return real.call(address, given); });
   CUstream stream = real.stream(given);
   const std::optional<stream_capture> capture = stream_capture_of(stream);
-  if (!capture || !capture->is_active) return try_free(address, memory_kind::device).value();
+  if (!capture) return try_free(address, memory_kind::device, stream).value();
+  if (!capture->is_active) return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
 
   const std::optional<allocation> found = process().memory.find(address);
   if (!found || found->record.address != address || !found->is_graph_owned()) return CUDA_ERROR_INVALID_VALUE;

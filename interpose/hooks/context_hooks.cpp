@@ -9,9 +9,12 @@ namespace {
 // memory such as Medusa's. So Medusa frees that itself, once `is_gone` says that the context is gone.
 CUresult end_context(CUcontext context, const driver_call& call, const std::function<bool()>& is_gone) {
   CUresult status = CUDA_SUCCESS;
-  const auto end = [&] {
+  const auto destroys = [&] {
     status = call();
-    if (status != CUDA_SUCCESS || context == nullptr || !is_gone()) return false;
+    return status == CUDA_SUCCESS && context != nullptr && is_gone();
+  };
+  const auto end = [&] {
+    if (!process().stream_frees.end_context(context, destroys)) return false;
     process().forget_context(context);
     return true;
   };
@@ -58,7 +61,7 @@ CUresult on_make_current(const original<PFN_cuCtxSetCurrent_v4000>& real, CUcont
 }
 
 CUresult on_set_limit(const original<PFN_cuCtxSetLimit_v3010>& real, CUlimit limit, std::size_t value) {
-  const CUresult status = the_session().with_room([&] { return real.call(limit, value); });
+  const CUresult status = with_room([&] { return real.call(limit, value); });
   if (status == CUDA_SUCCESS) the_session().note_limit_set(real, limit, value);
   return status;
 }

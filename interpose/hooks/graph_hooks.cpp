@@ -54,17 +54,21 @@ CUresult on_destroy_exec(const original<PFN_cuGraphExecDestroy_v10000>& real, CU
 // These two report first, because another thread may get the same handle as soon as the driver has freed it.
 CUresult on_destroy_graph(const original<PFN_cuGraphDestroy_v10000>& real, CUgraph graph) {
   the_session().note_graph_destroying(graph);
+  process().node_contexts.forget(graph);
   return real.call(graph);
 }
 
 CUresult on_destroy_node(const original<PFN_cuGraphDestroyNode_v10000>& real, CUgraphNode node) {
   the_session().note_node_destroying(node);
+  process().node_contexts.forget(node);
   return real.call(node);
 }
 
 CUresult on_clone_graph(const original<PFN_cuGraphClone_v10000>& real, CUgraph* clone, CUgraph graph) {
   const CUresult status = real.call(clone, graph);
-  if (status == CUDA_SUCCESS) the_session().note_graph_cloned(*clone);
+  if (status != CUDA_SUCCESS) return status;
+  the_session().note_graph_cloned(*clone);
+  process().node_contexts.note_cloned(*clone, graph);
   return status;
 }
 

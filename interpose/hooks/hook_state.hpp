@@ -12,4 +12,10 @@ inline process_state& process() {
   return this_process();
 }
 
+// Makes a call that takes device memory, with all the memory free that would be free without Medusa.
+inline CUresult with_room(const driver_call& call) {
+  process().stream_frees.collect();
+  return the_session().with_room(call);
+}
+
 }  // namespace medusa

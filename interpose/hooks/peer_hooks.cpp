@@ -1,7 +1,5 @@
 #include "interpose/hooks/peer_hooks.hpp"
 
-#include <array>
-
 #include "interpose/hooks/driver_memory_hooks.hpp"
 #include "interpose/hooks/hook_state.hpp"
 
@@ -19,37 +17,7 @@ CUresult follow_peer_access(const call_site& site, CUresult status, CUcontext pe
   return status;
 }
 
-bool has_several_gpus() {
-  static constinit std::atomic<int> count = 0;
-  if (int found = 0; count == 0 && MEDUSA_TRY(cuDeviceGetCount, &found) == CUDA_SUCCESS) count = found;
-  return count > 1;
-}
-
-// Null unless it is device memory from cuMemAlloc, by Medusa or by the driver.
-CUcontext owner_of(CUdeviceptr address) {
-  if (const std::optional<allocation> holder = process().memory.find(address)) {
-    return holder->kind() == memory_kind::device ? process().devices.context(holder->device) : nullptr;
-  }
-  CUcontext context = nullptr;
-  unsigned type = 0;
-  std::array attributes{CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_MEMORY_TYPE};
-  std::array<void*, 2> values{&context, &type};
-  MEDUSA_TRY(cuPointerGetAttributes, attributes.size(), attributes.data(), values.data(), address);
-  return type == CU_MEMORYTYPE_DEVICE ? context : nullptr;
-}
-
 }  // namespace
-
-std::optional<CUresult> copy_between_gpus(CUdeviceptr to, CUdeviceptr from, std::size_t size,
-                                          CUstream stream) {
-  const range fixed = process().memory.addresses();
-  if ((!fixed.holds(to) && !fixed.holds(from)) || !has_several_gpus()) return std::nullopt;
-  CUcontext target = owner_of(to);
-  CUcontext source = owner_of(from);
-  if (target == nullptr || source == nullptr || target == source) return std::nullopt;
-  if (stream_capture_of(stream)) return std::nullopt;  // a peer copy cannot be captured
-  return MEDUSA_TRY(cuMemcpyPeerAsync, to, target, from, source, size, stream);
-}
 
 CUresult on_get_ipc_handle(const original<PFN_cuIpcGetMemHandle_v4010>& real, CUipcMemHandle* handle,
                            CUdeviceptr address) {

@@ -72,7 +72,7 @@ CUresult on_unmap(const original<PFN_cuMemUnmap_v10020>& real, CUdeviceptr addre
 
 CUresult on_create_memory(const original<PFN_cuMemCreate_v10020>& real, CUmemGenericAllocationHandle* handle,
                           std::size_t size, const CUmemAllocationProp* properties, unsigned long long flags) {
-  const CUresult status = the_session().with_room([&] { return real.call(handle, size, properties, flags); });
+  const CUresult status = with_room([&] { return real.call(handle, size, properties, flags); });
   if (status == CUDA_SUCCESS) the_session().note_memory_created(*handle, size, *properties);
   return status;
 }

@@ -74,7 +74,7 @@ void session::note_mapped(CUmemGenericAllocationHandle, range) {}
 void session::note_unmapped(range, const std::vector<mapping>&) {}
 void session::note_access_changed(range) {}
 
-void session::note_written(const call_site&, const written_box&, CUstream) {}
+void session::note_transferred(const call_site&, const transfer&, CUstream) {}
 
 void session::note_context_made_current() {}
 void session::note_limit_set(const call_site&, CUlimit, std::size_t) {}

@@ -52,7 +52,7 @@ class recording_session final : public active_session {
   void note_unmapped(range addresses, const std::vector<mapping>& removed) override;
   void note_access_changed(range addresses) override;
 
-  void note_written(const call_site& site, const written_box& box, CUstream stream) override;
+  void note_transferred(const call_site& site, const transfer& work, CUstream stream) override;
 
   void note_context_made_current() override { recorder_.threads().note_context(); }
   void note_limit_set(const call_site& site, CUlimit limit, std::size_t value) override;

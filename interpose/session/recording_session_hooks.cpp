@@ -6,6 +6,12 @@
 namespace medusa {
 namespace {
 
+written_box box_of(const transfer& work) {
+  const transfer_side from = work.from.type == CU_MEMORYTYPE_ARRAY ? transfer_side{} : work.from;
+  return {work.to.first_byte(),  work.width,        work.height, work.to.pitch,     work.depth,
+          work.to.slice_pitch(), from.first_byte(), from.pitch,  from.slice_pitch()};
+}
+
 // A box with very many rows counts as all that lies between its first byte and its last.
 void note_write_outside_stage(other_threads& threads, const written_box& box) {
   constexpr std::uint64_t most_rows = 4096;
@@ -179,7 +185,11 @@ void recording_session::note_access_changed(range addresses) {
 
 // ---- Copies and fills
 
-void recording_session::note_written(const call_site& site, const written_box& box, CUstream stream) {
+void recording_session::note_transferred(const call_site& site, const transfer& work, CUstream stream) {
+  if (work.to.type == CU_MEMORYTYPE_ARRAY) return note_side_effect(site, side_effect::unrepeatable);
+  // Medusa cannot tell whether an array will hold the same in another start.
+  if (work.from.type == CU_MEMORYTYPE_ARRAY) note_side_effect(site, side_effect::lasting);
+  const written_box box = box_of(work);
   stage_recorder* stage = stage_of(site);
   try {
     if (stream != nullptr && stream_capture_of(stream)) return;  // it became a graph node, and has not run

@@ -16,12 +16,12 @@
 
 #include "interpose/session/original.hpp"
 #include "runtime/graphs/instantiation.hpp"
+#include "runtime/memory/transfer.hpp"
 #include "runtime/process.hpp"
 
 namespace medusa {
 
 struct answer_given;
-struct written_box;
 
 // Makes a call of the C API return this status, with this message for medusa_last_error.
 class api_failure : public error {
@@ -144,7 +144,7 @@ class session {
   virtual void note_access_changed(range addresses);
 
   // ---- Copies and fills. `stream` is null for a call that takes none, and so cannot have been captured.
-  virtual void note_written(const call_site& site, const written_box& box, CUstream stream);
+  virtual void note_transferred(const call_site& site, const transfer& work, CUstream stream);
 
   // ---- Contexts, stream captures and events
   virtual void note_context_made_current();

@@ -163,6 +163,7 @@ class describer {
   }
 
   void add_copy(CUgraphNode handle) {
+    result_.transfers.push_back(handle);
     CUDA_MEMCPY3D copy{};
     MEDUSA_CUDA(cuGraphMemcpyNodeGetParams, handle, &copy);
     if (copy.srcMemoryType == CU_MEMORYTYPE_ARRAY || copy.dstMemoryType == CU_MEMORYTYPE_ARRAY)
@@ -178,6 +179,7 @@ class describer {
   }
 
   void add_fill(CUgraphNode handle) {
+    result_.transfers.push_back(handle);
     CUDA_MEMSET_NODE_PARAMS fill{};
     MEDUSA_CUDA(cuGraphMemsetNodeGetParams, handle, &fill);
     add(outline_, fill.pitch, fill.elementSize, fill.width, fill.height);

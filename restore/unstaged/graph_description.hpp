@@ -25,7 +25,8 @@ struct graph_description {
   std::vector<digest> steps;
   digest whole;  // the last step, or zero if the description stops short
 
-  std::vector<CUgraphNode> nodes;  // with those of child graphs
+  std::vector<CUgraphNode> nodes;      // with those of child graphs
+  std::vector<CUgraphNode> transfers;  // the copies and fills among them
   bool has_children = false;
 
   // The outline says only which nodes share an event, since an executable graph can be given others.

@@ -364,6 +364,13 @@ claim graph_preparer::take(CUgraph graph, std::uint64_t flags) {
     result.report = {.result = outcome::always_runs, .message = "it may retain user objects"};
     return result;
   }
+  const auto may_run_elsewhere = [&](CUgraphNode node) {
+    return process_.node_contexts.may_run_elsewhere(node, found->prepared->context);
+  };
+  if (std::ranges::any_of(live->transfers, may_run_elsewhere)) {
+    result.report = {.result = outcome::always_runs, .message = "it may copy or fill in another context"};
+    return result;
+  }
 
   const prepared_graph prepared = remove_prepared(*found);
   held_[prepared.context] -= graph_bytes(found->entry->nodes);

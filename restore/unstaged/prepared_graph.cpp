@@ -11,7 +11,7 @@ namespace {
 constexpr std::size_t most_sources = 64;
 
 void add_operands(const graph& model, std::uint32_t device, std::set<std::uint64_t>& addresses) {
-  // No getter tells in which context a copy or fill runs, so only the obvious one is assumed.
+  // A prepared graph's copies and fills all run in the context that instantiates it.
   const auto add = [&](std::uint32_t runs_on, const place& where) {
     if (runs_on != device) fail("it copies or fills on another GPU than the one it was instantiated on");
     if (where.global == 0) addresses.insert(where.address);

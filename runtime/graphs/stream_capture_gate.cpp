@@ -28,17 +28,20 @@ CUresult stream_capture_gate::open(CUstream stream, const std::function<CUresult
   changed_.wait(lock, [&] { return !synchronizing_.contains(context); });
   const CUresult status = begin();
   if (status == CUDA_SUCCESS) open_[key_of(stream)] = context;
+  is_any_open_ = !open_.empty();
   return status;
 }
 
 void stream_capture_gate::close(CUstream stream) {
   const std::lock_guard lock(mutex_);
   if (open_.erase(key_of(stream)) != 0) changed_.notify_all();
+  is_any_open_ = !open_.empty();
 }
 
 void stream_capture_gate::forget_context(CUcontext context) {
   const std::lock_guard lock(mutex_);
   std::erase_if(open_, [&](const auto& capture) { return capture.second == context; });
+  is_any_open_ = !open_.empty();
 }
 
 bool stream_capture_gate::synchronize(CUcontext context, std::chrono::milliseconds patience,

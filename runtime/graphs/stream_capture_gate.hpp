@@ -4,6 +4,7 @@
 // open. It synchronises only when there are none, and holds back new ones until it has finished.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <functional>
@@ -30,6 +31,7 @@ class stream_capture_gate {
   CUresult open(CUstream stream, const std::function<CUresult()>& begin);
   void close(CUstream stream);
   void forget_context(CUcontext context);
+  [[nodiscard]] bool is_any_open() const { return is_any_open_; }
 
   // Waits for all work in the context. Returns false, without waiting for it, if one of the context's stream
   // captures stays open for `patience`. `is_current` says that the context is current already, with a relaxed
@@ -41,6 +43,7 @@ class stream_capture_gate {
   using stream_key = std::pair<CUstream, std::thread::id>;
   [[nodiscard]] static stream_key key_of(CUstream stream);
 
+  std::atomic<bool> is_any_open_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<stream_key, CUcontext> open_;

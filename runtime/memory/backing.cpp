@@ -2,10 +2,15 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+#include <system_error>
 
 #include "runtime/memory/address_plan.hpp"
 #include "support/scope_exit.hpp"
 #include "support/settings.hpp"
+#include "support/text.hpp"
 
 namespace medusa {
 namespace {
@@ -15,6 +20,20 @@ constexpr int unused_pages = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 [[noreturn]] void refuse(range addresses) {
   fail<range_taken>("something else is using the address range {:#x} to {:#x}. Capture with another {} or {}",
                     addresses.address, addresses.end(), settings::range_base, settings::range_size);
+}
+
+// The kernel or the driver has said that it is out of memory. A reservation takes no memory, but it counts
+// against the limit on the address space.
+[[noreturn]] void refuse_for_size(range addresses, const char* refuser) {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    fail<range_taken>(
+        "the process's limit on its address space (ulimit -v) is {}, which leaves no room to reserve {} of "
+        "addresses. Raise the limit, or capture with a smaller {}",
+        size_text(limit.rlim_cur), size_text(addresses.size), settings::range_size);
+  }
+  fail<range_taken>("{} has no room for the address range {:#x} to {:#x}. Capture with another {} or {}",
+                    refuser, addresses.address, addresses.end(), settings::range_base, settings::range_size);
 }
 
 CUmemAccessDesc access_for(CUdevice ordinal, bool allowed) {
@@ -29,14 +48,20 @@ void reserve_range(range addresses) {
   const range host = address_plan::host_part(addresses);
   void* const pages =
       mmap(pointer_to(host.address), host.size, PROT_NONE, unused_pages | MAP_FIXED_NOREPLACE, -1, 0);
-  if (pages == MAP_FAILED) refuse(addresses);
+  if (pages == MAP_FAILED) {
+    const int cause = errno;
+    if (cause == EEXIST) refuse(addresses);
+    if (cause == ENOMEM) refuse_for_size(addresses, "the kernel");
+    fail<range_taken>("the kernel refuses to reserve the address range {:#x} to {:#x}: {}", addresses.address,
+                      addresses.end(), std::generic_category().message(cause));
+  }
   scope_exit undo([&] { munmap(pages, host.size); });
   if (address_of(pages) != host.address) refuse(addresses);
 
   const range device = address_plan::device_part(addresses);
   CUdeviceptr reserved = 0;
   const CUresult status = MEDUSA_TRY(cuMemAddressReserve, &reserved, device.size, 0, device.address, 0);
-  if (status == CUDA_ERROR_OUT_OF_MEMORY) refuse(addresses);
+  if (status == CUDA_ERROR_OUT_OF_MEMORY) refuse_for_size(addresses, "the driver");
   check_status("cuMemAddressReserve", status);
   if (reserved != device.address) {
     MEDUSA_CLEAN(cuMemAddressFree, reserved, device.size);
@@ -88,6 +113,9 @@ void block_table::use(range addresses, std::uint32_t device, const descriptor* i
   for (const CUdevice reader : readers_of(device)) access.push_back(access_for(reader, true));
   MEDUSA_CUDA(cuMemSetAccess, addresses.address, addresses.size, access.data(),
               imported != nullptr ? 1 : access.size());
+  // Imported memory may lie on a third GPU, which a reader need not be able to reach.
+  for (std::size_t i = 1; imported != nullptr && i < access.size(); ++i)
+    MEDUSA_TRY(cuMemSetAccess, addresses.address, addresses.size, &access[i], 1);
 
   blocks_[addresses.address] = {addresses.size, handle, device, 1, imported != nullptr};
   if (imported == nullptr) held_ += addresses.size;
@@ -121,8 +149,19 @@ void block_table::set_peer_access(CUdevice reader, std::uint32_t owner, bool all
   }
   const CUmemAccessDesc access = access_for(reader, allowed);
   for (const auto& [address, one] : blocks_) {
-    if (one.device == owner && !one.imported) MEDUSA_CUDA(cuMemSetAccess, address, one.size, &access, 1);
+    if (one.device != owner || (!allowed && one.copiers.contains(reader))) continue;
+    const CUresult status = MEDUSA_TRY(cuMemSetAccess, address, one.size, &access, 1);
+    if (!one.imported) check_status("cuMemSetAccess", status);
   }
+}
+
+// If the two GPUs cannot reach each other, this fails, and the driver then refuses the program's copy.
+void block_table::allow_copies(std::uint64_t address, CUdevice copier) {
+  block& used = blocks_.at(address);
+  const CUmemAccessDesc access = access_for(copier, true);
+  if (!used.copiers.contains(copier) &&
+      MEDUSA_TRY(cuMemSetAccess, address, used.size, &access, 1) == CUDA_SUCCESS)
+    used.copiers.insert(copier);
 }
 
 std::set<CUdevice> block_table::readers_of(std::uint32_t owner) const {

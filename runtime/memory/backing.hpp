@@ -1,4 +1,4 @@
-// The memory behind addresses in the fixed range. Its owner serialises the calls.
+// The physical memory behind addresses in the fixed range. The memory manager serialises the calls.
 #pragma once
 
 #include <map>
@@ -9,21 +9,23 @@
 
 namespace medusa {
 
-// Another mapping holds part of the fixed range.
+// The fixed range cannot be reserved: something else has mapped part of it, or it exceeds a limit.
 class range_taken : public error {
  public:
   using error::error;
 };
 
-// Claims the fixed range from the driver and from the kernel. Both throw range_taken.
+// Reserves the fixed range: its device part from the driver, and its host part from the kernel. Throws
+// `range_taken` if it cannot.
 void reserve_range(range addresses);
 void release_range(range addresses);
 
-// Pinned memory is registered in the current context.
+// Makes pages of the host part usable, and registers them in the current context as pinned memory.
 void pin_pages(range pages);
 void unpin_pages(range pages, bool still_registered);
 
-// Device memory comes in blocks of whole granules. A block lasts as long as it has users.
+// Device memory is created and mapped in blocks of whole granules. Small allocations share a block, which
+// lasts as long as any of them does.
 class block_table {
  public:
   explicit block_table(device_table& devices) : devices_(devices) {}
@@ -33,10 +35,13 @@ class block_table {
   void drop(std::uint64_t address);
   [[nodiscard]] descriptor share(std::uint64_t address) const;
 
-  // What cuCtxEnablePeerAccess does for cuMemAlloc's memory, now and for later blocks.
+  // Gives GPU `reader` access to all present and future blocks of device `owner`, or takes it away, as
+  // cuCtxEnablePeerAccess and cuCtxDisablePeerAccess do for cuMemAlloc's memory.
   void set_peer_access(CUdevice reader, std::uint32_t owner, bool allowed);
   [[nodiscard]] std::set<CUdevice> readers_of(std::uint32_t owner) const;
   void forget_peers(std::uint32_t device);
+  // Gives a GPU access to one block for good, so that it can copy to and from it.
+  void allow_copies(std::uint64_t address, CUdevice copier);
 
   [[nodiscard]] std::uint64_t held() const { return held_; }
 
@@ -47,6 +52,7 @@ class block_table {
     std::uint32_t device = 0;
     std::uint32_t users = 0;
     bool imported = false;
+    std::set<CUdevice> copiers;
   };
 
   device_table& devices_;

@@ -43,14 +43,9 @@ void memory_manager::start(range addresses, const std::vector<placement>& placem
   plan.follow(placements);
   reserve_range(addresses);
   const std::lock_guard lock(mutex_);
-  addresses_ = addresses;
+  extents_.set_fixed_range(addresses);
   plan_ = std::move(plan);
   serving_ = true;
-}
-
-range memory_manager::addresses() const {
-  const std::lock_guard lock(mutex_);
-  return addresses_;
 }
 
 range memory_manager::block_of(const allocation& one) const {
@@ -102,6 +97,7 @@ std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t>
   if (fresh.repeats) {
     fresh.base = plan_->take(key, alignment);
     if (fresh.base == 0) fail("the fixed range has no room for {}", size_text(key.group.size));
+    if (retired_.contains(fresh.base)) throw placement_in_use(fresh.base);
   } else {
     CUdeviceptr anywhere = 0;
     MEDUSA_CUDA(cuMemAddressReserve, &anywhere, block_of(fresh).size, 0, 0, 0);
@@ -119,6 +115,7 @@ std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t>
   undo_slot.dismiss();
 
   fresh.record.address = address;
+  extents_.add({fresh.addresses(), fresh.kind(), fresh.device});
   fresh.serial = ++serials_;
   fresh.thread = std::this_thread::get_id();
   if (fresh.record.exported) exported_.insert(address);
@@ -158,13 +155,14 @@ std::optional<allocation> memory_manager::remove(std::uint64_t address) {
 
 void memory_manager::release(const allocation& removed, bool context_is_alive) {
   const allocation_key& key = removed.record.key;
+  extents_.remove(removed.record.address);
   if (removed.kind() == memory_kind::pinned) {
     unpin_pages({removed.base, plan_->span(key.group)}, context_is_alive);
   } else if (removed.kind() != memory_kind::reservation) {
     blocks_.drop(block_of(removed).address);
   }
   if (removed.repeats) vacate(key);
-  if (addresses_.holds(removed.base)) {
+  if (addresses().holds(removed.base)) {
     plan_->give_back({key, removed.base});
   } else {
     MEDUSA_CLEAN(cuMemAddressFree, removed.base, block_of(removed).size);
@@ -176,7 +174,12 @@ bool memory_manager::wait_until_unused(const allocation& one) {
   std::unique_lock lock(mutex_);
   const std::set<CUdevice> readers = blocks_.readers_of(one.device);
   lock.unlock();
-  // Pinned memory is visible to every GPU.
+  // Pinned memory is visible to every GPU. The current context may be copying any buffer, with no peer
+  // access.
+  CUcontext current = current_context();
+  if (current != nullptr && current != devices_.context_or_null(one.device) &&
+      !captures_.synchronize(current))
+    return false;
   for (std::uint32_t device = 0, count = devices_.count(); device < count; ++device) {
     const bool can_use = device == one.device || one.kind() == memory_kind::pinned ||
                          readers.contains(devices_.at(device).ordinal);
@@ -192,6 +195,7 @@ void memory_manager::free(std::uint64_t address) {
   if (wait_until_unused(*found)) return discard(address);
   {
     const std::lock_guard lock(mutex_);
+    extents_.remove(address);
     if (auto removed = remove(address)) deferred_.emplace(removed->serial, *removed);
   }
   if (wait_until_unused(*found)) free_deferred();  // the capture may have ended meanwhile
@@ -216,6 +220,24 @@ void memory_manager::free_deferred() {
     const std::lock_guard relock(mutex_);
     if (deferred_.erase(serial) != 0) release(one, true);
   }
+}
+
+void memory_manager::retire(std::uint64_t address) {
+  const std::lock_guard lock(mutex_);
+  std::optional<allocation> removed = remove(address);
+  if (!removed) throw driver_error("cuMemFreeAsync", CUDA_ERROR_INVALID_VALUE);
+  if (std::exchange(removed->repeats, false)) vacate(removed->record.key);
+  retired_.emplace(address, std::move(*removed));
+}
+
+void memory_manager::release_retired(std::uint64_t address) {
+  const std::lock_guard lock(mutex_);
+  if (const auto retired = retired_.extract(address)) release(retired.mapped(), true);
+}
+
+bool memory_manager::is_retired(std::uint64_t address) const {
+  const std::lock_guard lock(mutex_);
+  return retired_.contains(address);
 }
 
 // Reservations, like all that the program makes with the VMM calls, outlive a context.
@@ -363,6 +385,12 @@ shared_block memory_manager::share(std::uint64_t address, std::uint64_t serial) 
 void memory_manager::set_peer_access(CUdevice reader, std::uint32_t owner, bool allowed) {
   const std::lock_guard lock(mutex_);
   blocks_.set_peer_access(reader, owner, allowed);
+}
+
+void memory_manager::allow_copies(std::uint64_t address, CUdevice copier) {
+  const std::lock_guard lock(mutex_);
+  if (const auto found = holder_of(live_, address); found != live_.end())
+    blocks_.allow_copies(block_of(found->second).address, copier);
 }
 
 void memory_manager::count_mapped(std::int64_t bytes) {

@@ -12,16 +12,17 @@
 #include "runtime/graphs/stream_capture_gate.hpp"
 #include "runtime/memory/address_plan.hpp"
 #include "runtime/memory/backing.hpp"
+#include "runtime/memory/extents.hpp"
 
 namespace medusa {
 
-// The flags of device memory that cuMemAllocAsync gave under capture. A graph would allocate it anew at
-// each launch, so it lasts as long as its context, whoever frees it.
+// The value of `flags` for device memory that cuMemAllocAsync gave during a stream capture. A graph would
+// allocate it again at each launch, so it lasts as long as its context, even if the program frees it.
 inline constexpr std::uint32_t graph_owned = 1;
 
 struct allocation {
   allocation_record record;  // only a memory_baseline fills in its order and siblings
-  std::uint64_t base = 0;    // what the plan gave it; an import may start later
+  std::uint64_t base = 0;    // its address in the plan; an imported buffer may start at an offset from it
   std::uint64_t serial = 0;  // numbers the process's allocations from 1, as they are made
   std::uint32_t device = 0;  // whose context owns it
   std::thread::id thread;
@@ -63,7 +64,16 @@ struct allocation_request {
   const shared_block* imported = nullptr;
   std::uint32_t peer_rank = 0;
   std::uint64_t peer_address = 0;
-  bool repeats = true;  // or else an import goes wherever the driver puts it
+  bool repeats = true;  // false for an import that goes wherever the driver puts it
+};
+
+// An allocation's placement is still occupied by memory that was freed in stream order.
+class placement_in_use : public error {
+ public:
+  explicit placement_in_use(std::uint64_t occupied)
+      : error(fmt::format("a stream is still using the freed buffer at {:#x}", occupied)),
+        address(occupied) {}
+  std::uint64_t address;
 };
 
 class memory_manager {
@@ -75,18 +85,25 @@ class memory_manager {
   void start(range addresses, const std::vector<placement>& placements);
   void stop() { serving_ = false; }
   [[nodiscard]] bool is_serving() const { return serving_; }
-  [[nodiscard]] range addresses() const;
+  [[nodiscard]] range addresses() const { return extents_.fixed_range(); }
+  [[nodiscard]] const extent_table& extents() const { return extents_; }
 
   // Throws if the memory cannot be had. Only imports can be made when it is not serving.
   [[nodiscard]] std::uint64_t allocate(const allocation_request& request);
   // Makes the allocation that a skipped stage would have made.
   void recreate(const allocation_record& record, std::uint32_t device,
                 const shared_block* imported = nullptr);
-  // Waits for the device as cuMemFree does. While a capture forbids that, the memory is kept for later.
+  // Waits for the GPU as cuMemFree does, and frees. While a stream capture forbids waiting, the memory stays
+  // mapped until `free_deferred`.
   void free(std::uint64_t address);
-  // For memory that no work can be using.
+  // Frees without waiting. No work on the GPU may be using the memory.
   void discard(std::uint64_t address);
   void free_deferred();
+  // Frees in two steps, for a free in stream order. After the first the allocation is no longer live, and
+  // its key is free for the next, as after `free`. Its memory and addresses stay until the second.
+  void retire(std::uint64_t address);
+  void release_retired(std::uint64_t address);
+  [[nodiscard]] bool is_retired(std::uint64_t address) const;
   void forget_context(std::uint32_t device);
 
   // The allocation that holds this address.
@@ -105,7 +122,8 @@ class memory_manager {
   // Gives each live allocation its address for good, and returns the placements that are new.
   [[nodiscard]] std::vector<placement> place_live();
   void forget_placements();
-  // What is live now was allocated before the rank was known, when a restore has no plan to follow.
+  // Call it when the rank becomes known. A restore has no plan to follow before that, so the addresses of the
+  // allocations that are live now will not repeat.
   void disown_live();
 
   void mark_scratch(range addresses);
@@ -118,6 +136,8 @@ class memory_manager {
   // Throws unless an exported allocation starts there. A `serial` of 0 matches any.
   [[nodiscard]] shared_block share(std::uint64_t address, std::uint64_t serial);
   void set_peer_access(CUdevice reader, std::uint32_t owner, bool allowed);
+  // Gives a GPU access to the memory of the allocation that holds this address.
+  void allow_copies(std::uint64_t address, CUdevice copier);
 
   // Device memory in bytes, with what the program has mapped itself.
   void count_mapped(std::int64_t bytes);
@@ -143,9 +163,9 @@ class memory_manager {
   device_table& devices_;
   stream_capture_gate& captures_;
   std::atomic<bool> serving_ = false;
+  extent_table extents_;
 
   mutable std::mutex mutex_;
-  range addresses_;
   std::optional<address_plan> plan_;
   block_table blocks_;
   std::map<std::uint64_t, allocation> live_;  // by address
@@ -154,6 +174,7 @@ class memory_manager {
   std::map<size_class, slot_set> slots_;
   // Freed allocations that the GPU may still use, by serial. They keep their slots and addresses.
   std::map<std::uint64_t, allocation> deferred_;
+  std::map<std::uint64_t, allocation> retired_;  // by address
   range_set scratch_;
   range_set new_scratch_;
   std::vector<std::uint64_t> removed_;  // for take_changes
