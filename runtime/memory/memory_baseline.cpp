@@ -1,18 +1,12 @@
 #include "runtime/memory/memory_baseline.hpp"
 
-#include <ext/pb_ds/assoc_container.hpp>
-#include <ext/pb_ds/tree_policy.hpp>
+#include "runtime/memory/ranked_set.hpp"
 
 namespace medusa {
 namespace {
 
-// A sorted set that can tell in logarithmic time how many of its members are less than a key.
-template <typename Key>
-using ranked_set = __gnu_pbds::tree<Key, __gnu_pbds::null_type, std::less<>, __gnu_pbds::rb_tree_tag,
-                                    __gnu_pbds::tree_order_statistics_node_update>;
-
 struct group_members {
-  ranked_set<std::uint64_t> serials;               // of the allocations whose addresses repeat
+  ranked_set serials;                              // of the allocations whose addresses repeat
   std::map<std::thread::id, std::size_t> threads;  // how many allocations each has made
 };
 
@@ -31,7 +25,7 @@ struct memory_baseline::state {
 
   void add(const allocation& one) {
     group_members& group = groups[one.record.key.group];
-    if (one.repeats) group.serials.insert(one.serial);
+    if (one.repeats) group.serials.append(one.serial);
     ++group.threads[one.thread];
     by_address.emplace(one.record.address, member{one, &group});
   }
@@ -68,7 +62,7 @@ const allocation* memory_baseline::at(std::uint64_t address) const {
   auto& [one, group] = std::prev(next)->second;
   if (!one.addresses().holds(address)) return nullptr;
   if (one.repeats) {
-    one.record.order = group->serials.order_of_key(one.serial);
+    one.record.order = group->serials.count_below(one.serial);
     one.record.siblings = group->serials.size();
   }
   return &one;
