@@ -35,6 +35,9 @@ endfunction()
 
 include(runtime_programs.cmake)
 
+add_custom_target(layers_test)  # scripts/test builds the target that has a test's name
+add_test(NAME layers_test COMMAND python3 "${CMAKE_CURRENT_SOURCE_DIR}/layers_test.py")
+
 add_subdirectory(support)
 add_subdirectory(contract)
 add_subdirectory(emulator/ptx)
