@@ -1,6 +1,7 @@
 """The deployment page's workflow: one capture from empty caches, and then many pods that all differ."""
 
 import json
+import shutil
 
 import pytest
 from conftest import MODELS, PODS, pod, saved_bytes
@@ -16,6 +17,8 @@ def captured(request, serve, make_model, tmp_path_factory):  # noqa: F811
     server = serve(make_model(**MODELS[request.param]), *SECRET_FLAGS, **home | SECRETS)
     server.capture_start = server.capture()
     server.answers = server.normal().answers
+    server.verify_start = server.until_exit(["verify", server.archive])
+    shutil.rmtree(home["HOME"])  # no pod has the capture's files
     return server
 
 
@@ -24,7 +27,9 @@ def test_the_capture_saves_every_graph_and_prints_no_traceback(captured):
     assert captured.capture_start.lines("warning") == []
     assert captured.capture_start.lines("that filling them took here")
     log = captured.capture_start.log
-    assert log.count("Traceback") == log.count("No module named 'torchcodec'")  # which every start here prints
+    assert log.count("Traceback") == log.count(
+        "No module named 'torchcodec'"
+    )  # which every start here prints
 
 
 def test_the_archive_holds_no_secret(captured):
@@ -34,7 +39,7 @@ def test_the_archive_holds_no_secret(captured):
 
 
 def test_verify_accepts_the_archive(captured):
-    start = captured.until_exit(["verify", captured.archive])
+    start = captured.verify_start
     assert start.status == 0, start.log[-8000:]
     assert start.lines("warning") == []
 

@@ -9,7 +9,9 @@ RESTORED = {"decode/4": "restored", "decode/2": "restored", "compile-caches": "r
 
 @pytest.fixture(scope="module")
 def captured(program, tmp_path_factory):
-    starts = program("third_engine.py", API_KEY="hunter2-key", THIRD_CACHE=str(tmp_path_factory.mktemp("cache")))
+    starts = program(
+        "third_engine.py", API_KEY="hunter2-key", THIRD_CACHE=str(tmp_path_factory.mktemp("cache"))
+    )
     starts.capture()
     return starts
 

@@ -6,6 +6,7 @@ identity      an engine's settings, variables and weights, as config
 host_state    what a forward pass changes in Python's objects
 patching      finds a seam, and puts a function around it
 caches        carries compile caches in the archive
+inductor      lets Inductor find its tuning in a cache that has moved
 opened        the caches' folders in which a start opens files
 answers       fixed token sequences, and hands in what an engine computes from them
 quiet         mutes an engine that `medusa capture` is stopping

@@ -24,6 +24,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from medusa_cuda import api
+from medusa_cuda.engines import inductor
 from medusa_cuda.engines.opened import OpenedFolders
 
 _TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "*.log", "tmp.*/*")
@@ -31,6 +32,7 @@ _WEIGHTS = ("*.safetensors", "*.gguf")
 _ABOUT_THE_NODE = ("gpu_p2p_access_cache_*",)  # engines keep which GPUs reach each other among their caches
 _MOST_BYTES = 1 << 30
 FILES_KEY = "compile-caches#files"
+_FOLDERS_KEY = "compile-caches#folders"
 _TRITON_KEY = "compile-caches#triton-was-kept-in-place"
 
 
@@ -183,6 +185,8 @@ class Caches:
         try:
             if (packed := api.get_condition(FILES_KEY)) is not None:
                 self.unpack(packed, replace=True)
+            at_capture = json.loads(api.get_condition(_FOLDERS_KEY) or "{}")
+            inductor.follow_moves({old: self._folders.get(name, old) for name, old in at_capture.items()})
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
             api.fail_condition(f"the archive's compile caches cannot be unpacked ({error})")
         self._unpacking_seconds = time.perf_counter() - began
@@ -208,6 +212,7 @@ class Caches:
             api.set_stage_time(0 if is_recording else self._unpacking_seconds)
             if is_recording:
                 api.put_condition(FILES_KEY, self.pack(secrets))
+                api.put_condition(_FOLDERS_KEY, json.dumps(self._folders).encode())
                 for key, data in (conditions or {}).items():
                     api.put_condition(key, data)
                 if self._is_triton_kept:

@@ -17,7 +17,9 @@ FRONT_SEAMS: dict[str, tuple[str, ...]] = {
     OUTPUT: ("engine_core_outputs",),
 }
 _ALL_REDUCE = "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce"
+LOAD_ARTIFACTS = "vllm.compilation.caching:StandaloneCompiledArtifacts.load_all"
 WORKER_SEAMS: dict[str, tuple[str, ...]] = {
+    LOAD_ARTIFACTS: (),
     "vllm.v1.worker.gpu_worker:Worker.load_model": (),
     "vllm.v1.worker.gpu_worker:Worker.determine_available_memory": (),
     "vllm.v1.worker.gpu_worker:Worker.compile_or_warm_up_model": (),

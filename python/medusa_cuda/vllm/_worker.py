@@ -90,7 +90,10 @@ class _Worker:
         _caches.settle_triton(self._caches, worker.model_runner.get_model())
         self._graphs = _graphs.Graphs(worker.model_runner, self._start.capturing)
         _memory.install(worker)
-        self._start.until_finished(wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture))
+        self._start.until_finished(
+            _caches.load_artifacts_in_order(),
+            wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture),
+        )
 
     def _warm_up_and_capture(self, original: Any) -> Any:
         from medusa_cuda.vllm import _answers, _memory
