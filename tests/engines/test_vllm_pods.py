@@ -46,7 +46,7 @@ def test_verify_accepts_the_archive(captured):
 
 @pytest.mark.parametrize("number", range(PODS))
 def test_each_pod_restores(captured, number, tmp_path):
-    method = "fork" if number % 2 else "spawn"
+    method = "spawn" if number % 2 else "fork"
     metrics = ["--enable-mfu-metrics"] if number % 3 == 0 else []
     start = captured.restore(*metrics, VLLM_WORKER_MULTIPROC_METHOD=method, **pod(number, tmp_path))
     assert_restored(start)
