@@ -3,12 +3,22 @@
 #include <algorithm>
 
 namespace medusa {
+namespace {
+
+// Like upper_bound. The rows of a 2D copy come in rising or falling order, so both ends are tried first.
+template <typename Map>
+auto first_above(Map& ends, std::uint64_t address) {
+  if (ends.empty() || ends.rbegin()->first <= address) return ends.end();
+  return address < ends.begin()->first ? ends.begin() : ends.upper_bound(address);
+}
+
+}  // namespace
 
 void range_set::add(range added) {
   if (added.size == 0) return;
   std::uint64_t start = added.address;
   std::uint64_t end = added.end();
-  auto next = ends_.upper_bound(start);
+  auto next = first_above(ends_, start);
   if (next != ends_.begin() && std::prev(next)->second >= start) --next;
   while (next != ends_.end() && next->first <= end) {
     start = std::min(start, next->first);
@@ -20,7 +30,7 @@ void range_set::add(range added) {
 
 void range_set::remove(range removed) {
   for (const range& part : inside(removed)) {
-    const auto holder = std::prev(ends_.upper_bound(part.address));
+    const auto holder = std::prev(first_above(ends_, part.address));
     if (holder->second > part.end()) ends_.emplace(part.end(), holder->second);
     if (holder->first < part.address) {
       holder->second = part.address;
@@ -32,7 +42,7 @@ void range_set::remove(range removed) {
 
 std::vector<range> range_set::inside(range window) const {
   std::vector<range> parts;
-  auto next = ends_.upper_bound(window.address);
+  auto next = first_above(ends_, window.address);
   if (next != ends_.begin()) --next;
   for (; next != ends_.end() && next->first < window.end(); ++next) {
     const std::uint64_t start = std::max(next->first, window.address);
