@@ -6,6 +6,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "benchmarks/gpu.hpp"
@@ -21,8 +22,9 @@ void require(medusa_status status) {
   if (status != MEDUSA_OK) fail("a call to Medusa failed with status {}: {}", +status, medusa_last_error());
 }
 
-// Fails in a start from an archive unless the stage is restored, since that would time something else.
-void stage(const std::string& name, const std::function<void()>& work) {
+// Returns whether the stage was restored. A start from an archive fails unless it was, since that would time
+// something else.
+bool stage(const std::string& name, const std::function<void()>& work) {
   int restored = 0;
   medusa_mode mode = MEDUSA_MODE_NORMAL;
   require(medusa_get_mode(&mode));
@@ -30,6 +32,13 @@ void stage(const std::string& name, const std::function<void()>& work) {
   if (restored == 0 && mode != MEDUSA_MODE_RECORD) fail("stage {} was not restored", name);
   if (restored == 0) work();
   require(medusa_stage_end(1));
+  return restored != 0;
+}
+
+// Otherwise a short start would exit before the background thread had built its graphs.
+void wait_for_graphs(std::size_t count) {
+  CUgraphExec exec = nullptr;
+  for (std::size_t i = 0; i < count; ++i) require(medusa_get_graph(std::to_string(i).c_str(), &exec));
 }
 
 class engine {
@@ -43,16 +52,18 @@ class engine {
   // Each stage comes after a new named buffer and a new config key. It keeps a buffer of its own, half of
   // which is scratch, and has a graph that uses both buffers.
   void many_stages(std::size_t count) const {
+    bool restored = false;
     for (std::size_t i = 0; i < count; ++i) {
       const std::string name = std::to_string(i);
       const CUdeviceptr earlier = named_buffer(name, buffer_bytes);
       require(medusa_set_config(name.c_str(), "set"));
-      stage(name, [&] {
+      restored = stage(name, [&] {
         const CUdeviceptr own = named_buffer("own " + name, buffer_bytes);
         require(medusa_mark_scratch(own + buffer_bytes / 2, buffer_bytes / 2));
         put_graph(name, {earlier, own});
       });
     }
+    if (restored) wait_for_graphs(count);
   }
 
   // Half of the buffers come before the stage, and half from it, each of those with a value that points at
@@ -65,16 +76,17 @@ class engine {
       temporary.push_back(allocate(buffer_bytes / 2));
     }
     for (const CUdeviceptr one : temporary) BENCH_CUDA(cuMemFree, one);
-    stage("buffers", [&] {
+    const bool restored = stage("buffers", [&] {
       std::vector<CUdeviceptr> used;
       for (std::size_t i = 0; i < earlier.size(); ++i) {
         const std::string name = "own " + std::to_string(i);
         const CUdeviceptr own = named_buffer(name, 2 * buffer_bytes);
         require(medusa_put_value(name.c_str(), &own, sizeof own));
         used.insert(used.end(), {earlier[i], own});
-        if (used.size() == 20) put_graph("graph of " + name, std::exchange(used, {}));
+        if (used.size() == 20) put_graph(std::to_string(i / 10), std::exchange(used, {}));
       }
     });
+    if (restored) wait_for_graphs(count / 20);
   }
 
   // The stage fills one column of an earlier table, and copies another column from a second table.
