@@ -240,7 +240,6 @@ void stage_applier::keep_for_undo(std::vector<memory_row> rows) {
 }
 
 void stage_applier::repeat_copies() {
-  if (record_.copies.empty()) return;
   row_locator targets(process_);
   row_locator sources(process_);
   std::vector<row_copy> copies;
@@ -255,7 +254,7 @@ void stage_applier::repeat_copies() {
 
 void stage_applier::write_contents() {
   const timeline_span span("write contents");
-  repeat_copies();
+  if (!record_.copies.empty()) repeat_copies();
   if (record_.contents.empty()) return;
   row_locator in_fixed_range(process_);
   for (const contents_record& piece : record_.contents) {

@@ -25,7 +25,7 @@ CUresult stream_capture_gate::open(CUstream stream, const std::function<CUresult
   CUcontext context = nullptr;
   MEDUSA_TRY(cuStreamGetCtx, stream, &context);
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return !synchronizing_.contains(context); });
+  changed_.wait(lock, [&] { return synchronizing_[context] == 0; });
   const CUresult status = begin();
   if (status == CUDA_SUCCESS) open_[key_of(stream)] = context;
   is_any_open_ = !open_.empty();
@@ -57,7 +57,7 @@ bool stream_capture_gate::synchronize(CUcontext context, std::chrono::millisecon
   }
   const scope_exit done([&] {
     const std::lock_guard lock(mutex_);
-    if (--synchronizing_[context] == 0) synchronizing_.erase(context);
+    --synchronizing_[context];
     changed_.notify_all();
   });
   std::optional<context_scope> scope;
