@@ -188,11 +188,13 @@ bool pointer_finder::examine(std::string& bytes, std::uint64_t offset, std::vect
 bool pointer_finder::may_be_pointer(std::uint64_t word) {
   if (!mappable.holds(word)) return false;
   if (fixed_.holds(word)) return true;
+  if (mapped_) return mapped_->admits(word);
   // Reading the process's memory map pays only after many words have looked like addresses. The map may have
   // a line for each 2 MiB of device memory, so a larger process waits for more words.
-  if (!mapped_ && ++unfiltered_words_ % 512 == 0 && unfiltered_words_ > process_.memory.held() >> 21)
+  ++unfiltered_words_;
+  if (unfiltered_words_ % 512 == 0 && unfiltered_words_ > process_.memory.held() >> 21)
     mapped_ = std::make_unique<mapped_filter>();
-  return !mapped_ || mapped_->admits(word);
+  return true;
 }
 
 std::vector<patch> pointer_finder::scan_value(std::string& bytes) {

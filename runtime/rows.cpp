@@ -97,12 +97,13 @@ void copy_in_any_order(device_table& devices, std::span<const row_copy> copies) 
 }
 
 // Returns the copies into the rows from consecutive bytes of the host's.
-std::vector<row_copy> uploads(std::span<const memory_row> rows, const char* bytes) {
+std::vector<row_copy> uploads(std::span<const memory_row> rows, std::string_view bytes) {
   std::vector<row_copy> copies;
   copies.reserve(rows.size());
+  std::uint64_t next = address_of(bytes.data());
   for (const memory_row& row : rows) {
-    copies.push_back({row, {{address_of(bytes), row.addresses.size}, row.device}});
-    bytes += row.addresses.size;
+    copies.push_back({row, {{next, row.addresses.size}, row.device}});
+    next += row.addresses.size;
   }
   return copies;
 }
@@ -123,14 +124,14 @@ std::string read_rows(device_table& devices, std::span<const memory_row> rows) {
   std::uint64_t size = 0;
   for (const memory_row& row : rows) size += row.addresses.size;
   std::string bytes(size, '\0');
-  std::vector<row_copy> copies = uploads(rows, bytes.data());
+  std::vector<row_copy> copies = uploads(rows, bytes);
   for (row_copy& one : copies) std::swap(one.to, one.from);
   copy_in_any_order(devices, copies);
   return bytes;
 }
 
 void write_rows(device_table& devices, std::span<const memory_row> rows, std::string_view bytes) {
-  copy_in_any_order(devices, uploads(rows, bytes.data()));
+  copy_in_any_order(devices, uploads(rows, bytes));
 }
 
 void copy_rows(device_table& devices, std::span<const row_copy> copies) {
