@@ -17,7 +17,9 @@
 namespace medusa {
 namespace {
 
-constexpr const char* own_file = "/proc/self/exe";
+// Not in /proc/self, which shows no program and no mappings once the main thread has ended.
+constexpr const char* own_file = "/proc/thread-self/exe";
+constexpr const char* own_maps = "/proc/thread-self/maps";
 
 // Stops when `visit` returns true.
 template <typename Visit>
@@ -130,7 +132,7 @@ bool is_mapped(std::uint64_t address) {
 }
 
 range_set mapped_ranges() {
-  const std::string maps = read_whole_file("/proc/self/maps");
+  const std::string maps = read_whole_file(own_maps);
   range_set mapped;
   for (const char* line = maps.c_str(); *line != 0; line = std::strchr(line, '\n') + 1) {
     char* dash = nullptr;

@@ -124,6 +124,23 @@ TEST(ending, the_process_ends_with_the_programs_last_thread_and_not_before) {
   EXPECT_THAT(starts.expect_stages("restored").results, HasSubstr("ran to its end"));
 }
 
+TEST(ending, a_start_after_the_main_thread_has_ended_is_checked_like_any_other) {
+  NOT_UNDER_SANITIZERS();
+  scenario starts([](program& engine) {
+    std::thread([&engine] {
+      while (access("/proc/self/exe", F_OK) == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      engine.start();
+      add_plain_stage(engine);
+      std::exit(engine.finish());
+    }).detach();
+    pthread_exit(nullptr);
+  });
+  starts.changes["GTEST_CATCH_EXCEPTIONS"] = "0";  // it would catch the unwinding of the main thread
+  starts.expect_restored();
+  starts.engine.emplace_back("--gtest_color=no");
+  starts.expect_miss("config_changed", "argument 2 was not given");
+}
+
 TEST(ending, medusas_threads_take_none_of_the_programs_signals) {
   scenario starts([](program& engine) {
     engine.start();
