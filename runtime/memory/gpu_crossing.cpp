@@ -19,7 +19,8 @@ bool may_be_on_device(const transfer_side& side) {
 
 gpu_crossing::gpu_crossing(memory_manager& memory, const device_table& devices, const transfer& work)
     : memory_(memory), work_(work) {
-  if (work.is_empty() || !has_several_gpus()) return;
+  // An empty copy counts too, since the driver may check access before it looks at the size.
+  if (!has_several_gpus()) return;
   to_ = find_in_medusa(devices, work.to);
   from_ = find_in_medusa(devices, work.from);
   if (to_.is_medusas && !from_.is_medusas) from_ = ask_driver(work.from);

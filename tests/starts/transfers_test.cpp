@@ -123,6 +123,7 @@ void copy_in_every_way(program& engine, CUdeviceptr far) {
     MUST(cuCtxSynchronize());
     engine.show(near);
   };
+  check([&](CUdeviceptr near) { MUST(cuMemcpyDtoD(near, far, 0)); });
   check([&](CUdeviceptr near) { MUST(cuMemcpyDtoD(near, far, buffer_bytes)); });
   check([&](CUdeviceptr near) { MUST(cuMemcpyAsync(near, far, buffer_bytes, engine.stream)); });
   check([&](CUdeviceptr near) {
