@@ -12,7 +12,8 @@ namespace {
 constexpr std::size_t none = std::string_view::npos;
 
 // Splits the record at the start of `text`, and removes it from `text`. A cell in quotes may hold several
-// lines. Returns nothing if a quote is never closed.
+// lines. Returns nothing if a quote is never closed. A quote in the middle of a later line's cell does not
+// close it: two stray quotes would otherwise swallow the rows between them.
 std::optional<cells> take_record(std::string_view& text, char separator) {
   const std::array<char, 3> stops{'\n', separator, separator == ' ' ? '\t' : separator};
   const auto skip_blanks = [&] {
@@ -30,6 +31,7 @@ std::optional<cells> take_record(std::string_view& text, char separator) {
       text.remove_prefix(close + 1);
     }
     const std::size_t end = std::min(text.find_first_of({stops.data(), stops.size()}), text.size());
+    if (cell.find('\n') != none && !trimmed(text.substr(0, end)).empty()) return std::nullopt;
     cell += text.substr(0, end);
     std::string_view value = trimmed(cell);
     if (value.starts_with('\'') && looks_like_formula(value.substr(1))) value.remove_prefix(1);

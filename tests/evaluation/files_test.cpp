@@ -73,6 +73,7 @@ TEST_F(Files, ABadTraceNamesTheLineAndTheCause) {
            {header + "\"1,234\",1,1\n", "line 2: arrival_s is \"1,234\", where the comma may mark"},
            {header + "0,1,1\noops\n1,1,1\n", "line 3: \"oops\" is not a row"},
            {header + "0,1,\"1\n", "line 2: a quotation mark is never closed"},
+           {"text," + header + "\"to be,0,1,1\nsay \"hi,1,1,1\n", "line 2: a quotation mark is never closed"},
            {"arrival_ms,prompt_tokens,output_tokens\n0,1,1\n", "line 1: the header has no column arrival_s"},
            {"arrival_s," + header + "0,0,1,1\n", "line 1: two columns are called arrival_s"},
            {header, "line 1: no request follows"},
