@@ -6,12 +6,16 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <climits>
 #include <cstdlib>
 
+#include "support/digest.hpp"
+#include "support/error.hpp"
+#include "support/file.hpp"
 #include "support/settings.hpp"
 #include "support/signals.hpp"
 
@@ -71,33 +75,61 @@ bool looks_like_log(const struct stat& status, int flags) {
   return false;
 }
 
+// Removes the first word and the space after it from `text`, and returns the word.
+std::string_view take_word(std::string_view& text) {
+  const std::string_view word = text.substr(0, text.find(' '));
+  text.remove_prefix(std::min(word.size() + 1, text.size()));
+  return word;
+}
+
+// Whether this process is the one that the command started, or a fork of it. The name alone does not tell,
+// since a launcher and its workers may all be called python3.
+bool is_noted_program(std::string_view noted) {
+  const std::string_view process = take_word(noted);
+  const std::string_view arguments = take_word(noted);
+  if (noted != program_invocation_name) return false;
+  try {
+    return process == std::to_string(getpid()) ||
+           arguments == digest_of(read_whole_file("/proc/thread-self/cmdline")).hex();
+  } catch (const error&) {
+    return true;
+  }
+}
+
 }  // namespace
 
 bool write_to_stream(int descriptor, std::string_view bytes) noexcept {
   return write_within(reader_patience, descriptor, bytes);
 }
 
-// The variable holds "closed", or the file's identity, a space and the program's name.
-void note_standard_error(const std::string& program) {
+// The variable holds "closed", or else the file's identity, the process id, a digest of the arguments and the
+// program's name, with spaces between them.
+void note_standard_error(const std::vector<std::string>& command) {
+  std::string arguments;
+  for (const std::string& word : command) arguments += word + '\0';
   struct stat status{};
-  const std::string value =
-      fstat(STDERR_FILENO, &status) == 0 ? identity_of(status) + ' ' + program : std::string(closed);
+  std::string value(closed);
+  if (fstat(STDERR_FILENO, &status) == 0)
+    value = fmt::format("{} {} {} {}", identity_of(status), getpid(), digest_of(arguments).hex(),
+                        command.front());
   setenv(settings::standard_error, value.c_str(), 1);
 }
 
 bool is_standard_stream(int descriptor) {
-  // A stream that was inherited or made with dup2 is not closed on exec. The files of Python, of the driver
-  // and of most libraries are.
   struct stat status{};
-  if (fcntl(descriptor, F_GETFD) != 0 || fstat(descriptor, &status) != 0) return false;
-  if (descriptor != STDERR_FILENO) return true;
+  if (fstat(descriptor, &status) != 0) return false;
+  // A stream that was inherited or made with dup2 is not closed on exec, unless the program asks for that.
+  // The files of Python, of the driver and of most libraries are.
+  const bool is_inheritable = fcntl(descriptor, F_GETFD) == 0;
+  if (descriptor != STDERR_FILENO) return is_inheritable;
 
-  const std::string noted = settings::text(settings::standard_error);
-  if (noted == closed) return false;
+  const std::string variable = settings::text(settings::standard_error);
+  std::string_view noted = variable;
+  const std::string_view identity = take_word(noted);
+  if (identity == identity_of(status)) return true;
+  if (identity == closed || !is_inheritable) return false;
   // A program that the noted one has started may have been given any standard error, so it is trusted.
-  const std::size_t space = noted.find(' ');
-  if (space == std::string::npos || noted.substr(space + 1) != program_invocation_name) return true;
-  return noted.substr(0, space) == identity_of(status) || looks_like_log(status, fcntl(descriptor, F_GETFL));
+  return !is_noted_program(noted) || looks_like_log(status, fcntl(descriptor, F_GETFL));
 }
 
 void log_as_guest() noexcept { is_guest = true; }

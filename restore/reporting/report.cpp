@@ -52,6 +52,14 @@ std::string text_of(ranks_by_number ranks, const start_report& own) {
   return whole.dump(2, ' ', false, json::error_handler_t::replace) + '\n';
 }
 
+// What reports of every format have in common.
+bool has_shape_of_report(const json& whole) {
+  if (whole.size() != 2 || !whole.contains("format") || !whole.contains("ranks")) return false;
+  const json& ranks = whole.at("ranks");
+  return whole.at("format").is_number_integer() && ranks.is_array() &&
+         std::all_of(ranks.begin(), ranks.end(), [](const json& one) { return one.is_object(); });
+}
+
 // Returns the entries of the report in the file, if it is from a job of this size. Throws if the file holds
 // anything but a report.
 ranks_by_number read_earlier_ranks(const file& target, std::uint32_t world_size) {
@@ -60,8 +68,7 @@ ranks_by_number read_earlier_ranks(const file& target, std::uint32_t world_size)
   if (contents.empty()) return ranks;
   try {
     const json earlier = json::parse(contents);
-    if (earlier.size() != 2 || !earlier.contains("format") || !earlier.contains("ranks"))
-      refuse_to_replace(target, "a report");
+    if (!has_shape_of_report(earlier)) refuse_to_replace(target, "a report");
     for (const json& one : earlier.at("ranks")) {
       if (earlier.at("format") == report_format && one.at("world_size") == world_size)
         ranks[one.at("rank")] = one;

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
@@ -68,6 +69,35 @@ TEST(standard_error, a_file_that_takes_its_number_gets_no_line_unless_it_is_mean
   EXPECT_THAT(run(closing + starts.engine, starts.changes).out, HasSubstr("holds <>"));
 }
 
+// The launcher and its worker have one name, as Python's do. A plain fork is still the launcher.
+TEST(standard_error, a_launcher_may_give_its_worker_a_file) {
+  scenario starts([](program& engine) {
+    const char* const path = std::getenv("DATA");
+    if (engine.is("launcher") || engine.is("daemon")) {
+      if (const pid_t child = fork(); child != 0) {
+        MUST_HOLD(waitpid(child, nullptr, 0) == child);
+        return engine.print("holds <" + read_file(path).substr(0, 16) + '>');
+      }
+      close(STDERR_FILENO);
+      MUST_HOLD(open(path, O_WRONLY | O_CREAT | O_TRUNC, 0600) == STDERR_FILENO);
+    }
+    if (engine.is("launcher")) {
+      setenv("MEDUSA_TEST_VARIANT", "", 1);
+      execl(program_invocation_name, program_invocation_name, "--gtest_filter=*.a_launcher_may_give_*",
+            nullptr);
+    }
+    if (engine.is("not inheritable")) MUST(fcntl(STDERR_FILENO, F_SETFD, FD_CLOEXEC));
+    engine.start();
+    MUST(medusa_set_config("arguments", "do not count"));
+    add_plain_stage(engine);
+  });
+  starts.changes["DATA"] = starts.folder / "data";
+  starts.expect_captured();
+  EXPECT_THAT(starts.restore("launcher").results, HasSubstr("holds <medusa: restored>"));
+  EXPECT_THAT(starts.restore("daemon").results, HasSubstr("holds <>"));
+  EXPECT_THAT(starts.restore("not inheritable").err, HasSubstr("medusa: restored"));
+}
+
 TEST(standard_streams, medusas_own_files_do_not_take_their_numbers) {
   scenario starts([](program& engine) {
     engine.start();
@@ -126,7 +156,8 @@ TEST(report_and_timeline, replace_only_their_own_kind_of_file) {
   for (const char* flag : {"--report", "--timeline"}) {
     expect_kept(flag, starts.archive);
     for (const char* contents :
-         {"yesterday's log\n", "[\n1\n]\n", R"({"format": 1, "ranks": [], "more": 2})"}) {
+         {"yesterday's log\n", "[\n1\n]\n", R"({"format": 1, "ranks": [], "more": 2})",
+          R"({"format": "csv", "ranks": []})", R"({"format": 1, "ranks": ["captain"]})"}) {
       write_file(other, contents);
       expect_kept(flag, other);
     }
