@@ -22,7 +22,7 @@ bool names_a_secret(std::string_view name) {
     if (is_lower(letter) || is_upper(letter)) lower += static_cast<char>(letter | 0x20);
   }
   constexpr std::array endings{"key", "keys", "keyid", "token", "pass", "pwd", "auth", "salt", "signature"};
-  constexpr std::array parts{"secret", "passw", "passphrase", "credential", "authorization"};
+  constexpr std::array parts{"secret", "passw", "passphrase", "credential", "authorization", "cookie"};
   return std::ranges::any_of(endings, [&](const char* one) { return lower.ends_with(one); }) ||
          std::ranges::any_of(parts, [&](const char* one) { return lower.find(one) != std::string::npos; });
 }
@@ -37,9 +37,11 @@ bool assigns_a_secret(std::string_view text) {
   return false;
 }
 
-bool has_login_in_url(std::string_view text) {
+// Whether it has a password before a host, as in `user:password@host`, with or without a URL's scheme.
+bool has_login(std::string_view text) {
   const std::size_t scheme = text.find("://");
-  return scheme != text.npos && text.find('@', scheme) < text.find('/', scheme + 3);
+  const std::size_t colon = text.find(':', scheme == text.npos ? 0 : scheme + 3);
+  return colon != text.npos && text.find('@', colon) != text.npos;
 }
 
 // Generated keys have long runs of digits and letters of both cases. Names and digests do not.
@@ -69,7 +71,7 @@ config_record without_secrets(config_record config) {
     const bool is_flag = config.from_arguments && value.starts_with('-') &&
                          (!follows_secret_flag || value.starts_with("--") || value.size() <= 2);
     const bool is_secret = (follows_secret_flag && !is_flag) || names_a_secret(key) ||
-                           assigns_a_secret(value) || has_login_in_url(value) || has_random_run(value);
+                           assigns_a_secret(value) || has_login(value) || has_random_run(value);
     if (is_flag) follows_secret_flag = !is_secret && names_a_secret(value);
     // The hash is no cryptographic one, so only 32 bits are kept: too few to compute a key from.
     if (is_secret && !is_digest(value))

@@ -87,6 +87,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "unmark_scratch": (c_ulonglong, c_size_t),
     "wait_in_event_queries": (c_int,),
 }
+_lasting_failures: list[str] = []
 _allgathers: list[object] = []  # the library may call any of them until the process ends
 
 
@@ -204,6 +205,8 @@ def set_ranks(rank: int, world_size: int, allgather: Callable[[bytes], list[byte
 
 def stage_begin(name: str) -> bool:
     """Returns whether the stage was restored."""
+    if _lasting_failures:
+        _call("fail_condition", _text(_lasting_failures[0]))
     return _get_number("stage_begin", _text(name)) != 0
 
 
@@ -283,6 +286,12 @@ def get_condition(key: str) -> bytes | None:
 
 def fail_condition(reason: str) -> None:
     _call("fail_condition", _text(reason))
+
+
+def fail_later_stages(reason: str) -> None:
+    """Like `fail_condition`, but it still holds if the next stages are ones that always run."""
+    fail_condition(reason)
+    _lasting_failures.append(reason)
 
 
 def is_noise(name: str) -> bool:

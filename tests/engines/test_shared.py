@@ -161,13 +161,14 @@ def test_caches_carry_no_weights_tokens_pipes_or_facts_about_the_node(tmp_path, 
 
 def test_caches_carry_no_file_that_holds_a_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("S3_SECRET_ACCESS_KEY", "from-a-variable")
+    monkeypatch.setenv("REDIS_URL", 'redis://me:in-a-"url@host/0')
     settings = {
         "watermark.key": "1234567890",
         "api_key": "[first-key, second-key]",
         "max_tokens": "4096000000",
     }
     packer = caches.Caches({"all": str(tmp_path)})
-    for name in ("from-a-variable", "1234567890", "second-key", "4096000000"):
+    for name in ('in-a-\\"url', "from-a-variable", "1234567890", "second-key", "4096000000"):
         (tmp_path / name).write_text(f"factors: {name}")
     with tarfile.open(fileobj=io.BytesIO(packer.pack(identity.secrets(settings)))) as packed:
         assert packed.getnames() == ["all/4096000000"]
@@ -197,7 +198,7 @@ def library(monkeypatch):
     monkeypatch.setattr(api, "get_mode", lambda: told.mode)
     monkeypatch.setattr(api, "put_condition", told.conditions.__setitem__)
     monkeypatch.setattr(api, "get_condition", told.conditions.get)
-    monkeypatch.setattr(api, "fail_condition", told.failures.append)
+    monkeypatch.setattr(api, "fail_later_stages", told.failures.append)
     monkeypatch.setattr(api, "note_cache", lambda name, *, was_filled: told.caches.update({name: was_filled}))
     monkeypatch.setenv("TRITON_CACHE_DIR", "")  # so that it is put back after the test
     monkeypatch.delenv("TRITON_CACHE_DIR")

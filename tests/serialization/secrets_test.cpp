@@ -30,6 +30,7 @@ TEST(secrets, arguments_are_hidden_by_their_flags_and_their_forms) {
             R"(? {"threads": 4} )");
   EXPECT_EQ(shown({"s3://me:one@bucket/a", "https://host/a?x=1&token=one", "https://host/a@main"}),
             "? ? https://host/a@main ");
+  EXPECT_EQ(shown({"postgres://me:a/b@host", "me:one@tcp(host)/a", "Cookie: session=one"}), "? ? ? ");
   EXPECT_EQ(shown({"hf_a1B2c3D4e5F6g7H8i9J0kLmN", "Qwen/Qwen3-30B-A3B-Instruct-2507"}),
             "? Qwen/Qwen3-30B-A3B-Instruct-2507 ");
 }

@@ -30,7 +30,11 @@ def captured(program, tmp_path_factory):
     assert "warning" not in log
     assert "hunter2" not in log
     assert "noise: model.lots[0] differs from start to start" in log
-    assert starts.evidence()["noisy_values"] == ["model.lots[0]"]
+    assert starts.evidence()["noisy_values"] == [
+        "model.lots[0]",
+        "model.unusual.by_chance (its keys)",
+        "model.unusual.shuffled (its order)",
+    ]
     return starts
 
 
@@ -60,6 +64,17 @@ def test_what_differs_by_nature_causes_no_miss(restore, tmp_path):
         ("function", {}, "model.activation has changed"),
         ("set", {}, "model.targets has changed"),
         ("counter's start", {}, "model.calls has changed"),
+        ("constructor's global", {}, "OFFSET has changed"),
+        ("replaced function", {}, "torch.nn.functional.softsign is new"),
+        ("count", {}, "num_gpus has changed"),
+        ("view", {}, "view()['gain'] has changed"),
+        ("thread's own", {}, "local.gain has changed"),
+        ("context variable", {}, "context.get() has changed"),
+        ("bound lookup", {}, "lookup.__self__['gain'] has changed"),
+        ("frozen key", {}, "by_key[key "),
+        ("order of names", {}, "steps (its order) has changed"),
+        ("under an id", {}, "by_id[item 0] has changed"),
+        ("in a shuffled dict", {}, "shuffled['a7'] has changed"),
         ("hook", {}, "model.inner._forward_hooks is new"),
         ("global hook", {}, "_global_forward_hooks[item 0] is new"),
         ("", {"GAIN": "2"}, "environment variable GAIN has changed"),
@@ -81,7 +96,9 @@ def test_an_upgraded_package_is_a_miss(restore, tmp_path):
     assert "the source of installed_layers.py has changed" in start.message("first")
 
 
-@pytest.mark.parametrize(("variable", "text"), [("SECRET", "model.password"), ("TOKEN", "setting token")])
+@pytest.mark.parametrize(
+    ("variable", "text"), [("SECRET", "model.unusual.tenants[key "), ("TOKEN", "setting token")]
+)
 def test_no_secret_reaches_the_archive_the_report_or_the_log(captured, restore, variable, text):
     start = restore(**{variable: "hunter2-now"})
     assert text in start.message("first")

@@ -49,3 +49,11 @@ def test_a_secret_reaches_neither_the_archive_nor_the_log(captured, restore):
 
 def test_verify_accepts_the_archive(captured):
     assert "warning" not in captured.verify().log
+
+
+def test_stages_that_always_run_hide_neither_their_effects_nor_a_change(program, captured):
+    starts = program("third_engine.py", CALIBRATES="1", FIRST_RUNS="1", **captured.variables)
+    assert "always runs: its forward pass changes model.1.negative_slope" in starts.capture().log
+    with starts.forking() as restore:
+        assert restore().outcomes() == RESTORED | {"calibration": "always_runs", "decode/4": "always_runs"}
+        assert restore("hook").outcomes()["decode/2"] == "condition_failed"

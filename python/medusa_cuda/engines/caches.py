@@ -188,7 +188,7 @@ class Caches:
             at_capture = json.loads(api.get_condition(_FOLDERS_KEY) or "{}")
             inductor.follow_moves({old: self._folders.get(name, old) for name, old in at_capture.items()})
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
-            api.fail_condition(f"the archive's compile caches cannot be unpacked ({error})")
+            api.fail_later_stages(f"the archive's compile caches cannot be unpacked ({error})")
         self._unpacking_seconds = time.perf_counter() - began
 
     def keep_triton_in_place(self) -> None:

@@ -17,8 +17,10 @@ _SAMPLE_BYTES = 512
 _SAMPLES_OF_OPAQUE_FILE = 256
 _LARGEST_HEADER = 100 << 20  # safetensors' own limit
 _SECRET_NAME = re.compile(
-    r"(^|[^a-z])((api_?)?keys?|token|pass)$|secret|passw|credential|key_id", re.IGNORECASE
+    r"(^|[^a-z])((api_?)?keys?|pass)$|token(?![a-z])|secret|passw|credential|key_id|authoriz|cookie",
+    re.IGNORECASE,
 )
+_PASSWORD_IN_URL = re.compile(r"://[^:@/]*:([^@]+)@")
 _SHORTEST_SECRET = 8  # shorter text turns up in large files by chance
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
 
@@ -73,11 +75,15 @@ def public_fields(thing: object) -> object:
 
 
 def secrets(*tables: Mapping[str, str]) -> set[str]:
-    """Returns the values that look like secrets by their names, in these tables and in the environment."""
-    values = (
-        text for table in (os.environ, *tables) for name, text in table.items() if _SECRET_NAME.search(name)
-    )
-    return {one for text in values for one in text.strip("[]").split(", ") if len(one) >= _SHORTEST_SECRET}
+    """Returns what looks like a secret in these tables and in the environment, also in quoted forms."""
+    found = set()
+    for table in (os.environ, *tables):
+        for name, text in table.items():
+            found.update(_PASSWORD_IN_URL.findall(text))
+            if _SECRET_NAME.search(name):
+                found.update(text.removeprefix("[").removesuffix("]").removeprefix("Bearer ").split(", "))
+    long = [one for one in found if len(one) >= _SHORTEST_SECRET]
+    return {form for one in long for form in (one, json.dumps(one)[1:-1], repr(one)[1:-1])}
 
 
 def versions(packages: Iterable[str]) -> dict[str, str | None]:

@@ -107,6 +107,7 @@ class Start:
     @functools.cached_property
     def _series(self) -> Any:
         """The fingerprint that this start's stages share, or None for an archive of the last release."""
+        from medusa_cuda.engines import host_state
         from medusa_cuda.torch import _paths, _series
 
         if last_release.wrote_the_archive():
@@ -115,7 +116,7 @@ class Start:
             _paths.skipped_packages = (*_PYTORCH_COMPILERS, *self._engine.compiler_packages)
             skipped = (*self._engine.settings_packages, *self._engine.compiler_packages)
             is_irrelevant = functools.partial(identity.matches, patterns=self._engine.irrelevant_variables)
-            _series.chosen = _series.Series(skipped, is_irrelevant)
+            _series.chosen = _series.Series(skipped, is_irrelevant, lambda: host_state.unchanged(self._roots))
         return _series.chosen
 
     def take_model(

@@ -31,16 +31,16 @@ def is_own(code: types.CodeType) -> bool:
     return not _sources.is_installed(code.co_filename)
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)
 
 
 @functools.cache
 def all_names(code: types.CodeType) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for one in _with_inner(code) for name in one.co_names))
+    return tuple(dict.fromkeys(name for one in with_inner(code) for name in one.co_names))
 
 
 @functools.cache
@@ -48,13 +48,19 @@ def names_read(code: types.CodeType) -> frozenset[str]:
     """The attributes and globals that it loads, and its strings, which it may give to `getattr`."""
     return frozenset(
         step.argval
-        for one in _with_inner(code)
+        for one in with_inner(code)
         for step in dis.get_instructions(one)
         if step.opname.startswith("LOAD_")
         and not step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE"))
         and type(step.argval) is str
         and step.argval.isidentifier()
     )
+
+
+@functools.cache
+def names_and_words(code: types.CodeType) -> tuple[str, ...]:
+    """Every name by which it could take an attribute of a module."""
+    return tuple(sorted({*all_names(code), *names_read(code)}))
 
 
 def _only_updates(following: list[dis.Instruction]) -> bool:
@@ -75,7 +81,7 @@ def _only_updates(following: list[dis.Instruction]) -> bool:
 def names_used(code: types.CodeType) -> frozenset[str]:
     """The attributes, keys and variables that it reads for more than updating them."""
     found = set()
-    for one in _with_inner(code):
+    for one in with_inner(code):
         steps = [step for step in dis.get_instructions(one) if step.opname.startswith(_COMPUTING)]
         for place, step in enumerate(steps):
             is_load = step.opname.startswith("LOAD_") and type(step.argval) is str
@@ -84,12 +90,17 @@ def names_used(code: types.CodeType) -> frozenset[str]:
     return frozenset(found)
 
 
+def _constant_text(constant: object) -> str:
+    if isinstance(constant, frozenset):
+        return ascii(sorted(map(ascii, constant)))
+    return "" if isinstance(constant, types.CodeType) else ascii(constant)
+
+
 @functools.cache
 def identity(code: types.CodeType) -> str:
     """Tells apart two functions of one name, and covers code that was generated and has no file."""
     parts = [
-        (one.co_code, one.co_names, [it for it in one.co_consts if type(it) in (int, float, str, bool)])
-        for one in _with_inner(code)
+        (one.co_code, one.co_names, list(map(_constant_text, one.co_consts))) for one in with_inner(code)
     ]
     return f"{code.co_name} {hashlib.sha256(ascii(parts).encode()).hexdigest()}"
 

@@ -81,7 +81,7 @@ def record(
         is_used = holders[0] in blocks if holders else one.view.address in addresses_used
         # What the stage itself assigns to would be different after a skipped stage.
         if is_used and _paths.resolve(roots, one.path) is one.tensor():
-            paths.append(one.path)
+            paths.append(_paths.without_secrets(one.path))
             tensors.append((one.view, holders[0].address if holders else 0))
     groups = before.addresses_by_group()
     touched = (one for one in before.segments if one.pool in _layout.graph_pools)

@@ -21,6 +21,7 @@ from medusa_cuda.torch import _listed, _sources, _support, _values
 # Of what this package saves with a stage. An archive with another number is a miss, not an error.
 _FORMAT = "3"
 _SMALL_VALUE = re.compile(r'"?(true|false|null|none|-?\d{1,4})"?', re.IGNORECASE)
+_RANDOM_RUN = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{12,}", re.IGNORECASE)  # in a setting's name
 _SECRET_NAME = re.compile(r"key|secret|token\b|pass|pin\b|seed|salt|credential", re.IGNORECASE)
 
 _declared: dict[str, tuple[str, bool]] = {}
@@ -121,6 +122,10 @@ def _is_plain(key: str, value: str) -> bool:
     return bool(_SMALL_VALUE.fullmatch(value)) and not _SECRET_NAME.search(key)
 
 
+def _hidden_run(run: re.Match[str]) -> str:
+    return f"<{_values.digest(run[0])[:8]}>"
+
+
 def declare(*, hides_values: bool) -> None:
     """Tells the library, before a stage. Settings and arguments may be secrets, so it can give digests."""
     _wanted["medusa_cuda format"] = _FORMAT
@@ -133,7 +138,8 @@ def declare(*, hides_values: bool) -> None:
         is_given = key.startswith("setting ") or (key == "arguments" and not _is_configured)
         if _declared.get(key) != (value, hides_values):
             is_hidden = hides_values and is_given and not _is_plain(key, value)
-            api.set_config(key, f"digest {_values.digest(value)}" if is_hidden else value)
+            shown = _RANDOM_RUN.sub(_hidden_run, key) if hides_values and is_given else key
+            api.set_config(shown, f"digest {_values.digest(value)}" if is_hidden else value)
             _declared[key] = value, hides_values
 
 

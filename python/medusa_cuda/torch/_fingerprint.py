@@ -5,15 +5,25 @@ import os
 import re
 import types
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from medusa_cuda.api import Range
-from medusa_cuda.torch import _code, _layout, _may_differ, _noise, _paths, _scratch, _sources, _tracking
+from medusa_cuda.torch import (
+    _code,
+    _layout,
+    _may_differ,
+    _noise,
+    _paths,
+    _scratch,
+    _sources,
+    _surroundings,
+    _tracking,
+)
 from medusa_cuda.torch._paths import Roots
-from medusa_cuda.torch._values import Place, Walk, digest
+from medusa_cuda.torch._values import ORDER, Place, Walk, digest
 
 # PyTorch reads these whenever a module is called.
 _ALWAYS_READ = ("forward", "training", "_forward_hooks", "_forward_pre_hooks", "__wrapped__", "data")
@@ -50,13 +60,15 @@ class Fingerprint(NamedTuple):
     files: dict[str, str]  # of installed packages
     has_compiled: bool
     skipped: tuple[str, ...] | None = None  # as for a `Walk`
+    constants: Sequence[tuple[str, str, str]] = ()  # see `_surroundings.constants_read`
 
 
-def _all_roots(roots: Roots) -> Roots:
+def _all_roots(roots: Roots, methods: Collection[str]) -> Roots:
     hooks = vars(torch.nn.modules.module)
     return {
         **roots,
         **{name: hooks.get(name) for name in ("_global_forward_hooks", "_global_forward_pre_hooks")},
+        **_surroundings.replaced_functions(methods),
     }
 
 
@@ -92,7 +104,7 @@ class Comparison:
             opens_libraries=saved.opens_libraries,
             skipped=saved.skipped,
         )
-        walk.run(_all_roots(roots))
+        walk.run(_all_roots(roots, saved.methods))
         self._table, self.streams = walk.table, list(walk.streams.values())
 
     def changed_surroundings(self) -> str | None:
@@ -104,25 +116,28 @@ class Comparison:
                 return f"environment variable {name} has changed since capture"
         return None
 
-    def _differences(self) -> Iterator[tuple[str, str]]:
-        """Yields each path at which the tables differ, with the words that say how."""
-        was = json.loads(zlib.decompress(self._saved.parts))
-        for path, text in self._table.items():
-            if was.get(path) != digest(text):
-                yield path, "has changed since capture" if path in was else "is new since capture"
-        yield from ((path, "was there at capture, and is gone") for path in was if path not in self._table)
-        ours, theirs = ((one for one in a if one in b) for a, b in ((self._table, was), (was, self._table)))
-        for path, other in zip(ours, theirs, strict=True):
-            if path != other:
-                yield path, "is at another place in the order since capture"
+    def _changed_constants(self) -> Iterator[str]:
+        for module, name, was in self._saved.constants:
+            if _surroundings.constant(module, name) not in (was, None):
+                yield f"{module}.{name}"
 
     def changed_value(self, *, may_find_noise: bool) -> str | None:
         """With `may_find_noise`, capture's checking start takes each difference for noise."""
+        for path in self._changed_constants():
+            if not _noise.covers(path, is_in_both=True, may_be_new=may_find_noise):
+                return f"{path} has changed since capture"
         if _whole(self._table) == self._saved.whole:
             return None
-        for path, how in self._differences():
-            if not _noise.covers(path, may_be_new=may_find_noise):
-                return f"{path} {how}"
+        was, now = json.loads(zlib.decompress(self._saved.parts)), self._table
+        paths = [path for path, text in now.items() if was.get(path) != digest(text)]
+        paths += (path for path in was if path not in now)
+        # A new or a missing key also changes the order, and says more.
+        for path in sorted(paths, key=lambda path: path.endswith(ORDER)):
+            if _noise.covers(path, is_in_both=path in was and path in now, may_be_new=may_find_noise):
+                continue
+            if path not in now:
+                return f"{path} was there at capture, and is gone"
+            return f"{path} {'has changed' if path in was else 'is new'} since capture"
         return None
 
 
@@ -143,7 +158,7 @@ class _Snapshot(Walk):
     def of(cls, roots: Roots, methods: set[str]) -> "_Snapshot":
         walk = cls(methods, None)
         walk._found, walk._holders = {}, {}
-        walk.run(_all_roots(roots))
+        walk.run(_all_roots(roots, methods))
         return walk
 
     def admits(self, path: str, place: Place, thing: Any, in_library: bool) -> bool:
@@ -217,7 +232,7 @@ def _names_in(codes: Iterable[types.CodeType]) -> set[str]:
 def _methods_of(roots: Roots, skipped: tuple[str, ...] | None = None) -> set[str]:
     """The names that the callable's code reads, and those that the methods with these names read in turn."""
     names = set(_ALWAYS_READ)
-    while more := _names_in(Walk(names, None, skipped=skipped).run(_all_roots(roots)).codes) - names:
+    while more := _names_in(Walk(names, None, skipped=skipped).run(_all_roots(roots, names)).codes) - names:
         names |= more
     return names
 
@@ -319,7 +334,7 @@ class Watch:
         walk = _Final(self._methods, names, opens_libraries=opens_libraries)
         walk.names_used = self._names_used()
         walk.used, walk.omitted, walk.first_counts = used, [], self._first_counts
-        table = walk.run(_all_roots(self._roots)).table
+        table = walk.run(_all_roots(self._roots, self._methods)).table
         paths = {code.co_filename for code in (*self.trace.codes, *self._codes)}
         files = _sources.installed_files(paths)
         return Fingerprint(
@@ -332,6 +347,7 @@ class Watch:
             _variables_read(self.trace),
             {name: one for name, one in files.items() if name not in _saved_files},
             any(path.endswith(_COMPILERS) for path in paths),
+            constants=_surroundings.constants_read(self.trace.codes, reached=self._codes),
         )
 
 
@@ -341,7 +357,7 @@ class Whole(Walk):
     def __init__(self, roots: Roots, skipped: tuple[str, ...]) -> None:
         super().__init__(_methods_of(roots, skipped), None, skipped=skipped)
         self._omitted: list[str] = []
-        self.run(_all_roots(roots))
+        self.run(_all_roots(roots, self._methods))
 
     def admits(self, path: str, place: Place, thing: Any, in_library: bool) -> bool:
         if is_incidental := _is_incidental(place, thing):

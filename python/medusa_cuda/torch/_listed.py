@@ -48,7 +48,7 @@ def note_tracked(path: Path, thing: object, *, has_staged: bool) -> None:
     # A whole number may count calls, which a skipped stage does not make.
     numbers = (bool, float) if has_staged else (bool, float, int)
     if issubclass(type(thing), torch.nn.Module) or _ATTENTION in _paths.attributes(thing):
-        where = _paths.describe(path)
+        where = _paths.describe(path, shows_all_keys=True)
         _facts[f"the class of {where}"] = type(thing).__qualname__
         _facts.update((f"{where}.{key}", text) for key, text in _settings_of(thing, numbers))
 

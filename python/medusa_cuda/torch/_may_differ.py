@@ -12,9 +12,11 @@ _ADDRESS = re.compile(
     r"(^|_)(host|hostname|addr|address|ip|url|uri|endpoint|pod|node)(_?name)?$", re.IGNORECASE
 )
 _NUMBER = re.compile(
-    r"(^|_)(port|pid|ppid|tid|local_rank|(process|thread)_id(ent)?|(gpu|device)(_id|_index|_number)?)s?$",
+    r"(^|_)((port|pid|ppid|tid|local_rank|(process|thread)_id(ent)?|(gpu|device)_(id|index|number))s?|gpu|device)$",
     re.IGNORECASE,
 )
+_COUNT = re.compile(r"(^|_)(n|num|count|per|max|min|total)_", re.IGNORECASE)
+_MOMENT = re.compile(r"time|start|beg[aiu]n|clock|stamp|deadline|now|last|since|_at$|^t\d?$", re.IGNORECASE)
 _DURATION = re.compile(r"(^|_)(times?|timings?|seconds|secs|ms|elapsed|durations?|latency|at)$")
 _UNIQUE_TEXT = re.compile(
     r"^/[^/]+/|^/tmp$|^\w+://|0x[0-9a-f]{8}|[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|^cuda:\d+$|"
@@ -35,11 +37,16 @@ def may_differ(*names: str) -> None:
     _declared.update(names)
 
 
-def _is_clock_reading(number: float) -> bool:
+def _names_a_place(pattern: re.Pattern[str], name: str) -> bool:
+    """`gpu` and `node` name a place, and `num_gpu` and `per_node` do not."""
+    return bool(pattern.search(name)) and not _COUNT.search(name)
+
+
+def _is_clock_reading(name: str, number: float) -> bool:
     is_fine = len(repr(number)) > 12  # a setting is a rounder number
     is_date = any(_began[0] <= number / unit <= time.time() for unit in (1, 1e3, 1e9))
     is_uptime = any(max(_began[1], 100) <= number / unit <= time.monotonic() for unit in (1, 1e9))
-    return is_date or (is_fine and is_uptime)
+    return is_date or (is_fine and is_uptime and bool(_MOMENT.search(name)))
 
 
 def covers_value(name: str, value: object) -> bool:
@@ -50,8 +57,8 @@ def covers_value(name: str, value: object) -> bool:
         host = socket.gethostname()
         return bool(
             _UNIQUE_TEXT.search(value)
-            or _ADDRESS.search(name)
-            or (_NUMBER.search(name) and value.isdigit())
+            or _names_a_place(_ADDRESS, name)
+            or (_names_a_place(_NUMBER, name) and value.isdigit())
             or (_PLACE.search(name) and ("/" in value or "." in value))
             or (len(host) > 7 and host in value)
             or (os.getpid() > 99 and re.search(rf"(?<!\d){os.getpid()}(?!\d)", value))
@@ -59,11 +66,11 @@ def covers_value(name: str, value: object) -> bool:
     if type(value) is int:
         is_address = 1 << 46 < value < 1 << 47  # as `id` returns
         is_own_pid = value == os.getpid() and value > 999 and value.bit_count() > 1
-        is_time = value < 1 << 63 and value > 0 and _is_clock_reading(value)
+        is_time = value < 1 << 63 and value > 0 and _is_clock_reading(name, value)
         is_hash = abs(value) >> 32 != 0 and name.endswith(("hash", "_id"))  # Python salts those of text
-        return bool(_NUMBER.search(name)) or is_hash or is_address or is_own_pid or is_time
+        return _names_a_place(_NUMBER, name) or is_hash or is_address or is_own_pid or is_time
     if type(value) is float:
-        return _is_clock_reading(value) or (len(repr(value)) > 12 and bool(_DURATION.search(name)))
+        return _is_clock_reading(name, value) or (len(repr(value)) > 12 and bool(_DURATION.search(name)))
     # The handle of a memory pool is a pair of counters.
     return type(value) is tuple and len(value) == 2 and value[0] is not None and _is_pool(name, value)
 
@@ -81,6 +88,11 @@ def _is_pool(name: str, pair: tuple[object, ...]) -> bool:
 def variable(name: str, value: str | None) -> str:
     """The text by which an environment variable is compared."""
     is_place = (value or "").startswith("/") or (_PLACE.search(name) and (value is None or "/" in value))
-    if name in _declared or _SURROUNDINGS.fullmatch(name) or _ADDRESS.search(name) or _NUMBER.search(name):
+    if (
+        name in _declared
+        or _SURROUNDINGS.fullmatch(name)
+        or _names_a_place(_ADDRESS, name)
+        or _names_a_place(_NUMBER, name)
+    ):
         return "any"
     return "any" if is_place else repr(value)

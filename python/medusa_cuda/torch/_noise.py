@@ -7,21 +7,26 @@ import re
 
 from medusa_cuda import api
 
+_KEYS = " (its keys)"
+
 _known: set[str] = set()
 
 
-def covers(path: str, *, may_be_new: bool) -> bool:
+def covers(path: str, *, is_in_both: bool, may_be_new: bool) -> bool:
     """Returns whether a difference at this path is noise, or lies inside a value that is.
 
-    `may_be_new` must be false if a skipped stage could have caused the difference. Call it between stages.
+    `is_in_both` is false if only one of the two starts has the path. `may_be_new` must be false if a skipped
+    stage could have caused the difference. Call it between stages.
     """
-    holders = [path[: step.start()] for step in re.finditer(r"[.\[ (]", path)]
-    if not _known.isdisjoint((*holders, path)):
+    holders = [path[: step.start()] for step in re.finditer(r"[.\[ ]|\(\)", path) if step.start()]
+    # Random keys are new in every start, so the noise is named after their container.
+    containers = [one + _KEYS for one in holders if not is_in_both and path[len(one)] == "["]
+    names = [*holders, *containers, path]
+    if not _known.isdisjoint(names):
         return True
-    # A checking start makes noise of each name that it is asked about.
-    is_checking = api.get_mode() == api.Mode.CHECK
-    asked = [path] * may_be_new if is_checking else [*holders, path]
-    found = next(filter(api.is_noise, filter(None, asked)), None)
+    if api.get_mode() == api.Mode.CHECK:  # it makes noise of each name that it is asked about
+        names = [containers[-1] if containers and path.endswith("]") else path] if may_be_new else []
+    found = next(filter(api.is_noise, names), None)
     if found is not None:
         _known.add(found)
     return found is not None

@@ -8,8 +8,10 @@ import collections
 import dis
 import enum
 import functools
+import hashlib
 import itertools
 import operator
+import re
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,6 +29,7 @@ MISSING = object()
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _OPAQUE = (*SCALARS, type, types.ModuleType, torch.dtype, torch.device, enum.Enum)
 _MOST_OBJECTS = 200_000
+_WORD = re.compile(r"[A-Za-z]{0,20}\d{0,4}")
 _METHODS = ("forward", "__call__")
 CONTAINERS = frozenset((dict, list, tuple, set))  # they have no attributes
 
@@ -127,6 +130,31 @@ def _is_plain_key(key: object) -> bool:
     return type(key) in SCALARS or (type(key) is tuple and all(map(_is_plain_key, key)))
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_name(text: str) -> bool:
+    return all(map(_WORD.fullmatch, re.split(r"[._/]", text)))
+
+
+def is_shown(key: object) -> bool:
+    """A dictionary's key can be a secret, so a path shows only keys made of short words and numbers."""
+    if type(key) is tuple:
+        return all(map(is_shown, key))
+    return _is_name(key) if type(key) is str else type(key) in SCALARS and type(key) is not bytes
+
+
+@functools.lru_cache(maxsize=4096)
+def _key_digest(key: object) -> str:
+    return hashlib.sha256(ascii(key).encode()).hexdigest()[:16]
+
+
+def without_secrets(path: Path) -> Path:
+    """Returns a path to the same object that can be saved."""
+    return tuple(
+        ("key digest", _key_digest(key)) if how == "key" and not is_shown(key) else (how, key)
+        for how, key in path
+    )
+
+
 def _members(thing: Any, opaque: Mapping[type, bool], *, is_root: bool) -> list[tuple[Step, object]]:
     """Returns what `thing` refers to. A large model has 100,000 members, so this makes no call for most."""
     kind: Any = type(thing)
@@ -165,6 +193,11 @@ def take(thing: Any, step: Step) -> object:
                 return attributes(thing)[key]
             case "key":
                 return dict.get(thing, key, MISSING)
+            case "key digest":
+                items = list(dict.items(thing))
+                return next(
+                    (one for its, one in items if _is_plain_key(its) and _key_digest(its) == key), MISSING
+                )
             case "index":
                 return (list if issubclass(type(thing), list) else tuple).__getitem__(thing, key)
             case "place":
@@ -255,12 +288,14 @@ def walk(
             waiting += [((*path, step), take(thing, step)) for step in _methods(kind)]
 
 
-def describe(path: Path) -> str:
+def describe(path: Path, *, shows_all_keys: bool = False) -> str:
     """As the program would write it: `model.layers[0].weight`."""
     text = ""
     in_module_table = False
-    for how, key in path:
-        if how in ("root", "cell", "global") or key == "__self__":
+    for how, key in path if shows_all_keys else without_secrets(path):
+        if how == "key digest":
+            text += f"[key {key[:8]}]"
+        elif how in ("root", "cell", "global") or key == "__self__":
             text = "self" if key == "__self__" else key
         elif how == "attribute" and key in ("_modules", "_parameters", "_buffers"):
             in_module_table = True

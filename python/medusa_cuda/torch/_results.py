@@ -83,7 +83,7 @@ class Writer(pickle.Pickler):
 
     def _reference(self, thing: Any) -> tuple[Any, ...] | None:
         if (path := self._inventory.path_of(thing)) is not None:
-            self._objects.append((path, type(thing).__qualname__))
+            self._objects.append((_paths.without_secrets(path), type(thing).__qualname__))
             return ("object", len(self._objects) - 1)
         if isinstance(thing, CapturedGraph) and thing.medusa_pool is not None:
             if thing.medusa_device != torch.cuda.current_device():
@@ -147,7 +147,8 @@ class Writer(pickle.Pickler):
         for one in self._earlier_tensors[first:end]:
             tensor = one.tensor()
             if tensor is not None and tensor.untyped_storage() is storage:
-                return self._inventory.path_of(tensor)
+                path = self._inventory.path_of(tensor)
+                return path and _paths.without_secrets(path)
         return None
 
 

@@ -32,6 +32,8 @@ from medusa_cuda.torch._layout import Layout
 from medusa_cuda.torch._pools import PoolId, StagePools
 from medusa_cuda.torch._recording import Recording, generator
 
+_MEASURING = ("mem_get_info", "get_memory_info", "memory_stats")
+
 _lock = threading.RLock()  # stages on several threads take turns
 _times_used: collections.Counter[str] = collections.Counter()
 _is_open = False
@@ -150,15 +152,20 @@ class _Run:
             self._after_running()
         if is_compared:
             _scratch.zero_free_blocks()
-        if self._archived_value is not None:
+        if self._archived_value is not None and self._has_measured_memory():
             result = self._archived_value.decode()
         return result, is_restored
+
+    def _has_measured_memory(self) -> bool:
+        if self._watch is None:  # as in the plugins, whose only values are such measurements
+            return _series.chosen is not None or _listed.is_chosen
+        return any(code.co_name in _MEASURING for code in self._watch.trace.codes)
 
     def _load(self) -> _conditions.Record | None:
         """Returns what was saved for this stage, if this start may restore it.
 
         Under `medusa verify` a recording start can read the archive too. It then follows the archive's rules
-        and goes on with the archive's values, since two starts measure free memory differently.
+        and goes on with the archive's measurements of memory, since no two starts measure the same.
         """
         reason = "PyTorch's tensors were not recorded"
         try:
@@ -279,8 +286,11 @@ class _Run:
     @contextlib.contextmanager
     def _following(self) -> Iterator[None]:
         """Around the warm-up and around the work, to see what they read and change on the host."""
-        watcher = self._watch or (_series.chosen if self._mode == Mode.RECORD else None)
-        with watcher.trace.following() if watcher else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self._watch is not None:
+                stack.enter_context(self._watch.trace.following())
+            elif _series.chosen is not None and self._mode == Mode.RECORD:
+                stack.enter_context(_series.chosen.following())
             yield
         if self._watch is not None:
             with _clock.examining():

@@ -16,6 +16,8 @@ from medusa_cuda.torch._paths import Roots
 
 _KEY = "series#host-values"
 
+Guard = Callable[[], contextlib.AbstractContextManager[None]]
+
 chosen: "Series | None" = None  # while this is set, stages have no fingerprints of their own
 
 
@@ -25,9 +27,13 @@ def is_in_archive() -> bool:
 
 class Series:
     """The fingerprint leaves out objects of the packages in `skipped`, and the environment variables for
-    which `may_differ` returns true. The caller declares those that matter as config."""
+    which `may_differ` returns true. The caller declares those that matter as config.
 
-    def __init__(self, skipped: tuple[str, ...], may_differ: Callable[[str], bool]) -> None:
+    `guard` is put around a stage outside the loops, and makes it always run if it changes the model.
+    """
+
+    def __init__(self, skipped: tuple[str, ...], may_differ: Callable[[str], bool], guard: Guard) -> None:
+        self._guard = guard
         self._skipped = skipped
         self._may_differ = may_differ
         self._has_begun = False
@@ -56,10 +62,10 @@ class Series:
             if api.get_mode() == Mode.RECORD:
                 self._taken = _fingerprint.Whole(roots, self._skipped)
             elif api.get_mode() != Mode.NORMAL and (reason := self._change_in(roots)) is not None:
-                api.fail_condition(reason)
+                api.fail_later_stages(reason)
         except Exception as error:  # an engine's objects can be anything
             reason = f"the model's Python objects could not be examined: {error!r}"
-            api.fail_condition(reason)
+            api.fail_later_stages(reason)
             api.log(f"warning: no graph can be restored, because {reason}")
 
     def _change_in(self, roots: Roots) -> str | None:
@@ -81,6 +87,12 @@ class Series:
             yield
         finally:
             self._trace_on()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Put it around the work of a stage in a recording start."""
+        with contextlib.nullcontext() if self._is_running else self._guard(), self.trace.following():
+            yield
 
     def conditions(self) -> dict[str, bytes]:
         """Returns what the last stage of a recording start must save."""

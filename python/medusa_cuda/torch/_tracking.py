@@ -18,6 +18,7 @@ _tracked: dict[str, "weakref.ref[Any]"] = {}
 _unnamed: list[str] = []  # their buffers are named at the next stage, by when they are on the GPU
 _named: dict[str, Range] = {}  # where each named tensor is
 _excused: dict[str, Range] = {}  # names that the library now knows by their ranges at capture
+_listed_names: dict[str, str] = {}  # the rules of `_listed` show every key, so they know these by other names
 _positions = 0
 _has_staged = False
 
@@ -130,8 +131,15 @@ def declare(unused: Iterable[tuple[str, int, int]]) -> None:
     for name in _unnamed:
         for path, thing in _paths.walk({name: live.get(name)}):
             if _paths.is_tensor(thing):
-                _name_buffer(_paths.describe(path), thing)
+                shown, whole = _paths.describe(path), _paths.describe(path, shows_all_keys=True)
+                _name_buffer(shown, thing)
+                if shown != whole:
+                    _listed_names[whole] = shown
     _unnamed.clear()
+    while _listed.is_chosen and _listed_names:
+        whole, shown = _listed_names.popitem()
+        if shown in _named:
+            api.name_buffer(whole, *_named[shown])
     _excuse(unused)
 
 

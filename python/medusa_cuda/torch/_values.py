@@ -6,12 +6,16 @@ a secret.
 """
 
 import collections
+import contextvars
+import dataclasses
 import enum
 import functools
+import gc
 import hashlib
 import operator
 import re
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -24,10 +28,11 @@ from medusa_cuda.torch import _code, _paths, _sources
 Place = tuple[int, object]  # the id of an object, and the name or key of one of its members
 Member = tuple[str, object, object]  # the text that it adds to a path, its name or key, and its value
 
+ORDER = " (its order)"  # ends the path under which the table has the order of a container's keys
+
 _SCALARS = frozenset(_paths.SCALARS)
 _MOST_OBJECTS = 200_000
 _MOST_BYTES = 1 << 16  # of a tensor or array on the host, for its contents to be compared
-_PLAIN_KEY = re.compile(r"([A-Za-z_]{1,24}\d{0,2}\.?|\d{1,4}\.?){1,4}")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _COMPILER_MARKS = ("___", "_dynamo", "_torchdynamo")  # attributes that torch.compile adds to what it traces
 _NOT_RUN = frozenset(
@@ -60,6 +65,8 @@ def _flat(thing: Any) -> str:
         return f"{{{','.join(sorted(map(_flat, thing)))}}}"
     if issubclass(kind, enum.Enum):
         return str(thing._name_)
+    if dataclasses.is_dataclass(kind) and cast(Any, kind).__dataclass_params__.frozen:
+        return kind.__qualname__ + _flat(tuple(getattr(thing, one.name) for one in dataclasses.fields(kind)))
     return str((thing if issubclass(kind, (type, types.FunctionType)) else kind).__qualname__)
 
 
@@ -68,10 +75,15 @@ def is_list_of_names(items: Collection[Any]) -> bool:
     return all(type(one) is str for one in items) and len(set(items)) == len(items)
 
 
-@functools.lru_cache(maxsize=4096)
-def _shown(key: str) -> str:
-    """A key can be a secret too, so a path shows it only if it is a short name or number."""
-    return key if len(key) <= 32 and _PLAIN_KEY.fullmatch(key.strip("'")) else f"key {digest(key)[:8]}"
+class _InOrder(list[Member]):
+    """Members whose order is compared apart from their values. It is noise if they came from a set."""
+
+
+def _key_step(place: int, key: object) -> str:
+    """Keys that are addresses of objects differ in each start, so their places stand for them."""
+    if type(key) is int and key >> 46 == 1:
+        return f"[item {place}]"
+    return f"[{_flat(key)}]" if _paths.is_shown(key) else f"[key {digest(_flat(key))[:8]}]"
 
 
 class Walk:
@@ -113,7 +125,8 @@ class Walk:
         )
         while waiting and len(seen) < _MOST_OBJECTS:
             prefix, holder, members, in_library = waiting.popleft()
-            for step, key, thing in members:
+            order = [step for step, _, _ in members] if type(members) is _InOrder else ()
+            for step, key, thing in sorted(members, key=operator.itemgetter(0)) if order else members:
                 path, kind = prefix + step, cast(Any, type(thing))
                 while path in table:  # two keys can have one description
                     path += "'"
@@ -136,6 +149,8 @@ class Walk:
                         # A function's variables belong to its module, or to the cells of its closure.
                         owner = None if kind is types.FunctionType else thing
                         waiting.append((path, owner, inner, self._in_library))
+            if len(admitted := [step for step in order if prefix + step in table]) > 1:
+                table[prefix + ORDER] = "".join(admitted)
         return self
 
     def _attributes(self, thing: object) -> list[Member]:
@@ -165,7 +180,12 @@ class Walk:
         members = [] if _MACHINERY.match(kind.__module__) else self._attributes(thing)
         for table in map(own.get, _MODULE_TABLES):
             if type(table) in (dict, collections.OrderedDict):
-                members += [("." + name, name, one) for name, one in cast(Any, table).items()]
+                members += sorted(("." + name, name, one) for name, one in cast(Any, table).items())
+        if (
+            type(children := cast(Any, own.get("_modules"))) in (dict, collections.OrderedDict)
+            and len(children) > 1
+        ):
+            self.table[path + ORDER] = " ".join(children)
         members = [one for one in members if one[1] not in _MODULE_TABLES]
         return _class_name(kind), [*members, (".__class__", "__class__", kind)]
 
@@ -173,6 +193,7 @@ class Walk:
         members: dict[str, Member] = {}
         for base in () if self._in_library else reversed(thing.__mro__):
             is_framework = _code.is_framework(str(base.__module__))
+            takes_all_data = self._names is None and not _is_from_library(base)
             for name, one in list(vars(base).items()):
                 is_special = name.startswith("__")
                 if name == "forward" or (
@@ -180,7 +201,7 @@ class Walk:
                     and (
                         type(one) is types.FunctionType and name not in _NOT_RUN
                         if is_special
-                        else name in self._methods
+                        else name in self._methods or (takes_all_data and type(one) in _SCALARS)
                     )
                 ):
                     # An override may call the method that it hides.
@@ -235,25 +256,31 @@ class Walk:
             if "." not in prefix:  # a submodule may be there only after a stage has imported it
                 members.append((prefix + name, (id(variables), name), one))
             if prefix.count(".") < 3 and not _code.is_framework(str(inner.get("__name__"))):
-                members += self._variables(f"{prefix}{name}.", inner, _code.all_names(code), code)
+                members += self._variables(f"{prefix}{name}.", inner, _code.names_and_words(code), code)
         return members
 
     def _mapping(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         is_ordered = issubclass(type(thing), collections.OrderedDict)
         items = list((collections.OrderedDict if is_ordered else dict).items(thing))
+        members: list[Member]
         if "_hooks" in path[-32:]:  # their keys count all the hooks that the process has made
             members = [(f"[item {place}]", key, one) for place, (key, one) in enumerate(items)]
         else:
-            members = [(f"[{_shown(_flat(key))}]", _flat(key), one) for key, one in items]
-            if self._skipped is not None and not is_ordered:
-                members.sort(key=operator.itemgetter(0))
-        return self._with_attributes(thing, path, "dict", members)
+            members = [(_key_step(place, key), _flat(key), one) for place, (key, one) in enumerate(items)]
+        if type(thing) is collections.defaultdict:
+            members.append((".default_factory", "default_factory", thing.default_factory))
+        summary, members = self._with_attributes(thing, path, "dict", members)
+        if self._skipped is not None and not is_ordered:
+            return summary, sorted(members, key=operator.itemgetter(0))
+        return summary, _InOrder(members)
 
     def _sequence(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         base: Any = next(one for one in (list, tuple, collections.deque) if issubclass(type(thing), one))
         items = list(base.__iter__(thing))
         summary = f"{'tuple' if base is tuple else 'list'} of {len(items)}"
-        if self._skipped is not None and is_list_of_names(items):
+        if type(thing) in (list, tuple) and len(items) > 1 and is_list_of_names(items):
+            if self._skipped is None:
+                self.table[path + ORDER] = repr(items)
             return f"{summary} {sorted(items)!r}", []
         if len(items) > 64 and _SCALARS.issuperset(map(type, items)):
             return f"{summary} {items!r}", []
@@ -285,6 +312,21 @@ class Walk:
         if "configs" in own and type(cache := own.get("cache")) is dict:
             members.append((".cache", "choices", f"{len(cache)} choices"))
         return type(thing).__qualname__, members
+
+    def _local(self, thing: Any, path: str) -> tuple[str, list[Member]]:
+        """This thread's part of a `threading.local`, or the value of a context variable."""
+        if self._in_library:
+            return "local", []
+        if type(thing) is contextvars.ContextVar:
+            return "local", [(".get()", "get", thing.get(None))]
+        own = threading.local.__getattribute__(thing, "__dict__")
+        return "local", [("." + name, name, one) for name, one in list(own.items())]
+
+    def _builtin(self, thing: Any, path: str) -> tuple[str, list[Member]]:
+        owner = getattr(thing, "__self__", None)
+        return thing.__qualname__, [(".__self__", "__self__", owner)] if type(
+            owner
+        ) in _paths.CONTAINERS else []
 
     def _stream(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         self.streams[path] = thing
@@ -355,7 +397,13 @@ def _reader(kind: Any) -> Reader:
         (functools.cached_property, _wrapper("func")),
         (weakref.ref, lambda _walk, thing, _path: ("wrapper", [("()", "", weakref.ref.__call__(thing))])),
         (types.ModuleType, _leaf(lambda thing: _paths.attributes(thing).get("__name__"))),
-        (_NAMED, _leaf(lambda thing: thing.__qualname__)),
+        (_NAMED, Walk._builtin),
+        (
+            types.MappingProxyType,
+            lambda _walk, thing, _path: ("view", [("()", "", gc.get_referents(thing)[0])]),
+        ),
+        (() if _MACHINERY.match(module) and kind is not threading.local else threading.local, Walk._local),
+        (contextvars.ContextVar, Walk._local),
         (enum.Enum, _leaf(lambda thing: (kind.__qualname__, _flat(thing), _flat(thing._value_)))),
         ((set, frozenset), _leaf(lambda thing: _flat(set(thing)))),
         (dict, Walk._mapping),

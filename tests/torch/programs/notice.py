@@ -1,5 +1,6 @@
 """A model with many kinds of host value. VARIANT names the one that differs from the capture's."""
 
+import contextvars
 import dataclasses
 import enum
 import gc
@@ -8,7 +9,9 @@ import os
 import random
 import sys
 import tempfile
+import threading
 import time
+import types
 import uuid
 
 import numpy
@@ -43,6 +46,50 @@ class Options:
     kind: Kind
 
 
+@dataclasses.dataclass(frozen=True)
+class Key:
+    gain: float
+
+
+class Metadata:
+    def __init__(self):
+        self.offset = OFFSET
+
+
+OFFSET = either("constructor's global", 1.0, 2.0)
+if VARIANT == "replaced function":
+    torch.nn.functional.softsign = lambda y: y * 7
+
+
+class Unusual:
+    """Its values lie where a plain walk through attributes would not look."""
+
+    def __init__(self):
+        self.num_gpus = either("count", 2, 4)
+        self.view = types.MappingProxyType({"gain": either("view", 1.0, 2.0)})
+        self.local, self.context = threading.local(), contextvars.ContextVar("gain")
+        self.local.gain = either("thread's own", 1.0, 2.0)
+        self.context.set(either("context variable", 1.0, 2.0))
+        self.lookup = {"gain": either("bound lookup", 1.0, 2.0)}.get
+        self.by_key = {Key(either("frozen key", 1.0, 2.0)): 1}
+        self.steps = either("order of names", ["sin", "cos"], ["cos", "sin"])
+        # These keys, and their order, differ between any two starts.
+        self.by_id, self.by_chance = {id(self): either("under an id", 1.0, 2.0)}, {uuid.uuid4().hex: 1}
+        names = random.sample([f"a{number}" for number in range(20)], 20)
+        self.shuffled = {
+            name: either("in a shuffled dict", 1.0, 2.0) if name == "a7" else 1.0 for name in names
+        }
+        self.tenants = {SECRET: torch.ones(8, device="cuda")}
+
+    def __call__(self, y):
+        gain = self.view["gain"] * self.local.gain * self.context.get() * self.lookup("gain") / self.num_gpus
+        gain *= (
+            next(iter(self.by_key)).gain * self.by_id[id(self)] * len(self.by_chance) * self.shuffled["a7"]
+        )
+        y = torch.nn.functional.softsign(y * gain + Metadata().offset + (self.steps[0] == "sin"))
+        return y * next(iter(self.tenants.values()))
+
+
 class Model(torch.nn.Module):
     shift = either("class", 1.0, 2.0)
 
@@ -59,6 +106,7 @@ class Model(torch.nn.Module):
         self.activation = either("function", lambda y: y + 1, lambda y: y + 2)
         self.targets = {"query", "key", "value", either("set", "output", "gate")}
         self.password = SECRET
+        self.unusual = Unusual()
         self.calls = either("counter's start", 0, 5)
         self.log = []
         # These differ between any two starts, or between machines.
@@ -84,7 +132,7 @@ class Model(torch.nn.Module):
         )
         y = self.inner(x) * self._private * self.strength["default"][0] * self.options.gain + self.shift
         y = y * self.options.kind.value * self.small.item() * self.pinned.item() * float(self.array[0])
-        y = self.activation(y) * float(os.environ.get("GAIN", 1)) + ("gate" in self.targets)
+        y = self.activation(self.unusual(y)) * float(os.environ.get("GAIN", 1)) + ("gate" in self.targets)
         return installed_layers.scale(y if self.limit is None else y.clamp(max=self.limit))
 
 

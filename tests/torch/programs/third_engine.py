@@ -1,4 +1,7 @@
-"""A small engine that knows nothing of Medusa, and a whole plugin for it."""
+"""A small engine that knows nothing of Medusa, and a whole plugin for it.
+
+Tests set VARIANT, FIRST_RUNS and CALIBRATES to disturb it.
+"""
 
 import gc
 import json
@@ -8,6 +11,7 @@ from pathlib import Path
 import torch
 
 import medusa_cuda.torch as medusa
+from medusa_cuda import api
 from medusa_cuda.engines import answers, caches, host_state, identity, patching, plugin
 
 __version__ = "1.0"
@@ -29,6 +33,8 @@ class Engine:
         torch.manual_seed(0)
         self.model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LeakyReLU()).cuda()
         self.model[1].negative_slope = 0.5 if VARIANT == "slope" else 0.1
+        if VARIANT == "hook":
+            self.model.register_forward_hook(lambda _module, _inputs, output: output * 2)
         Path(os.environ["THIRD_CACHE"], "settings.json").write_text(json.dumps(self.settings))
         Path(os.environ["THIRD_CACHE"], "kernel").write_text("compiled")
 
@@ -71,12 +77,16 @@ def register():
 
     def capture_one(original, engine, size):
         def work():
+            if os.environ.get("FIRST_RUNS") and not engine.graphs:
+                api.always_run("the test says so")
             with host_state.unchanged({"engine": engine}):
                 return original(size)
 
         return medusa.stage(f"decode/{size}", work)
 
     def capture_all(original, engine):
+        if os.environ.get("CALIBRATES"):
+            medusa.value("calibration", lambda: setattr(engine.model[1], "negative_slope", 0.3))
         with start.capturing():
             original()
         start.answer(answers.Answer(f"decode/{size}", engine.run(size)) for size in engine.graphs)
