@@ -109,7 +109,8 @@ void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::ui
   const stage_code* cached_code = code_cache_.find(process_.modules, prepared);
   checker_.check(source_.decoded(), prepared, current, cached_code != nullptr);
   if (!failed_condition_.empty()) throw miss(reason::condition_failed, failed_condition_);
-  if (!owned_graphs_) graphs_ = &owned_graphs_.emplace(source_.file(), process_.devices, graphs_witness());
+  if (!owned_graphs_)
+    graphs_ = &owned_graphs_.emplace(source_.file(), process_.devices, process_.memory, graphs_witness());
   check_inputs();
 
   const relaxed_capture_scope scope;

@@ -197,7 +197,7 @@ bool executable_graphs::launch_unbuilt(const saved_graph& wanted, CUstream strea
   const std::shared_ptr<const restored_stage> stage = with_record(*wanted.stage);
   medusa::graph model = builder_.decode(*stage, *wanted.entry);
   turn.reset();  // a launch can block until the GPU has caught up
-  launch_nodes(model, *stage, devices_, stream);
+  launch_nodes(model, *stage, devices_, memory_, stream);
   return true;
 }
 

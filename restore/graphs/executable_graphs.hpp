@@ -19,6 +19,7 @@
 #include "restore/graphs/graph_builder.hpp"
 #include "restore/graphs/graph_memory_reserve.hpp"
 #include "restore/graphs/restored_values.hpp"
+#include "runtime/memory/memory.hpp"
 
 namespace medusa {
 
@@ -30,9 +31,11 @@ struct collective_exec {
 
 class executable_graphs {
  public:
-  executable_graphs(const chunk_source& chunks, device_table& devices, graph_witness* witness = nullptr)
+  executable_graphs(const chunk_source& chunks, device_table& devices, memory_manager& memory,
+                    graph_witness* witness = nullptr)
       : chunks_(chunks),
         devices_(devices),
+        memory_(memory),
         builder_(chunks, devices, witness),
         reserve_(devices),
         values_(chunks) {}
@@ -124,6 +127,7 @@ class executable_graphs {
 
   const chunk_source& chunks_;
   device_table& devices_;
+  memory_manager& memory_;
   graph_builder builder_;          // turn
   bool has_logged_nodes_ = false;  // turn
   graph_memory_reserve reserve_;

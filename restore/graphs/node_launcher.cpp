@@ -4,6 +4,7 @@
 #include <queue>
 
 #include "restore/graphs/nodes.hpp"
+#include "runtime/memory/gpu_crossing.hpp"
 #include "support/scope_exit.hpp"
 
 namespace medusa {
@@ -49,14 +50,10 @@ void order_after(const stream_in_context& waiting, const stream_in_context& awai
   MEDUSA_CUDA(cuStreamWaitEvent, waiting.stream, event, CU_EVENT_WAIT_DEFAULT);
 }
 
-std::uint64_t first_byte(const copy_side& side, const restored_stage& stage) {
-  return stage.address(side.base) + side.x + side.pitch * (side.y + side.height * side.z);
-}
-
 class node_launcher {
  public:
-  node_launcher(const restored_stage& stage, device_table& devices, CUstream stream)
-      : stage_(stage), devices_(devices), home_{stream} {
+  node_launcher(const restored_stage& stage, device_table& devices, memory_manager& memory, CUstream stream)
+      : stage_(stage), devices_(devices), memory_(memory), home_{stream} {
     MEDUSA_CUDA(cuStreamGetCtx, stream, &home_.context);
   }
 
@@ -90,13 +87,20 @@ class node_launcher {
   }
 
   void operator()(const copy_node& node) {
+    const CUDA_MEMCPY3D copy = copy_parameters(node, stage_);
+    const transfer work = transfer_of(copy);
+    const gpu_crossing crossing(memory_, devices_, work);
     on_device(node.device, [&](CUstream stream) {
+      // Medusa's own calls pass no hook, so this does what the hooks do for a copy between GPUs.
+      crossing.allow_imports();
+      if (crossing.is_needed() && crossing.has_contexts())
+        return check_status("a peer copy",
+                            crossing.copy_as_peers(stream != nullptr ? stream : CU_STREAM_LEGACY));
+      crossing.allow_access();
       // The 3D call limits the length of a row, which a linear copy may exceed.
       if (node.height == 1 && node.depth == 1) {
-        MEDUSA_CUDA(cuMemcpyAsync, first_byte(node.to, stage_), first_byte(node.from, stage_), node.width,
-                    stream);
+        MEDUSA_CUDA(cuMemcpyAsync, work.to.first_byte(), work.from.first_byte(), node.width, stream);
       } else {
-        const CUDA_MEMCPY3D copy = copy_parameters(node, stage_);
         MEDUSA_CUDA(cuMemcpy3DAsync, &copy, stream);
       }
     });
@@ -145,14 +149,16 @@ class node_launcher {
 
   const restored_stage& stage_;
   device_table& devices_;
+  memory_manager& memory_;
   stream_in_context home_;
   kernel_parameter_buffer kernels_;
 };
 
 }  // namespace
 
-void launch_nodes(graph& model, const restored_stage& stage, device_table& devices, CUstream stream) {
-  node_launcher(stage, devices, stream).launch(model);
+void launch_nodes(graph& model, const restored_stage& stage, device_table& devices, memory_manager& memory,
+                  CUstream stream) {
+  node_launcher(stage, devices, memory, stream).launch(model);
 }
 
 }  // namespace medusa

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "restore/archive/restored_stage.hpp"
-#include "runtime/driver/devices.hpp"
+#include "runtime/memory/memory.hpp"
 
 namespace medusa {
 
@@ -10,6 +10,7 @@ namespace medusa {
 // computes what the graph does, needs no device memory, and costs the host a driver call for each node.
 //
 // The graph must have no NCCL calls. The stage's context must be current. It may patch the model in place.
-void launch_nodes(graph& model, const restored_stage& stage, device_table& devices, CUstream stream);
+void launch_nodes(graph& model, const restored_stage& stage, device_table& devices, memory_manager& memory,
+                  CUstream stream);
 
 }  // namespace medusa

@@ -203,5 +203,36 @@ TEST(late_build, nodes_on_another_gpu_keep_their_place_in_the_order) {
   expect_the_same_with_and_without_a_build(starts);
 }
 
+TEST(late_build, copies_between_gpus_need_no_peer_access) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    program second("");
+    second.start(nullptr, 1);
+    const CUdeviceptr there = second.buffer(100);
+    engine.start();
+    const CUdeviceptr here = engine.buffer(1);
+    const bool is_restored = engine.stage("graphs", [&] {
+      engine.put("graph", [&] {
+        MUST(cuMemcpyDtoDAsync(here, there, buffer_bytes / 2, engine.stream));
+        engine.mix(here, here);
+        const CUDA_MEMCPY2D rows{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+                                 .srcDevice = here,
+                                 .srcPitch = 16,
+                                 .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                                 .dstDevice = there,
+                                 .dstPitch = 8,
+                                 .WidthInBytes = 4,
+                                 .Height = 3};
+        MUST(cuMemcpy2DAsync(&rows, engine.stream));
+      });
+    });
+    for (int again = 0; again < 3; ++again) launch(engine, is_restored, "graph", engine.stream);
+    engine.show(here);
+    engine.show(there);
+  });
+  starts.changes["MEDUSA_EMULATOR_DEVICES"] = "2";
+  expect_the_same_with_and_without_a_build(starts);
+}
+
 }  // namespace
 }  // namespace medusa::testing
