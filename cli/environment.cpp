@@ -9,7 +9,6 @@
 
 #include "support/error.hpp"
 #include "support/settings.hpp"
-#include "support/streams.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
@@ -37,7 +36,6 @@ int execute(std::vector<std::string> command) {
   words.reserve(command.size() + 1);
   for (std::string& word : command) words.push_back(word.data());
   words.push_back(nullptr);
-  note_standard_error(command);
   execvp(command.front().c_str(), words.data());
   const int number = errno;
   log_line(fmt::format("cannot run {}: {}", in_quotes(command.front()), std::strerror(number)));

@@ -14,6 +14,7 @@ add_library(
   hooks/pointer_hooks.cpp
   hooks/transfer_hooks.cpp
   hooks/virtual_memory_hooks.cpp
+  on_load.cpp
   session/active_session.cpp
   session/mode.cpp
   session/off_session.cpp

@@ -20,8 +20,6 @@ inline constexpr const char* patience = "MEDUSA_PATIENCE";
 // The folder for journals, which `medusa capture` sets. Without an archive the library then records. With
 // one it runs a checking start: it restores, builds every graph, and writes the outcome to a journal.
 inline constexpr const char* journal = "MEDUSA_JOURNAL";
-// Which file standard error was when the command started the program. See support/streams.hpp.
-inline constexpr const char* standard_error = "MEDUSA_STANDARD_ERROR";
 
 // The exit status of a process that Medusa ends: a miss under MEDUSA_STRICT, or a failure among ranks.
 inline constexpr int fatal_status = 70;

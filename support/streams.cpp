@@ -1,22 +1,15 @@
 #include "support/streams.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
 #include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <chrono>
 #include <climits>
-#include <cstdlib>
 
-#include "support/digest.hpp"
-#include "support/error.hpp"
-#include "support/file.hpp"
-#include "support/settings.hpp"
 #include "support/signals.hpp"
 
 namespace medusa {
@@ -26,10 +19,12 @@ using std::chrono::milliseconds;
 
 constexpr milliseconds reader_patience(1000);
 constexpr milliseconds unlimited = std::chrono::hours(24 * 365);
-constexpr std::string_view closed = "closed";
 
 constinit std::atomic<bool> is_guest = false;
 constinit std::atomic<bool> log_is_stalled = false;
+// Descriptor 2 as it was before the program's own code ran. Only note_standard_error writes these.
+constinit struct stat first_standard_error{};
+constinit bool was_closed = false;
 
 // Returns false, with errno set, if the descriptor stays full. Any other problem is left for write to report.
 bool wait_for_room(int descriptor, milliseconds patience) {
@@ -58,8 +53,8 @@ bool write_within(milliseconds patience, int descriptor, std::string_view bytes)
   return true;
 }
 
-std::string identity_of(const struct stat& status) {
-  return fmt::format("{}:{}", status.st_dev, status.st_ino);
+bool is_same_file(const struct stat& one, const struct stat& other) {
+  return one.st_dev == other.st_dev && one.st_ino == other.st_ino;
 }
 
 // Whether a file that the program itself has put on descriptor 2 is meant as its log. A file that dup2 put
@@ -68,32 +63,9 @@ bool looks_like_log(const struct stat& status, int flags) {
   if (S_ISFIFO(status.st_mode) || S_ISCHR(status.st_mode) || (flags & O_APPEND) != 0) return true;
   for (int other = 0; other < 256; ++other) {
     struct stat twin{};
-    if (other != STDERR_FILENO && fstat(other, &twin) == 0 && twin.st_dev == status.st_dev &&
-        twin.st_ino == status.st_ino)
-      return true;
+    if (other != STDERR_FILENO && fstat(other, &twin) == 0 && is_same_file(twin, status)) return true;
   }
   return false;
-}
-
-// Removes the first word and the space after it from `text`, and returns the word.
-std::string_view take_word(std::string_view& text) {
-  const std::string_view word = text.substr(0, text.find(' '));
-  text.remove_prefix(std::min(word.size() + 1, text.size()));
-  return word;
-}
-
-// Whether this process is the one that the command started, or a fork of it. The name alone does not tell,
-// since a launcher and its workers may all be called python3.
-bool is_noted_program(std::string_view noted) {
-  const std::string_view process = take_word(noted);
-  const std::string_view arguments = take_word(noted);
-  if (noted != program_invocation_name) return false;
-  try {
-    return process == std::to_string(getpid()) ||
-           arguments == digest_of(read_whole_file("/proc/thread-self/cmdline")).hex();
-  } catch (const error&) {
-    return true;
-  }
 }
 
 }  // namespace
@@ -102,17 +74,10 @@ bool write_to_stream(int descriptor, std::string_view bytes) noexcept {
   return write_within(reader_patience, descriptor, bytes);
 }
 
-// The variable holds "closed", or else the file's identity, the process id, a digest of the arguments and the
-// program's name, with spaces between them.
-void note_standard_error(const std::vector<std::string>& command) {
-  std::string arguments;
-  for (const std::string& word : command) arguments += word + '\0';
-  struct stat status{};
-  std::string value(closed);
-  if (fstat(STDERR_FILENO, &status) == 0)
-    value = fmt::format("{} {} {} {}", identity_of(status), getpid(), digest_of(arguments).hex(),
-                        command.front());
-  setenv(settings::standard_error, value.c_str(), 1);
+void note_standard_error() noexcept {
+  const int earlier_errno = errno;
+  was_closed = fstat(STDERR_FILENO, &first_standard_error) != 0;
+  errno = earlier_errno;
 }
 
 bool is_standard_stream(int descriptor) {
@@ -123,13 +88,9 @@ bool is_standard_stream(int descriptor) {
   const bool is_inheritable = fcntl(descriptor, F_GETFD) == 0;
   if (descriptor != STDERR_FILENO) return is_inheritable;
 
-  const std::string variable = settings::text(settings::standard_error);
-  std::string_view noted = variable;
-  const std::string_view identity = take_word(noted);
-  if (identity == identity_of(status)) return true;
-  if (identity == closed || !is_inheritable) return false;
-  // A program that the noted one has started may have been given any standard error, so it is trusted.
-  return !is_noted_program(noted) || looks_like_log(status, fcntl(descriptor, F_GETFL));
+  if (was_closed) return false;
+  if (is_same_file(status, first_standard_error)) return true;
+  return is_inheritable && looks_like_log(status, fcntl(descriptor, F_GETFL));
 }
 
 void log_as_guest() noexcept { is_guest = true; }

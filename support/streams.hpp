@@ -2,9 +2,7 @@
 // full, or by now another file altogether, and none of that may harm the program.
 #pragma once
 
-#include <string>
 #include <string_view>
-#include <vector>
 
 namespace medusa {
 
@@ -16,9 +14,9 @@ namespace medusa {
 // that it opens gets that number, and a line of Medusa's would damage the file.
 [[nodiscard]] bool is_standard_stream(int descriptor);
 
-// The `medusa` command calls this just before it executes `command`. It notes in the environment which file
-// standard error is, so that is_standard_stream can tell when the program has replaced it.
-void note_standard_error(const std::vector<std::string>& command);
+// The library calls this as it is loaded. It notes which file standard error is, so that is_standard_stream
+// can tell when the program has replaced it.
+void note_standard_error() noexcept;
 
 // The library calls this once. From then on, write_to_log drops a line that would block or damage the
 // program. The project's own commands do not call it, and so wait for a slow reader such as a pager.

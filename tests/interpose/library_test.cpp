@@ -46,9 +46,9 @@ TEST(library, needs_only_the_c_library) {
 
 // The compiler's start-up file adds one to every library. The static libstdc++, whose sources end in .cc,
 // adds some that number its locale facets and reserve memory for exceptions.
-TEST(library, has_no_global_constructor_of_its_own) {
+TEST(library, has_only_the_constructor_that_notes_standard_error) {
   const shared_library library(medusa_library());
-  std::size_t expected = shared_library(test_program("libplugin.so")).constructors;
+  std::size_t expected = shared_library(test_program("libplugin.so")).constructors + 1;
   for (const std::string& name : library.locals) {
     if (!name.starts_with("_GLOBAL__sub_I")) continue;
     EXPECT_THAT(name, ::testing::EndsWith(".cc"));

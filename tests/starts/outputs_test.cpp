@@ -63,6 +63,10 @@ TEST(standard_error, a_file_that_takes_its_number_gets_no_line_unless_it_is_mean
   for (const char* variant : {"appended log", "duplicated log"})
     EXPECT_THAT(starts.restore(variant).results, HasSubstr("holds <medusa: restored>")) << variant;
 
+  starts.changes["MEDUSA_TEST_VARIANT"] = "plain";
+  const command through_script{starts.medusa, "run", starts.archive, "--", "sh", "-c", "\"$@\"; true", "sh"};
+  EXPECT_THAT(run(through_script + starts.engine, starts.changes).out, HasSubstr("holds <>"));
+
   // If it was closed from the beginning, even a file that looks like a log is not one.
   starts.changes["MEDUSA_TEST_VARIANT"] = "appended log";
   const command closing{"sh", "-c", "exec \"$@\" 2>&-", "sh", starts.medusa, "run", starts.archive, "--"};
