@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -22,19 +23,30 @@ class _IsValue(dict[type, bool]):
         return self.setdefault(kind, kind in _SCALARS or issubclass(kind, (enum.Enum, _paths.View)))
 
 
+@functools.cache
+def _none_by_default(kind: Any) -> set[str]:
+    inherited = {name: one for base in reversed(kind.__mro__) for name, one in vars(base).items()}
+    return {name for name, one in inherited.items() if one is None and not name.startswith("__")}
+
+
 def _members(thing: Any) -> Iterator[tuple[str, Iterable[tuple[object, object]]]]:
-    kind = type(thing)
+    kind: Any = type(thing)
     if issubclass(kind, (dict, list, set)):
         yield _ITSELF, [("length", len(thing))]
     if issubclass(kind, dict):
         yield "key", [item for item in list(dict.items(thing)) if type(item[0]) in _SCALARS]
     elif kind in (list, tuple):
         yield "index", enumerate(thing)
-    elif _paths.is_tensor(thing):
+    elif _paths.is_tensor(thing) and thing.numel() != 0:  # an empty one only holds a place
         is_small = thing.is_cpu and thing.numel() <= _MOST_ELEMENTS
         yield _ITSELF, [("view", _paths.view_of(thing)), ("values", is_small and repr(thing.tolist()))]
     if kind not in _paths.CONTAINERS:
-        yield "attribute", list(_paths.attributes(thing).items())
+        # To set an attribute to its class's default of None changes nothing.
+        own, defaults = list(_paths.attributes(thing).items()), _none_by_default(kind)
+        yield (
+            "attribute",
+            [one for one in own if one[1] is not None or one[0] not in defaults] if defaults else own,
+        )
         if fields := getattr(kind, "__struct_fields__", ()):  # msgspec's records
             yield "slot", [(name, getattr(thing, name, None)) for name in fields]
 
