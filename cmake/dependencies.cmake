@@ -19,8 +19,8 @@ function(medusa_header_library target header)
   target_include_directories(medusa::${target} INTERFACE "${MEDUSA_INCLUDE_${target}}")
 endfunction()
 
-# An archive is linked with its symbols made local. That keeps it apart from an engine's own copy,
-# and lets a distribution's archive, which is compiled for executables, go into a shared library.
+# A static library is linked with its symbols made local. That keeps it apart from an engine's own copy of the
+# library. It also lets a distribution's build, which is compiled for executables, go into a shared library.
 function(medusa_static_library target header)
   medusa_header_library(${target} ${header})
   find_library(MEDUSA_LIBRARY_${target} lib${target}.a REQUIRED)

@@ -24,7 +24,7 @@ set(MEDUSA_TEST_DIRECTORY "${PROJECT_BINARY_DIR}/libexec/tests")
 
 find_program(MEDUSA_CCACHE ccache)
 if(MEDUSA_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  # With a base directory, another copy of the source, such as pip's, reuses these objects.
+  # With a base directory, ccache uses relative paths. Another copy of the source, such as pip's, then gets hits.
   set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}" "${MEDUSA_CCACHE}")
 endif()
 
@@ -38,23 +38,5 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 reports overlaps inside std::string's own operator+ (GCC bug 105329).
   add_compile_options(-Wno-restrict)
 endif()
-set(MEDUSA_PLAIN_FLAGS "${CMAKE_CXX_FLAGS_RELEASE}")
-get_directory_property(MEDUSA_PLAIN_OPTIONS COMPILE_OPTIONS)
-if(MEDUSA_SANITIZE)
-  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1")
-  add_compile_options(-fsanitize=${MEDUSA_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=${MEDUSA_SANITIZE})
-endif()
 
-# Adds folders that are no part of libmedusa.so. Unsanitized, they compile as in the plain build, so ccache serves both.
-function(medusa_add_tools)
-  get_directory_property(options COMPILE_OPTIONS)
-  if(NOT MEDUSA_SANITIZE_TOOLS)
-    set(CMAKE_CXX_FLAGS_RELEASE "${MEDUSA_PLAIN_FLAGS}")
-    set_directory_properties(PROPERTIES COMPILE_OPTIONS "${MEDUSA_PLAIN_OPTIONS}")
-  endif()
-  foreach(folder IN LISTS ARGN)
-    add_subdirectory(${folder})
-  endforeach()
-  set_directory_properties(PROPERTIES COMPILE_OPTIONS "${options}")
-endfunction()
+include("${CMAKE_CURRENT_LIST_DIR}/sanitizers.cmake")

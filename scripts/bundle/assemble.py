@@ -67,7 +67,7 @@ def point_at_carried_libraries(binary: Path, folder: Path) -> None:
 
 
 def unused_programs(build: Path, tests: list[Test]) -> set[Path]:
-    """The test folder's programs that neither the script nor anything that it starts names."""
+    """The test programs that the bundle never starts, because no file that it runs holds their name."""
     unused = {path for path in (build / "libexec/tests").iterdir() if path.is_file() and path.suffix != ".so"}
     users = [SCRIPTS / "run", *(test.program for test in tests if test.on_driver)]
     helpers = unused - {test.program for test in tests}

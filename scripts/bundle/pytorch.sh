@@ -8,7 +8,8 @@ python_can() {
   false
 }
 
-# with_pytorch FUNCTION ARGUMENTS... Importing from a cold disk prints nothing for a long time.
+# with_pytorch FUNCTION ARGUMENTS... runs the function if PyTorch can use the GPU. It allows a longer silence, because
+# importing PyTorch from a cold disk prints nothing for a long time.
 with_pytorch() {
   # shellcheck disable=SC2034 # supervise reads it
   local STALL_SECONDS=180

@@ -28,7 +28,8 @@ print_figures() {
   printf '  %-22s %12s %12s\n' archive_bytes "" "$(stat -c %s "$WORK/$STEP.medusa")"
 }
 
-# compare_starts ROUNDS ENGINE-OPTIONS... Capture comes first, so it pays for the driver's cold caches.
+# compare_starts ROUNDS ENGINE-OPTIONS... times normal and restored starts. The capture comes first and warms the
+# driver's caches, so that neither kind of start pays for that.
 compare_starts() {
   local engine=("$BUNDLE/bin/medusa-sample-llm" --json "${@:2}") archive=$WORK/$STEP.medusa round expected file
   start_engine capture "$BUNDLE/bin/medusa" capture -o "$archive" -- "${engine[@]}" || return

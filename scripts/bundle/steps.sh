@@ -31,7 +31,7 @@ interrupt() {
   exit
 }
 
-# in_background FUNCTION ARGUMENTS... It runs in a shell of its own, so it reports only through files.
+# in_background FUNCTION ARGUMENTS... runs the function in a subshell, which can report only through files.
 in_background() {
   as_own_shell "$@" &
   BACKGROUND+=($!)
@@ -99,7 +99,8 @@ record_step() {
   STEP=
 }
 
-# Tests give their children process groups of their own, so what is stopped is the program's session.
+# Kills every process in the supervised program's Unix session. Killing its process group would not be enough,
+# because tests give their children groups of their own.
 stop_supervised() {
   local file line fields
   [[ -n $SUPERVISED ]] || return 0
@@ -177,8 +178,9 @@ conclude_tests() {
   fi
 }
 
-# run_google_test SHARDS PROGRAM VARIABLE=VALUE... Shards are lists of names. GTEST_TOTAL_SHARDS would reach
-# the tests that start their own program again, which would then run nothing.
+# run_google_test SHARDS PROGRAM VARIABLE=VALUE... runs a GoogleTest program in that many parallel shards.
+# Each shard gets a list of test names. GTEST_TOTAL_SHARDS is not used, because some tests start their own program
+# again, and that copy would inherit the variable and run nothing.
 run_google_test() {
   local program=(env "${@:3}" "$BUNDLE/libexec/tests/$2") files=$WORK/$STEP shard tests
   if ! DEADLINE=$((SECONDS + 20)) supervise "$files.listing" "${program[@]}" --gtest_list_tests; then
