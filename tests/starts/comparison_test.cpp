@@ -9,6 +9,10 @@
 namespace medusa::testing {
 namespace {
 
+// A number that differs from start to start. With its top bit set, words that are filled from it cannot spell
+// an address in a sanitizer's shadow memory, and so be compared as pointers.
+unsigned seed_of_this_start() { return 0x80000000 + getpid(); }
+
 using ::testing::AllOf;
 
 TEST(comparison, a_plain_program_takes_two_starts_and_says_what_was_proved) {
@@ -263,7 +267,7 @@ TEST(comparison, noise_and_moving_pointers_raise_no_alarm) {
     const CUdeviceptr other = engine.buffer(0, 2048);
     CUdeviceptr fresh = 0;
     if (engine.is("fresh memory")) MUST(cuMemAlloc(&fresh, 100'000));
-    if (engine.is("seed")) engine.fill(other, getpid());
+    if (engine.is("seed")) engine.fill(other, seed_of_this_start());
     const std::array pointers{engine.global("device_words"), as_address(&engine),
                               as_address(engine.variant().data())};
     if (engine.is("pointers")) MUST(cuMemcpyHtoD(other, pointers.data(), sizeof pointers));
@@ -296,7 +300,8 @@ TEST(comparison, what_a_stage_may_compute_from_noise_is_not_repaired) {
     engine.start();
     const CUdeviceptr in = engine.buffer(1, 1024);
     const CUdeviceptr state = engine.buffer(0);
-    engine.fill(engine.is("in place") ? state : in + (engine.is("beside its input") ? 512 : 0), getpid());
+    engine.fill(engine.is("in place") ? state : in + (engine.is("beside its input") ? 512 : 0),
+                seed_of_this_start());
     engine.stage("seeding", [&] { engine.mix(state, in); });
     add_plain_stage(engine);
     become_ready();

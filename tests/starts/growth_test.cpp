@@ -6,6 +6,7 @@
 #include <random>
 
 #include "tests/starts/scenario.hpp"
+#include "tests/support/sanitizers.hpp"
 
 namespace medusa::testing {
 namespace {
@@ -195,7 +196,7 @@ TEST(growth, the_driver_is_not_asked_about_each_word_of_a_large_value) {
     std::vector<unsigned> ids(100'000);
     for (std::size_t i = 0; i < ids.size(); ++i) ids[i] = 1 + i * 7919 % 31999;
     engine.stage("value", [&] { MUST(medusa_put_value("ids", ids.data(), ids.size() * sizeof ids[0])); });
-    MUST_HOLD(call_count("cuPointerGetAttributes") < 1'000);
+    MUST_HOLD(has_shadow_memory || call_count("cuPointerGetAttributes") < 1'000);
   });
   starts.expect_restored();
 }

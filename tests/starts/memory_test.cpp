@@ -1,6 +1,5 @@
 // What a stage leaves in memory comes back, and Medusa's memory behaves as the driver's does.
 
-#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include <thread>
 
 #include "tests/starts/scenario.hpp"
+#include "tests/support/sanitizers.hpp"
 
 namespace medusa::testing {
 namespace {
@@ -144,9 +144,7 @@ TEST(memory, a_large_table_of_small_numbers_costs_few_driver_calls_and_keeps_its
       MUST(cuCtxSynchronize());
       engine.put("graph", [&] { engine.launch("mix_table", out, own, 1); });
     });
-    unsigned char resident = 0;
-    const bool has_shadow_there = mincore(as_pointer(50ULL << 32), 1, &resident) == 0;  // a sanitizer's
-    MUST_HOLD(has_shadow_there || call_count("cuPointerGetAttributes") < 1000);
+    MUST_HOLD(has_shadow_memory || call_count("cuPointerGetAttributes") < 1000);
     engine.run("graph");
     engine.show(out);
   }).expect_restored();
