@@ -40,6 +40,6 @@ set_source_files_properties(arguments.cpp inspect_json.cpp PROPERTIES COMPILE_OP
 # The program that `medusa eval` runs. It is not called medusa-eval, which is its default folder for results.
 if(MEDUSA_BUILD_EVALUATION)
   add_executable(medusa-evaluation eval/live.cpp eval/main.cpp eval/offline.cpp eval/options.cpp eval/shared.cpp)
-  target_link_libraries(medusa-evaluation PRIVATE medusa_cli_support medusa_evaluation medusa::cli11)
+  target_link_libraries(medusa-evaluation PRIVATE medusa_cli_support medusa_evaluation medusa::cli11 medusa::folded_code)
   target_compile_options(medusa-evaluation PRIVATE -O0)
 endif()

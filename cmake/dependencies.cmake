@@ -67,3 +67,12 @@ add_library(medusa::cuda_driver INTERFACE IMPORTED)
 target_link_libraries(medusa::cuda_driver INTERFACE medusa::cuda_headers
                       "-L${MEDUSA_EMULATOR_DIRECTORY}" "-l:libcuda.so.1")
 add_dependencies(medusa::cuda_driver medusa_emulator)
+
+# Unoptimised programs hold many template instances with identical code. The gold linker can keep one copy of each,
+# which makes such a program an eighth smaller, and keeps the GPU bundle within its limit.
+include(CheckLinkerFlag)
+check_linker_flag(CXX "-fuse-ld=gold;-Wl,--icf=safe" MEDUSA_HAS_GOLD)
+add_library(medusa::folded_code INTERFACE IMPORTED)
+if(MEDUSA_HAS_GOLD AND NOT MEDUSA_SANITIZE)
+  target_link_options(medusa::folded_code INTERFACE -fuse-ld=gold -Wl,--icf=safe)
+endif()

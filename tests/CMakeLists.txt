@@ -27,6 +27,7 @@ function(medusa_add_test name)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 900)
   if(arg_ON_DRIVER)
+    target_link_libraries(${name} PRIVATE medusa::folded_code)
     add_dependencies(${name} medusa_emulator)
     set_tests_properties(${name} PROPERTIES LABELS driver ENVIRONMENT
                                             "LD_LIBRARY_PATH=${MEDUSA_EMULATOR_DIRECTORY}")
