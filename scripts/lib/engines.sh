@@ -16,17 +16,14 @@ lines = (f"[{group}]\n{name} = {target}\n" for group, table in groups.items() fo
 END
 }
 
-# The tests that need no server, and one capture of `vllm serve` with a pod that restores it.
-MEDUSA_QUICK_ENGINE_TESTS='test_shared or test_vllm_settings or test_sglang_parts or (test_vllm_pods and qwen3)'
-
-# medusa_test_engines [vllm | sglang] [quick] [PYTEST OPTIONS...]
+# medusa_test_engines [vllm | sglang] [parts | pod] [PYTEST OPTIONS...]
 medusa_test_engines() {
   local engine engines=(vllm sglang) status=0
   if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
-  if [[ ${1:-} == quick ]]; then
-    export MEDUSA_TEST_PODS=1
-    set -- -k "$MEDUSA_QUICK_ENGINE_TESTS" "${@:2}"
-  fi
+  case ${1:-} in
+    parts) set -- -k 'test_shared or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
+    pod) export MEDUSA_TEST_PODS=1 && set -- -k 'test_vllm_pods and qwen3' "${@:2}" ;;
+  esac
   MEDUSA_BUILD_DIR=$(realpath -m "$MEDUSA_BUILD_DIR")
   export MEDUSA_BUILD_DIR
   medusa_build_stand_ins medusa medusa_cli
