@@ -42,7 +42,7 @@ std::optional<std::string> link_to(const std::string& target, const std::string&
   // Other users must be able to follow the link, since a program may change its user. They must not be able
   // to replace it, since it decides which code is loaded.
   if (mkdir(folder.c_str(), 0755) == 0) (void)chmod(folder.c_str(), 0755);
-  struct stat status {};
+  struct stat status{};
   if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
       (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
     return std::nullopt;
