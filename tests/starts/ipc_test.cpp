@@ -218,6 +218,7 @@ TEST(ipc, imports_of_the_programs_own_handles_repeat) {
     }
     const CUdeviceptr out = engine.buffer(1);
     engine.stage("graphs", [&] { engine.put("graph", [&] { engine.mix(out, addresses[1]); }); });
+    engine.gather("", 1);  // the other rank's memory is compared as its stage ends, and includes this buffer
     engine.fill(addresses[0], 100 * (engine.rank + 1));
     engine.gather("", 1);
     engine.run("graph");
