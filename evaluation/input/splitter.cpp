@@ -73,8 +73,10 @@ bool is_heading_of_row_names(const table& open, std::string_view line) {
 
 // pandas prints a label before each row, with no heading over it. The first word of a name that holds a space
 // looks the same. So if the header begins with a column of names, only a number can be such a label.
+// A fraction is never one: it is the first value of a row in which a space marks thousands.
 bool begins_with_row_label(const table& open, const cells& values) {
-  return open.separator == ' ' && values.size() == open.header.size() + 1 &&
+  const bool is_fraction = looks_like_number(values.front()) && values.front().find_first_of(".,") != none;
+  return open.separator == ' ' && values.size() == open.header.size() + 1 && !is_fraction &&
          (looks_like_number(values.front()) || open.find({"model", "name", "series", "mode"}) != 0U);
 }
 
@@ -91,6 +93,34 @@ void remove_empty_columns(table& found) {
     for (table_row& row : found.rows) {
       if (column < row.values.size()) row.values.erase(row.values.begin() + offset);
     }
+  }
+}
+
+// An unquoted 1,200 splits in two, and pushes the row's last number into a column that otherwise holds text.
+void refuse_split_thousands(const table& found) {
+  const auto is_digits = [](const std::string& cell, std::size_t least) {
+    return cell.size() >= least && cell.size() <= 3 && cell.find_first_not_of("0123456789") == none;
+  };
+  const auto may_be_split = [&](const std::string& high, const std::string& low) {
+    return is_digits(high, 1) && is_digits(low, 3);
+  };
+  if (found.separator != ',') return;
+  const auto ends_in_number = [&](const table_row& row) {
+    return row.values.size() == found.header.size() && looks_like_number(row.values.back());
+  };
+  const auto ends_in_text = [&](const table_row& row) {
+    return row.values.size() == found.header.size() && is_filled(row.values.back()) &&
+           !is_missing(row.values.back()) && !ends_in_number(row);
+  };
+  if (std::ranges::count_if(found.rows, ends_in_text) < std::ranges::count_if(found.rows, ends_in_number))
+    return;
+  for (const table_row& row : found.rows) {
+    const auto high = std::ranges::adjacent_find(row.values, may_be_split);
+    if (!ends_in_number(row) || high == row.values.end()) continue;
+    found.fail_at(row.line,
+                  fmt::format("{0},{1} may be one number, since the row ends with a number where others "
+                              "have text. If it is, write {0}{1}",
+                              *high, *std::next(high)));
   }
 }
 
@@ -141,16 +171,21 @@ class table_splitter {
                            in_quotes(stray_text_)));
     }
     std::ranges::for_each(tables_, remove_empty_columns);
+    std::ranges::for_each(tables_, refuse_split_thousands);
     note_number_styles(tables_);
     return std::move(tables_);
   }
 
  private:
   // Not every line that begins with # is a comment: a row may begin with a spreadsheet's error, such as
-  // #DIV/0!.
+  // #DIV/0!, or with an id, as the row before it does.
   [[nodiscard]] bool is_a_comment(std::string_view line) const {
     if (!line.starts_with('#')) return false;
-    return tables_.empty() || line.starts_with("# ") || line.find(tables_.back().separator) == none;
+    if (tables_.empty() || line.find(tables_.back().separator) == none) return true;
+    const table& open = tables_.back();
+    const bool follows_id = !open.rows.empty() && open.rows.back().values.front().starts_with('#') &&
+                            take_record(line, open.separator).value_or(cells()).size() == open.header.size();
+    return line.starts_with("# ") && !follows_id;
   }
 
   bool take_header(std::string_view& text) {
