@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "benchmarks/gpu.hpp"
+#include "benchmarks/program_main.hpp"
 
 extern "C" const unsigned char bench_image[];
 
@@ -163,11 +164,5 @@ void run(const std::vector<std::string>& words) {
 }  // namespace medusa::bench
 
 int main(int count, char** arguments) {
-  try {
-    medusa::bench::run({arguments, arguments + count});
-    return 0;
-  } catch (const std::exception& failure) {
-    std::fprintf(stderr, "error: %s\n", failure.what());
-    return 1;
-  }
+  return medusa::bench::program_main(count, arguments, medusa::bench::run);
 }

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "benchmarks/clock.hpp"
+#include "benchmarks/program_main.hpp"
 
 namespace medusa::bench {
 
@@ -54,11 +55,5 @@ void run(const std::vector<std::string>& words) {
 }  // namespace medusa::bench
 
 int main(int count, char** arguments) {
-  try {
-    medusa::bench::run({arguments, arguments + count});
-    return 0;
-  } catch (const std::exception& failure) {
-    std::fprintf(stderr, "error: %s\n", failure.what());
-    return 1;
-  }
+  return medusa::bench::program_main(count, arguments, medusa::bench::run);
 }
