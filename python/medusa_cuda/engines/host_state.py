@@ -37,7 +37,7 @@ def _members(thing: Any) -> Iterator[tuple[str, Iterable[tuple[object, object]]]
         yield "key", [item for item in list(dict.items(thing)) if type(item[0]) in _SCALARS]
     elif kind in (list, tuple):
         yield "index", enumerate(thing)
-    elif _paths.is_tensor(thing) and thing.numel() != 0:  # an empty one only holds a place
+    elif _paths.is_tensor(thing) and thing.numel() != 0:  # an empty tensor has no state
         is_small = thing.is_cpu and thing.numel() <= _MOST_ELEMENTS
         yield _ITSELF, [("view", _paths.view_of(thing)), ("values", is_small and repr(thing.tolist()))]
     if kind not in _paths.CONTAINERS:
@@ -69,7 +69,7 @@ def _differs(was: Mapping[object, object], now: Mapping[object, object], key: ob
 
 
 def change_between(before: State, after: State) -> str | None:
-    """Returns the shortest path at which they differ."""
+    """Returns the shortest path at which the two states differ."""
     with _clock.examining():
         if before == after:
             return None

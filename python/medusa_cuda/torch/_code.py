@@ -59,7 +59,7 @@ def names_read(code: types.CodeType) -> frozenset[str]:
 
 @functools.cache
 def names_and_words(code: types.CodeType) -> tuple[str, ...]:
-    """Every name by which it could take an attribute of a module."""
+    """Returns every name by which `code` could read an attribute of a module."""
     return tuple(sorted({*all_names(code), *names_read(code)}))
 
 

@@ -38,9 +38,8 @@ class Record(NamedTuple):
     is_expandable: bool
     random_offset: int  # how far it advanced the GPU's generator
     fingerprint: Fingerprint | None = None  # None under the rules of `_listed`, and in a series
-    unused_names: Sequence[
-        tuple[str, int, int]
-    ] = ()  # tracked tensors that it does not use, with their ranges
+    # The name, address and size of each tracked tensor that the stage does not use.
+    unused_names: Sequence[tuple[str, int, int]] = ()
 
 
 def encode(record: Record) -> bytes:

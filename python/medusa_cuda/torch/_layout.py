@@ -1,9 +1,10 @@
 """Where the live tensors are. The driver, and so libmedusa.so, sees only the allocator's segments."""
 
 import bisect
+import contextlib
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ DEFAULT_POOL = (0, 0)
 graph_pools: set[PoolId] = set()
 # Those that hold nothing but cuBLAS's workspaces, which are no tensors.
 workspace_pools: set[PoolId] = set()
-# Those for the tensors that imports make, which one start may have and another not.
+# The pools for tensors that are made while a module is imported. Equal starts need not all have such tensors.
 import_pools: set[PoolId] = set()
 
 
@@ -111,6 +112,16 @@ class Layout:
 
     def totals(self) -> tuple[int, int]:
         return len(self.blocks), sum(block.size for block in self.blocks.values())
+
+
+@contextlib.contextmanager
+def allocating_in(device: int, pool: PoolId) -> Iterator[None]:
+    """Inside this block, this thread's new tensors on `device` come from `pool`."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device, pool)
 
 
 def release_cache(*, collect: bool) -> None:

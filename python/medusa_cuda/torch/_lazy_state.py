@@ -77,14 +77,10 @@ class _Workspaces:
     def _multiply(self, stream: torch.cuda.Stream) -> None:
         with torch.inference_mode(False), torch.autocast("cuda", enabled=False), torch.cuda.stream(stream):
             square, product = torch.empty(2, 16, 16, dtype=torch.float32, device="cuda")
-            torch._C._cuda_beginAllocateCurrentThreadToPool(self._device, self._pool)
-            try:
-                # The program's settings may forbid cuBLAS, and then it makes no use of it.
-                with contextlib.suppress(RuntimeError):
-                    torch.mm(square, square, out=product)
-                    torch.addmm(square[0], square, square, out=product)  # cuBLASLt has its own
-            finally:
-                torch._C._cuda_endAllocateToPool(self._device, self._pool)
+            # The program's settings may forbid cuBLAS, and then the program makes no use of cuBLAS either.
+            with _layout.allocating_in(self._device, self._pool), contextlib.suppress(RuntimeError):
+                torch.mm(square, square, out=product)
+                torch.addmm(square[0], square, square, out=product)  # cuBLASLt has its own
         self._sizes = self._live_sizes()
         if not self._sizes:  # this release gives each product a workspace, and keeps none
             torch._C._cuda_releasePool(self._device, self._pool)

@@ -24,7 +24,7 @@ def covers(path: str, *, is_in_both: bool, may_be_new: bool) -> bool:
     names = [*holders, *containers, path]
     if not _known.isdisjoint(names):
         return True
-    if api.get_mode() == api.Mode.CHECK:  # it makes noise of each name that it is asked about
+    if api.get_mode() == api.Mode.CHECK:  # a checking start records each name that `is_noise` gets as noise
         names = [containers[-1] if containers and path.endswith("]") else path] if may_be_new else []
     found = next(filter(api.is_noise, names), None)
     if found is not None:

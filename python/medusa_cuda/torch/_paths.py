@@ -60,7 +60,7 @@ def _name_of(dtype: torch.dtype) -> str:
 
 def view_of(thing: Any) -> View | None:
     """For a tensor whose memory a kernel can use."""
-    if not issubclass(type(thing), torch.Tensor):
+    if not is_tensor(thing):
         return None
     with torch._C.DisableTorchFunctionSubclass():
         try:
@@ -148,7 +148,7 @@ def _key_digest(key: object) -> str:
 
 
 def without_secrets(path: Path) -> Path:
-    """Returns a path to the same object that can be saved."""
+    """Returns a path to the same object, with a digest in place of each key that could be a secret."""
     return tuple(
         ("key digest", _key_digest(key)) if how == "key" and not is_shown(key) else (how, key)
         for how, key in path
@@ -159,9 +159,8 @@ def _members(thing: Any, opaque: Mapping[type, bool], *, is_root: bool) -> list[
     """Returns what `thing` refers to. A large model has 100,000 members, so this makes no call for most."""
     kind: Any = type(thing)
     found: list[tuple[Step, object]] = []
-    steps: list[Step] = []
     if kind is types.FunctionType:
-        steps += (("cell", name) for name in thing.__code__.co_freevars)
+        steps: list[Step] = [("cell", name) for name in thing.__code__.co_freevars]
         if is_root or is_own_function(thing):
             steps += (("global", name) for name in variables_in(thing.__code__)[0])
         found = [(step, take(thing, step)) for step in steps]

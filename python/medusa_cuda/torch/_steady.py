@@ -25,21 +25,12 @@ _steady_threads: set[int] = set()
 _importing = threading.Lock()
 
 
-@contextlib.contextmanager
-def _allocating_in(device: int, pool: _layout.PoolId) -> Iterator[None]:
-    torch._C._cuda_beginAllocateCurrentThreadToPool(device, pool)
-    try:
-        yield
-    finally:
-        torch._C._cuda_endAllocateToPool(device, pool)
-
-
 @functools.cache
 def _import_pool(device: int) -> _layout.PoolId:
-    """Its first segment is made at once, so that every start has it whether or not an import needs it."""
+    """The pool's first segment is made at once, so that starts have it whether or not imports need it."""
     pool: _layout.PoolId = torch.cuda.graph_pool_handle()
     _layout.import_pools.add(pool)
-    with _allocating_in(device, pool):
+    with _layout.allocating_in(device, pool):
         torch.empty(1, device=torch.device("cuda", device))
     return pool
 
@@ -56,7 +47,7 @@ def imports_apart() -> Iterator[None]:
     def exec_module(loader: SourceFileLoader, module: ModuleType) -> None:
         if threading.get_ident() != thread or _importing.locked() or torch.cuda.is_current_stream_capturing():
             return execute(loader, module)
-        with _importing, _allocating_in(device, pool):
+        with _importing, _layout.allocating_in(device, pool):
             return execute(loader, module)
 
     SourceFileLoader.exec_module = exec_module  # type: ignore[assignment]

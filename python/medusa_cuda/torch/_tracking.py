@@ -18,7 +18,8 @@ _tracked: dict[str, "weakref.ref[Any]"] = {}
 _unnamed: list[str] = []  # their buffers are named at the next stage, by when they are on the GPU
 _named: dict[str, Range] = {}  # where each named tensor is
 _excused: dict[str, Range] = {}  # names that the library now knows by their ranges at capture
-_listed_names: dict[str, str] = {}  # the rules of `_listed` show every key, so they know these by other names
+# Maps a buffer's name with all its keys shown, which the rules of `_listed` use, to its name in `_named`.
+_listed_names: dict[str, str] = {}
 _positions = 0
 _has_staged = False
 
@@ -124,7 +125,7 @@ def training() -> str:
 
 
 def declare(unused: Iterable[tuple[str, int, int]]) -> None:
-    """Names the tracked tensors before a stage. `unused` is its result of `names_outside` at capture."""
+    """Names the tracked tensors before a stage. `unused` is what `names_outside` gave at capture."""
     global _has_staged
     _has_staged = True
     live = roots()

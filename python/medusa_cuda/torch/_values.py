@@ -76,7 +76,7 @@ def is_list_of_names(items: Collection[Any]) -> bool:
 
 
 class _InOrder(list[Member]):
-    """Members whose order is compared apart from their values. It is noise if they came from a set."""
+    """A container's members. Their order gets its own entry in the table, so that it alone can be noise."""
 
 
 def _key_step(place: int, key: object) -> str:
@@ -324,9 +324,8 @@ class Walk:
 
     def _builtin(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         owner = getattr(thing, "__self__", None)
-        return thing.__qualname__, [(".__self__", "__self__", owner)] if type(
-            owner
-        ) in _paths.CONTAINERS else []
+        is_containers_method = type(owner) in _paths.CONTAINERS
+        return thing.__qualname__, [(".__self__", "__self__", owner)] if is_containers_method else []
 
     def _stream(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         self.streams[path] = thing
