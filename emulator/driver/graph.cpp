@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "emulator/driver/quirks.hpp"
 #include "emulator/driver/settings.hpp"
 
 namespace medusa::emulator {
@@ -304,10 +305,9 @@ void graph_add_dependencies(CUgraph handle, const CUgraphNode* from, const CUgra
   require(count == 0 || (from != nullptr && to != nullptr), "the nodes are null");
   std::size_t added = 0;
   try {
-    // data[0] for every edge is deliberate: NVIDIA's drivers 580 to 610 have that fault.
     for (; added < count; ++added) {
       connect_checked(target->member(from[added]), target->member(to[added]),
-                      data != nullptr ? data[0] : CUgraphEdgeData{});
+                      data != nullptr ? data[has(quirk::first_edge_record) ? 0 : added] : CUgraphEdgeData{});
     }
   } catch (...) {
     while (added-- > 0) disconnect(target->member(from[added]), target->member(to[added]));

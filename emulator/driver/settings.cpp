@@ -4,6 +4,7 @@
 #include <sys/random.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <cstdlib>
@@ -12,6 +13,7 @@
 #include <string_view>
 
 #include "emulator/driver/errors.hpp"
+#include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -44,6 +46,34 @@ std::optional<std::uint64_t> misbehaviour_named(std::string_view text) {
   if (text == "dropped-node") return static_cast<std::uint64_t>(misbehaviour::dropped_node);
   if (text == "lost-node") return static_cast<std::uint64_t>(misbehaviour::lost_node);
   if (text == "no-memory") return static_cast<std::uint64_t>(misbehaviour::no_memory);
+  return std::nullopt;
+}
+
+struct quirk_state {
+  std::string_view name;
+  bool is_on;
+};
+
+// Only `read_settings` changes these.
+quirk_state quirks[] = {
+#define QUIRK(identifier, name, by_default) {name, by_default},
+#include "emulator/driver/quirks.def"
+#undef QUIRK
+};
+
+// Applies a list such as "all,-first-edge-record". Returns its first unknown name, if it has one.
+std::optional<std::string_view> choose_quirks(std::string_view list) {
+  while (!list.empty()) {
+    std::string_view name = list.substr(0, list.find(','));
+    list.remove_prefix(std::min(list.size(), name.size() + 1));
+    const bool turns_on = !name.starts_with('-');
+    if (!turns_on) name.remove_prefix(1);
+    const auto is_named = [&](const quirk_state& one) { return name == "all" || name == one.name; };
+    if (std::ranges::none_of(quirks, is_named)) return name;
+    for (quirk_state& one : quirks) {
+      if (is_named(one)) one.is_on = turns_on;
+    }
+  }
   return std::nullopt;
 }
 
@@ -87,6 +117,10 @@ machine_settings read_settings() {
   read("DEBUG", result.debug, "0 or 1", between(0, 1));
   result.virtual_memory = !no_virtual_memory;
   if (const char* name = variable("NAME")) result.name = name;
+  if (const char* list = variable("QUIRKS")) {
+    if (const auto unknown = choose_quirks(list))
+      result.problem = "MEDUSA_EMULATOR_QUIRKS names \"" + std::string(*unknown) + "\", which is no quirk";
+  }
   if (const char* path = variable("CALL_LOG")) {
     result.call_log = open_log(path);
     if (result.call_log < 0) {
@@ -101,6 +135,11 @@ machine_settings read_settings() {
 const machine_settings& settings() {
   static const auto* const instance = new machine_settings(read_settings());
   return *instance;
+}
+
+bool has(quirk which) {
+  static_cast<void>(settings());
+  return quirks[static_cast<std::size_t>(which)].is_on;
 }
 
 std::uint64_t random_number() {

@@ -3,19 +3,26 @@ medusa_add_image(contract_fatbin SOURCE "${kernels}" SYMBOL contract_fatbin OPTI
 medusa_add_image(contract_ptx SOURCE "${kernels}" SYMBOL contract_ptx KIND ptx)
 
 # The emulator's own tests use the fixture too.
-add_library(medusa_driver_fixture STATIC fixture.cpp)
+add_library(medusa_driver_fixture STATIC fixture.cpp observations.cpp)
 target_link_libraries(medusa_driver_fixture PUBLIC medusa::cuda_driver medusa_test_support GTest::gtest
                                                    contract_fatbin contract_ptx)
 target_compile_options(medusa_driver_fixture PRIVATE -O0)
+
+add_library(medusa_contract_results OBJECT results_file.cpp)
+target_link_libraries(medusa_contract_results PUBLIC medusa_driver_fixture PRIVATE medusa::json)
+target_compile_options(medusa_contract_results PRIVATE -O0)
 
 medusa_add_test(
   contract_test ON_DRIVER
   SOURCES contexts_test.cpp graph_updates_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp
           streams_test.cpp virtual_memory_test.cpp
-  LIBRARIES medusa_driver_fixture)
+  LIBRARIES medusa_contract_results)
 
 add_library(medusa_nccl_fixture STATIC nccl_fixture.cpp)
 target_link_libraries(medusa_nccl_fixture PUBLIC medusa_driver_fixture medusa::nccl)
 target_compile_options(medusa_nccl_fixture PRIVATE -O0)
 
-medusa_add_test(nccl_contract_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_nccl_fixture)
+medusa_add_test(nccl_contract_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_contract_results medusa_nccl_fixture)
+
+add_custom_target(gpu_results_test DEPENDS contract_test nccl_contract_test medusa_emulator_nvml)
+add_test(NAME gpu_results_test COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_results_test.py" "${PROJECT_BINARY_DIR}")

@@ -3,8 +3,6 @@
 #include <cerrno>
 #include <cmath>
 #include <filesystem>
-#include <iostream>
-#include <sstream>
 #include <thread>
 
 void PrintTo(CUresult status, std::ostream* stream) {
@@ -20,7 +18,6 @@ namespace medusa::testing {
 namespace {
 
 constexpr const char* child_variable = "MEDUSA_TEST_CHILD";
-constexpr std::string_view observation = "[ OBSERVED ] ";
 
 }  // namespace
 
@@ -29,16 +26,6 @@ void require_success(CUresult status, const char* call, const char* file, int li
   throw std::runtime_error(std::string(file) + ":" + std::to_string(line) + ": " + call + " returned " +
                            ::testing::PrintToString(status));
 }
-
-void observe(const std::string& question, const std::string& answer) {
-  std::cout << observation << question << ": " << answer << (on_emulator() ? " (emulated)\n" : "\n")
-            << std::flush;
-}
-
-void observe(const std::string& question, CUresult status) {
-  observe(question, ::testing::PrintToString(status));
-}
-void observe(const std::string& question, long long number) { observe(question, std::to_string(number)); }
 
 bool is_child() { return std::getenv(child_variable) != nullptr; }
 
@@ -60,10 +47,7 @@ outcome run_child(const environment& changes) { return run(child_command(), chil
 void expect_child_passes(const environment& changes) { expect_passed(run_child(changes)); }
 
 void expect_passed(const outcome& result) {
-  std::istringstream lines(result.out);
-  for (std::string line; std::getline(lines, line);) {
-    if (line.starts_with(observation)) std::cout << line << '\n';
-  }
+  adopt_observations(result.out);
   ASSERT_EQ(result.status, 0) << result;
   if (result.out.find("[  SKIPPED ]") != std::string::npos) GTEST_SKIP() << result.out;
   ASSERT_NE(result.out.find("1 test."), std::string::npos) << "the child ran no test: " << result;

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "tests/contract/observations.hpp"
 #include "tests/support/process.hpp"
 
 extern "C" const unsigned char contract_fatbin[];
@@ -34,11 +35,6 @@ namespace medusa::testing {
 constexpr std::size_t mebibyte = 1 << 20;
 
 void require_success(CUresult status, const char* call, const char* file, int line);
-
-// Prints what the driver did, where NVIDIA does not document it.
-void observe(const std::string& question, const std::string& answer);
-void observe(const std::string& question, CUresult status);
-void observe(const std::string& question, long long number);
 
 // A child is this program, running only the current test.
 [[nodiscard]] bool is_child();

@@ -285,7 +285,7 @@ TEST_F(Graphs, OneCallForEachEdgeRecordKeepsTheRecords) {
     const CUgraphNode nodes[] = {add_append(graph, 1), add_append(graph, 2), add_append(graph, 3)};
     if (in_one_call) {
       OK(cuGraphAddDependencies(graph, nodes, nodes + 1, records, 2));
-      observe("one call gives every edge the first record", edge_into(nodes[2]).type != programmatic.type);
+      observe_quirk("first-edge-record", edge_into(nodes[2]).type != programmatic.type);
       continue;
     }
     for (const int at : {0, 1})
@@ -349,8 +349,10 @@ TEST_F(Graphs, EventNodesOrderOtherStreams) {
 
 TEST_F(Graphs, AHostFunctionBecomesANode) {
   int calls = 0;
-  CUgraph graph = capture(
-      [&] { OK(cuLaunchHostFunc(stream, [](void* count) { ++*static_cast<int*>(count); }, &calls)); });
+  CUgraph graph = capture([&] {
+    OK(cuLaunchHostFunc(
+        stream, [](void* count) { ++*static_cast<int*>(count); }, &calls));
+  });
   EXPECT_EQ(type_of(nodes_of(graph).at(0)), CU_GRAPH_NODE_TYPE_HOST);
   EXPECT_EQ(calls, 0);
   run(instantiate(graph));
@@ -412,7 +414,7 @@ TEST_F(Graphs, ExecutableGraphsTakeDeviceMemory) {
   OK(cuGraphUpload(instantiate(graph), stream));
   OK(cuStreamSynchronize(stream));
   const long long bytes_per_node = static_cast<long long>(before - free_memory()) / nodes;
-  observe("bytes of device memory a node", bytes_per_node);
+  note("bytes of device memory a node", bytes_per_node);
   EXPECT_LT(bytes_per_node, 16 << 10);
 }
 

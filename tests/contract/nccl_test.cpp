@@ -33,7 +33,7 @@ TEST_F(Nccl, ACommunicatorDescribesItselfAndSplits) {
   int version = 0;
   int answer = -1;
   OK(ncclGetVersion(&version));
-  if (rank == 0) observe("NCCL's version", version);
+  if (rank == 0) note("NCCL's version", version);
   OK(ncclCommCount(comm, &answer));
   EXPECT_EQ(answer, 2);
   OK(ncclCommUserRank(comm, &answer));
