@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstdlib>
 #include <new>
 
 #include "emulator/driver/address_space.hpp"
@@ -38,6 +40,25 @@ void inject_failure(const char* name, std::uint64_t number) {
   if (number == failing_call) {
     failure_happened = true;
     fail(static_cast<CUresult>(injected_status.load()), "medusa_emulator_fail_call asked for it");
+  }
+}
+
+// Does what MEDUSA_EMULATOR_BREAK asks for. It returns only if the call is to succeed without any effect.
+void break_call() {
+  switch (settings().broken_how) {
+    case breakage::ignore: return;
+    case breakage::fail: fail(CUDA_ERROR_UNKNOWN, "MEDUSA_EMULATOR_BREAK asked for it");
+    case breakage::crash: std::abort();
+    case breakage::hang:
+      for (;;) pause();
+  }
+}
+
+void check_broken_function() {
+  const std::string& name = settings().broken_function;
+  if (!name.empty() && std::ranges::count(entry_points(), name, &entry_point::name) == 0) {
+    fail_aloud(CUDA_ERROR_INVALID_VALUE,
+               fmt::format("MEDUSA_EMULATOR_BREAK names \"{}\", which is no function of the emulator", name));
   }
 }
 
@@ -102,7 +123,9 @@ CUresult dispatch(const char* name, call_kind kind, std::atomic<std::uint64_t>& 
     calls.fetch_add(1, std::memory_order_relaxed);
     if (settings().call_log >= 0) log_call(name);
     inject_failure(name, total_calls.fetch_add(1, std::memory_order_relaxed) + 1);
-    if (kind == call_kind::early) {
+    if (!settings().broken_function.empty() && settings().broken_function == name) {
+      break_call();
+    } else if (kind == call_kind::early) {
       body(arguments);
     } else {
       run_locked(kind, body, arguments);
@@ -128,6 +151,7 @@ void init(unsigned flags) {
   require(flags == 0, "the flags must be 0");
   require(state != driver_state::forked, "a forked child cannot use CUDA", CUDA_ERROR_NOT_INITIALIZED);
   if (!settings().problem.empty()) fail_aloud(CUDA_ERROR_INVALID_VALUE, settings().problem);
+  check_broken_function();
   const driver_lock lock;
   if (state == driver_state::ready) return;
   find_devices();

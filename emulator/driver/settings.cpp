@@ -49,6 +49,16 @@ std::optional<std::uint64_t> misbehaviour_named(std::string_view text) {
   return std::nullopt;
 }
 
+// Reads the first part of a value such as "crash:cuGraphLaunch".
+std::optional<std::uint64_t> breakage_named(std::string_view text) {
+  if (text.ends_with(':')) return std::nullopt;
+  if (text.starts_with("ignore:")) return static_cast<std::uint64_t>(breakage::ignore);
+  if (text.starts_with("fail:")) return static_cast<std::uint64_t>(breakage::fail);
+  if (text.starts_with("crash:")) return static_cast<std::uint64_t>(breakage::crash);
+  if (text.starts_with("hang:")) return static_cast<std::uint64_t>(breakage::hang);
+  return std::nullopt;
+}
+
 struct quirk_state {
   std::string_view name;
   bool is_on;
@@ -113,6 +123,9 @@ machine_settings read_settings() {
   read("UNTIDY", result.untidy, "0 or 1", between(0, 1));
   read("MISBEHAVE", result.misbehaves, "stale-argument, dropped-node, lost-node or no-memory",
        misbehaviour_named);
+  read("BREAK", result.broken_how, "ignore, fail, crash or hang, a colon and a function", breakage_named);
+  if (const char* text = variable("BREAK"); text != nullptr && breakage_named(text))
+    result.broken_function = std::strchr(text, ':') + 1;
   read("FAIL_CALL", result.fail_call, "the number of a call", between(0, INT64_MAX));
   read("DEBUG", result.debug, "0 or 1", between(0, 1));
   result.virtual_memory = !no_virtual_memory;

@@ -17,6 +17,9 @@ enum class misbehaviour {
   no_memory,       // instantiating a graph with a node from cuGraphAddKernelNode runs out of memory
 };
 
+// What MEDUSA_EMULATOR_BREAK makes every call of one function do, in place of its work.
+enum class breakage { ignore, fail, crash, hang };
+
 struct machine_settings {
   int devices = 1;
   std::string name = "Medusa emulated GPU";
@@ -27,6 +30,8 @@ struct machine_settings {
   bool nvlink = false;  // what NVML says of each pair of devices
   bool untidy = false;  // fresh memory is random, and so is the order of floating-point atomics
   misbehaviour misbehaves = misbehaviour::none;
+  std::string broken_function;  // empty if there is none
+  breakage broken_how = breakage::ignore;
   std::uint64_t fail_call = 0;
   int call_log = -1;
   bool debug = false;
