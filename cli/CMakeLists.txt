@@ -26,6 +26,11 @@ add_executable(
   proof.cpp
   ready_url.cpp
   run.cpp
+  self_test/child.cpp
+  self_test/redaction.cpp
+  self_test/report.cpp
+  self_test/self_test.cpp
+  self_test/trial.cpp
   stage_map.cpp
   start.cpp
   story.cpp
@@ -36,6 +41,7 @@ add_executable(
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
 target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evidence medusa::cli11 medusa::json ${CMAKE_DL_LIBS})
 set_source_files_properties(arguments.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(self_test/report.cpp self_test/trial.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 # The program that `medusa eval` runs. It is not called medusa-eval, which is its default folder for results.
 if(MEDUSA_BUILD_EVALUATION)

@@ -27,6 +27,7 @@ struct unchecked_options {
   std::string timeout;
   std::string dot;
   std::string rank;
+  std::string only;
 };
 
 // Environment variables are read here rather than by CLI11, so that the command and libmedusa.so agree on
@@ -112,9 +113,16 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
   add_text(parser, "--dot", "KEY", "MEDUSA_DOT", text.dot, "Print one graph for Graphviz");
   add_text(parser, "--rank", "N", "MEDUSA_INSPECT_RANK", text.rank, "Show this rank only");
 
-  add_emulate(
-      declare("doctor", " [OPTIONS]", doctor, takes_command::never, "Check that Medusa can work here"),
-      chosen);
+  parser = declare("doctor", " [OPTIONS]", doctor, takes_command::never, "Check that Medusa can work here");
+  add_flag(parser, "--self-test", "MEDUSA_SELF_TEST", chosen.self_test,
+           "Also test the driver, and capture and restore graphs of each kind");
+  add_text(parser, "-o,--output", "FILE", "MEDUSA_SELF_TEST_OUTPUT", chosen.self_test_output,
+           "The self-test's file for bug reports; by default medusa-self-test.json");
+  add_text(parser, "--only", "CHECK,...", "MEDUSA_SELF_TEST_ONLY", text.only, "Run only these of its checks");
+  add_text(parser, "--timeout", "SECONDS", "MEDUSA_TIMEOUT", text.timeout,
+           "Fail a check if one of its steps takes longer; by default 20");
+  add_emulate(parser, chosen);
+
   // This only lists `eval` in the help. main() hands that command to the evaluation program.
   app.add_subcommand("eval", "Run, simulate and report on the cold-start experiments");
   return all;
@@ -148,6 +156,17 @@ void check_inspect_options(const CLI::App& parser, options& chosen, const unchec
   }
 }
 
+void check_doctor_options(const CLI::App& parser, options& chosen, const unchecked_options& text) {
+  for (const char* flag : {"--output", "--only", "--timeout"}) {
+    if (!chosen.self_test && parser.count(flag) != 0) fail("{} needs --self-test", flag);
+  }
+  if (!chosen.self_test) return;
+  chosen.ready_url.clear();
+  check_start_options(chosen, text);
+  if (chosen.self_test_output.empty()) chosen.self_test_output = "medusa-self-test.json";
+  if (!text.only.empty()) chosen.only = CLI::detail::split(text.only, ',');
+}
+
 void check_options(const subcommand& used, bool has_dashes, options& chosen, const unchecked_options& text) {
   const std::string& name = used.parser->get_name();
   if (const std::vector<std::string> extras = used.parser->remaining(); !extras.empty()) {
@@ -170,6 +189,7 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
     fail("--probe (MEDUSA_PROBE) and --no-check exclude each other");
   if (used.action == capture || used.action == verify) check_start_options(chosen, text);
   if (used.action == inspect) check_inspect_options(*used.parser, chosen, text);
+  if (used.action == doctor) check_doctor_options(*used.parser, chosen, text);
 }
 
 }  // namespace

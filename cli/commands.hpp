@@ -28,6 +28,10 @@ struct options {
   bool json = false;
   std::optional<std::string> dot;
   std::optional<std::uint32_t> rank;
+
+  bool self_test = false;
+  std::string self_test_output;
+  std::vector<std::string> only;  // the self-test's checks; empty for all
 };
 
 int capture(const options& chosen);
@@ -35,6 +39,7 @@ int run(const options& chosen);
 int verify(const options& chosen);
 int inspect(const options& chosen);
 int doctor(const options& chosen);
+int run_self_test(const options& chosen);
 
 // A parsed command line.
 struct invocation {

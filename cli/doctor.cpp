@@ -1,3 +1,5 @@
+#include "cli/doctor.hpp"
+
 #include <dlfcn.h>
 
 #include <algorithm>
@@ -5,11 +7,14 @@
 #include "cli/commands.hpp"
 #include "cli/installation.hpp"
 #include "cli/output.hpp"
-#include "runtime/diagnosis.hpp"
 #include "support/error.hpp"
 
 namespace medusa::cli {
 namespace {
+
+constexpr std::string_view good_label = "ok     ";
+constexpr std::string_view bad_label = "FAILED ";
+constexpr std::size_t subject_width = 16;
 
 finding find_library() {
   try {
@@ -27,14 +32,25 @@ void load_emulator() {
 
 }  // namespace
 
+std::optional<finding> parse_doctor_line(const std::string& line) {
+  const bool good = line.starts_with(good_label);
+  if ((!good && !line.starts_with(bad_label)) || line.size() < good_label.size() + subject_width)
+    return std::nullopt;
+  const std::string subject = line.substr(good_label.size(), subject_width);
+  return finding{subject.substr(0, subject.find_last_not_of(' ') + 1), good,
+                 line.substr(good_label.size() + subject_width)};
+}
+
 int doctor(const options& chosen) {
+  if (chosen.self_test) return run_self_test(chosen);
   if (chosen.emulate) load_emulator();
   std::vector<finding> findings = diagnose();
   if (!chosen.emulate && !findings.front().good)
     findings.front().detail += ". With --emulate, Medusa can be tried without a GPU";
   findings.insert(findings.begin(), find_library());
   for (const finding& each : findings) {
-    print_line(fmt::format("{:<6} {:<15} {}", each.good ? "ok" : "FAILED", each.subject, each.detail));
+    print_line(fmt::format("{}{:<{}}{}", each.good ? good_label : bad_label, each.subject, subject_width,
+                           each.detail));
   }
   return std::ranges::all_of(findings, &finding::good) ? 0 : failure_status;
 }

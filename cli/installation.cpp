@@ -88,6 +88,8 @@ std::string evaluation_program() {
 
 std::string library_path() { return installed(library_name); }
 
+std::string self_test_program() { return installed("medusa/self-test"); }
+
 std::string emulator_folder_for_loader() {
   (void)installed(std::string(emulator_folder) + "/libcuda.so.1");
   return library_folder_for_loader() + '/' + emulator_folder;

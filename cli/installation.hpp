@@ -9,9 +9,10 @@ namespace medusa::cli {
 // The installation's bin/, which holds `medusa`, the evaluation and the samples.
 [[nodiscard]] std::string program_folder();
 
-// These three return a path in the installation, and throw if the file is missing.
+// These four return a path in the installation, and throw if the file is missing.
 [[nodiscard]] std::string evaluation_program();
 [[nodiscard]] std::string library_path();  // of libmedusa.so
+[[nodiscard]] std::string self_test_program();
 // The emulator's folder, under a name that can stand in LD_LIBRARY_PATH.
 [[nodiscard]] std::string emulator_folder_for_loader();
 

@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parent.parent
 Order = list[list[str]]
 LAYERS: Order = [
     ["cli"],
-    ["evaluation", "interpose"],
+    ["evaluation", "interpose", "self_test"],
     ["capture", "restore"],
     ["evidence"],
     ["runtime"],

@@ -145,6 +145,14 @@ class Installation(unittest.TestCase):
         self.assertIn("batch 2: ", normal)
         self.assertEqual(restored, normal)
 
+    def test_the_self_test_passes_with_no_other_program_on_the_path(self) -> None:
+        file = self.prefix / "self-test.json"
+        command = ["medusa", "doctor", "--self-test", "--emulate", f"--output={file}"]
+        run(*command, PATH=self.prefix / "bin", MEDUSA_EMULATOR_DEVICES="2")
+        report = json.loads(file.read_text())
+        self.assertEqual({check["outcome"] for check in report["checks"]}, {"passed"})
+        self.assertIn("nccl-calls", [check["name"] for check in report["checks"]])
+
     def test_the_evaluation_runs(self) -> None:
         simulate = [
             "eval",
@@ -228,6 +236,7 @@ class Wheel(Installation):
         programs = [
             *self.prefix.glob("bin/medusa*"),
             self.prefix / "lib/libmedusa.so",
+            self.prefix / "lib/medusa/self-test",
             *emulator.glob("*.so.*"),
         ]
         for program in programs:
