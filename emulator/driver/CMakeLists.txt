@@ -19,6 +19,7 @@ add_library(
   graph_nodes.cpp
   graph_update.cpp
   image.cpp
+  interprocess_event.cpp
   ipc.cpp
   launch.cpp
   memory_operations.cpp

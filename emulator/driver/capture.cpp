@@ -179,7 +179,7 @@ void capture_work(stream& target, shared_work captured) {
 void capture_wait(stream& waiter, const event& awaited) {
   const std::shared_ptr<capture>& source = awaited.recorded_in;
   if (!source) {
-    if (!awaited.recorded) return;
+    if (!awaited.newest_record()) return;
     invalidate(*waiter.capturing, CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
                "the event was recorded outside the capture");
   }

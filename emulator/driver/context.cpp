@@ -172,8 +172,7 @@ void ctx_get_cache_config(CUfunc_cache* config) { given(config) = current_contex
 void ctx_set_cache_config(CUfunc_cache config) { current_context()->cache_config = config; }
 
 void ctx_get_api_version(CUcontext handle, unsigned* version) {
-  named_or_current(handle);
-  given(version) = 3020;
+  given(version) = named_or_current(handle)->is_legacy ? 3010 : 3020;
 }
 
 void ctx_get_stream_priority_range(int* least, int* greatest) {

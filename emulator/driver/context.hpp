@@ -16,6 +16,7 @@ struct context : object_of<object_kind::context, CUcontext> {
 
   CUdevice device = 0;
   unsigned flags = 0;
+  bool is_legacy = false;    // made by the cuCtxCreate from before CUDA 3.2, whose addresses have 32 bits
   std::uint64_t serial = 0;  // cuCtxGetId's answer. A primary context keeps its handle, and not this.
   CUresult fault = CUDA_SUCCESS;
   std::atomic<bool> stopped = false;  // destroyed or faulted: its kernels end, and no others start

@@ -95,6 +95,7 @@ int attribute_value(CUdevice_attribute attribute, CUdevice device) {
     case CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_IPC_EVENT_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: return 1;
     default: return 0;
   }
@@ -160,6 +161,12 @@ void device_total_mem(std::size_t* bytes, CUdevice device) {
 void device_get_attribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   require(attribute > 0 && attribute < CU_DEVICE_ATTRIBUTE_MAX, "no such attribute");
   given(value) = attribute_value(attribute, checked_device(device));
+}
+
+void device_compute_capability(int* major, int* minor, CUdevice device) {
+  require(major != nullptr && minor != nullptr, "a required pointer is null");
+  device_get_attribute(major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+  device_get_attribute(minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
 }
 
 void device_get_by_pci_bus_id(CUdevice* result, const char* text) {

@@ -12,6 +12,7 @@
 #include <tuple>
 
 #include "emulator/driver/calls.hpp"
+#include "emulator/driver/errors.hpp"
 
 namespace medusa::emulator {
 
@@ -65,7 +66,13 @@ static CUresult call(const char* name, call_kind kind, std::atomic<std::uint64_t
   static std::atomic<std::uint64_t> function##_calls;                                                       \
   __attribute__((visibility("default"))) CUresult function(EACH_##count(PARAMETER, type)) asm(name suffix); \
   CUresult function(EACH_##count(PARAMETER, type)) {                                                        \
-    return call(name, call_kind::kind, function##_calls, [&] { api::body(EACH_##count(ARGUMENT, type)); }); \
+    return call(name, call_kind::kind, function##_calls, [&] {                                              \
+      if constexpr (std::string_view(#body) == "refused") {                                                 \
+        not_emulated(name);                                                                                 \
+      } else {                                                                                              \
+        api::body(EACH_##count(ARGUMENT, type));                                                            \
+      }                                                                                                     \
+    });                                                                                                     \
   }
 #include "emulator/driver/entry_points.def"
 #undef ENTRY

@@ -89,7 +89,7 @@ std::shared_ptr<event> event_of(const step& one) {
 void prepare_resources(const graph_exec& exec) {
   std::map<mapping*, bool> allocated;
   for (const step& one : exec.contents->steps) {
-    if (is_event_step(one)) event_of(one);
+    if (is_event_step(one)) event_of(one)->check();
     const bool allocates = one.content->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC;
     if (!allocates && one.content->type != CU_GRAPH_NODE_TYPE_MEM_FREE) continue;
     mapping* memory =
@@ -112,11 +112,9 @@ std::vector<shared_milestone> bind_events(const snapshot& contents) {
   for (const step& one : contents.steps) {
     if (!is_event_step(one)) continue;
     const auto target = event_of(one);
-    if (one.content->type == CU_GRAPH_NODE_TYPE_EVENT_RECORD) {
-      target->recorded = std::make_shared<milestone>();
-      target->recorded_in.reset();
-    }
-    bound.push_back(target->recorded);
+    const bool records = one.content->type == CU_GRAPH_NODE_TYPE_EVENT_RECORD;
+    bound.push_back(records ? std::make_shared<milestone>() : target->newest_record());
+    if (records) target->record(bound.back());
   }
   return bound;
 }

@@ -104,12 +104,13 @@ shared_work make_node(CUgraphNodeParams& from, CUgraph home, const kernel_work* 
                                kernel.kernelParams, kernel.extra, kernel.kern, kernel.ctx},
                               replaced);
     }
+    // cuda.h does not say that a null context means the current one, but NVIDIA's own tests rely on it.
     case CU_GRAPH_NODE_TYPE_MEMCPY:
-      return make_copy(from.memcpy.copyParams, live_context(from.memcpy.copyCtx));
+      return make_copy(from.memcpy.copyParams, context_or_current(from.memcpy.copyCtx));
     case CU_GRAPH_NODE_TYPE_MEMSET: {
       const auto& fill = from.memset;
       return make_fill({fill.dst, fill.pitch, fill.value, fill.elementSize, fill.width, fill.height},
-                       live_context(fill.ctx));
+                       context_or_current(fill.ctx));
     }
     case CU_GRAPH_NODE_TYPE_HOST: return make_host_call(from.host.fn, from.host.userData);
     case CU_GRAPH_NODE_TYPE_GRAPH:
@@ -137,9 +138,10 @@ shared_work make_node(CUgraphNodeParams& from, CUgraph home, const kernel_work* 
 
 shared_work make_kernel_node(const CUDA_KERNEL_NODE_PARAMS& parameters, const kernel_work* replaced) {
   require(parameters.func != nullptr || parameters.kern != nullptr, "the node names no function or kernel");
-  // `ctx` counts only when there is no `func`.
-  const auto result =
-      make_kernel(parameters, context_or_current(parameters.func == nullptr ? parameters.ctx : nullptr));
+  // `ctx` counts only when there is no `func`. A function runs in its own context, whichever is current.
+  auto runner = context_or_current(parameters.func == nullptr ? parameters.ctx : nullptr);
+  if (const auto named = find_if_live<function>(parameters.func)) runner = named->owner;
+  const auto result = make_kernel(parameters, runner);
   if (replaced != nullptr) result->attributes = replaced->attributes;
   result->validate();
   return result;

@@ -258,8 +258,9 @@ void launch_kernel_ex(const CUlaunchConfig* config, CUfunction handle, void** ar
     launch->attributes.set(CU_LAUNCH_ATTRIBUTE_PRIORITY, {.priority = target->priority});
   for (const CUlaunchAttribute& attribute : attributes) {
     if (is_event_attribute(attribute.id)) {
-      require((find<event>(attribute.value.programmaticEvent.event)->flags & CU_EVENT_DISABLE_TIMING) != 0,
-              "a launch's event cannot have timing");
+      const auto signalled = find<event>(attribute.value.programmaticEvent.event);
+      require((signalled->flags & CU_EVENT_DISABLE_TIMING) != 0, "a launch's event cannot have timing");
+      require(!signalled->shared, "a launch's event cannot be an interprocess one");
     } else if (attribute.id != CU_LAUNCH_ATTRIBUTE_IGNORE) {
       launch->attributes.set(attribute.id, attribute.value);
     }

@@ -2,7 +2,7 @@
 
 #include <cudaTypedefs.h>
 
-#include "emulator/driver/errors.hpp"
+#include "emulator/driver/context.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -16,6 +16,14 @@ using implementation = std::remove_pointer_t<decltype(without_status(Pointer()))
 CUDA_KERNEL_NODE_PARAMS widened(const CUDA_KERNEL_NODE_PARAMS_v1& old) {
   return {old.func,      old.gridDimX,  old.gridDimY,       old.gridDimZ,     old.blockDimX,
           old.blockDimY, old.blockDimZ, old.sharedMemBytes, old.kernelParams, old.extra};
+}
+
+// The calls from before CUDA 3.2 take 32-bit addresses. NVIDIA's driver is reported to refuse them in any
+// context but one that was created by a call of that time.
+[[noreturn]] void refuse_short_addresses() {
+  require(current_context()->is_legacy, "the context is of a later version than the call",
+          CUDA_ERROR_INVALID_CONTEXT);
+  not_emulated("memory with 32-bit addresses");
 }
 
 }  // namespace
@@ -42,6 +50,19 @@ implementation<PFN_cuGraphAddDependencies_v12030> graph_add_dependencies;
 implementation<PFN_cuGraphRemoveDependencies_v12030> graph_remove_dependencies;
 implementation<PFN_cuGraphAddNode_v12030> graph_add_node;
 implementation<PFN_cuGraphInstantiateWithFlags_v11040> graph_instantiate_with_flags;
+
+void ctx_create_v1(CUcontext* handle, unsigned flags, CUdevice device) {
+  ctx_create(handle, nullptr, flags, device);
+  current_context()->is_legacy = true;
+}
+
+void mem_alloc_v1(unsigned* /*address*/, unsigned /*size*/) { refuse_short_addresses(); }
+void mem_free_v1(unsigned /*address*/) { refuse_short_addresses(); }
+
+void mem_alloc_pitch_v1(unsigned* /*address*/, unsigned* /*pitch*/, unsigned /*width*/, unsigned /*height*/,
+                        unsigned /*element_size*/) {
+  refuse_short_addresses();
+}
 
 void ctx_create_v2(CUcontext* handle, unsigned flags, CUdevice device) {
   ctx_create(handle, nullptr, flags, device);

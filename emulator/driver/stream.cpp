@@ -5,6 +5,7 @@
 
 #include "emulator/driver/capture.hpp"
 #include "emulator/driver/device.hpp"
+#include "emulator/driver/interprocess_event.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -74,6 +75,7 @@ std::shared_ptr<stream> stream_to_observe(CUstream handle) {
 std::shared_ptr<event> event_to_observe(CUevent handle) {
   auto found = find<event>(handle);
   found->owner->check();
+  found->check();
   if (found->recorded_in) refuse_captured_event(*found);
   refuse_if_unsafe();
   return found;
@@ -84,6 +86,7 @@ std::shared_ptr<event> event_to_observe(CUevent handle) {
 void milestone::reach() {
   reached = true;
   milliseconds = now_in_milliseconds();
+  if (when_reached) std::exchange(when_reached, nullptr)();
   progress.notify();
 }
 
@@ -166,10 +169,28 @@ std::shared_ptr<stream> stream_for_work(CUstream handle) {
   return found;
 }
 
+void event::record(const shared_milestone& when) {
+  recorded = when;
+  recorded_in.reset();
+  if (shared) shared->record(when);
+}
+
+shared_milestone event::newest_record() const { return shared ? shared->newest_record() : recorded; }
+
+void event::check() const {
+  if (shared) shared->check();
+}
+
+void event::on_retire() {
+  if (shared) shared->note_destroyed();
+}
+
 void record_event(event& recorded, stream& recorder) {
-  recorded.recorded = recorder.capturing ? nullptr : recorder.enqueue(nullptr);
-  recorded.recorded_in = recorder.capturing;
+  recorded.check();
   recorded.captured = recorder.captured;
+  if (!recorder.capturing) return recorded.record(recorder.enqueue(nullptr));
+  recorded.recorded = nullptr;
+  recorded.recorded_in = recorder.capturing;
 }
 
 void wait_until_idle(context& busy) {
@@ -223,13 +244,14 @@ void stream_wait_event(CUstream handle, CUevent event_handle, unsigned flags) {
   const auto waiter = stream_for_work(handle);
   const auto awaited = find<event>(event_handle);
   require(flags <= CU_EVENT_WAIT_EXTERNAL, "unknown flags");
+  awaited->check();
   if (flags == CU_EVENT_WAIT_EXTERNAL) {
     require(waiter->capturing != nullptr, "an external wait needs a capture", CUDA_ERROR_ILLEGAL_STATE);
     waiter->submit(std::make_shared<event_work>(CU_GRAPH_NODE_TYPE_WAIT_EVENT, event_handle));
   } else if (waiter->capturing || awaited->recorded_in) {
     capture_wait(*waiter, *awaited);
-  } else if (awaited->recorded && !awaited->recorded->reached) {
-    waiter->enqueue(nullptr, awaited->recorded);
+  } else if (const shared_milestone recorded = awaited->newest_record(); recorded && !recorded->reached) {
+    waiter->enqueue(nullptr, recorded);
   }
 }
 
@@ -254,8 +276,11 @@ void event_create(CUevent* handle, unsigned flags) {
   require(flags < 2 * CU_EVENT_INTERPROCESS, "unknown flags");
   require((flags & CU_EVENT_INTERPROCESS) == 0 || (flags & CU_EVENT_DISABLE_TIMING) != 0,
           "an interprocess event cannot have timing");
+  const auto shared =
+      (flags & CU_EVENT_INTERPROCESS) != 0 ? std::make_shared<interprocess_event>(current->device) : nullptr;
   const auto created = create<event>(current);
   created->flags = flags;
+  created->shared = shared;
   result = created->handle();
 }
 
@@ -276,13 +301,13 @@ void event_record(CUevent handle, CUstream stream_handle) {
 }
 
 void event_query(CUevent handle) {
-  const shared_milestone recorded = event_to_observe(handle)->recorded;
+  const shared_milestone recorded = event_to_observe(handle)->newest_record();
   require(!recorded || recorded->reached, "the event has not happened", CUDA_ERROR_NOT_READY);
 }
 
 void event_synchronize(CUevent handle) {
   const auto found = event_to_observe(handle);
-  wait_for(found->recorded);
+  wait_for(found->newest_record());
   found->owner->check();
 }
 

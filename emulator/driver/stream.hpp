@@ -8,13 +8,15 @@
 namespace medusa::emulator {
 
 struct capture;
+class interprocess_event;
 
 // A point in the work of some stream.
 struct milestone {
   void reach();
 
   bool reached = false;
-  double milliseconds = 0;  // when it was reached
+  double milliseconds = 0;             // when it was reached
+  std::function<void()> when_reached;  // called with the lock; may be empty
 };
 
 using shared_milestone = std::shared_ptr<milestone>;
@@ -61,10 +63,19 @@ struct stream : object_of<object_kind::stream, CUstream>, std::enable_shared_fro
 };
 
 struct event : object_of<object_kind::event, CUevent> {
+  // Records the event outside any capture. The milestone must not have been reached yet.
+  void record(const shared_milestone& when);
+  // Returns what a wait that begins now waits for, or null if there is nothing.
+  [[nodiscard]] shared_milestone newest_record() const;
+  // Fails if the event is another process's, and that has destroyed it.
+  void check() const;
+  void on_retire() override;
+
   unsigned flags = 0;
-  shared_milestone recorded;
+  shared_milestone recorded;             // in this process
   std::shared_ptr<capture> recorded_in;  // if it was last recorded by a capturing stream
   frontier captured;
+  std::shared_ptr<interprocess_event> shared;  // null unless it is an interprocess event
 };
 
 // Resolves the default streams too. Works after a fault, and under any capture.

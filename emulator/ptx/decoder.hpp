@@ -101,6 +101,7 @@ class decoder {
   value named_register(const declaration& declared, std::string_view name, type t, fit width);
   value preset_register(preset::source from, u64 index, u64 addend, type t);
   value special_register(std::string_view name, type t);
+  operand without_index(const operand& element, operand::form shape);
   value address_of(const declaration& variable, u64 addend, type t);
 
   const syntax& source_;

@@ -142,7 +142,19 @@ value decoder::address_of(const declaration& variable, u64 addend, type t) {
   return literal(placed->second + addend, t);
 }
 
+// The index counts elements of the array's type, not bytes.
+operand decoder::without_index(const operand& element, operand::form shape) {
+  const declaration* array = find(element.name);
+  if (array == nullptr || array->where == space::reg)
+    invalid(fmt::format("{} is not an array", element.name));
+  const operand& index = element.items.front();
+  if (index.shape != operand::form::integer) unsupported("with an array index that is not a constant");
+  return {.shape = shape, .name = element.name, .bits = index.bits * array->stride};
+}
+
 value decoder::input(const operand& written, type t, fit width) {
+  if (written.shape == operand::form::element)
+    return input(without_index(written, operand::form::name), t, width);
   if (written.shape != operand::form::name) {
     const std::optional<u64> bits = literal_bits(written, t);
     if (!bits) invalid(fmt::format("an operand is not a .{}", name_of(t)));
@@ -173,7 +185,9 @@ value decoder::output(const operand& written, type t, fit width) {
 }
 
 decoder::address decoder::address_at(std::size_t index, space& where) {
-  const operand& written = at(index);
+  const operand written = at(index).shape == operand::form::element
+                              ? without_index(at(index), operand::form::address)
+                              : at(index);
   if (written.shape != operand::form::address) invalid("expected an address in brackets");
   if (written.name.empty()) return {literal(0, type::u64), written.bits};
   const declaration* declared = find(written.name);

@@ -173,6 +173,11 @@ class parser {
       return address;
     }
     operand first = in_.accept("{") ? read_group(form::vector, "}") : read_simple_operand();
+    if (first.shape == form::name && first.bits == 0 && in_.accept("[")) {
+      operand element{.shape = form::element, .name = first.name, .items = {read_simple_operand()}};
+      in_.expect("]");
+      return element;
+    }
     if (!in_.accept("|")) return first;
     return {.shape = form::pair, .items = {std::move(first), read_simple_operand()}};
   }
@@ -261,7 +266,7 @@ class parser {
     if (!typed) in_.unexpected("a type");
     if (common.element == type::pred && common.where != space::reg)
       throw_invalid(common.line, ".pred needs .reg");
-    common.size = width * bytes_of(common.element);
+    common.size = common.stride = width * bytes_of(common.element);
     common.alignment = std::max(common.alignment, common.size);
     return common;
   }

@@ -12,8 +12,8 @@
 namespace medusa::emulator::ptx {
 
 struct operand {
-  // name+bits, 12, 0f3F800000, 1.5, [name+bits], {a, b}, (a, b) and a|b.
-  enum class form : u8 { name, integer, single, real, address, vector, list, pair };
+  // name+bits, 12, 0f3F800000, 1.5, [name+bits], {a, b}, (a, b), a|b and name[a].
+  enum class form : u8 { name, integer, single, real, address, vector, list, pair, element };
   form shape = form::name;
   bool negated = false;
   std::string_view name;
@@ -35,6 +35,7 @@ struct declaration {
   space where = space::reg;
   type element = type::b8;
   u64 size = 0;
+  u64 stride = 0;  // the size of one element, which may be a vector
   u64 alignment = 1;
   u64 register_count = 0;  // the 12 of %r<12>
   bool external = false;
