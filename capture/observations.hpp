@@ -24,6 +24,8 @@ struct known_global {
 };
 
 struct created_event {
+  [[nodiscard]] bool is_interprocess() const { return (flags & CU_EVENT_INTERPROCESS) != 0; }
+
   std::uint32_t stage_id = 0;
   std::uint32_t flags = 0;
   CUcontext context = nullptr;

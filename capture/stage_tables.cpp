@@ -159,7 +159,11 @@ std::uint32_t stage_tables::event(CUevent handle) {
   const std::optional<created_event> created = seen_.event(handle);
   if (!name.empty()) {
     record_.events.push_back({.name = name});
-  } else if (created && created->stage_id == stage_id_ && (created->flags & CU_EVENT_INTERPROCESS) == 0) {
+  } else if (created && created->is_interprocess()) {
+    fail<unsaveable>(
+        "its event is an interprocess one; only a stage can save that, if medusa_bind_event has named it "
+        "before");
+  } else if (created && created->stage_id == stage_id_) {
     record_.events.push_back({.flags = created->flags, .device = device(created->context)});
   } else {
     fail<unsaveable>(

@@ -100,15 +100,4 @@ CUresult on_destroy_stream(const original<PFN_cuStreamDestroy_v4000>& real, CUst
   return status;
 }
 
-CUresult on_create_event(const original<PFN_cuEventCreate_v2000>& real, CUevent* event, unsigned flags) {
-  const CUresult status = real.call(event, flags);
-  if (status == CUDA_SUCCESS) the_session().note_event_created(*event, flags);
-  return status;
-}
-
-CUresult on_destroy_event(const original<PFN_cuEventDestroy_v4000>& real, CUevent event) {
-  the_session().note_event_destroying(event);
-  return real.call(event);
-}
-
 }  // namespace medusa

@@ -1,4 +1,4 @@
-// Calls that create, configure and destroy contexts, stream captures and events.
+// Calls that create, configure and destroy contexts and stream captures.
 #pragma once
 
 #include "interpose/session/original.hpp"
@@ -12,8 +12,6 @@ CUresult on_release_primary(const original<PFN_cuDevicePrimaryCtxRelease_v11000>
 CUresult on_reset_primary(const original<PFN_cuDevicePrimaryCtxReset_v11000>& real, CUdevice ordinal);
 CUresult on_destroy_stream(const original<PFN_cuStreamDestroy_v4000>& real, CUstream stream);
 CUresult on_end_capture(const original<PFN_cuStreamEndCapture_v10000>& real, CUstream stream, CUgraph* graph);
-CUresult on_create_event(const original<PFN_cuEventCreate_v2000>& real, CUevent* event, unsigned flags);
-CUresult on_destroy_event(const original<PFN_cuEventDestroy_v4000>& real, CUevent event);
 
 CUresult begin_stream_capture(CUstream stream, const driver_call& begin);
 

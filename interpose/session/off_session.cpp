@@ -81,6 +81,7 @@ void session::note_limit_set(const call_site&, CUlimit, std::size_t) {}
 void session::end_context(CUcontext, std::uint32_t, const std::function<bool()>& end) { end(); }
 void session::note_stream_capture_failed() {}
 void session::note_event_created(CUevent, unsigned) {}
+void session::note_event_awaited(const call_site&, CUevent, CUstream) {}
 void session::note_event_destroying(CUevent) {}
 
 CUresult session::instantiate(const instantiation&, const driver_call& as_usual) { return as_usual(); }

@@ -59,6 +59,7 @@ class recording_session final : public active_session {
   void end_context(CUcontext context, std::uint32_t device, const std::function<bool()>& end) override;
   void note_stream_capture_failed() override;
   void note_event_created(CUevent event, unsigned flags) override;
+  void note_event_awaited(const call_site& site, CUevent event, CUstream stream) override;
 
   CUresult instantiate(const instantiation& wanted, const driver_call& as_usual) override;
   void note_graph_editing() override;

@@ -222,6 +222,21 @@ void recording_session::note_event_created(CUevent event, unsigned flags) {
   recorder_.seen().note_event(event, {stage_id, flags, stage_id != 0 ? current_context() : nullptr});
 }
 
+// A restore waits for this process's earlier work, which covers every other event. A captured wait is a part
+// of its graph.
+void recording_session::note_event_awaited(const call_site& site, CUevent event, CUstream stream) {
+  if (own_stage() == nullptr) return;
+  const std::optional<created_event> created = recorder_.seen().event(event);
+  stage_recorder* stage = created && created->is_interprocess() ? stage_of(site) : nullptr;
+  if (stage == nullptr) return;
+  stage->attempt([&] {
+    if (stream != nullptr && stream_capture_of(stream)) return;
+    stage->must_run(fmt::format(
+        "it waits for an interprocess event with {}, and a restore would not wait for the other process",
+        site.name));
+  });
+}
+
 // ---- Graphs
 
 CUresult recording_session::instantiate(const instantiation& wanted, const driver_call& as_usual) {

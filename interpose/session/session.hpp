@@ -153,6 +153,8 @@ class session {
   virtual void end_context(CUcontext context, std::uint32_t device, const std::function<bool()>& end);
   virtual void note_stream_capture_failed();
   virtual void note_event_created(CUevent event, unsigned flags);
+  // The event has happened, or `stream`, unless that is null, is going to wait for it.
+  virtual void note_event_awaited(const call_site& site, CUevent event, CUstream stream);
   virtual void note_event_destroying(CUevent event);
 
   // ---- Graphs
