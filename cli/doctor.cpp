@@ -2,8 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
-
 #include "cli/commands.hpp"
 #include "cli/installation.hpp"
 #include "cli/output.hpp"
@@ -44,15 +42,17 @@ std::optional<finding> parse_doctor_line(const std::string& line) {
 int doctor(const options& chosen) {
   if (chosen.self_test) return run_self_test(chosen);
   if (chosen.emulate) load_emulator();
-  std::vector<finding> findings = diagnose();
-  if (!chosen.emulate && !findings.front().good)
-    findings.front().detail += ". With --emulate, Medusa can be tried without a GPU";
-  findings.insert(findings.begin(), find_library());
-  for (const finding& each : findings) {
-    print_line(fmt::format("{}{:<{}}{}", each.good ? good_label : bad_label, each.subject, subject_width,
-                           each.detail));
-  }
-  return std::ranges::all_of(findings, &finding::good) ? 0 : failure_status;
+  bool all_good = true;
+  const auto report = [&](const finding& found) {
+    const bool suggests_emulator = !chosen.emulate && !found.good && found.subject == "driver";
+    print_line(fmt::format("{}{:<{}}{}{}", found.good ? good_label : bad_label, found.subject, subject_width,
+                           found.detail,
+                           suggests_emulator ? ". With --emulate, Medusa can be tried without a GPU" : ""));
+    all_good &= found.good;
+  };
+  report(find_library());
+  diagnose(report);
+  return all_good ? 0 : failure_status;
 }
 
 }  // namespace medusa::cli

@@ -56,18 +56,19 @@ std::string try_pinned_memory(const gpu& first, range addresses) {
 
 }  // namespace
 
-std::vector<finding> diagnose() {
-  std::vector<finding> findings;
+void diagnose(const std::function<void(const finding&)>& report) {
   const auto attempt = [&](const std::string& subject, const std::function<std::string()>& test) {
+    finding found{subject};
     try {
-      findings.push_back({subject, true, test()});
+      found = {subject, true, test()};
     } catch (const error& failure) {
-      findings.push_back({subject, false, failure.what()});
+      found.detail = failure.what();
     }
-    return findings.back().good;
+    report(found);
+    return found.good;
   };
 
-  if (!attempt("driver", try_driver)) return findings;
+  if (!attempt("driver", try_driver)) return;
   int count = 0;
   MEDUSA_TRY(cuDeviceGetCount, &count);
   bool all_usable = true;
@@ -79,7 +80,7 @@ std::vector<finding> diagnose() {
       return found.model;
     });
   }
-  if (!all_usable) return findings;
+  if (!all_usable) return;
 
   range addresses;
   CUcontext context = nullptr;
@@ -94,14 +95,13 @@ std::vector<finding> diagnose() {
     reserve_range(addresses);
     return fmt::format("{} from {:#x} is free", size_text(addresses.size), addresses.address);
   });
-  if (!reserved) return findings;
+  if (!reserved) return;
   attempt("virtual memory", [&] {
     static_cast<void>(devices.current());
     return try_virtual_memory(devices, addresses);
   });
   attempt("pinned memory", [&] { return try_pinned_memory(devices.at(0), addresses); });
   release_range(addresses);
-  return findings;
 }
 
 }  // namespace medusa

@@ -1,8 +1,8 @@
 // Whether Medusa can work on this machine.
 #pragma once
 
+#include <functional>
 #include <string>
-#include <vector>
 
 namespace medusa {
 
@@ -13,6 +13,7 @@ struct finding {
 };
 
 // Loads libcuda.so.1 and tries what Medusa needs of it. It stops where the rest cannot be tried.
-[[nodiscard]] std::vector<finding> diagnose();
+// Each finding is reported at once, so a crash or a hang in the driver loses none of the earlier ones.
+void diagnose(const std::function<void(const finding&)>& report);
 
 }  // namespace medusa

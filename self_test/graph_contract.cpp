@@ -157,6 +157,7 @@ std::string work_beside_capture(workbench& bench) {
     MUST_SUCCEED(cuCtxSetCurrent(bench.context));
     MUST_SUCCEED(cuThreadExchangeStreamCaptureMode(&mode));
     bench.allocate(256);
+    bench.map_granule(bench.reserve(workbench::granule()));
     bench.load_library();
     CUgraph graph = bench.make_graph();
     bench.add_append(graph, 1);
@@ -166,7 +167,6 @@ std::string work_beside_capture(workbench& bench) {
   CUgraph graph = bench.capture([&] {
     MUST_SUCCEED(bench.launch(bench.append, bench.word, 4));
     std::async(std::launch::async, in_background).get();
-    bench.map_granule(bench.reserve(workbench::granule()));
     MUST_SUCCEED(bench.launch(bench.append, bench.word, 2));
   });
   expect_equal(bench.run(bench.instantiate(graph)), 42, "a graph that was captured beside other work");

@@ -66,35 +66,43 @@ void branches(engine& program) {
 }
 
 void copies(engine& program) {
-  const CUdeviceptr in = program.buffer(100);
+  // cuda.h lets a copy within a device fail if its pitch does not come from cuMemAllocPitch.
+  constexpr unsigned rows = 8;
+  CUdeviceptr from = 0;
+  std::size_t pitch = 0;
+  MUST_SUCCEED(cuMemAllocPitch(&from, &pitch, engine::buffer_bytes, 2 * rows, sizeof(unsigned)));
+  MUST_SUCCEED(cuMemsetD8Async(from, 0, 2 * rows * pitch, program.stream));
+  for (unsigned row = 0; row < rows; ++row) program.fill(from + row * pitch, 100 * row);
+  const CUdeviceptr to = from + rows * pitch;
   const CUDA_MEMCPY2D flat{.srcXInBytes = 4,
                            .srcY = 1,
                            .srcMemoryType = CU_MEMORYTYPE_DEVICE,
-                           .srcDevice = in,
-                           .srcPitch = 32,
+                           .srcDevice = from,
+                           .srcPitch = pitch,
                            .dstMemoryType = CU_MEMORYTYPE_DEVICE,
-                           .dstDevice = program.word + 32,
-                           .dstPitch = 32,
+                           .dstDevice = to,
+                           .dstPitch = pitch,
                            .WidthInBytes = 12,
                            .Height = 2};
   const CUDA_MEMCPY3D box{.srcZ = 1,
                           .srcMemoryType = CU_MEMORYTYPE_DEVICE,
-                          .srcDevice = in,
-                          .srcPitch = 32,
+                          .srcDevice = from,
+                          .srcPitch = pitch,
                           .srcHeight = 2,
-                          .dstXInBytes = 8,
+                          .dstXInBytes = 32,
                           .dstMemoryType = CU_MEMORYTYPE_DEVICE,
-                          .dstDevice = program.word + 128,
-                          .dstPitch = 32,
-                          .dstHeight = 2,
+                          .dstDevice = to,
+                          .dstPitch = pitch,
+                          .dstHeight = 3,
                           .WidthInBytes = 16,
                           .Height = 2,
                           .Depth = 2};
   program.stage([&] {
     program.put([&] {
-      MUST_SUCCEED(cuMemcpyDtoDAsync(program.word + 1, in + 40, 19, program.stream));
       MUST_SUCCEED(cuMemcpy2DAsync(&flat, program.stream));
       MUST_SUCCEED(cuMemcpy3DAsync(&box, program.stream));
+      for (unsigned row = 0; row < 5; ++row)
+        MUST_SUCCEED(cuMemcpyDtoDAsync(program.word + 1 + 48 * row, to + row * pitch, 48, program.stream));
     });
   });
 }

@@ -1,6 +1,7 @@
 // `medusa doctor --self-test`. The checks themselves are in another program, built from self_test/. This
 // process never loads the driver, so it outlives whatever the driver does.
 
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -11,6 +12,7 @@
 #include "cli/environment.hpp"
 #include "cli/installation.hpp"
 #include "cli/output.hpp"
+#include "cli/process_tree.hpp"
 #include "cli/self_test/child.hpp"
 #include "cli/self_test/report.hpp"
 #include "cli/self_test/trial.hpp"
@@ -41,6 +43,14 @@ void prepare_variables(const std::string& folder) {
   set_variable("NCCL_SOCKET_IFNAME", "lo");
   set_variable("NCCL_NET", "Socket");
   set_variable("NCCL_NET_PLUGIN", "none");
+  set_variable("NCCL_RAS_ENABLE", "0");
+}
+
+// No check uses more than two GPUs, and the driver takes longer to start with each one that it sees.
+void hide_further_gpus() {
+  constexpr const char* name = "CUDA_VISIBLE_DEVICES";
+  const std::string visible = std::getenv(name) != nullptr ? std::getenv(name) : "0,1";
+  set_variable(name, visible.substr(0, visible.find(',', visible.find(',') + 1)));
 }
 
 // Runs `medusa doctor`, and takes each of its lines for a check.
@@ -55,8 +65,9 @@ test_results run_doctor(const trial_settings& settings) {
                          found->detail});
     }
   }
+  const bool has_failures = std::ranges::count(results, test_outcome::failed, &test_result::outcome) != 0;
   if (!output.problem.empty() &&
-      std::ranges::count(results, test_outcome::failed, &test_result::outcome) == 0) {
+      !(has_failures && output.problem == ending_text(W_EXITCODE(failure_status, 0)))) {
     results.push_back({{"doctor", "doctor", everything},
                        test_outcome::failed,
                        "`medusa doctor` " + output.problem,
@@ -104,6 +115,7 @@ void run_checks(const options& chosen, const std::string& folder, test_report& r
     }
   }
 
+  hide_further_gpus();
   std::vector<test_case> checks = list_checks(settings);
   if (!chosen.only.empty()) keep_only(chosen.only, checks);
   for (auto first = checks.begin(); first != checks.end();) {

@@ -150,6 +150,13 @@ class OnASoundDriver(SelfTest):
         self.assertEqual((run.status, run.checks("skipped")), (0, {}), run.out + run.err)
         self.assertLessEqual(NEED_TWO_GPUS, set(run.checks("passed")))
 
+    def test_the_checks_see_only_the_first_two_visible_gpus(self) -> None:
+        self.install("scripted", 'say began $1; say passed $1 "$CUDA_VISIBLE_DEVICES"')
+        for visible, seen in [(None, "0,1"), ("3", "3"), ("3,1", "3,1"), ("3,1,0,2", "3,1")]:
+            variables = {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+            run = self.emulated("--only=a", MEDUSA_EMULATOR_DEVICES="4", **variables)
+            self.assertRegex(run.out, rf"(?m)^ok +a +{seen}$")
+
     def test_an_old_gpu_and_driver_skip_what_they_lack(self) -> None:
         run = self.emulated(MEDUSA_EMULATOR_COMPUTE_CAPABILITY="8.0", MEDUSA_EMULATOR_DRIVER_VERSION="12050")
         self.assertEqual(run.status, 0, run.out + run.err)
@@ -245,6 +252,11 @@ class OnAFaultyDriver(SelfTest):
         self.expect("crash:cuGraphAddChildGraphNode", {"child-graphs": crashed}, {"fills", "event-nodes"})
         # Only a restore makes this call.
         self.expect("crash:cuGraphAddEventWaitNode", {"event-nodes": crashed}, {"fills", "clusters"})
+
+    def test_a_crash_in_the_first_look_at_the_driver_loses_neither_the_machine_nor_the_checks(self) -> None:
+        run = self.emulated("--only=node-order", MEDUSA_EMULATOR_BREAK="crash:cuMemCreate")
+        self.assert_outcomes(run, {"doctor": "signal 6"}, {"node-order"})
+        self.assertLessEqual({"driver", "GPU 0"}, set(run.report["machine"]))
 
     def test_a_hang_hides_no_other_check(self) -> None:
         failed = {"parameter-layout": "made no progress for 4 s"}
