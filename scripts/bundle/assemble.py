@@ -9,11 +9,15 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-SIZE_LIMIT = 40 << 20
+import tomllib
+
+# With a checkout beside it, a bundle then stays under 64 MiB.
+SIZE_LIMIT = 56 << 20
 SCRIPTS = Path(__file__).resolve().parent
 ROOT = SCRIPTS.parents[1]
 PARTS = ("bin", "include", "lib", "libexec/tests", "share")
 CARRIED = Path("lib/carried")
+ZSTD = Path("libexec/carried/zstd")  # for the tests that look into archives, and for vLLM's volumes
 MANIFEST = Path("share/tests.txt")
 # The C library must match the machine's loader, and NVIDIA's libraries its driver.
 FROM_THE_MACHINE = re.compile(r"(ld-linux|lib(c|m|dl|rt|pthread|resolv)\.so|libcu|libnccl|libnv)")
@@ -69,7 +73,7 @@ def point_at_carried_libraries(binary: Path, folder: Path) -> None:
 def unused_programs(build: Path, tests: list[Test]) -> set[Path]:
     """The test programs that the bundle never starts, because no file that it runs holds their name."""
     unused = {path for path in (build / "libexec/tests").iterdir() if path.is_file() and path.suffix != ".so"}
-    users = [SCRIPTS / "run", *(test.program for test in tests if test.on_driver)]
+    users = [*SCRIPTS.glob("runner/*.py"), *(test.program for test in tests if test.on_driver)]
     helpers = unused - {test.program for test in tests}
     for user in users:
         content = user.read_bytes()
@@ -81,10 +85,9 @@ def unused_programs(build: Path, tests: list[Test]) -> set[Path]:
 
 def copy_programs(build: Path, folder: Path, left_out: set[Path]) -> None:
     libraries: dict[str, Path] = {}
-    for source in sorted(path for part in PARTS for path in (build / part).rglob("*")):
-        if not source.is_file() or source in left_out:
-            continue
-        copy = folder / source.relative_to(build)
+    built = sorted(path for part in PARTS for path in (build / part).rglob("*") if path not in left_out)
+    copies = {path: folder / path.relative_to(build) for path in built if path.is_file()}
+    for source, copy in (*copies.items(), (Path("/usr/bin/zstd"), folder / ZSTD)):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy, follow_symlinks=False)
         if copy.is_symlink() or not is_binary(copy):
@@ -99,24 +102,33 @@ def copy_programs(build: Path, folder: Path, left_out: set[Path]) -> None:
 
 
 def copy_python(share: Path) -> None:
-    """The package, the sample, and the package's tests: those that start one of `programs/`."""
+    """The package, the sample, the workloads, and the package's tests that start one of `programs/`."""
     tests = ROOT / "tests/torch"
     programs = list((tests / "programs").glob("*.py"))
     sources = [*(ROOT / "python").rglob("*.py"), *(ROOT / "samples/torch").glob("*.py"), *programs]
     sources += (t for t in tests.glob("test_*.py") if any(f'"{p.name}"' in t.read_text() for p in programs))
-    for source in (*sources, tests / "conftest.py"):
+    sources += (*ROOT.glob("tests/gpu/workloads/*.py"), ROOT / "tests/gpu/vllm_serve.py")
+    for source in (*sources, tests / "conftest.py", ROOT / "tests/engines/conftest.py"):
         copy = share / source.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy)
-    shutil.copy(SCRIPTS / "compare_modes.py", share)
+
+
+def declare_plugins(packages: Path) -> None:
+    """Engines find the plugins by the entry points that installing the wheel would declare."""
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]
+    folder = packages / "medusa_cuda-0.dist-info"
+    folder.mkdir()
+    (folder / "METADATA").write_text("Metadata-Version: 2.1\nName: medusa-cuda\nVersion: 0\n")
+    lines = (f"[{group}]\n{name} = {to}\n" for group, table in groups.items() for name, to in table.items())
+    (folder / "entry_points.txt").write_text("".join(lines))
 
 
 def copy_scripts(folder: Path, tests: list[Test]) -> None:
     (folder / "share").mkdir(parents=True)
     (folder / MANIFEST).write_text("".join("\t".join([t.program.name, *t.variables]) + "\n" for t in tests))
     shutil.copy(SCRIPTS / "run", folder)
-    for script in SCRIPTS.glob("*.sh"):
-        shutil.copy(script, folder / "share")
+    shutil.copytree(SCRIPTS / "runner", folder / "share/runner", ignore=shutil.ignore_patterns("__pycache__"))
     described = subprocess.run(
         ["git", "-C", SCRIPTS, "describe", "--always", "--dirty"], capture_output=True, text=True, check=False
     )
@@ -132,6 +144,7 @@ def main(build: Path, folder: Path) -> None:
     bundled = [test for test in tests if test.on_driver]
     copy_scripts(folder, bundled)
     copy_python(folder / "share")
+    declare_plugins(folder / "share/python")
     # The bundle's programs are built for CUDA 13, and an emulated PyTorch has its own links to the stand-ins.
     for_cuda_12 = set((build / "lib/medusa/emulator").glob("*.so.12"))
     copy_programs(build, folder, unused_programs(build, tests) | for_cuda_12)

@@ -9,10 +9,10 @@ add_dependencies(gemm_shared_runtime gemm_program medusa_emulator_runtime medusa
 medusa_add_test(cublas_test ON_DRIVER SOURCES cublas_test.cpp DEPENDS gemm_shared_runtime medusa medusa_cli)
 set_tests_properties(cublas_test PROPERTIES SKIP_REGULAR_EXPRESSION "SKIPPED")
 
-# The bundle's script itself. Its faulty program is outside libexec/tests, which the bundle takes.
+# The bundle's runner itself. Its faulty program is outside libexec/tests, which the bundle takes.
 add_executable(faulty_program faulty_program.cpp)
 target_link_libraries(faulty_program PRIVATE GTest::gtest_main)
 target_compile_options(faulty_program PRIVATE -O0)
 set_target_properties(faulty_program PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/libexec")
-medusa_add_test(bundle_test SOURCES bundle_test.cpp DEPENDS faulty_program)
-target_compile_definitions(bundle_test PRIVATE MEDUSA_BUNDLE_SCRIPTS="${PROJECT_SOURCE_DIR}/scripts/bundle")
+add_custom_target(bundle_test DEPENDS faulty_program)
+add_test(NAME bundle_test COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/bundle_test.py" "${PROJECT_BINARY_DIR}")

@@ -1,4 +1,4 @@
-// Tests that go wrong on purpose, for bundle_test.cpp.
+// Tests that go wrong on purpose, for bundle_test.py.
 #include <gtest/gtest.h>
 #include <unistd.h>
 

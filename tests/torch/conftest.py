@@ -13,6 +13,12 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/torch/programs"
 MEDUSA = Path(os.environ.get("MEDUSA_BUILD_DIR", ROOT / "build")) / "bin/medusa"
+# conda-forge's Triton finds neither the emulator nor an assembler for compute capability 12.0.
+TRITON_TOOLS = (
+    {"TRITON_LIBCUDA_PATH": f"{sys.prefix}/lib", "TRITON_PTXAS_BLACKWELL_PATH": f"{sys.prefix}/bin/ptxas"}
+    if "MEDUSA_EMULATOR_COMPUTE_CAPABILITY" in os.environ
+    else {}
+)
 
 
 def evidence_of(archive):
@@ -25,7 +31,8 @@ def saved_bytes(archive):
     """All of the archive's chunks, decompressed."""
     data = archive.read_bytes()
     frames = data[64 : -32 * int.from_bytes(data[12:16], "little")]
-    return subprocess.check_output([Path(sys.prefix, "bin/zstd"), "-dc"], input=frames)
+    path = f"{sys.prefix}/bin:{os.environ['PATH']}"  # the GPU bundle puts its own zstd on PATH
+    return subprocess.check_output(["zstd", "-dc"], input=frames, env={"PATH": path})
 
 
 @dataclass

@@ -1,9 +1,7 @@
 """A restore notices any host value that a stage could have read. The program checks its own results."""
 
-import sys
-
 import pytest
-from conftest import saved_bytes
+from conftest import TRITON_TOOLS, saved_bytes
 
 LAYERS = """
 import os
@@ -111,8 +109,7 @@ def test_only_a_stage_that_sets_something_up_on_the_host_runs(program, captured,
         "notice.py",
         EFFECTS="1",
         TRITON_CACHE_DIR=str(tmp_path),
-        TRITON_LIBCUDA_PATH=f"{sys.prefix}/lib",
-        TRITON_PTXAS_BLACKWELL_PATH=f"{sys.prefix}/bin/ptxas",
+        **TRITON_TOOLS,
         **captured.variables,
     )
     assert "warning" not in starts.capture().log

@@ -1,19 +1,23 @@
-"""Lets a vLLM that was released for PyTorch 2.14 run over 2.10, the newest whose kernels come with PTX.
+"""Lets a vLLM that was released for PyTorch 2.14 run over 2.10 or 2.11.
 
-The test environment imports this as Python starts. It only adds to PyTorch; vLLM is left as it is.
+2.10 is the newest whose kernels come with PTX, and the GPU bundle uses the machine's own. Python imports this
+as it starts. It only adds what the release lacks; vLLM is left as it is.
 """
 
 import ctypes
 import importlib.abc
 import importlib.machinery
+import inspect
 import operator
 import sys
 import types
 
 
 def _add_to_torch(torch):
+    vars(torch.accelerator).setdefault("empty_host_cache", torch._C._host_emptyCache)
+    if torch.__version__ >= "2.11":
+        return
     ctypes.CDLL(f"{sys.prefix}/lib/libolder_torch.so", ctypes.RTLD_GLOBAL)
-    torch.accelerator.empty_host_cache = torch._C._host_emptyCache
     # The base of the class that vLLM leaves unused when VLLM_USE_LAYERNAME is 0.
     sys.modules["torch._opaque_base"] = types.ModuleType("torch._opaque_base")
     sys.modules["torch._opaque_base"].OpaqueBase = object
@@ -21,6 +25,8 @@ def _add_to_torch(torch):
 
 def _add_hoist(module):
     register = module.register_opaque_type
+    if "hoist" in inspect.signature(register).parameters:
+        return
 
     def register_unless_hoisted(kind, *, typ, hoist=False):
         if not hoist:
@@ -31,6 +37,8 @@ def _add_hoist(module):
 
 def _add_tuple_return(module):
     split = module.split_module
+    if "tuple_return" in inspect.signature(split).parameters:
+        return
 
     def split_module(*arguments, tuple_return=False, **options):
         whole = split(*arguments, **options)

@@ -150,8 +150,9 @@ graphs["chained"] = graph(
 )
 pieces, squared = medusa.stage("piecewise", noting("piecewise", piecewise), pool=pool)
 
-far = torch.ones(8, device="cuda:1")
-graphs["second GPU"] = graph("second GPU", lambda: far * 3, stream=torch.cuda.Stream(1))
+if torch.cuda.device_count() > 1:
+    far = torch.ones(8, device="cuda:1")
+    graphs["second GPU"] = graph("second GPU", lambda: far * 3, stream=torch.cuda.Stream(1))
 with concurrent.futures.ThreadPoolExecutor(1) as executor:
     graphs["thread"] = executor.submit(graph, "thread", lambda: model(x)).result()
 

@@ -1,0 +1,75 @@
+"""Prepares a step to use the machine's own PyTorch, and runs the PyTorch package's tests."""
+
+import os
+import re
+from pathlib import Path
+
+from .job import FailedError, Job, SkippedError, last_line, text_of
+
+# Importing PyTorch from a cold disk, or compiling, prints nothing for a long time.
+SILENCE = 180
+_USES_THE_GPU = "import torch; torch.ones(1, device='cuda').add(1).item()"
+_lacks: dict[str, str | None] = {}  # by the code that was tried: the error, or None
+
+
+def python_lacks(job: Job, code: str) -> str | None:
+    """Returns the error with which the interpreter fails to run the code, or None. The answer is cached."""
+    if code not in _lacks:
+        log = job.folder / "probe"
+        log.unlink(missing_ok=True)
+        problem = job.supervise([job.machine.python, "-c", code], log=log)
+        if problem and not problem.startswith("ended"):
+            raise FailedError(f"{job.machine.python} {problem}")
+        _lacks[code] = problem and (last_line(text_of(log)) or problem)
+    return _lacks[code]
+
+
+def add_to_python_path(job: Job, *folders: Path) -> None:
+    earlier = job.variables.get("PYTHONPATH", "").split(os.pathsep)
+    job.variables["PYTHONPATH"] = os.pathsep.join([*map(str, folders), *filter(None, earlier)])
+
+
+def use_pytorch(job: Job) -> None:
+    """Gives the step Medusa's package and empty compile caches. Without a working PyTorch it is skipped."""
+    add_to_python_path(job, job.machine.bundle / "share/python")
+    job.variables |= {
+        "PYTHONUNBUFFERED": "1",
+        "MEDUSA_BUILD_DIR": str(job.machine.bundle),
+        "TRITON_CACHE_DIR": str(job.folder / "triton"),
+        "TORCHINDUCTOR_CACHE_DIR": str(job.folder / "inductor"),
+    }
+    if job.machine.is_emulated:
+        # conda-forge's Triton finds neither the emulator nor an assembler for compute capability 12.0.
+        tools = Path(job.machine.python).parent
+        job.variables["TRITON_LIBCUDA_PATH"] = str(job.machine.bundle / "lib/medusa/emulator")
+        job.variables["TRITON_PTXAS_BLACKWELL_PATH"] = str(tools / "ptxas")
+    if error := python_lacks(job, _USES_THE_GPU):
+        raise SkippedError(f"{job.machine.python} has no PyTorch that works here: {error}")
+
+
+def use_pytest(job: Job) -> None:
+    if error := python_lacks(job, "import pytest"):
+        raise SkippedError(f"{job.machine.python} has no pytest: {error}")
+
+
+def package_tests(job: Job, file: Path) -> str:
+    if job.machine.is_emulated:
+        # Some tests ask the emulator for two devices. This hides any that the emulated machine does not have.
+        devices = int(job.variables.get("MEDUSA_EMULATOR_DEVICES", "1"))
+        job.variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(devices)))
+    use_pytorch(job)
+    use_pytest(job)
+    needs_two = "import sys, torch; torch.cuda.device_count() > 1 or sys.exit('this machine has one GPU')"
+    if file.name == "test_ranks.py" and (error := python_lacks(job, needs_two)):
+        raise SkippedError(f"PyTorch's ranks need a GPU each: {error}")
+    options = ["--verbose", "-rfEs", "--color=no", "-p", "no:cacheprovider", f"--rootdir={file.parents[2]}"]
+    problem = job.supervise([job.machine.python, "-m", "pytest", *options, file])
+    outcomes = re.findall(r"^\S+::(.+) (PASSED|SKIPPED|FAILED|ERROR)\b", text_of(job.log), re.MULTILINE)
+    passed, skipped = ([outcome for _, outcome in outcomes].count(word) for word in ("PASSED", "SKIPPED"))
+    failed = [test for test, outcome in outcomes if outcome in ("FAILED", "ERROR")]
+    counts = f"{passed} passed, {skipped} skipped, {len(failed)} failed"
+    if problem:
+        raise FailedError("\n".join((f"{counts}; pytest {problem}", *failed)))
+    if passed == 0:
+        raise SkippedError(counts)
+    return counts
