@@ -1,10 +1,12 @@
 set(kernels "${CMAKE_CURRENT_SOURCE_DIR}/kernels.cu")
-medusa_add_image(contract_fatbin SOURCE "${kernels}" SYMBOL contract_fatbin OPTIONS -Xfatbin -compress-all)
-medusa_add_image(contract_ptx SOURCE "${kernels}" SYMBOL contract_ptx KIND ptx)
+set(shared_kernels "${PROJECT_SOURCE_DIR}/self_test/kernels.cuh")
+medusa_add_image(contract_fatbin SOURCE "${kernels}" SYMBOL contract_fatbin OPTIONS -Xfatbin -compress-all
+                 DEPENDS "${shared_kernels}")
+medusa_add_image(contract_ptx SOURCE "${kernels}" SYMBOL contract_ptx KIND ptx DEPENDS "${shared_kernels}")
 
 # The emulator's own tests use the fixture too.
 add_library(medusa_driver_fixture STATIC fixture.cpp observations.cpp)
-target_link_libraries(medusa_driver_fixture PUBLIC medusa::cuda_driver medusa_test_support GTest::gtest
+target_link_libraries(medusa_driver_fixture PUBLIC medusa_workbench medusa_test_support GTest::gtest
                                                    contract_fatbin contract_ptx)
 target_compile_options(medusa_driver_fixture PRIVATE -O0)
 
