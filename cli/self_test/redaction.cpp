@@ -67,7 +67,7 @@ redactor::redactor()
     add_variable(whole.substr(whole.find('=') + 1));
   }
   std::erase_if(replacements_, [](const auto& one) { return one.first.empty() || one.first == "/"; });
-  std::ranges::stable_sort(replacements_, std::greater(), [](const auto& one) { return one.first.size(); });
+  std::ranges::sort(replacements_, std::greater(), [](const auto& one) { return one.first.size(); });
 }
 
 void redactor::add_variable(const std::string& value) {
