@@ -10,6 +10,31 @@ target_link_libraries(medusa_cli_support PUBLIC medusa_serialization)
 add_library(medusa_comparison STATIC compare_archives.cpp compare_graphs.cpp)
 target_link_libraries(medusa_comparison PUBLIC medusa_cli_support)
 
+# The start plan. It is a library so that tests can call its parts.
+add_library(
+  medusa_plan STATIC
+  plan/cache_packing.cpp
+  plan/cache_placing.cpp
+  plan/companion.cpp
+  plan/conditions.cpp
+  plan/file_watch.cpp
+  plan/following.cpp
+  plan/known_caches.cpp
+  plan/memory_room.cpp
+  plan/parts.cpp
+  plan/phases.cpp
+  plan/planner.cpp
+  plan/prefetch.cpp)
+target_link_libraries(medusa_plan PUBLIC medusa_cli_support PRIVATE medusa_restore)
+
+# A capture preloads this into every process, with or without a sanitizer's runtime.
+add_library(medusa_open_log MODULE plan/open_log.c)
+target_link_libraries(medusa_open_log PRIVATE ${CMAKE_DL_LIBS})
+target_compile_options(medusa_open_log PRIVATE -fno-sanitize=all)
+target_link_options(medusa_open_log PRIVATE -fno-sanitize=all)
+set_target_properties(medusa_open_log PROPERTIES OUTPUT_NAME medusa-files
+                                                 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/medusa")
+
 add_executable(
   medusa_cli
   arguments.cpp
@@ -39,7 +64,8 @@ add_executable(
   verdict.cpp
   verify.cpp)
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
-target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_evidence medusa::cli11 medusa::json ${CMAKE_DL_LIBS})
+target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_plan medusa_evidence medusa::cli11 medusa::json ${CMAKE_DL_LIBS})
+add_dependencies(medusa_cli medusa_open_log)
 set_source_files_properties(arguments.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(self_test/report.cpp self_test/trial.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -6,6 +6,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
+#include "cli/plan/parts.hpp"
 #include "cli/ready_url.hpp"
 #include "support/error.hpp"
 #include "support/settings.hpp"
@@ -188,6 +189,7 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
   if (chosen.no_check && !chosen.probe.empty())
     fail("--probe (MEDUSA_PROBE) and --no-check exclude each other");
   if (used.action == capture || used.action == verify) check_start_options(chosen, text);
+  if (!chosen.command.empty()) (void)is_plan_on();
   if (used.action == inspect) check_inspect_options(*used.parser, chosen, text);
   if (used.action == doctor) check_doctor_options(*used.parser, chosen, text);
 }

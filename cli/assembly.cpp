@@ -94,10 +94,10 @@ std::vector<const process_story*> choose_ranks(const stories& all) {
 }
 
 index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path,
-                      const evidence_record& evidence) {
+                      const evidence_record& evidence, const planner* whole_start) {
   const file out(path, O_WRONLY | O_CREAT | O_EXCL, 0600);
   archive_writer writer(out);
-  const process_began& first = *ranks.front()->began;
+  const process_began first = ranks.empty() ? process_began() : *ranks.front()->began;
   index_record index{MEDUSA_VERSION, static_cast<std::uint64_t>(std::time(nullptr)), first.machine,
                      first.addresses};
   index.evidence = evidence;
@@ -115,6 +115,7 @@ index_record assemble(const std::vector<const process_story*>& ranks, const std:
       stop_if_asked();
     }
   }
+  if (whole_start != nullptr) whole_start->store(writer);
   writer.finish(index);
   return index;
 }

@@ -12,8 +12,9 @@ namespace medusa::cli {
 // or if one archive cannot serve all the processes.
 [[nodiscard]] std::vector<const process_story*> choose_ranks(const stories& all);
 
-// Writes a new file, and returns its index.
+// Writes a new file, and returns its index. With no ranks, the archive is for any machine. It has a start
+// plan if `whole_start` is given.
 index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path,
-                      const evidence_record& evidence = {});
+                      const evidence_record& evidence = {}, const planner* whole_start = nullptr);
 
 }  // namespace medusa::cli

@@ -76,6 +76,11 @@ void check_records(const std::string& path) {
   });
 }
 
+bool has_no_graphs(const finished_start& start) {
+  return start.processes.empty() &&
+         std::ranges::all_of(start.unstaged, [](const process_story& story) { return story.stages.empty(); });
+}
+
 class capture_job {
  public:
   capture_job(const options& chosen, const std::string& folder)
@@ -91,6 +96,7 @@ class capture_job {
                    "(--no-check skips that)");
     start_plan plan = chosen_.no_check ? start_plan() : first_plan();
     finished_start first = record_safely(command_, plan);
+    if (has_no_graphs(first)) return capture_plan(first);
     if (first.processes.empty()) return capture_graphs(std::move(first));
     if (chosen_.no_check) {
       const recording normal(std::move(first));
@@ -103,10 +109,15 @@ class capture_job {
     log_caches(starts.normal(), starts.seconds_filling_caches());
   }
 
+  void log_plan() const {
+    const archive written(candidate_);
+    for (const std::string& line : plan_lines(*get_plan(written), written.index().machine)) log_line(line);
+  }
+
  private:
   index_record write(const std::vector<const process_story*>& ranks, const evidence_record& evidence) {
     fs::remove(candidate_);
-    return assemble(ranks, candidate_, evidence);
+    return assemble(ranks, candidate_, evidence, &command_.whole_start());
   }
 
   void publish_candidate(const index_record& index, const std::string& processes) {
@@ -133,6 +144,24 @@ class capture_job {
     require_repeatable_probe(normal.probe_output, command_.record({}).probe_output);
     fail("the probe's output differs when the command starts from the archive: {}",
          first_difference(normal.probe_output, restored.probe_output));
+  }
+
+  void capture_plan(const finished_start& first) {
+    evidence_record evidence{check_level::unchecked, 1};
+    if (!chosen_.no_check) {
+      log_line("checking: the command starts again, with the start plan's caches");
+      const finished_start second = command_.check("", {}, command_.whole_start().cache_variables());
+      if (!has_no_graphs(second))
+        fail("only the second start made a stage or a graph. The command must start the same way each time");
+      compare_probes(first, second);
+      evidence = {.level = check_level::compared,
+                  .starts = command_.starts(),
+                  .probe_bytes = first.probe_output.size()};
+    }
+    publish_candidate(write({}, evidence), "");
+    log_line(
+        "no process began a stage or instantiated a graph, so the archive holds the start plan alone. If the "
+        "program has graphs, whatever starts it must pass on LD_PRELOAD and MEDUSA_JOURNAL");
   }
 
   void capture_graphs(finished_start first) {
@@ -168,7 +197,9 @@ class capture_job {
 int capture(const options& chosen) {
   return supervise([&](const std::string& folder) {
     try {
-      capture_job(chosen, folder).run();
+      capture_job job(chosen, folder);
+      job.run();
+      job.log_plan();
     } catch (const error& problem) {
       fail("capture failed: {}", problem.what());
     }

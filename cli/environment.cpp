@@ -1,5 +1,6 @@
 #include "cli/environment.hpp"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -29,6 +30,13 @@ std::string absolute_path(const std::string& path) {
 std::string temporary_root() {
   const std::string chosen = settings::text("TMPDIR");
   return chosen.empty() ? "/tmp" : absolute_path(chosen);
+}
+
+bool make_own_folder(const std::string& path) {
+  if (mkdir(path.c_str(), 0755) == 0) (void)chmod(path.c_str(), 0755);
+  struct stat status{};
+  return lstat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode) && status.st_uid == geteuid() &&
+         (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
 }
 
 int execute(std::vector<std::string> command) {

@@ -24,6 +24,7 @@ void print_header(const archive& opened) {
   print_line(opened.path());
   row("made", fmt::format("{} by Medusa {}, in format {}", date_text(index.created), index.medusa_version,
                           archive_format_version));
+  if (index.ranks.empty()) return row("size", size_text(opened.file_size()) + ": a start plan alone");
   row("GPU", index.machine.gpu);
   row("driver", index.machine.driver);
   row("addresses", fmt::format("{} at {:#x}", size_text(index.addresses.size), index.addresses.address));
@@ -91,6 +92,10 @@ void print_text(const std::string& path, const options& chosen) {
   opened.check_whole();
   const std::vector<const rank_record*> ranks = chosen_ranks(opened, chosen);
   print_header(opened);
+  if (const std::optional<plan_record> plan = get_plan(opened)) {
+    print_line("");
+    for (const std::string& line : plan_lines(*plan, opened.index().machine)) print_line(line);
+  }
   const auto print_one = unstaged::is_in(opened.index()) ? print_process : print_rank;
   for (const rank_record* rank : ranks) print_one(opened, *rank);
 }

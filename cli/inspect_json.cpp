@@ -6,6 +6,7 @@
 #include "cli/inspect.hpp"
 #include "cli/output.hpp"
 #include "serialization/evidence_json.hpp"
+#include "serialization/start_plan.hpp"
 #include "serialization/unstaged.hpp"
 
 namespace medusa::cli {
@@ -77,11 +78,34 @@ json rank_json(const archive& opened, const rank_record& rank) {
           {"stages", std::move(stages)}};
 }
 
+json files_json(const std::vector<cached_file>& files) {
+  json list = json::array();
+  for (const cached_file& each : files) list.push_back({{"path", each.path}, {"bytes", each.bytes.size}});
+  return list;
+}
+
+json plan_json(const plan_record& plan) {
+  json out{{"program_memory", plan.program_memory}, {"start_cache", files_json(plan.start_cache)}};
+  for (const char* list : {"caches", "reads", "phases"}) out[list] = json::array();
+  for (const cache_record& cache : plan.caches)
+    out["caches"].push_back(
+        {{"name", cache.name}, {"folder", cache.folder}, {"files", files_json(cache.files)}});
+  for (const read_file_record& read : plan.reads)
+    out["reads"].push_back({{"path", read.path}, {"bytes", bytes_to_read(read)}});
+  for (const phase_record& phase : plan.phases) {
+    out["phases"].push_back({{"name", phase.name},
+                             {"normal_microseconds", phase.normal},
+                             {"restored_microseconds", phase.restored}});
+  }
+  return out;
+}
+
 json archive_json(const std::string& path, const options& chosen) {
   const archive opened(path);
   opened.check_whole();
   const index_record& index = opened.index();
   const stored_sizes sizes = measure(opened);
+  const std::optional<plan_record> plan = get_plan(opened);
   json ranks = json::array();
   for (const rank_record* rank : chosen_ranks(opened, chosen)) ranks.push_back(rank_json(opened, *rank));
   return {{"path", path},
@@ -91,7 +115,7 @@ json archive_json(const std::string& path, const options& chosen) {
           {"gpu", index.machine.gpu},
           {"driver", index.machine.driver},
           {"emulated", is_emulated(index.machine)},
-          {"has_stages", !unstaged::is_in(index)},
+          {"has_stages", !index.ranks.empty() && !unstaged::is_in(index)},
           {"range_base", hex(index.addresses.address)},
           {"range_bytes", index.addresses.size},
           {"bytes",
@@ -101,6 +125,7 @@ json archive_json(const std::string& path, const options& chosen) {
             {"contents", sizes.contents},
             {"other", sizes.other}}},
           {"evidence", evidence_json<json>(index)},
+          {"start_plan", plan ? plan_json(*plan) : json()},
           {"ranks", std::move(ranks)}};
 }
 

@@ -1,7 +1,6 @@
 #include "cli/installation.hpp"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -19,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* library_name = "libmedusa.so";
+constexpr const char* open_log_name = "medusa/libmedusa-files.so";
 constexpr const char* emulator_folder = "medusa/emulator";
 
 std::string library_folder() { return fs::path(program_folder()).parent_path() / "lib"; }
@@ -41,12 +41,7 @@ std::optional<std::string> link_to(const std::string& target, const std::string&
   if (!loader_can_take(folder)) return std::nullopt;
   // Other users must be able to follow the link, since a program may change its user. They must not be able
   // to replace it, since it decides which code is loaded.
-  if (mkdir(folder.c_str(), 0755) == 0) (void)chmod(folder.c_str(), 0755);
-  struct stat status{};
-  if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
-      (status.st_mode & (S_IWGRP | S_IWOTH)) != 0) {
-    return std::nullopt;
-  }
+  if (!make_own_folder(folder)) return std::nullopt;
   const std::string link = folder + '/' + digest_of(target).hex();
   std::error_code problem;
   fs::create_symlink(target, link, problem);
@@ -108,6 +103,12 @@ void preload_library() {
     start = end + 1;
   }
   set_variable("LD_PRELOAD", list + library_folder_for_loader() + '/' + library_name);
+}
+
+void preload_open_log() {
+  (void)installed(open_log_name);
+  set_variable("LD_PRELOAD",
+               settings::text("LD_PRELOAD") + ':' + library_folder_for_loader() + '/' + open_log_name);
 }
 
 void put_emulator_on_library_path() {

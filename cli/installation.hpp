@@ -19,6 +19,8 @@ namespace medusa::cli {
 // These two change LD_PRELOAD and LD_LIBRARY_PATH, so that the programs which this process starts load
 // libmedusa.so or the emulator.
 void preload_library();
+// Adds, after that, the library that reports which files a start opens.
+void preload_open_log();
 void put_emulator_on_library_path();
 
 }  // namespace medusa::cli

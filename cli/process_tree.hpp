@@ -32,11 +32,12 @@ class process_tree {
   // Sends SIGTERM, and SIGKILL to whatever is left some seconds or a request to stop later.
   // True if there was such a request.
   bool stop();
+  // The ids of the processes. Where /proc belongs to another namespace, it gives their groups' ids, negated.
+  [[nodiscard]] std::vector<pid_t> members();
 
  private:
   // False if there is no child left.
   bool reap();
-  [[nodiscard]] std::vector<pid_t> members();
   void signal_all(int number);
 
   std::set<pid_t> spared_;

@@ -3,25 +3,33 @@
 #include "cli/commands.hpp"
 #include "cli/environment.hpp"
 #include "cli/installation.hpp"
+#include "cli/plan/following.hpp"
+#include "restore/reporting/timeline.hpp"
 #include "support/settings.hpp"
 
 namespace medusa::cli {
 
-// `medusa run` passes its flags to the library as variables, and then becomes the program.
+// `medusa run` passes its flags to the library as variables, follows the start plan, and then becomes the
+// program.
 int run(const options& chosen) {
   if (chosen.emulate) put_emulator_on_library_path();
   if (settings::is_on(settings::disable)) return execute(chosen.command);
 
-  preload_library();
+  unsetenv(settings::archive);
   unsetenv(settings::journal);
   unsetenv(settings::strict);
   unsetenv(settings::report);
   unsetenv(settings::timeline);
   // The paths are made absolute, since the program may change its working folder before they are used.
-  set_variable(settings::archive, absolute_path(chosen.archive));
   if (!chosen.report.empty()) set_variable(settings::report, absolute_path(chosen.report));
-  if (!chosen.timeline.empty()) set_variable(settings::timeline, absolute_path(chosen.timeline));
+  if (!chosen.timeline.empty() && begin_timeline(absolute_path(chosen.timeline)))
+    set_variable(settings::timeline, absolute_path(chosen.timeline));
   if (chosen.strict) set_variable(settings::strict, "1");
+  const followed_plan followed = follow_plan(chosen);
+  if (!followed.is_all_there_is || chosen.strict || !chosen.report.empty()) {
+    preload_library();
+    set_variable(settings::archive, absolute_path(chosen.archive));
+  }
   return execute(chosen.command);
 }
 

@@ -15,11 +15,14 @@
 #include "cli/process_tree.hpp"
 #include "cli/ready_url.hpp"
 #include "cli/supervisor.hpp"
+#include "serialization/milestones.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
+
+constexpr std::string_view checking_activity = "checking";
 
 class starter::start {
  public:
@@ -46,10 +49,13 @@ class starter::start {
 
   void set_for_start(const std::string& name, const std::string& value) { variables_[name] = value; }
 
-  void give_empty_folder(const std::string& variable) {
-    const std::string folder = fmt::format("{}/cache-{}", folder_, variables_.size());
-    make_folder(folder);
-    set_for_start(variable, folder);
+  void give_private_caches(const std::set<std::string>& variables) {
+    for (const std::string& variable : variables) {
+      const std::string folder = fmt::format("{}/cache-{}", folder_, variables_.size());
+      make_folder(folder);
+      set_for_start(variable, folder);
+    }
+    if (!variables.empty()) owner_.planner_.fill_caches(variables_);
   }
 
   finished_start run(start_plan plan) {
@@ -59,13 +65,22 @@ class starter::start {
       fail("{} answers before the command has started. Stop the server that is there", chosen_.ready_url);
     }
     stop_if_asked();
+    file_watch files(folder_);
     process_tree tree;
+    const auto members = [&] { return tree.members(); };
+    const std::uint64_t began = boot_time();
     tree.start(chosen_.command, [&] {
       for (const auto& [name, value] : variables_) set_variable(name.c_str(), value);
     });
     const progress clock;
-    wait_until([&] { return is_over(tree); }, "was not ready", [&] { return state_text(); });
+    const auto is_ready = [&] {
+      if (files.is_due()) files.sample(members);
+      return is_over(tree);
+    };
+    wait_until(is_ready, "was not ready", [&] { return state_text(); });
     result_.seconds = clock.seconds();
+    const start_times times = measure_start(folder_, began, boot_time(), stories_);
+    files.sample(members);
     if (plan.takes_requests) ask_all(request::take_state, "its memory is being compared");
     if (!chosen_.probe.empty()) result_.probe_output = run_probe(chosen_, tree, folder_, activity_);
     if (plan.takes_requests) ask_all(request::finish, "its graphs are being replayed");
@@ -73,6 +88,7 @@ class starter::start {
     // The engines' plugins look for this file, so that being stopped does not print as a crash.
     const file stopping(folder_ + "/stopping", O_WRONLY | O_CREAT, 0600);
     if (tree.stop()) fail("interrupted");
+    owner_.planner_.add_start(files.result(), times, stories_, activity_ == checking_activity);
     return std::move(result_);
   }
 
@@ -168,7 +184,12 @@ class starter::start {
              ", but graphs have been instantiated; waiting for the command to exit. A server with no Medusa "
              "calls needs --ready-url";
     }
-    if (stories_.size() <= 1) return done + "; waiting for medusa_ready, or for the command to exit";
+    if (stories_.empty()) {
+      return done +
+             "; waiting for medusa_ready, or for the command to exit. A server with no Medusa calls needs "
+             "--ready-url";
+    }
+    if (stories_.size() == 1) return done + "; waiting for medusa_ready, or for the command to exit";
     return fmt::format("{}; {} of {} processes have called medusa_ready", done,
                        std::ranges::count_if(stories_, &process_story::ready), stories_.size());
   }
@@ -185,12 +206,16 @@ class starter::start {
 };
 
 starter::starter(const options& chosen, std::string folder)
-    : chosen_(chosen), folder_(std::move(folder)), input_position_(lseek(STDIN_FILENO, 0, SEEK_CUR)) {
+    : chosen_(chosen),
+      folder_(std::move(folder)),
+      input_position_(lseek(STDIN_FILENO, 0, SEEK_CUR)),
+      planner_(chosen.command, folder_, [this](const std::string& message) { warn(message); }) {
   (void)settings::address_range();
   for (const char* name : {settings::archive, settings::journal, settings::disable, settings::strict,
                            settings::report, settings::timeline})
     unsetenv(name);
   preload_library();
+  preload_open_log();
   if (chosen.emulate) put_emulator_on_library_path();
 }
 
@@ -199,8 +224,8 @@ finished_start starter::record(start_plan plan) { return start(*this, "recording
 finished_start starter::check(const std::string& archive, start_plan plan,
                               const std::set<std::string>& cache_variables) {
   start checking(*this, "checking");
-  checking.set_for_start(settings::archive, archive);
-  for (const std::string& variable : cache_variables) checking.give_empty_folder(variable);
+  if (!archive.empty()) checking.set_for_start(settings::archive, archive);
+  checking.give_private_caches(cache_variables);
   return checking.run(std::move(plan));
 }
 

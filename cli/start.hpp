@@ -5,6 +5,7 @@
 #include <string>
 
 #include "cli/commands.hpp"
+#include "cli/plan/planner.hpp"
 #include "cli/story.hpp"
 
 namespace medusa::cli {
@@ -32,10 +33,12 @@ class starter {
 
   // Both throw if the command or the probe fails, and leave none of their processes running.
   [[nodiscard]] finished_start record(start_plan plan);
-  // Each of `cache_variables` names an empty, private folder in this start.
+  // Each of `cache_variables` names a private folder in this start, which holds only what the start plan
+  // puts there. With no `archive`, the start plan is all that is restored.
   [[nodiscard]] finished_start check(const std::string& archive, start_plan plan,
                                      const std::set<std::string>& cache_variables = {});
   [[nodiscard]] std::uint32_t starts() const { return starts_; }
+  [[nodiscard]] const planner& whole_start() const { return planner_; }
 
   // Says nothing if it has said this before.
   void warn(const std::string& message);
@@ -48,6 +51,7 @@ class starter {
   off_t input_position_;
   std::uint32_t starts_ = 0;
   std::set<std::string> warned_;
+  planner planner_;
 };
 
 }  // namespace medusa::cli

@@ -32,10 +32,12 @@ void check_integrity(const archive& opened) {
       ++done;
       if (clock.is_due()) log_line(fmt::format("decoded {} of {} stages and graphs", done, stages + graphs));
     });
+    check_plan(opened);
   } catch (const damaged_archive& problem) {
     fail("{} is damaged: {}", opened.path(), problem.what());
   }
   const std::size_t ranks = opened.index().ranks.size();
+  if (ranks == 0) return print_line(opened.path() + " is whole: it holds a start plan alone");
   print_line(fmt::format("{} is whole: {}, {}", opened.path(),
                          unstaged::is_in(opened.index())
                              ? processes_text(ranks) + " with no Medusa calls"
@@ -117,6 +119,8 @@ comparison compare_without_padding(const archive& archived, const archive& live,
 }
 
 void compare_with_command(const std::list<archive>& all, const options& chosen, const std::string& folder) {
+  if (std::ranges::all_of(all, [](const archive& each) { return each.index().ranks.empty(); }))
+    fail("{} holds no stage and no graph to compare with the command's", chosen.archive);
   if (all.size() == 1) adopt_range(all.front());
   starter command(chosen, folder);
   log_line(fmt::format("recording: the command {}, to compare them with the archive's",

@@ -16,6 +16,7 @@ endif()
 
 install(TARGETS medusa_cli medusa RUNTIME DESTINATION "${root}bin" LIBRARY DESTINATION "${root}lib")
 install(TARGETS medusa_self_test RUNTIME DESTINATION "${root}lib/medusa")
+install(TARGETS medusa_open_log LIBRARY DESTINATION "${root}lib/medusa")
 install(DIRECTORY "${MEDUSA_EMULATOR_DIRECTORY}" DESTINATION "${root}lib/medusa" ${emulator_filter})
 install(DIRECTORY "${package_directory}" DESTINATION "${root}lib/cmake")
 install(DIRECTORY include/medusa DESTINATION "${root}include")

@@ -13,7 +13,9 @@ add_library(
   graph_writer.cpp
   journal.cpp
   journal_reader.cpp
+  milestones.cpp
   pending_file.cpp
   secrets.cpp
+  start_plan.cpp
   wire.cpp)
 target_link_libraries(medusa_serialization PUBLIC medusa_support PRIVATE medusa::protozero medusa::zstd)

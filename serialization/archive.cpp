@@ -114,6 +114,11 @@ std::uint64_t archive::stored_size_of(const chunk_id& id) const {
   return state_->find(id).row.frame_size + sizeof(chunk_row);
 }
 
+std::optional<chunk_id> archive::chunk_before_index() const {
+  const chunk_location* index = &state_->find(state_->header.index);
+  return index == state_->chunks.data() ? std::nullopt : std::optional(std::prev(index)->row.id);
+}
+
 void archive::check_whole() const {
   read_window window(state_->in, file_size());
   for (const chunk_location& chunk : state_->chunks)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,9 @@ class archive final : public chunk_source {
   [[nodiscard]] std::uint64_t file_size() const;
   // The bytes of the file that a chunk takes, with its row of the table.
   [[nodiscard]] std::uint64_t stored_size_of(const chunk_id& id) const;
+
+  // The place of the start plan, if the archive has one: see start_plan.hpp.
+  [[nodiscard]] std::optional<chunk_id> chunk_before_index() const;
 
   // Checks every stored byte against its checksum, without decompressing. Throws damaged_archive.
   void check_whole() const;

@@ -1,5 +1,6 @@
 #include "interpose/session/active_session.hpp"
 
+#include "interpose/session/phases.hpp"
 #include "support/exit.hpp"
 #include "support/scope_exit.hpp"
 #include "support/text.hpp"
@@ -134,6 +135,7 @@ bool active_session::begin_stage(const std::string& name, const void* caller) {
   }
   // Exit handlers run last to first, so this one stops the builder before the driver shuts down.
   if (stages_begun_ == 0) run_at_exit([this] { at_exit(); });
+  pass_milestone(milestone::first_stage);
   const std::uint32_t number = stages_begun_++;
   open_stage_ = name;
   stage_keys_.clear();
@@ -208,6 +210,7 @@ void active_session::ready() {
            in_quotes(*open_stage_));
   }
   is_ready_ = stages_begun_ != 0;
+  if (is_ready_) pass_milestone(milestone::ready);
 }
 
 // ---- The inventory

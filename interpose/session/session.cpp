@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "interpose/session/mode.hpp"
+#include "interpose/session/phases.hpp"
 #include "interpose/session/recording_session.hpp"
 #include "interpose/session/restoring_session.hpp"
 #include "support/settings.hpp"
@@ -35,7 +36,9 @@ session& session::get() {
 session& session::using_cuda() {
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, turn_off);
   resolve_functions(api_provider::driver);
-  return get();
+  session& current = get();
+  pass_milestone(milestone::cuda_used);
+  return current;
 }
 
 process_state& this_process() {

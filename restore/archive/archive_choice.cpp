@@ -59,6 +59,8 @@ std::unique_ptr<archive> choose_archive(const std::string& path, const machine_r
   for (const std::string& one : paths) {
     try {
       std::unique_ptr<archive> opened = open_file(one);
+      if (opened->index().ranks.empty() && opened->index().machine == machine_record{})
+        missed(reason::stage_changed, "the archive was made from a program with no stages and no graphs");
       check_machine(opened->index().machine, machine);
       return opened;
     } catch (const error&) {

@@ -8,12 +8,14 @@
 
 #include <array>
 #include <atomic>
-#include <ctime>
+#include <cstdlib>
 #include <mutex>
 
 #include "restore/reporting/destination.hpp"
+#include "serialization/milestones.hpp"
 #include "support/error.hpp"
 #include "support/scope_exit.hpp"
+#include "support/settings.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -23,12 +25,8 @@ namespace {
 constexpr std::string_view opening = "[\n{\"name\":\"thread_name\",\"ph\":\"M\",\"pid\":";
 constexpr std::string_view closing = "\n]\n";
 
-// Microseconds since boot. All processes share this clock, and the kernel gives their start times in it.
-std::uint64_t now() {
-  timespec time{};
-  clock_gettime(CLOCK_BOOTTIME, &time);
-  return time.tv_sec * 1'000'000 + time.tv_nsec / 1000;
-}
+// When `medusa run` began, in microseconds since boot.
+constexpr const char* began_variable = "MEDUSA_TIMELINE_BEGAN";
 
 // The start time is field 22 of /proc/self/stat. Field 2 is the process's name in parentheses, which may
 // contain spaces, so counting starts after it.
@@ -49,7 +47,8 @@ std::string json_string(std::string_view text) {
 }
 
 // The file has two independent locks. A process holds the fcntl lock while it writes. It holds a shared flock
-// for as long as it lives, so a process that gets the flock exclusively is the first of a new start.
+// for as long as it lives, so a process that gets the flock exclusively is the first of a new start, unless
+// `medusa run` has begun the timeline already.
 class timeline_file {
  public:
   explicit timeline_file(const std::string& path) : file_(open_destination(path)), identity_(identity()) {
@@ -57,7 +56,8 @@ class timeline_file {
     if (!opening.starts_with(first_bytes(file_, opening.size()))) refuse_to_replace(file_, "a timeline");
     lock(F_WRLCK);
     const scope_exit unlock([&] { lock(F_UNLCK); });
-    if (flock(file_.number(), LOCK_EX | LOCK_NB) == 0 && ftruncate(file_.number(), 0) != 0)
+    const bool has_begun = !settings::text(began_variable).empty();
+    if (!has_begun && flock(file_.number(), LOCK_EX | LOCK_NB) == 0 && ftruncate(file_.number(), 0) != 0)
       fail_with_errno("cannot empty " + path);
     flock(file_.number(), LOCK_SH | LOCK_NB);
   }
@@ -98,16 +98,27 @@ class timeline_file {
 constinit std::atomic<timeline_file*> timeline = nullptr;  // null while the timeline is off
 constinit thread_local pid_t named_thread = 0;             // this thread's id, once its name is in the file
 
-void add_event(std::string_view name, std::string_view fields) noexcept {
+constinit std::atomic<std::uint64_t> process_began = 0;
+constinit std::atomic<std::uint64_t> beginning = 0;  // of the whole start
+
+constexpr std::array row_names{"the whole start", "capture's first start", "the start plan", "reading ahead"};
+// The rows that belong to no thread get ids above those of Linux's threads.
+constexpr int first_row_id = 1 << 23;
+
+// With no `row`, the event goes into this thread's.
+void add_event(std::string_view name, std::string_view fields,
+               std::optional<timeline_row> row = {}) noexcept {
   timeline_file* const target = timeline;
   if (target == nullptr) return;
   try {
-    const std::string ids = fmt::format(R"("pid":{},"tid":{})", getpid(), gettid());
-    if (std::exchange(named_thread, gettid()) != gettid()) {
+    const std::string ids =
+        fmt::format(R"("pid":{},"tid":{})", getpid(), row ? first_row_id + static_cast<int>(*row) : gettid());
+    if (row || std::exchange(named_thread, gettid()) != gettid()) {
       std::array<char, 16> thread{};
       pthread_getname_np(pthread_self(), thread.data(), thread.size());
-      target->append(fmt::format(R"({{"name":"thread_name","ph":"M",{},"args":{{"name":{}}}}})", ids,
-                                 json_string(thread.data())));
+      target->append(
+          fmt::format(R"({{"name":"thread_name","ph":"M",{},"args":{{"name":{}}}}})", ids,
+                      json_string(row ? row_names.at(static_cast<std::size_t>(*row)) : thread.data())));
     }
     target->append(fmt::format(R"({{"name":{},{},{}}})", json_string(name), ids, fields));
   } catch (const std::exception& failure) {
@@ -119,21 +130,45 @@ void add_event(std::string_view name, std::string_view fields) noexcept {
 void add_bar(std::string_view name, std::uint64_t start, std::string_view result) {
   const std::string arguments =
       result.empty() ? "" : fmt::format(R"(,"args":{{"result":{}}})", json_string(result));
-  add_event(name,
-            fmt::format(R"("ph":"X","ts":{},"dur":{}{})", start, std::max(now(), start) - start, arguments));
+  add_event(name, fmt::format(R"("ph":"X","ts":{},"dur":{}{})", start, std::max(boot_time(), start) - start,
+                              arguments));
 }
 
 }  // namespace
 
-void open_timeline(const std::string& path) {
+bool join_timeline(const std::string& path) {
   try {
     if (standard_descriptor_at(path)) fail("{} is where the program's own output goes", path);
-    const std::uint64_t start = process_start();
+    process_began = process_start();
+    beginning = settings::number(began_variable, process_began);
     timeline = new timeline_file(path);
-    add_bar("the program, until it first needs Medusa", start, "");
+    return true;
   } catch (const std::exception& failure) {
     log_line(std::string("there will be no timeline: ") + failure.what());
+    return false;
   }
+}
+
+void open_timeline(const std::string& path) {
+  if (join_timeline(path)) add_bar("the program, until it first needs Medusa", process_began, "");
+}
+
+bool begin_timeline(const std::string& path) {
+  unsetenv(began_variable);
+  const std::uint64_t now = boot_time();
+  if (!join_timeline(path)) return false;
+  beginning = now;
+  setenv(began_variable, std::to_string(now).c_str(), 1);
+  add_event("medusa run", fmt::format(R"("ph":"i","s":"p","ts":{})", now), timeline_row::start_plan);
+  return true;
+}
+
+std::uint64_t timeline_beginning() { return beginning; }
+
+void add_timeline_phase(timeline_row row, std::string_view name, std::uint64_t start, std::uint64_t end) {
+  if (timeline == nullptr) return;
+  if (start == 0) start = beginning;
+  add_event(name, fmt::format(R"("ph":"X","ts":{},"dur":{})", start, std::max(end, start) - start), row);
 }
 
 void name_timeline_process(const std::string& name) {
@@ -142,13 +177,13 @@ void name_timeline_process(const std::string& name) {
 }
 
 void mark_timeline(std::string_view name) {
-  if (timeline != nullptr) add_event(name, fmt::format(R"("ph":"i","s":"p","ts":{})", now()));
+  if (timeline != nullptr) add_event(name, fmt::format(R"("ph":"i","s":"p","ts":{})", boot_time()));
 }
 
 timeline_span::timeline_span(const char* name, std::string_view subject) {
   if (timeline == nullptr) return;
   name_ = subject.empty() ? name : fmt::format("{} {}", name, in_quotes(subject));
-  start_ = now();
+  start_ = boot_time();
 }
 
 void timeline_span::set_result(std::string_view result) {

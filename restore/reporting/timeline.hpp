@@ -15,6 +15,19 @@ namespace medusa {
 // file, and the first of them empties it. If the file cannot be opened or holds anything but a timeline,
 // that is logged and the timeline stays off.
 void open_timeline(const std::string& path);
+// `medusa run` calls this, and then becomes the program. It empties the file, and sets a variable by which
+// the program's processes know to keep what is in it. If that fails, it logs why and returns false.
+[[nodiscard]] bool begin_timeline(const std::string& path);
+// For a process of Medusa's own that runs beside the program.
+[[nodiscard]] bool join_timeline(const std::string& path);
+// When the start began, in microseconds since boot.
+[[nodiscard]] std::uint64_t timeline_beginning();
+
+// The rows that belong to no thread.
+enum class timeline_row { whole_start, normal_start, start_plan, reading_ahead };
+// The times are microseconds since boot. A `start` of 0 means the beginning of the start.
+void add_timeline_phase(timeline_row row, std::string_view name, std::uint64_t start, std::uint64_t end);
+
 void name_timeline_process(const std::string& name);
 // Adds an event that has no duration.
 void mark_timeline(std::string_view name);

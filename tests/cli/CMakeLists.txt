@@ -23,6 +23,11 @@ medusa_add_test(
   LIBRARIES medusa_cli_fixture medusa_comparison medusa::json
   DEPENDS medusa_cli medusa medusa_emulator scripted_engine disk_faults)
 medusa_add_test(
+  cli_plan_test
+  SOURCES plan_test.cpp
+  LIBRARIES medusa_cli_fixture medusa_plan
+  DEPENDS medusa_cli medusa scripted_engine)
+medusa_add_test(
   cli_engine_test ON_DRIVER
   SOURCES engine_test.cpp
   LIBRARIES medusa_cli_fixture

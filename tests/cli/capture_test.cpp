@@ -150,7 +150,6 @@ TEST_F(capture, what_follows_ready_is_dropped) {
 }
 
 TEST_F(capture, a_failure_names_its_cause_and_leaves_the_old_archive) {
-  expect_failure({}, {"no process began a stage"});
   expect_failure({"process=0/1"}, {"no stage ended"});
   expect_failure({"unsaved=s"}, {"node 3 calls the host", "nothing usable"});
   expect_failure({"stage=s", "exit=3"}, {"exited with status 3 while recording"});

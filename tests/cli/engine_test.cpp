@@ -107,9 +107,9 @@ TEST_P(at_every_write, the_path_holds_the_old_archive_or_all_of_the_new_one) {
                 occurrences(result.err, "No space left") + occurrences(result.err, "disk full") > 0);
   }
   // The folder is flushed after the rename. And one failure of O_TMPFILE, in the trial or for real, is got
-  // round.
+  // round. So is a lost milestone, of which each start opens and writes three.
   EXPECT_GE(replaced, 1U);
-  EXPECT_LE(replaced, 3U);
+  EXPECT_LE(replaced, 3U + 2 * 2 * 3);
 }
 
 INSTANTIATE_TEST_SUITE_P(faults, at_every_write,

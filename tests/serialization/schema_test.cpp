@@ -7,6 +7,7 @@
 #include <set>
 #include <sstream>
 
+#include "serialization/plan_schema.hpp"
 #include "serialization/wire.hpp"
 #include "tests/support/process.hpp"
 
@@ -143,6 +144,7 @@ TEST(schema, libprotobuf_reads_and_writes_the_same_bytes_for_every_field) {
   check_conformance<names_record>("NamesRecord", fields);
   check_conformance<shape_record>("ShapeRecord", fields);
   check_conformance<body_record>("BodyRecord", fields);
+  check_conformance<plan_record>("PlanRecord", fields);
   EXPECT_EQ(fields.size(), fields_in_schema());
 }
 

@@ -21,7 +21,9 @@ TEST(timeline, is_whole_json_for_all_ranks_of_the_last_start_even_if_they_are_ki
     engine.gather("", 1);
     if (engine.is("killed")) raise(SIGKILL);
   });
-  starts.expect_captured();
+  EXPECT_THAT(starts.expect_captured().err,
+              ::testing::ContainsRegex("restored +saved\n[^\n]+until CUDA is used[^\n]+\n[^\n]+until the "
+                                       "first stage[^\n]+\n[^\n]+the stages"));
   const std::string path = starts.folder / "trace.json";
   starts.options = {"--timeline", path};
   starts.expect_stages("restored | restored");
@@ -38,9 +40,13 @@ TEST(timeline, is_whole_json_for_all_ranks_of_the_last_start_even_if_they_are_ki
   }
   for (const char* name :
        {R"(stage "a "stage"\\x0a\xff")", "build graph \"graph\"", "read and check the archive",
-        "agree with the other ranks", "ready", "process_name"}) {
+        "agree with the other ranks", "ready", "process_name", "until CUDA is used", "until the first stage",
+        "the stages, until ready"}) {
     EXPECT_EQ(counts[name], 2) << name;
   }
+  for (const char* name :
+       {"put the caches in place", "until CUDA is used, at capture", "the stages, at capture"})
+    EXPECT_EQ(counts[name], 1) << name;
 }
 
 TEST(timeline, a_path_that_cannot_be_written_does_not_stop_the_start) {
