@@ -13,6 +13,10 @@ target_link_libraries(bench_growth_start PRIVATE bench_model)
 
 add_library(bench_empty MODULE empty.c)
 
+add_library(bench_slow_storage MODULE plan/slow_storage.c)
+target_link_libraries(bench_slow_storage PRIVATE ${CMAKE_DL_LIBS})
+set_target_properties(bench_slow_storage PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")
+
 add_executable(medusa-bench experiments.cpp main.cpp runner.cpp)
 target_link_libraries(medusa-bench PRIVATE benchmark::benchmark medusa_serialization)
 add_dependencies(medusa-bench bench_start bench_unstaged_start bench_growth_start bench_empty medusa medusa_cli
