@@ -7,6 +7,10 @@
 #include "emulator/driver/device.hpp"
 
 namespace medusa::emulator {
+namespace api {
+void ctx_get_current(CUcontext* handle);
+}
+
 namespace {
 
 std::uint64_t address_of(const void* pointer) { return reinterpret_cast<std::uint64_t>(pointer); }
@@ -17,13 +21,23 @@ std::shared_ptr<context> context_for_allocation() {
   return current;
 }
 
+// Returns null if no context is current. The address names the owner, and Numba's cuda.close() frees its
+// buffers after it has popped every context.
+std::shared_ptr<context> context_for_free() {
+  CUcontext current = nullptr;
+  api::ctx_get_current(&current);
+  if (current != nullptr) return context_for_allocation();
+  refuse_if_unsafe();
+  return nullptr;
+}
+
 // Work that is already queued may use the memory, so the free waits for it.
 void free_after_work(mapping& doomed, const std::shared_ptr<context>& current) {
   const std::uint64_t begin = doomed.begin;
   const std::uint64_t buffer_id = doomed.buffer_id;
   const std::shared_ptr<context> owner = doomed.owner;
   doomed.freeable = false;
-  wait_until_idle(*current);
+  if (current) wait_until_idle(*current);
   if (owner) wait_until_idle(*owner);
   const mapping* still = addresses().starting_at(begin);
   if (still == nullptr || still->buffer_id != buffer_id) return;
@@ -124,7 +138,7 @@ void mem_alloc_managed(CUdeviceptr* address, std::size_t size, unsigned flags) {
 }
 
 void mem_free(CUdeviceptr address) {
-  const auto current = context_for_allocation();
+  const auto current = context_for_free();
   if (address == 0) return;
   mapping* found = addresses().starting_at(address);
   require(found != nullptr && found->freeable &&
@@ -155,7 +169,7 @@ void mem_host_alloc(void** pointer, std::size_t size, unsigned flags) {
 void mem_alloc_host(void** pointer, std::size_t size) { mem_host_alloc(pointer, size, 0); }
 
 void mem_free_host(void* pointer) {
-  const auto current = context_for_allocation();
+  const auto current = context_for_free();
   if (pointer == nullptr) return;
   mapping* found = addresses().starting_at(address_of(pointer));
   require(found != nullptr && found->freeable && found->kind == memory_kind::pinned,
