@@ -86,7 +86,7 @@ std::string summary_line(const start_report& report, std::uint64_t kernels) {
     if (graphs != 0) line += fmt::format("; {} {}", graphs, what);
   };
   add(count(reason::graph_changed, &stage_report::why), "differed from the capture");
-  add(count(reason::graph_not_ready, &stage_report::why), "came too early");
+  add(count(reason::graph_not_ready, &stage_report::why), "came too early or could not be built");
   add(count(outcome::always_runs, &stage_report::result), "cannot be prepared");
   return line + "; the program's own host code ran as usual";
 }
