@@ -16,7 +16,8 @@ target_compile_options(medusa_contract_results PRIVATE -O0)
 
 medusa_add_test(
   contract_test ON_DRIVER
-  SOURCES contexts_test.cpp graph_updates_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp
+  SOURCES clients_test.cpp contexts_test.cpp interprocess_events_test.cpp
+          graph_updates_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp
           streams_test.cpp virtual_memory_test.cpp
   LIBRARIES medusa_contract_results)
 

@@ -33,8 +33,8 @@ medusa_add_test(
   SOURCES ending_test.cpp late_build_test.cpp memory_after_ready_test.cpp outputs_test.cpp
   LIBRARIES medusa_scenario)
 medusa_add_test(growth_starts_test ON_DRIVER SOURCES growth_test.cpp LIBRARIES medusa_scenario)
-medusa_add_test(transfer_starts_test ON_DRIVER SOURCES normal_start_test.cpp transfers_test.cpp LIBRARIES medusa_scenario)
-medusa_add_test(rank_starts_test ON_DRIVER SOURCES ipc_test.cpp LIBRARIES medusa_scenario)
+medusa_add_test(transfer_starts_test ON_DRIVER SOURCES contexts_test.cpp normal_start_test.cpp transfers_test.cpp LIBRARIES medusa_scenario)
+medusa_add_test(rank_starts_test ON_DRIVER SOURCES interprocess_events_test.cpp ipc_test.cpp LIBRARIES medusa_scenario)
 # Apart, so that the tests above load on a machine without NCCL.
 medusa_add_test(nccl_starts_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_scenario medusa::nccl)
 medusa_add_test(unstaged_starts_test ON_DRIVER SOURCES unstaged_graphs_test.cpp unstaged_process_test.cpp

@@ -1,9 +1,11 @@
 // Mistakes that a GPU punishes only sometimes, and the emulator always. tests/contract has the rest.
 
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include <bit>
 #include <cmath>
+#include <filesystem>
 #include <iostream>
 
 #include "tests/contract/fixture.hpp"
@@ -209,6 +211,46 @@ TEST_F(Strictness, WhatIsNotEmulatedIsAbsentOrNamed) {
   ::testing::internal::CaptureStderr();
   EXPECT_EQ(cuGetExportTable(&table, &id), CUDA_ERROR_NOT_SUPPORTED);
   EXPECT_THAT(::testing::internal::GetCapturedStderr(), HasSubstr("not emulated: cuGetExportTable"));
+}
+
+TEST_F(Strictness, AnImportedEventFailsOnceItsExporterHasDestroyedIt) {
+  CUipcEventHandle handle{};
+  CUevent event = nullptr;
+  if (is_child()) {
+    const std::string file = std::getenv("HANDLE_FILE");
+    read_file(file).copy(handle.reserved, sizeof handle);
+    OK(cuIpcOpenEventHandle(&event, handle));
+    std::cout << "opened" << std::endl;
+    while (std::filesystem::exists(file)) usleep(1000);
+    EXPECT_EQ(cuEventQuery(event), CUDA_ERROR_INVALID_HANDLE);
+    EXPECT_EQ(cuEventRecord(event, stream), CUDA_ERROR_INVALID_HANDLE);
+    EXPECT_EQ(cuStreamWaitEvent(stream, event, 0), CUDA_ERROR_INVALID_HANDLE);
+    OK(cuEventDestroy(event));
+    EXPECT_EQ(cuIpcOpenEventHandle(&event, handle), CUDA_ERROR_INVALID_HANDLE);
+    return;
+  }
+  OK(cuEventCreate(&event, CU_EVENT_INTERPROCESS | CU_EVENT_DISABLE_TIMING));
+  OK(cuIpcGetEventHandle(&handle, event));
+  const temporary_folder folder;
+  write_file(folder / "handle", {handle.reserved, sizeof handle});
+  process importer(child_command(), child_environment({{"HANDLE_FILE", folder / "handle"}}));
+  importer.wait_for_output("opened");
+  OK(cuEventDestroy(event));
+  std::filesystem::remove(folder / "handle");
+  const outcome result = importer.wait();
+  expect_passed(result);
+  EXPECT_THAT(result.err, HasSubstr("used after its exporter has destroyed it"));
+}
+
+TEST_F(Strictness, AFunctionThatOnlyHasToExistSaysThatItIsNotEmulated) {
+  if (!is_child()) {
+    const outcome result = run_child();
+    expect_passed(result);
+    EXPECT_THAT(result.err, HasSubstr("not emulated: cuGreenCtxCreate"));
+    return;
+  }
+  CUgreenCtx green = nullptr;
+  EXPECT_EQ(cuGreenCtxCreate(&green, nullptr, 0, CU_GREEN_CTX_DEFAULT_STREAM), CUDA_ERROR_NOT_SUPPORTED);
 }
 
 }  // namespace

@@ -104,6 +104,7 @@ TEST(fault, says_what_is_malformed) {
       {invalid_ptx, "%r8 is not a declared register", "mov.u32 %r8, 1;"},
       {invalid_ptx, "%q is not declared", "mov.u32 %r0, %q;"},
       {invalid_ptx, "%d0 is .b64, where .u32 is needed", "add.u32 %r0, %d0, 1;"},
+      {invalid_ptx, "%d1 is not an array", "mov.u64 %d0, %d1[0];"},
       {invalid_ptx, "too few operands", "add.u32 %r0, 1;"},
       {invalid_ptx, "too many operands", "add.u32 %r0, 1, 2, 3;"},
       {invalid_ptx, "wrong number of elements", "ld.v4.u32 {%r0, %r1}, [%data];"},

@@ -50,6 +50,9 @@ constexpr u64 nan = 0x7fffffff;
 constexpr u64 ones = ~u64{0};
 
 constexpr known_value known_values[] = {
+    {".shared .u32 s[8]; mov.u64 %d5, s[3]; mov.u64 %d6, s; sub.u64 %d0, %d5, %d6", 12, {}},
+    {".shared .u16 s[8]; st.shared.u16 s[3], %h1; ld.shared.u16 %h0, [s+6]", 77, {77}},
+    {".local .u64 l[4]; st.local.u64 [l+16], %d1; ld.local.u64 %d0, l[2]", 78, {78}},
     {"add.sat.s32 %r0, %r1, %r2", 0x7fffffff, {0x7ffffffe, 5}},
     {"sub.sat.s32 %r0, %r1, %r2", 0x80000000, {0x80000001, 5}},
     {"add.cc.u32 %r5, %r1, %r2; addc.u32 %r0, %r3, 0", 8, {0xffffffff, 1, 7}},

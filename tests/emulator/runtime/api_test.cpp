@@ -213,5 +213,26 @@ TEST_F(Runtime, AnotherProcessOpensAnIpcHandle) {
   EXPECT_EQ(read(), 9U);
 }
 
+TEST_F(Runtime, AnotherProcessOpensAnInterprocessEvent) {
+  cudaIpcEventHandle_t handle{};
+  cudaEvent_t event = nullptr;
+  if (is_child()) {
+    read_file(std::getenv("HANDLE_FILE")).copy(handle.reserved, sizeof handle);
+    RUNTIME_OK(cudaIpcOpenEventHandle(&event, handle));
+    EXPECT_EQ(cudaEventQuery(event), cudaErrorNotReady);
+    RUNTIME_OK(cudaEventDestroy(event));
+    return;
+  }
+  RUNTIME_OK(cudaEventCreateWithFlags(&event, cudaEventInterprocess | cudaEventDisableTiming));
+  RUNTIME_OK(cudaIpcGetEventHandle(&handle, event));
+  const temporary_folder folder;
+  write_file(folder / "handle", {handle.reserved, sizeof handle});
+  const gate held(stream);
+  RUNTIME_OK(cudaEventRecord(event, stream));
+  expect_child_passes({{"HANDLE_FILE", folder / "handle"}});
+  EXPECT_FALSE(held.passed());
+  RUNTIME_OK(cudaEventDestroy(event));
+}
+
 }  // namespace
 }  // namespace medusa::testing
