@@ -239,6 +239,10 @@ class WithPyTorch(Bundle):
         self.expect(1, "--part", "decode", RAN="2")
         self.assert_reported("FAILED .* 2 stages were not restored")
 
+    def test_a_program_with_no_medusa_calls_is_compared_with_its_normal_starts(self) -> None:
+        self.expect(0, "--only", "torch_no_medusa_calls", ALWAYS_RUNS="first")
+        self.assert_reported("loading is 0.0% shorter.* differ by up to 0.0%", "got 1 of 2 graphs prepared")
+
     def test_a_false_alarm_fails_a_workload_unless_a_cold_first_stage_has_it(self) -> None:
         self.expect(1, "--only", "bf16", ALWAYS_RUNS="first")
         self.assert_reported(

@@ -123,12 +123,13 @@ def with_no_medusa_calls(job: Job) -> str:
             job.figures.append(_row(name, starts[name]))
     _require_same_tokens(starts)
 
-    without, under = (statistics.mean(_loading(starts[f"{kind} {n}"]) for n in (1, 2)) for kind in prefixes)
-    graphs = [
-        graph["outcome"] for rank in json.loads(report.read_text())["ranks"] for graph in rank["stages"]
-    ]
-    job.figures.append(
-        f"  Under medusa run, loading is {_change(1 - under / without)}. "
-        f"Its last start got {graphs.count('restored')} of {len(graphs)} graphs prepared."
+    without, under = ([_loading(starts[f"{kind} {number}"]) for number in (1, 2)] for kind in prefixes)
+    noise = max(abs(first - second) for first, second in (without, under)) / statistics.mean(without)
+    ranks = json.loads(report.read_text())["ranks"]
+    graphs = [graph["outcome"] for rank in ranks for graph in rank["stages"]]
+    job.figures += (
+        f"  Under medusa run, loading is {_change(1 - sum(under) / sum(without))}. "
+        f"Two starts of one kind differ by up to {noise:.1%}, so a smaller change shows nothing.",
+        f"  The last start got {graphs.count('restored')} of {len(graphs)} graphs prepared.",
     )
     return "the tokens are the same with and without Medusa"

@@ -1,5 +1,6 @@
 """What the bundle runs. The parts come in the order of what we most need to learn from a GPU."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from .benchmarks import run_benchmarks
 from .google_tests import programs_in, run_tests
 from .job import Job
 from .machine import CORES
-from .schedule import PART_SECONDS, Group, Part, Step
+from .schedule import Group, Part, Step
 from .vllm import serve_with_vllm
 from .workloads import WORKLOADS, run_workload
 
@@ -56,7 +57,7 @@ def _package_tests(bundle: Path) -> list[Group]:
         for name, file in ((file.stem.removeprefix("test_"), file) for file in files)
     }
     watches_memory = [steps.pop("outputs")] if "outputs" in steps else []
-    return [Group(100, watches_memory), Group(300, list(steps.values()))]
+    return [Group(300, list(steps.values())), Group(120, watches_memory)]
 
 
 def all_parts(bundle: Path) -> list[Part]:
@@ -99,7 +100,7 @@ def all_parts(bundle: Path) -> list[Part]:
         Part(
             "vllm",
             "Does stock vLLM restore, and how much sooner is it ready?",
-            [_alone(400, "vllm_serve", serve_with_vllm, PART_SECONDS)],
+            [_alone(400, "vllm_serve", serve_with_vllm, math.inf)],  # its starts log to files of their own
         ),
         Part("gains", "Does building slow serving, and do programs with no Medusa calls gain?", gains),
         Part(

@@ -56,5 +56,5 @@ def serve_with_vllm(job: Job) -> str:
     if text := text_of(figures).rstrip():
         job.figures.append(f"{job.name}, {text}")
     if problem:
-        raise FailedError(f"{problem}: {last_line(text_of(job.log))}")
+        raise FailedError(last_line(text_of(job.log)) if problem == "ended with status 1" else problem)
     return "every graph restored, and the tokens and their log-probabilities are the same"
