@@ -31,13 +31,15 @@ WORKLOADS = {
 Graphs = dict[int, medusa.Graph]  # by their rows
 
 
-def capture(workload: Workload, inputs: torch.Tensor, sizes: list[int]) -> Graphs:
+def capture(workload: Workload, inputs: torch.Tensor, sizes: list[int], *, is_cold: bool) -> Graphs:
     medusa.track(workload, inputs=inputs)
-    pool = torch.cuda.graph_pool_handle()
-    return {
-        rows: medusa.graph(f"rows/{rows}", functools.partial(workload, inputs[:rows]), pool=pool)
-        for rows in sizes
-    }
+    shared = torch.cuda.graph_pool_handle()
+    graphs: Graphs = {}
+    for rows in sizes:
+        # A cold first stage may always run, and would then take the others in its pool with it.
+        pool = None if is_cold and not graphs else shared
+        graphs[rows] = medusa.graph(f"rows/{rows}", functools.partial(workload, inputs[:rows]), pool=pool)
+    return graphs
 
 
 def outputs_for(
@@ -80,7 +82,7 @@ def run(options: argparse.Namespace) -> dict[str, object]:
     if not options.cold:
         workload(inputs)
     gc.freeze()  # which makes the collections around each stage quick
-    graphs = capture(workload, inputs, all_rows)
+    graphs = capture(workload, inputs, all_rows, is_cold=options.cold)
     if medusa.begin_answers():
         for name, output in outputs_for(workload, inputs, graphs, seed=100):
             medusa.answer(name, output[:, ::15], eager=name.startswith("eager"))
