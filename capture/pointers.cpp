@@ -9,13 +9,13 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/driver/address_prober.hpp"
+
 namespace medusa {
 namespace {
 
 // With unified addressing, the driver places nothing in the first 4 GiB.
 constexpr range mappable{1ULL << 32, (1ULL << 47) - (1ULL << 32)};
-// Two small numbers side by side rarely spell an address as high as this.
-constexpr std::uint64_t first_high_address = 1ULL << 40;
 
 std::uint64_t word_at(const std::string& bytes, std::uint64_t offset) {
   std::uint64_t word = 0;
@@ -66,8 +66,9 @@ std::uint64_t visit_words(const std::string& bytes, range part, std::uint64_t fi
 // that looks like an address every few bytes, and asking the driver about each of millions takes too long.
 class pointer_finder::mapped_filter {
  public:
-  mapped_filter() : ranges_(mapped_ranges().inside(mappable)) {
+  mapped_filter() : ranges_(host_mappings()) {
     for (const range& one : ranges_) {
+      if (one.end() > mappable.end()) break;
       for (std::uint64_t region = one.address >> 32; region <= one.end() >> 32; ++region)
         regions_[region] = true;
     }

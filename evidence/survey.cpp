@@ -112,7 +112,7 @@ std::vector<memory_part> memory_survey::mapped_parts(const allocation& reservati
     try {
       device = process_.device_of(mapped.addresses.address);
     } catch (const error&) {
-      continue;  // the program has given none of its GPUs access
+      continue;  // it is a multicast mapping, or the program has given none of its GPUs access
     }
     if (parts.empty() || parts.back().addresses.end() != mapped.addresses.address ||
         parts.back().device != device)
@@ -227,10 +227,7 @@ std::optional<std::uint64_t> memory_survey::portable_form(std::uint64_t word) co
   const holder* target = at(word);
   if (target == nullptr) target = at(word - 1);  // a pointer to the end of an array
   if (target != nullptr) return target->id + (word - target->addresses.address);
-  // Below this address, a word is more likely to be two small numbers than a pointer of the host's.
-  if (word >> 40 == 0 || fixed_.holds(word)) return std::nullopt;
-  if (!host_mappings_) host_mappings_ = mapped_ranges();
-  return host_mappings_->covers({word, 1}) ? std::optional(UINT64_MAX) : std::nullopt;
+  return !fixed_.holds(word) && prober_.is_mapped(word) ? std::optional(UINT64_MAX) : std::nullopt;
 }
 
 bool memory_survey::make_portable(std::string& bytes, std::uint64_t address) const {

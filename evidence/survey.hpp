@@ -6,6 +6,7 @@
 
 #include "evidence/digests.hpp"
 #include "evidence/globals.hpp"
+#include "runtime/driver/address_prober.hpp"
 #include "serialization/evidence.hpp"
 
 namespace medusa {
@@ -70,7 +71,7 @@ class memory_survey {
   std::vector<holder> holders_;
   std::unordered_map<std::uint64_t, const holder*> by_id_;
   std::map<module_pointer, std::vector<range>> globals_by_module_;
-  mutable std::optional<range_set> host_mappings_;  // read when it is first needed
+  mutable address_prober prober_;
 };
 
 [[nodiscard]] std::uint64_t total_bytes(const std::vector<area_seen>& areas);

@@ -9,6 +9,7 @@ add_library(
   hooks/event_hooks.cpp
   hooks/graph_hooks.cpp
   hooks/module_hooks.cpp
+  hooks/multicast_hooks.cpp
   hooks/nccl_hooks.cpp
   hooks/peer_hooks.cpp
   hooks/pointer_hooks.cpp

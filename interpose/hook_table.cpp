@@ -9,6 +9,7 @@
 #include "interpose/hooks/event_hooks.hpp"
 #include "interpose/hooks/graph_hooks.hpp"
 #include "interpose/hooks/module_hooks.hpp"
+#include "interpose/hooks/multicast_hooks.hpp"
 #include "interpose/hooks/nccl_hooks.hpp"
 #include "interpose/hooks/peer_hooks.hpp"
 #include "interpose/hooks/pointer_hooks.hpp"

@@ -6,6 +6,7 @@ add_library(
   code/modules.cpp
   declarations.cpp
   diagnosis.cpp
+  driver/address_prober.cpp
   driver/devices.cpp
   driver/driver.cpp
   driver/entry_points.cpp

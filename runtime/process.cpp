@@ -16,6 +16,8 @@ std::uint32_t process_state::device_of(std::uint64_t address) {
   const std::optional<allocation> holder = memory.find(address);
   if (!holder) fail("no buffer is at {:#x}", address);
   if (holder->kind() != memory_kind::reservation) return holder->device;
+  if (const std::optional<mapping> mapped = mappings.find(address); mapped && mapped->is_multicast)
+    fail("{:#x} is a multicast address, which only a kernel's multimem instructions may use", address);
   for (std::uint32_t device = 0, count = devices.count(); device < count; ++device) {
     const CUmemLocation location{CU_MEM_LOCATION_TYPE_DEVICE, devices.at(device).ordinal};
     unsigned long long access = 0;

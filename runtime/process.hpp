@@ -30,7 +30,7 @@ struct process_state {
   // it. If a GPU's context is current already, with a relaxed capture mode, naming it saves four driver
   // calls.
   void settle(std::optional<std::uint32_t> current_device = std::nullopt);
-  // Returns a GPU that can read and write this address, which lies in the fixed range.
+  // Returns a GPU that can read and write this address, which lies in the fixed range. Throws if none can.
   [[nodiscard]] std::uint32_t device_of(std::uint64_t address);
   // Call it once a context has been destroyed. It frees or forgets all that the context owned.
   void forget_context(CUcontext context);

@@ -7,7 +7,8 @@ namespace {
 
 bool is_within_buffers(process_state& state, const transfer& work) {
   if (work.is_empty()) return true;
-  state.stream_frees.collect();
+  state.stream_frees.collect_at(work.to.base);
+  state.stream_frees.collect_at(work.from.base);
   const extent_table& extents = state.memory.extents();
   return extents.admits(work.reach(work.to)) && extents.admits(work.reach(work.from));
 }

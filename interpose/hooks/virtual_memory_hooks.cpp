@@ -7,10 +7,7 @@
 #include "interpose/hooks/hook_state.hpp"
 
 namespace medusa {
-namespace {
 
-// Whether the program has reserved all these addresses. The driver cannot check that, because it sees the
-// whole fixed range as one reservation.
 bool is_reserved(range addresses) {
   for (std::uint64_t next = addresses.address; next < addresses.end();) {
     const std::optional<allocation> holder = process().memory.find(next);
@@ -19,8 +16,6 @@ bool is_reserved(range addresses) {
   }
   return true;
 }
-
-}  // namespace
 
 // The program's address is a hint, which it must be ready to see ignored.
 CUresult on_reserve(const original<PFN_cuMemAddressReserve_v10020>& real, CUdeviceptr* address,
@@ -54,7 +49,7 @@ CUresult on_map(const original<PFN_cuMemMap_v10020>& real, CUdeviceptr address, 
   if (is_fixed && !is_reserved({address, size})) return CUDA_ERROR_INVALID_VALUE;
   const CUresult status = real.call(address, size, offset, handle, flags);
   if (status != CUDA_SUCCESS) return status;
-  if (is_fixed) process().mappings.add({address, size}, current_stage_id());
+  if (is_fixed) process().mappings.add({address, size}, current_stage_id(), handle);
   if (!is_fixed) note_obtained(real, status, driver_memory_kind::mapped, &address, size);
   the_session().note_mapped(handle, {address, size});
   return status;
@@ -80,6 +75,7 @@ CUresult on_create_memory(const original<PFN_cuMemCreate_v10020>& real, CUmemGen
 CUresult on_release_memory(const original<PFN_cuMemRelease_v10020>& real,
                            CUmemGenericAllocationHandle handle) {
   the_session().note_memory_releasing(handle);
+  process().mappings.note_released(handle);
   return real.call(handle);
 }
 

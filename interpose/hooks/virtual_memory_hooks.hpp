@@ -3,8 +3,13 @@
 #pragma once
 
 #include "interpose/session/original.hpp"
+#include "support/range_set.hpp"
 
 namespace medusa {
+
+// Whether the program has reserved all these addresses of the fixed range. The driver cannot check that,
+// because it sees the whole range as one reservation.
+[[nodiscard]] bool is_reserved(range addresses);
 
 CUresult on_reserve(const original<PFN_cuMemAddressReserve_v10020>& real, CUdeviceptr* address,
                     std::size_t size, std::size_t alignment, CUdeviceptr hint, unsigned long long flags);

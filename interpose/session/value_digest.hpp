@@ -10,7 +10,8 @@
 namespace medusa {
 
 // Adds a value to the digest of a stage's values so far. Pointers to memory outside `fixed_range` are left
-// out, because that memory has other addresses in each start.
+// out, because that memory has other addresses in each start. Low addresses cannot be told from numbers, and
+// stay in.
 [[nodiscard]] digest with_value(const digest& so_far, std::string_view key, std::string_view bytes,
                                 range fixed_range);
 

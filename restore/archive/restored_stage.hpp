@@ -9,6 +9,8 @@
 
 namespace medusa {
 
+struct process_state;
+
 struct restored_stage {
   struct kernel {
     CUfunction function = nullptr;
@@ -22,6 +24,7 @@ struct restored_stage {
   std::vector<CUevent> events;
   std::vector<ncclComm_t> communicators;
   std::vector<std::string> values;
+  process_state* process = nullptr;  // the owner of these handles
 
   [[nodiscard]] std::uint64_t address(const place& where) const {
     return where.global == 0 ? where.address : globals.at(where.global - 1) + where.address;

@@ -40,7 +40,8 @@ std::shared_ptr<restored_stage> with_handles_of(const restored_stage& stage, sta
                                                          .contexts = stage.contexts,
                                                          .kernels = stage.kernels,
                                                          .globals = stage.globals,
-                                                         .events = stage.events});
+                                                         .events = stage.events,
+                                                         .process = stage.process});
 }
 
 }  // namespace

@@ -2,6 +2,9 @@
 
 #include <map>
 
+#include "runtime/memory/gpu_crossing.hpp"
+#include "runtime/process.hpp"
+
 namespace medusa {
 namespace {
 
@@ -35,6 +38,11 @@ class node_writer {
 
   void operator()(CUgraphNode& handle, const copy_node& node) const {
     const CUDA_MEMCPY3D copy = copy_parameters(node, stage_);
+    // The hooks gave the GPUs access to each other's buffers when the program added this node.
+    const transfer work = transfer_of(copy);
+    const gpu_crossing crossing(stage_.process->memory, stage_.process->devices, work);
+    crossing.allow_imports();
+    crossing.allow_access();
     if (handle != nullptr) return MEDUSA_CUDA(cuGraphMemcpyNodeSetParams, handle, &copy);
     MEDUSA_CUDA(cuGraphAddMemcpyNode, &handle, graph_, nullptr, 0, &copy, context(node.device));
   }

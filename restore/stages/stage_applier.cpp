@@ -31,6 +31,7 @@ stage_applier::stage_applier(process_state& process, const chunk_source& chunks,
       cached_code_(cached_code),
       stage_(prepared.stage),
       record_(stage_->record) {
+  stage_->process = &process_;
   for (std::uint32_t device = 0; device < record_.devices.size(); ++device)
     stage_->contexts.push_back(process_.devices.context_or_null(device));
 }

@@ -172,6 +172,7 @@ const char* graph_preparer::build(job& one, std::optional<stage_record> record) 
 
   const timeline_span span("prepare graph", std::to_string(one.number + 1));
   restored_stage stage{record ? std::move(*record) : get_stage(chunks_, one.entry->record)};
+  stage.process = &process_;
   code_.resolve(*one.needs, stage);
   const context_scope scope(process_.devices.context(one.device));
   const std::shared_ptr<source_graph> source = builder_.write(stage);

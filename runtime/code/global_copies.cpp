@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "runtime/driver/objects.hpp"
+#include "runtime/driver/address_prober.hpp"
 
 namespace medusa {
 namespace {
@@ -40,13 +40,14 @@ std::vector<range> global_copies::changes(range own, std::string fresh, const st
                                           const std::function<bool(std::uint64_t)>& is_data) const {
   if (fresh == now) return {};
   range_set left_out;
+  address_prober prober;
   for (std::size_t offset = 0; offset + 8 <= fresh.size(); ++offset) {
     const std::uint64_t initial = word_at(fresh, offset);
     const std::uint64_t word = word_at(now, offset);
     if (initial == word || !may_be_address(initial)) continue;
     std::optional<std::uint64_t> expected = in_own_copy(initial);
-    if (!expected && (own.address + offset) % 8 == 0 && is_mapped(initial) && may_be_address(word) &&
-        is_mapped(word) && !own_.covers({word, 1}) && !is_data(word)) {
+    if (!expected && (own.address + offset) % 8 == 0 && prober.is_mapped(initial) && prober.is_mapped(word) &&
+        !own_.covers({word, 1}) && !is_data(word)) {
       left_out.add({own.address + offset, 8});
       expected = word;
     }

@@ -1,7 +1,6 @@
 #include "runtime/driver/objects.hpp"
 
 #include <link.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 
 #include <array>
@@ -17,9 +16,8 @@
 namespace medusa {
 namespace {
 
-// Not in /proc/self, which shows no program and no mappings once the main thread has ended.
+// Not in /proc/self, which shows no program once the main thread has ended.
 constexpr const char* own_file = "/proc/thread-self/exe";
-constexpr const char* own_maps = "/proc/thread-self/maps";
 
 // Stops when `visit` returns true.
 template <typename Visit>
@@ -124,22 +122,6 @@ std::vector<std::string> loaded_object_paths() {
     return false;
   });
   return paths;
-}
-
-bool is_mapped(std::uint64_t address) {
-  unsigned char resident = 0;
-  return mincore(pointer_to(address / 4096 * 4096), 1, &resident) == 0;
-}
-
-range_set mapped_ranges() {
-  const std::string maps = read_whole_file(own_maps);
-  range_set mapped;
-  for (const char* line = maps.c_str(); *line != 0; line = std::strchr(line, '\n') + 1) {
-    char* dash = nullptr;
-    const std::uint64_t start = std::strtoull(line, &dash, 16);
-    mapped.add({start, std::strtoull(dash + 1, nullptr, 16) - start});
-  }
-  return mapped;
 }
 
 // Every allocation needs this, so the link is read once. The string is never destroyed, because other threads

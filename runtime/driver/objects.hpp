@@ -17,10 +17,6 @@ struct loaded_object {
 
 [[nodiscard]] std::optional<loaded_object> object_at(const void* address);
 [[nodiscard]] std::vector<std::string> loaded_object_paths();
-// Whether the kernel has anything mapped at this address. With unified addressing that includes device
-// memory, which the driver maps without access rights.
-[[nodiscard]] bool is_mapped(std::uint64_t address);
-[[nodiscard]] range_set mapped_ranges();
 [[nodiscard]] std::string program_path();
 [[nodiscard]] std::string file_name(const std::string& path);
 

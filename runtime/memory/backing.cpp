@@ -76,10 +76,14 @@ void release_range(range addresses) {
   MEDUSA_CLEAN(cuMemAddressFree, addresses.address, address_plan::device_part(addresses).size);
 }
 
+// The pages are shared, as the driver's own pinned pages are. After a fork, Linux before 5.9 and older
+// releases of gVisor give the parent a copy of a private page when it writes, and the GPU keeps using the
+// original.
 void pin_pages(range pages) {
   void* const start = pointer_to(pages.address);
-  if (mprotect(start, pages.size, PROT_READ | PROT_WRITE) != 0) fail_with_errno("cannot map pinned memory");
   scope_exit undo([&] { unpin_pages(pages, false); });
+  if (mmap(start, pages.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0) != start)
+    fail_with_errno("cannot map pinned memory");
   MEDUSA_CUDA(cuMemHostRegister, start, pages.size,
               CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP);
   undo.dismiss();
@@ -88,8 +92,7 @@ void pin_pages(range pages) {
 void unpin_pages(range pages, bool still_registered) {
   void* const start = pointer_to(pages.address);
   if (still_registered) MEDUSA_CLEAN(cuMemHostUnregister, start);
-  madvise(start, pages.size, MADV_DONTNEED);
-  mprotect(start, pages.size, PROT_NONE);
+  static_cast<void>(mmap(start, pages.size, PROT_NONE, unused_pages | MAP_FIXED, -1, 0));
 }
 
 void block_table::use(range addresses, std::uint32_t device, const descriptor* imported) {
@@ -156,12 +159,13 @@ void block_table::set_peer_access(CUdevice reader, std::uint32_t owner, bool all
 }
 
 // If the two GPUs cannot reach each other, this fails, and the driver then refuses the program's copy.
-void block_table::allow_copies(std::uint64_t address, CUdevice copier) {
+bool block_table::allow_copies(std::uint64_t address, CUdevice copier) {
   block& used = blocks_.at(address);
   const CUmemAccessDesc access = access_for(copier, true);
   if (!used.copiers.contains(copier) &&
       MEDUSA_TRY(cuMemSetAccess, address, used.size, &access, 1) == CUDA_SUCCESS)
     used.copiers.insert(copier);
+  return used.copiers.contains(copier);
 }
 
 std::set<CUdevice> block_table::readers_of(std::uint32_t owner) const {

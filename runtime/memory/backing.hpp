@@ -40,8 +40,8 @@ class block_table {
   void set_peer_access(CUdevice reader, std::uint32_t owner, bool allowed);
   [[nodiscard]] std::set<CUdevice> readers_of(std::uint32_t owner) const;
   void forget_peers(std::uint32_t device);
-  // Gives a GPU access to one block for good, so that it can copy to and from it.
-  void allow_copies(std::uint64_t address, CUdevice copier);
+  // Gives a GPU access to one block for good, so that it can copy to and from it. Returns whether it could.
+  [[nodiscard]] bool allow_copies(std::uint64_t address, CUdevice copier);
 
   [[nodiscard]] std::uint64_t held() const { return held_; }
 

@@ -1,9 +1,9 @@
 // Where each of Medusa's allocations starts and ends. Safe on several threads.
 //
 // The driver refuses a copy or a fill that runs past the end of an allocation. It cannot do that for
-// Medusa's, which it sees as adjacent mappings, so every copy and fill is checked here. This table has a lock
-// of its own, because the memory manager holds its lock across slow driver calls, which a copy must not wait
-// for.
+// Medusa's, which it sees as adjacent mappings, so every copy and fill is checked here. Unlike the memory
+// manager's list, this table keeps a buffer that was freed in stream order until its stream has reached the
+// free.
 #pragma once
 
 #include <map>

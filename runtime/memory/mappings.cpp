@@ -2,12 +2,22 @@
 
 namespace medusa {
 
-void mapping_table::add(range addresses, std::uint32_t stage_id) {
+void mapping_table::note_multicast(CUmemGenericAllocationHandle handle) {
   const std::lock_guard lock(mutex_);
-  const mapping added{addresses, stage_id, ++serials_};
+  multicast_handles_.insert(handle);
+}
+
+void mapping_table::note_released(CUmemGenericAllocationHandle handle) {
+  const std::lock_guard lock(mutex_);
+  multicast_handles_.erase(handle);
+}
+
+void mapping_table::add(range addresses, std::uint32_t stage_id, CUmemGenericAllocationHandle handle) {
+  const std::lock_guard lock(mutex_);
+  const mapping added{addresses, stage_id, ++serials_, multicast_handles_.contains(handle)};
   by_end_[addresses.end()] = by_serial_[added.serial] = added;
   covered_.add(addresses);
-  memory_.count_mapped(static_cast<std::int64_t>(addresses.size));
+  if (!added.is_multicast) memory_.count_mapped(static_cast<std::int64_t>(addresses.size));
 }
 
 std::vector<mapping> mapping_table::remove(range addresses) {
@@ -17,7 +27,7 @@ std::vector<mapping> mapping_table::remove(range addresses) {
     if (by_serial_.erase(one.serial) == 0) continue;
     by_end_.erase(one.addresses.end());
     covered_.remove(one.addresses);
-    memory_.count_mapped(-static_cast<std::int64_t>(one.addresses.size));
+    if (!one.is_multicast) memory_.count_mapped(-static_cast<std::int64_t>(one.addresses.size));
   }
   memory_.unmark_scratch(addresses);
   return removed;

@@ -13,13 +13,19 @@ struct mapping {
   range addresses;
   std::uint32_t stage_id = 0;
   std::uint64_t serial = 0;  // numbers the process's mappings from 1, as they are made
+  bool is_multicast =
+      false;  // only multimem instructions may use it, so Medusa must neither read nor write it
 };
 
 class mapping_table {
  public:
   explicit mapping_table(memory_manager& memory) : memory_(memory) {}
 
-  void add(range addresses, std::uint32_t stage_id);
+  // The driver does not say whether a handle is a multicast object's, so the hooks do.
+  void note_multicast(CUmemGenericAllocationHandle handle);
+  void note_released(CUmemGenericAllocationHandle handle);
+
+  void add(range addresses, std::uint32_t stage_id, CUmemGenericAllocationHandle handle = 0);
   // Returns the mappings that were there.
   std::vector<mapping> remove(range addresses);
 
@@ -41,6 +47,7 @@ class mapping_table {
   std::map<std::uint64_t, mapping> by_end_;
   std::map<std::uint64_t, mapping> by_serial_;
   range_set covered_;
+  std::set<CUmemGenericAllocationHandle> multicast_handles_;
   std::uint64_t serials_ = 0;
 };
 

@@ -42,7 +42,7 @@ void memory_manager::start(range addresses, const std::vector<placement>& placem
   address_plan plan(addresses, first.granule);
   plan.follow(placements);
   reserve_range(addresses);
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   extents_.set_fixed_range(addresses);
   plan_ = std::move(plan);
   serving_ = true;
@@ -83,7 +83,7 @@ void memory_manager::back(const allocation& fresh, const shared_block* imported)
 
 std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t> slot,
                                   std::uint64_t alignment, const shared_block* imported) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   allocation_key& key = fresh.record.key;
   fresh.repeats &= serving_;
   if (!fresh.repeats && imported == nullptr) fail("the fixed range is no longer in use");
@@ -116,6 +116,7 @@ std::uint64_t memory_manager::add(allocation fresh, std::optional<std::uint32_t>
 
   fresh.record.address = address;
   extents_.add({fresh.addresses(), fresh.kind(), fresh.device});
+  const std::lock_guard listing(mutex_);
   fresh.serial = ++serials_;
   fresh.thread = std::this_thread::get_id();
   if (fresh.record.exported) exported_.insert(address);
@@ -142,6 +143,7 @@ void memory_manager::recreate(const allocation_record& record, std::uint32_t dev
 }
 
 std::optional<allocation> memory_manager::remove(std::uint64_t address) {
+  const std::lock_guard lock(mutex_);
   auto removed = live_.extract(address);
   if (removed.empty()) return std::nullopt;
   const allocation& gone = removed.mapped();
@@ -171,7 +173,7 @@ void memory_manager::release(const allocation& removed, bool context_is_alive) {
 
 bool memory_manager::wait_until_unused(const allocation& one) {
   if (one.kind() == memory_kind::reservation) return true;
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(backing_mutex_);
   const std::set<CUdevice> readers = blocks_.readers_of(one.device);
   lock.unlock();
   // Pinned memory is visible to every GPU. The current context may be copying any buffer, with no peer
@@ -194,7 +196,7 @@ void memory_manager::free(std::uint64_t address) {
   if (!found) throw driver_error("cuMemFree", CUDA_ERROR_INVALID_VALUE);
   if (wait_until_unused(*found)) return discard(address);
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(backing_mutex_);
     extents_.remove(address);
     if (auto removed = remove(address)) deferred_.emplace(removed->serial, *removed);
   }
@@ -206,24 +208,24 @@ void memory_manager::discard(std::uint64_t address) {
   if (!found) return;
   std::optional<context_scope> scope;
   if (found->kind() == memory_kind::pinned) scope.emplace(devices_.context(found->device));
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   if (const auto removed = remove(address)) release(*removed, true);
 }
 
 void memory_manager::free_deferred() {
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(backing_mutex_);
   const std::map<std::uint64_t, allocation> waiting = deferred_;
   lock.unlock();
   for (const auto& [serial, one] : waiting) {
     if (!wait_until_unused(one)) continue;
     const context_scope scope(devices_.context(one.device));
-    const std::lock_guard relock(mutex_);
+    const std::lock_guard relock(backing_mutex_);
     if (deferred_.erase(serial) != 0) release(one, true);
   }
 }
 
 void memory_manager::retire(std::uint64_t address) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   std::optional<allocation> removed = remove(address);
   if (!removed) throw driver_error("cuMemFreeAsync", CUDA_ERROR_INVALID_VALUE);
   if (std::exchange(removed->repeats, false)) vacate(removed->record.key);
@@ -231,26 +233,24 @@ void memory_manager::retire(std::uint64_t address) {
 }
 
 void memory_manager::release_retired(std::uint64_t address) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   if (const auto retired = retired_.extract(address)) release(retired.mapped(), true);
 }
 
 bool memory_manager::is_retired(std::uint64_t address) const {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   return retired_.contains(address);
 }
 
 // Reservations, like all that the program makes with the VMM calls, outlive a context.
 void memory_manager::forget_context(std::uint32_t device) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   const auto is_lost = [&](const allocation& one) {
     return one.device == device && one.kind() != memory_kind::reservation;
   };
-  std::vector<std::uint64_t> lost;
-  for (const auto& [address, one] : live_) {
-    if (is_lost(one)) lost.push_back(address);
+  for (const allocation& one : all()) {
+    if (is_lost(one)) release(*remove(one.record.address), false);
   }
-  for (const std::uint64_t address : lost) release(*remove(address), false);
   for (const auto& [serial, one] : deferred_) {
     if (is_lost(one)) release(one, false);
   }
@@ -303,6 +303,7 @@ allocation_changes memory_manager::take_changes() {
 }
 
 std::vector<placement> memory_manager::place_live() {
+  const std::lock_guard backing(backing_mutex_);
   const std::lock_guard lock(mutex_);
   std::vector<placement> added;
   for (const allocation& one : copies_after(by_serial_, std::exchange(serials_placed_, serials_))) {
@@ -312,7 +313,7 @@ std::vector<placement> memory_manager::place_live() {
 }
 
 void memory_manager::forget_placements() {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   if (plan_) plan_->forget_placements();
   serials_placed_ = 0;
 }
@@ -320,6 +321,7 @@ void memory_manager::forget_placements() {
 // Later allocations get the same keys, and must not get the same addresses with them.
 void memory_manager::disown_live() {
   forget_placements();
+  const std::lock_guard backing(backing_mutex_);
   const std::lock_guard lock(mutex_);
   for (auto& [address, one] : live_) {
     if (std::exchange(one.repeats, false)) vacate(one.record.key);
@@ -372,40 +374,46 @@ void memory_manager::set_sync_memops(std::uint64_t address, bool on) {
 }
 
 shared_block memory_manager::share(std::uint64_t address, std::uint64_t serial) {
-  const std::lock_guard lock(mutex_);
-  const auto found = live_.find(address);
-  if (found == live_.end() || !found->second.record.exported ||
-      (serial != 0 && serial != found->second.serial)) {
+  const std::lock_guard backing(backing_mutex_);
+  const std::optional<allocation> found = find(address);
+  if (!found || found->record.address != address || !found->record.exported ||
+      (serial != 0 && serial != found->serial)) {
     fail("no exported buffer is at {:#x}", address);
   }
-  const range block = block_of(found->second);
-  return {blocks_.share(block.address), address - block.address, found->second.addresses().size};
+  const range block = block_of(*found);
+  return {blocks_.share(block.address), address - block.address, found->addresses().size};
 }
 
 void memory_manager::set_peer_access(CUdevice reader, std::uint32_t owner, bool allowed) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   blocks_.set_peer_access(reader, owner, allowed);
 }
 
+// Only the first copy by each GPU waits for other threads' allocations.
 void memory_manager::allow_copies(std::uint64_t address, CUdevice copier) {
+  const auto bit = static_cast<std::size_t>(copier);
+  const bool has_bit = bit < allocation().copiers.size();
+  if (const auto known = find(address); !known || (has_bit && known->copiers[bit])) return;
+  const std::lock_guard backing(backing_mutex_);
+  const std::optional<allocation> found = find(address);
+  if (!found || !blocks_.allow_copies(block_of(*found).address, copier) || !has_bit) return;
   const std::lock_guard lock(mutex_);
-  if (const auto found = holder_of(live_, address); found != live_.end())
-    blocks_.allow_copies(block_of(found->second).address, copier);
+  live_.at(found->record.address).copiers[bit] = true;
 }
 
 void memory_manager::count_mapped(std::int64_t bytes) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   mapped_ += bytes;
   peak_ = std::max(peak_, blocks_.held() + mapped_);
 }
 
 std::uint64_t memory_manager::held() const {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   return blocks_.held() + mapped_;
 }
 
 std::uint64_t memory_manager::take_peak() {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard lock(backing_mutex_);
   return std::exchange(peak_, blocks_.held() + mapped_);
 }
 

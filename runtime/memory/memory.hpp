@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <bitset>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -28,6 +29,7 @@ struct allocation {
   std::thread::id thread;
   bool repeats = true;  // its address will be the same in a restore
   bool sync_memops = false;
+  std::bitset<64> copiers;  // the ordinals to which `allow_copies` has given access
 
   [[nodiscard]] range addresses() const { return {record.address, record.key.group.size}; }
   [[nodiscard]] memory_kind kind() const { return record.key.group.kind; }
@@ -165,24 +167,29 @@ class memory_manager {
   std::atomic<bool> serving_ = false;
   extent_table extents_;
 
-  mutable std::mutex mutex_;
+  // This lock is held while the driver maps, pins and unmaps, which may wait for the GPU.
+  mutable std::mutex backing_mutex_;
   std::optional<address_plan> plan_;
   block_table blocks_;
-  std::map<std::uint64_t, allocation> live_;  // by address
-  std::map<std::uint64_t, const allocation*> by_serial_;
-  std::set<std::uint64_t> exported_;  // addresses
   std::map<size_class, slot_set> slots_;
   // Freed allocations that the GPU may still use, by serial. They keep their slots and addresses.
   std::map<std::uint64_t, allocation> deferred_;
   std::map<std::uint64_t, allocation> retired_;  // by address
+  std::uint64_t serials_placed_ = 0;             // the newest serial at the last call of place_live
+  std::uint64_t mapped_ = 0;
+  std::uint64_t peak_ = 0;
+
+  // This one is taken second, and never held across a driver call. Questions about pointers take only this,
+  // because the GPU's work may be waiting for the thread that asks, as it does for NCCL's proxy thread.
+  mutable std::mutex mutex_;
+  std::map<std::uint64_t, allocation> live_;  // by address
+  std::map<std::uint64_t, const allocation*> by_serial_;
+  std::set<std::uint64_t> exported_;  // addresses
   range_set scratch_;
   range_set new_scratch_;
   std::vector<std::uint64_t> removed_;  // for take_changes
   std::uint64_t serials_ = 0;
-  std::uint64_t serials_placed_ = 0;  // the newest serial at the last call of place_live
-  std::uint64_t serials_taken_ = 0;   // and of take_changes
-  std::uint64_t mapped_ = 0;
-  std::uint64_t peak_ = 0;
+  std::uint64_t serials_taken_ = 0;  // the newest serial at the last call of take_changes
 };
 
 }  // namespace medusa

@@ -20,6 +20,11 @@ class stream_free_queue {
   void add(std::uint64_t address, CUstream stream);
   // Releases the memory that its streams have finished with. It costs nothing if none is waiting.
   void collect();
+  // Collects only if this address is in memory that is waiting. Releasing may wait for the GPU, which a copy
+  // of other memory must not do.
+  void collect_at(std::uint64_t address) {
+    if (has_any_ && memory_.extents().find(address) && !memory_.find(address)) collect();
+  }
   // Waits until the memory at this address has been released, but for a second at most, and only once.
   void wait_for(std::uint64_t address);
 

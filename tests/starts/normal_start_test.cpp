@@ -30,7 +30,7 @@ TEST(values, of_small_numbers_cost_few_driver_calls_and_may_hold_moving_pointers
     engine.start();
     engine.buffer(0);
     std::vector<CUdeviceptr> table(20'000);
-    for (CUdeviceptr i = 0; i < table.size(); ++i) table[i] = (100 + i % 100) << 32 | i;
+    for (CUdeviceptr i = 0; i < table.size(); ++i) table[i] = (300 + i % 100) << 32 | i;
     table.push_back(as_address(&table));
     table.push_back(engine.global("device_words"));
     if (engine.is("other numbers")) ++table[15'000];
@@ -40,7 +40,7 @@ TEST(values, of_small_numbers_cost_few_driver_calls_and_may_hold_moving_pointers
       MUST(medusa_put_value("table", table.data(), table.size() * 8));
     });
     unsigned char resident = 0;
-    const bool has_shadow_there = mincore(as_pointer(150ULL << 32), 1, &resident) == 0;  // a sanitizer's
+    const bool has_shadow_there = mincore(as_pointer(350ULL << 32), 1, &resident) == 0;  // a sanitizer's
     const unsigned long long most = engine.is("no archive") ? 0 : 1000;
     MUST_HOLD(has_shadow_there || call_count("cuPointerGetAttribute") - before <= most);
     add_plain_stage(engine);
