@@ -6,6 +6,8 @@ add_library(
   medusa_emulator SHARED
   address_space.cpp
   allocation.cpp
+  arena.cpp
+  batch_copy.cpp
   calls.cpp
   capture.cpp
   context.cpp
@@ -13,6 +15,7 @@ add_library(
   device.cpp
   errors.cpp
   exports.cpp
+  fork.cpp
   function.cpp
   graph.cpp
   graph_exec.cpp
@@ -25,6 +28,7 @@ add_library(
   memory_operations.cpp
   memory_pool.cpp
   module.cpp
+  multicast.cpp
   objects.cpp
   old_versions.cpp
   physical_memory.cpp

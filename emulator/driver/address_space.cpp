@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "emulator/driver/device.hpp"
+#include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -13,35 +14,34 @@ namespace {
 // Large allocations have whole granules, and small ones are packed, as on a GPU.
 std::uint64_t alignment_for(std::uint64_t size) { return size > granularity / 2 ? granularity : 512; }
 
-std::uint64_t map_nothing(std::uint64_t hint, std::uint64_t size) {
-  void* got = mmap(reinterpret_cast<void*>(hint), size, PROT_NONE,
-                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  require(got != MAP_FAILED, "the host has no such range of addresses free", CUDA_ERROR_OUT_OF_MEMORY);
-  return reinterpret_cast<std::uint64_t>(got);
-}
+// Where NVIDIA's drivers put things, as memory maps and logs in public bug reports show.
+constexpr std::uint64_t own_region_begin = 0x200000000;
+constexpr std::uint64_t first_pinned_address = 0x204a00000;
+constexpr std::uint64_t own_region_end = 0x300200000;
+constexpr std::uint64_t first_pool_address = 0x302000000;
+constexpr std::uint64_t low_pools_end = 0xa20000000;
 
-void unmap(std::uint64_t begin, std::uint64_t end) {
-  if (begin < end) munmap(reinterpret_cast<void*>(begin), end - begin);
-}
+constexpr std::uint64_t page_size = 4096;
+
+// Pages of an arena, which go back to it with the last user of their memory.
+struct arena_pages {
+  arena_pages(arena& source, std::uint64_t begin, std::uint64_t size)
+      : source(source), begin(begin), size(size) {}
+  arena_pages(const arena_pages&) = delete;
+  arena_pages& operator=(const arena_pages&) = delete;
+  ~arena_pages() {
+    static_cast<void>(mmap(reinterpret_cast<void*>(begin), size, PROT_NONE,
+                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0));
+    source.give_back(begin, size, page_size);
+  }
+
+  arena& source;
+  std::uint64_t begin;
+  std::uint64_t size;
+  std::shared_ptr<physical_memory> memory;
+};
 
 }  // namespace
-
-std::uint64_t reserve_host_addresses(std::uint64_t size, std::uint64_t alignment, std::uint64_t hint) {
-  require(size < (1ULL << 56) && alignment < (1ULL << 56), "too large", CUDA_ERROR_OUT_OF_MEMORY);
-  if (hint != 0 && hint % alignment == 0) {
-    const std::uint64_t got = map_nothing(hint, size);
-    if (got == hint) return got;
-    unmap(got, got + size);
-  }
-  // The random shift makes addresses differ between processes even where the host's do not.
-  const std::uint64_t shift = random_number() % 4096 * granularity;
-  const std::uint64_t padded = size + alignment + 4096 * granularity;
-  const std::uint64_t got = map_nothing(0, padded);
-  const std::uint64_t begin = round_up(got + shift, alignment);
-  unmap(got, begin);
-  unmap(begin + size, got + padded);
-  return begin;
-}
 
 CUmemAccess_flags mapping::access_from(const context& user) const {
   bool readable = true;
@@ -58,38 +58,46 @@ CUmemAccess_flags mapping::access_from(const context& user) const {
   return writable ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_READ;
 }
 
-std::uint64_t address_space::take_addresses(std::uint64_t size) {
-  if (arena_begin_ == 0) {
-    const std::uint64_t bytes = round_up((32ULL << 30) + 2 * settings().memory * device_count(), granularity);
-    arena_begin_ = reserve_host_addresses(bytes, granularity, 0);
-    arena_end_ = arena_begin_ + bytes;
-    gaps_.emplace(arena_begin_, arena_end_);
-  }
-  require(size <= arena_end_ - arena_begin_, "too large", CUDA_ERROR_OUT_OF_MEMORY);
-  const std::uint64_t alignment = alignment_for(size);
-  for (const auto& gap : gaps_) {
-    const auto [gap_begin, gap_end] = gap;  // copies, which outlive the erase
-    const std::uint64_t begin = round_up(gap_begin, alignment);
-    const std::uint64_t end = begin + round_up(size, alignment);
-    if (end > gap_end) continue;
-    gaps_.erase(gap_begin);
-    if (gap_begin < begin) gaps_.emplace(gap_begin, begin);
-    if (end < gap_end) gaps_.emplace(end, gap_end);
-    return begin;
-  }
-  fail(CUDA_ERROR_OUT_OF_MEMORY, "device addresses are used up");
+void address_space::reserve_own_region() {
+  has_own_region_ = reserve_host_addresses_at(own_region_begin, own_region_end - own_region_begin);
+  if (!has_own_region_) return;
+  if (has(quirk::low_pinned_memory)) pinned_addresses_.open(first_pinned_address, own_region_end);
+  if (!has(quirk::known_driver_region)) return;
+  own_memory_ = {.kind = memory_kind::internal,
+                 .size = first_pinned_address - own_region_begin,
+                 .begin = own_region_begin,
+                 .buffer_id = ++buffers_};
 }
 
-void address_space::return_addresses(std::uint64_t begin, std::uint64_t size) {
-  std::uint64_t end = begin + round_up(size, alignment_for(size));
-  if (const auto after = gaps_.extract(end)) end = after.mapped();
-  const auto next = gaps_.lower_bound(begin);
-  if (next != gaps_.begin() && std::prev(next)->second == begin) begin = std::prev(next)->first;
-  gaps_[begin] = end;
+std::shared_ptr<physical_memory> address_space::make_host_memory(memory_kind kind, std::uint64_t size) {
+  const bool is_pinned = kind == memory_kind::pinned;
+  const std::uint64_t low = is_pinned ? pinned_addresses_.take(size, page_size) : 0;
+  if (low == 0) return physical_memory::on_host(size, is_pinned);
+  const auto pages = std::make_shared<arena_pages>(pinned_addresses_, low, size);
+  pages->memory = physical_memory::on_host(size, true, reinterpret_cast<void*>(low));
+  return {pages, pages->memory.get()};
+}
+
+// What finds no room at the low addresses goes where all other device memory does.
+std::uint64_t address_space::take_addresses(memory_kind kind, std::uint64_t size) {
+  if (kind == memory_kind::pooled && has(quirk::low_pools)) {
+    if (!pool_addresses_.is_open() &&
+        reserve_host_addresses_at(first_pool_address, low_pools_end - first_pool_address))
+      pool_addresses_.open(first_pool_address, low_pools_end);
+    if (const std::uint64_t low = pool_addresses_.take(size, alignment_for(size))) return low;
+  }
+  if (!device_addresses_.is_open()) {
+    const std::uint64_t bytes = round_up((32ULL << 30) + 2 * settings().memory * device_count(), granularity);
+    const std::uint64_t begin = reserve_host_addresses(bytes, granularity, 0);
+    device_addresses_.open(begin, begin + bytes);
+  }
+  const std::uint64_t taken = device_addresses_.take(size, alignment_for(size));
+  require(taken != 0, "device addresses are used up", CUDA_ERROR_OUT_OF_MEMORY);
+  return taken;
 }
 
 mapping& address_space::add(mapping added) {
-  if (added.begin == 0) added.begin = take_addresses(added.size);
+  if (added.begin == 0) added.begin = take_addresses(added.kind, added.size);
   added.buffer_id = ++buffers_;
   const std::uint64_t begin = added.begin;
   return mappings.insert_or_assign(begin, std::move(added)).first->second;
@@ -97,7 +105,11 @@ mapping& address_space::add(mapping added) {
 
 void address_space::remove(std::uint64_t begin) {
   const auto removed = mappings.extract(begin);
-  if (removed && begin >= arena_begin_ && begin < arena_end_) return_addresses(begin, removed.mapped().size);
+  if (!removed) return;
+  const std::uint64_t size = removed.mapped().size;
+  for (arena* source : {&device_addresses_, &pool_addresses_}) {
+    if (source->overlaps(begin, size)) source->give_back(begin, size, alignment_for(size));
+  }
 }
 
 void address_space::release_owned_by(const context& owner) {
@@ -112,6 +124,10 @@ mapping* address_space::containing(std::uint64_t address) {
   if (after == mappings.begin()) return nullptr;
   mapping& before = std::prev(after)->second;
   return address < before.end() ? &before : nullptr;
+}
+
+const mapping* address_space::known_at(std::uint64_t address) {
+  return address - own_memory_.begin < own_memory_.size ? &own_memory_ : containing(address);
 }
 
 mapping* address_space::starting_at(std::uint64_t address) {
@@ -141,7 +157,12 @@ std::pair<std::uint64_t, std::uint64_t> address_space::reservation_at(std::uint6
 
 bool address_space::is_pageable(std::uint64_t begin, std::uint64_t size) const {
   const std::uint64_t end = begin + size;
-  if (end < begin || (begin < arena_end_ && end > arena_begin_)) return false;
+  if (end < begin || device_addresses_.overlaps(begin, size) || pool_addresses_.overlaps(begin, size))
+    return false;
+  // Of the driver's own region, the host can use only the pinned memory.
+  if (has_own_region_ && begin < own_region_end && end > own_region_begin &&
+      !(overlaps_mapping(begin, 1) && overlaps_mapping(end - 1, 1)))
+    return false;
   const auto after = reservations.lower_bound(end);
   if (after != reservations.begin() && std::prev(after)->first + std::prev(after)->second > begin)
     return false;
@@ -150,7 +171,7 @@ bool address_space::is_pageable(std::uint64_t begin, std::uint64_t size) const {
 }
 
 mapping& allocate_on_host(memory_kind kind, std::uint64_t size, const std::shared_ptr<context>& owner) {
-  mapping added{kind, size, physical_memory::on_host(size), owner, owner ? owner->device : 0};
+  mapping added{kind, size, addresses().make_host_memory(kind, size), owner, owner ? owner->device : 0};
   added.begin = reinterpret_cast<std::uint64_t>(added.memory->bytes());
   return addresses().add(std::move(added));
 }

@@ -5,6 +5,7 @@
 #include <bitset>
 #include <map>
 
+#include "emulator/driver/arena.hpp"
 #include "emulator/driver/context.hpp"
 #include "emulator/driver/physical_memory.hpp"
 #include "emulator/driver/settings.hpp"
@@ -20,6 +21,7 @@ enum class memory_kind {
   managed,     // this and the rest have host addresses
   pinned,      // cuMemHostAlloc
   registered,  // cuMemHostRegister
+  internal,    // the driver's own, which only questions about pointers see
 };
 
 struct memory_handle;
@@ -33,7 +35,7 @@ struct mapping {
 
   memory_kind kind = memory_kind::device;
   std::uint64_t size = 0;
-  std::shared_ptr<physical_memory> memory;  // null while an allocation node has not run
+  std::shared_ptr<physical_memory> memory;  // null for multicast, or until an allocation node runs
   std::shared_ptr<context> owner;           // null if it outlives contexts
   CUdevice device = 0;
   std::uint64_t begin = 0;
@@ -51,12 +53,19 @@ struct mapping {
 
 class address_space {
  public:
+  // Reserves the region in which the driver keeps its own memory, and pinned memory. cuInit calls this.
+  void reserve_own_region();
+  // Memory that both sides can dereference: managed or pinned.
+  [[nodiscard]] std::shared_ptr<physical_memory> make_host_memory(memory_kind kind, std::uint64_t size);
+
   // Adds a mapping at its `begin`. If that is 0, a device address is chosen.
   mapping& add(mapping added);
   void remove(std::uint64_t begin);
   void release_owned_by(const context& owner);
 
   [[nodiscard]] mapping* containing(std::uint64_t address);
+  // The same, except that the driver's own memory counts too.
+  [[nodiscard]] const mapping* known_at(std::uint64_t address);
   [[nodiscard]] mapping* starting_at(std::uint64_t address);
   [[nodiscard]] bool overlaps_mapping(std::uint64_t begin, std::uint64_t size) const;
   [[nodiscard]] std::uint64_t count(std::initializer_list<memory_kind> kinds) const;
@@ -70,22 +79,19 @@ class address_space {
   std::map<std::uint64_t, std::uint64_t> reservations;  // begin to size
 
  private:
-  std::uint64_t take_addresses(std::uint64_t size);
-  void return_addresses(std::uint64_t begin, std::uint64_t size);
+  std::uint64_t take_addresses(memory_kind kind, std::uint64_t size);
 
-  std::uint64_t arena_begin_ = 0;
-  std::uint64_t arena_end_ = 0;
-  std::map<std::uint64_t, std::uint64_t> gaps_;  // begin to end
+  arena device_addresses_;
+  arena pool_addresses_;
+  arena pinned_addresses_;
+  bool has_own_region_ = false;
+  mapping own_memory_;
   std::uint64_t buffers_ = 0;
 };
 
 [[nodiscard]] inline address_space& addresses() { return immortal<address_space>(); }
 
-// Takes addresses from the host: at the hint if they are free there, and otherwise anywhere.
-[[nodiscard]] std::uint64_t reserve_host_addresses(std::uint64_t size, std::uint64_t alignment,
-                                                   std::uint64_t hint);
-
-// Memory that both sides can dereference: managed or pinned.
+// Adds managed or pinned memory.
 mapping& allocate_on_host(memory_kind kind, std::uint64_t size, const std::shared_ptr<context>& owner);
 
 // Frees the memory of a pooled allocation, and its address unless a graph keeps that.

@@ -5,6 +5,7 @@
 #include "emulator/driver/address_space.hpp"
 #include "emulator/driver/capture.hpp"
 #include "emulator/driver/device.hpp"
+#include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
 namespace api {
@@ -68,7 +69,8 @@ void read_attribute(void* data, CUpointer_attribute attribute, std::uint64_t add
   const bool known = found != nullptr;
   const bool is_mapped = at.kind == memory_kind::mapped;
   const auto range = is_mapped ? addresses().reservation_at(address) : std::pair(at.begin, at.size);
-  const CUmemAllocationProp properties = is_mapped ? at.memory->about().properties : CUmemAllocationProp{};
+  const CUmemAllocationProp properties =
+      is_mapped && at.memory ? at.memory->about().properties : CUmemAllocationProp{};
   const bool plain = known && at.kind == memory_kind::device;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT: return store<CUcontext>(data, at.owner ? at.owner->handle() : nullptr);
@@ -180,6 +182,7 @@ void mem_free_host(void* pointer) {
 void mem_host_register(void* pointer, std::size_t size, unsigned flags) {
   const auto current = context_for_allocation();
   require(size != 0 && flags < 2 * CU_MEMHOSTREGISTER_READ_ONLY, "the size is 0, or the flags are unknown");
+  if (has(quirk::registering_waits)) wait_until_idle(*current);
   require(addresses().is_pageable(address_of(pointer), size), "the range is not host memory");
   require(!addresses().overlaps_mapping(address_of(pointer), size), "part of the range is pinned already",
           CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
@@ -206,7 +209,7 @@ void mem_host_get_device_pointer(CUdeviceptr* address, void* pointer, unsigned f
 void mem_host_get_flags(unsigned* flags, void* pointer) { given(flags) = host_memory_at(pointer).host_flags; }
 
 void pointer_get_attribute(void* data, CUpointer_attribute attribute, CUdeviceptr address) {
-  const mapping* found = addresses().containing(address);
+  const mapping* found = addresses().known_at(address);
   require(found != nullptr, "the address is in no allocation");
   require(attribute != CU_POINTER_ATTRIBUTE_HOST_POINTER || found->has_host_address(),
           "it has no host address");
@@ -216,7 +219,7 @@ void pointer_get_attribute(void* data, CUpointer_attribute attribute, CUdevicept
 void pointer_get_attributes(unsigned count, CUpointer_attribute* attributes, void** data,
                             CUdeviceptr address) {
   require(count != 0 && attributes != nullptr && data != nullptr, "no attributes are asked for");
-  const mapping* found = addresses().containing(address);
+  const mapping* found = addresses().known_at(address);
   for (unsigned at = 0; at < count; ++at) read_attribute(data[at], attributes[at], address, found);
 }
 

@@ -9,7 +9,9 @@
 
 #include "emulator/driver/address_space.hpp"
 #include "emulator/driver/device.hpp"
+#include "emulator/driver/fork.hpp"
 #include "emulator/driver/objects.hpp"
+#include "emulator/driver/quirks.hpp"
 
 #pragma GCC visibility push(default)
 #include <medusa/emulator.h>
@@ -155,7 +157,9 @@ void init(unsigned flags) {
   const driver_lock lock;
   if (state == driver_state::ready) return;
   find_devices();
-  pthread_atfork(nullptr, nullptr, [] { state = driver_state::forked; });
+  addresses().reserve_own_region();
+  pthread_atfork(nullptr, has(quirk::fork_detaches_pages) ? detach_private_pages : nullptr,
+                 [] { state = driver_state::forked; });
   state = driver_state::ready;
 }
 

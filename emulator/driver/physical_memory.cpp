@@ -109,6 +109,12 @@ void physical_memory::map(int descriptor) {
   chunk_states_ = reinterpret_cast<std::uint8_t*>(bytes_ + data_bytes(about_.size));
 }
 
+void physical_memory::map_shareable() {
+  map(make_memory_file(file_bytes(about_.size)));
+  const file_trailer trailer{about_};
+  std::memcpy(bytes_ + mapped_bytes_ - sizeof trailer, &trailer, sizeof trailer);
+}
+
 std::shared_ptr<physical_memory> physical_memory::on_device(CUdevice device, std::uint64_t size,
                                                             bool shareable,
                                                             const CUmemAllocationProp* properties) {
@@ -117,19 +123,31 @@ std::shared_ptr<physical_memory> physical_memory::on_device(CUdevice device, std
   memory->charge_ = memory_charge(device, round_up(size, size > granularity / 2 ? granularity : 512));
   memory->about_ = {size, random_number(), machine_index(device), properties != nullptr};
   if (properties != nullptr) memory->about_.properties = *properties;
-  memory->map(shareable ? make_memory_file(file_bytes(size)) : -1);
   if (shareable) {
-    const file_trailer trailer{memory->about_};
-    std::memcpy(memory->bytes_ + memory->mapped_bytes_ - sizeof trailer, &trailer, sizeof trailer);
+    memory->map_shareable();
+  } else {
+    memory->map(-1);
   }
   return memory;
 }
 
-std::shared_ptr<physical_memory> physical_memory::on_host(std::uint64_t size) {
+std::shared_ptr<physical_memory> physical_memory::for_multicast(std::uint64_t size, std::uint64_t state_bytes,
+                                                                CUmemAllocationHandleType exportable) {
+  std::shared_ptr<physical_memory> memory(new physical_memory);
+  memory->about_ = {state_bytes, random_number(), 0, true, {.requestedHandleTypes = exportable}, size};
+  memory->map_shareable();
+  return memory;
+}
+
+std::shared_ptr<physical_memory> physical_memory::on_host(std::uint64_t size, bool shared, void* at) {
   const auto host_bytes = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
   require(size <= host_bytes, "larger than the host's memory", CUDA_ERROR_OUT_OF_MEMORY);
-  std::shared_ptr<physical_memory> memory = borrowed(map_bytes(data_bytes(size), -1), size);
-  memory->mapped_bytes_ = data_bytes(size);
+  const int flags = (shared ? MAP_SHARED : MAP_PRIVATE) | (at != nullptr ? MAP_FIXED : 0);
+  void* bytes =
+      mmap(at, data_bytes(size), PROT_READ | PROT_WRITE, flags | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  require(bytes != MAP_FAILED, "the host cannot map the memory", CUDA_ERROR_OUT_OF_MEMORY);
+  std::shared_ptr<physical_memory> memory = borrowed(bytes, size);
+  if (at == nullptr) memory->mapped_bytes_ = data_bytes(size);
   fill_with_poison(memory->bytes_, data_bytes(size));
   return memory;
 }

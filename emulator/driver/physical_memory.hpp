@@ -47,11 +47,18 @@ class physical_memory {
     int machine_device = 0;
     bool virtual_memory = false;  // from cuMemCreate, with these properties
     CUmemAllocationProp properties{};
+    std::uint64_t multicast_size = 0;  // not 0 for a multicast object, whose bytes list its devices
   };
 
   [[nodiscard]] static std::shared_ptr<physical_memory> on_device(
       CUdevice device, std::uint64_t size, bool shareable, const CUmemAllocationProp* properties = nullptr);
-  [[nodiscard]] static std::shared_ptr<physical_memory> on_host(std::uint64_t size);
+  // A forked child sees the same `shared` pages. If `at` is given, the caller owns and unmaps those
+  // addresses.
+  [[nodiscard]] static std::shared_ptr<physical_memory> on_host(std::uint64_t size, bool shared,
+                                                                void* at = nullptr);
+  [[nodiscard]] static std::shared_ptr<physical_memory> for_multicast(std::uint64_t size,
+                                                                      std::uint64_t state_bytes,
+                                                                      CUmemAllocationHandleType exportable);
   [[nodiscard]] static std::shared_ptr<physical_memory> borrowed(void* bytes, std::uint64_t size);
   // Null if the descriptor is not one of descriptor()'s.
   [[nodiscard]] static std::shared_ptr<physical_memory> imported(int descriptor);
@@ -73,6 +80,7 @@ class physical_memory {
  private:
   physical_memory() = default;
   void map(int descriptor);
+  void map_shareable();
 
   description about_;
   memory_charge charge_;

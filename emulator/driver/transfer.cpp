@@ -5,6 +5,7 @@
 
 #include "emulator/driver/address_space.hpp"
 #include "emulator/driver/capture.hpp"
+#include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 constexpr std::uint64_t staging_bytes = 1 << 20;
 
 enum class timing { synchronous, asynchronous };
+enum class route { plain, peer };
 
 // The source or the destination of a copy.
 struct side {
@@ -109,7 +111,8 @@ class cursor {
       const driver_lock lock;
       const mapping* found = addresses().containing(address);
       require(found != nullptr && found->memory && may_transfer(*found, user_, writing_),
-              "a copy or fill reached memory that has been freed or unmapped", CUDA_ERROR_ILLEGAL_ADDRESS);
+              "a copy or fill reached a multicast address, or memory that has been freed or unmapped",
+              CUDA_ERROR_ILLEGAL_ADDRESS);
       memory_ = found->memory;
       begin_ = found->begin;
       end_ = found->end();
@@ -147,13 +150,38 @@ bool host_can_see(std::uint64_t address) {
   return found == nullptr || found->has_host_address();
 }
 
+// PyTorch's allocator reports this of linear copies. Here it holds for every copy that is not a peer copy.
+void check_crossing(const CUDA_MEMCPY3D& shape) {
+  const mapping* target = addresses().containing(destination_of(shape).base);
+  const mapping* source = addresses().containing(source_of(shape).base);
+  if (!has(quirk::copies_need_access) || target == nullptr || source == nullptr ||
+      target->has_host_address() || source->has_host_address() || target->device == source->device)
+    return;
+  const bool is_pushed = target->kind != memory_kind::mapped || target->writers[source->device];
+  const bool is_pulled = source->kind != memory_kind::mapped || source->readers[target->device];
+  require(is_pushed || is_pulled, "only a peer copy takes VMM memory to a device that has no access to it");
+}
+
+std::shared_ptr<copy_work> make_peer_copy(const CUDA_MEMCPY3D& shape, const std::shared_ptr<context>& user) {
+  require(!is_empty(shape), "the copy is empty");
+  require(shape.srcLOD == 0 && shape.dstLOD == 0 && shape.reserved0 == nullptr && shape.reserved1 == nullptr,
+          "reserved fields must be 0");
+  auto result = std::make_shared<copy_work>();
+  result->shape = shape;
+  result->user = user;
+  result->from_pageable = check_side(source_of(shape), shape, *user, false);
+  result->to_pageable = check_side(destination_of(shape), shape, *user, true);
+  return result;
+}
+
 // Returns as early as "API synchronization behavior" in NVIDIA's documentation allows.
-void copy(const CUDA_MEMCPY3D& shape, CUstream handle, timing when) {
+void copy(const CUDA_MEMCPY3D& shape, CUstream handle, timing when, route way = route::plain) {
   const auto target = stream_for_work(handle);
   if (when == timing::synchronous) refuse_if_capturing(*target);
   if (when == timing::synchronous) refuse_if_unsafe();
+  if (way == route::plain) check_crossing(shape);
   if (is_empty(shape)) return;
-  const auto transfer = make_copy(shape, target->owner);
+  const auto transfer = make_peer_copy(shape, target->owner);
   if (target->capturing) return target->submit(transfer);
   const bool from_host = host_can_see(source_of(shape).row(0, 0));
   const bool to_host = host_can_see(destination_of(shape).row(0, 0));
@@ -261,15 +289,8 @@ void fill_bytes(std::byte* bytes, std::uint64_t size, unsigned value, unsigned e
 }  // namespace
 
 std::shared_ptr<copy_work> make_copy(const CUDA_MEMCPY3D& shape, const std::shared_ptr<context>& user) {
-  require(!is_empty(shape), "the copy is empty");
-  require(shape.srcLOD == 0 && shape.dstLOD == 0 && shape.reserved0 == nullptr && shape.reserved1 == nullptr,
-          "reserved fields must be 0");
-  auto result = std::make_shared<copy_work>();
-  result->shape = shape;
-  result->user = user;
-  result->from_pageable = check_side(source_of(shape), shape, *user, false);
-  result->to_pageable = check_side(destination_of(shape), shape, *user, true);
-  return result;
+  check_crossing(shape);
+  return make_peer_copy(shape, user);
 }
 
 shared_work make_fill(const CUDA_MEMSET_NODE_PARAMS& shape, const std::shared_ptr<context>& user) {
@@ -320,25 +341,12 @@ void fill_work::run(context& /*runner*/) const {
   }
 }
 
-// PyTorch's allocator reports this: without access, only a peer copy takes VMM memory to another device.
-static void check_crossing(CUdeviceptr to, CUdeviceptr from) {
-  const mapping* target = addresses().containing(to);
-  const mapping* source = addresses().containing(from);
-  if (target == nullptr || source == nullptr || target->has_host_address() || source->has_host_address() ||
-      target->device == source->device)
-    return;
-  const bool is_pushed = target->kind != memory_kind::mapped || target->writers[source->device];
-  const bool is_pulled = source->kind != memory_kind::mapped || source->readers[target->device];
-  require(is_pushed || is_pulled, "only a peer copy takes VMM memory to a device that has no access to it");
-}
-
 namespace api {
 
 using std::size_t;
 using enum timing;
 
 void memcpy(CUdeviceptr to, CUdeviceptr from, size_t size) {
-  check_crossing(to, from);
   copy(unified(to, from, size), nullptr, synchronous);
 }
 void memcpy_htod(CUdeviceptr to, const void* from, size_t size) {
@@ -348,24 +356,22 @@ void memcpy_dtoh(void* to, CUdeviceptr from, size_t size) {
   copy(download(to, from, size), nullptr, synchronous);
 }
 void memcpy_dtod(CUdeviceptr to, CUdeviceptr from, size_t size) {
-  check_crossing(to, from);
   copy(on_device(to, from, size), nullptr, synchronous);
 }
 void memcpy_2d(const CUDA_MEMCPY2D* shape) { copy(plane(given(shape)), nullptr, synchronous); }
 void memcpy_2d_unaligned(const CUDA_MEMCPY2D* shape) { memcpy_2d(shape); }
 void memcpy_3d(const CUDA_MEMCPY3D* shape) { copy(given(shape), nullptr, synchronous); }
 void memcpy_3d_peer(const CUDA_MEMCPY3D_PEER* shape) {
-  copy(between_peers(given(shape)), nullptr, synchronous);
+  copy(between_peers(given(shape)), nullptr, synchronous, route::peer);
 }
 
 void memcpy_peer(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
                  size_t size) {
   check_peers(to_context, from_context);
-  copy(on_device(to, from, size), nullptr, synchronous);
+  copy(on_device(to, from, size), nullptr, synchronous, route::peer);
 }
 
 void memcpy_async(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream in) {
-  check_crossing(to, from);
   copy(unified(to, from, size), in, asynchronous);
 }
 void memcpy_htod_async(CUdeviceptr to, const void* from, size_t size, CUstream in) {
@@ -375,19 +381,18 @@ void memcpy_dtoh_async(void* to, CUdeviceptr from, size_t size, CUstream in) {
   copy(download(to, from, size), in, asynchronous);
 }
 void memcpy_dtod_async(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream in) {
-  check_crossing(to, from);
   copy(on_device(to, from, size), in, asynchronous);
 }
 void memcpy_2d_async(const CUDA_MEMCPY2D* shape, CUstream in) { copy(plane(given(shape)), in, asynchronous); }
 void memcpy_3d_async(const CUDA_MEMCPY3D* shape, CUstream in) { copy(given(shape), in, asynchronous); }
 void memcpy_3d_peer_async(const CUDA_MEMCPY3D_PEER* shape, CUstream in) {
-  copy(between_peers(given(shape)), in, asynchronous);
+  copy(between_peers(given(shape)), in, asynchronous, route::peer);
 }
 
 void memcpy_peer_async(CUdeviceptr to, CUcontext to_context, CUdeviceptr from, CUcontext from_context,
                        size_t size, CUstream in) {
   check_peers(to_context, from_context);
-  copy(on_device(to, from, size), in, asynchronous);
+  copy(on_device(to, from, size), in, asynchronous, route::peer);
 }
 
 void memset_d8(CUdeviceptr to, unsigned char value, size_t count) {

@@ -1,5 +1,7 @@
 // Virtual memory management: reservations, physical allocations, mappings and their export.
 
+#include "emulator/driver/virtual_memory.hpp"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 
@@ -7,14 +9,6 @@
 #include "emulator/driver/device.hpp"
 
 namespace medusa::emulator {
-
-// Mappings keep this after the last release, so that the handle can be retained again.
-struct memory_handle : object_of<object_kind::memory_handle, CUmemGenericAllocationHandle> {
-  std::shared_ptr<physical_memory> memory;
-  CUdevice device = 0;
-  unsigned references = 1;
-};
-
 namespace {
 
 void require_support() {
@@ -42,17 +36,6 @@ void require_granules(std::uint64_t address, std::uint64_t size) {
           "the address and size must be multiples of the granularity");
 }
 
-std::shared_ptr<memory_handle> find_handle(CUmemGenericAllocationHandle handle) {
-  return find<memory_handle>(handle, CUDA_ERROR_INVALID_VALUE);
-}
-
-CUmemGenericAllocationHandle make_handle(std::shared_ptr<physical_memory> memory, CUdevice device) {
-  const auto created = create<memory_handle>();
-  created->memory = std::move(memory);
-  created->device = device;
-  return created->handle();
-}
-
 // The mappings that make up the range exactly.
 std::vector<mapping*> whole_mappings(std::uint64_t begin, std::uint64_t size) {
   require_granules(begin, size);
@@ -73,6 +56,17 @@ const mapping& mapping_at(std::uint64_t address) {
 }
 
 }  // namespace
+
+std::shared_ptr<memory_handle> find_handle(CUmemGenericAllocationHandle handle) {
+  return find<memory_handle>(handle, CUDA_ERROR_INVALID_VALUE);
+}
+
+CUmemGenericAllocationHandle make_handle(std::shared_ptr<physical_memory> memory, CUdevice device) {
+  const auto created = create<memory_handle>();
+  created->memory = std::move(memory);
+  created->device = device;
+  return created->handle();
+}
 
 namespace api {
 
@@ -121,14 +115,17 @@ void mem_map(CUdeviceptr address, std::size_t size, std::size_t offset, CUmemGen
   const auto source = find_handle(handle);
   require_granules(address, size);
   require(flags == 0, "the flags must be 0");
-  require(size <= source->memory->about().size, "the size is more than the allocation's");
-  require(offset == 0 && size == source->memory->about().size, "only a whole allocation can be mapped",
-          CUDA_ERROR_NOT_SUPPORTED);
+  const physical_memory::description& about = source->memory->about();
+  const std::uint64_t whole = source->is_multicast() ? about.multicast_size : about.size;
+  if (source->is_multicast()) wait_for_team(*source);
+  require(size <= whole, "the size is more than the allocation's");
+  require(offset == 0 && size == whole, "only a whole allocation can be mapped", CUDA_ERROR_NOT_SUPPORTED);
   const auto [begin, reserved] = addresses().reservation_at(address);
   require(address + size <= begin + reserved, "the range is not inside one reservation");
   require(!addresses().overlaps_mapping(address, size), "part of the range is mapped already");
-  addresses().add({memory_kind::mapped, size, source->memory, nullptr, source->device, address}).handle =
-      source;
+  // Only multimem instructions may use a multicast address, and none is emulated. So every access faults.
+  const auto memory = source->is_multicast() ? nullptr : source->memory;
+  addresses().add({memory_kind::mapped, size, memory, nullptr, source->device, address}).handle = source;
 }
 
 void mem_unmap(CUdeviceptr address, std::size_t size) {
@@ -192,7 +189,8 @@ void mem_import_from_shareable_handle(CUmemGenericAllocationHandle* handle, void
           CUDA_ERROR_NOT_SUPPORTED);
   auto memory = physical_memory::imported(static_cast<int>(reinterpret_cast<std::intptr_t>(shareable)));
   require(memory && memory->about().virtual_memory, "the descriptor is not an exported allocation");
-  const CUdevice device = visible_device(memory->about().machine_device);
+  const CUdevice device =
+      memory->about().multicast_size != 0 ? 0 : visible_device(memory->about().machine_device);
   require(device >= 0, "the allocation's device is not visible", CUDA_ERROR_INVALID_DEVICE);
   result = make_handle(std::move(memory), device);
 }

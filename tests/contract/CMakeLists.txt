@@ -16,9 +16,9 @@ target_compile_options(medusa_contract_results PRIVATE -O0)
 
 medusa_add_test(
   contract_test ON_DRIVER
-  SOURCES clients_test.cpp contexts_test.cpp interprocess_events_test.cpp
+  SOURCES addresses_test.cpp clients_test.cpp contexts_test.cpp interprocess_events_test.cpp
           graph_updates_test.cpp graphs_test.cpp memory_test.cpp modules_test.cpp
-          streams_test.cpp virtual_memory_test.cpp
+          streams_test.cpp two_gpus_test.cpp virtual_memory_test.cpp
   LIBRARIES medusa_contract_results)
 
 add_library(medusa_nccl_fixture STATIC nccl_fixture.cpp)
@@ -29,3 +29,7 @@ medusa_add_test(nccl_contract_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES med
 
 add_custom_target(gpu_results_test DEPENDS contract_test nccl_contract_test medusa_emulator_nvml)
 add_test(NAME gpu_results_test COMMAND python3 -B "${CMAKE_CURRENT_SOURCE_DIR}/gpu_results_test.py" "${PROJECT_BINARY_DIR}")
+# AddressSanitizer keeps the low addresses for itself, so the emulator cannot show the quirks that need them.
+if(MEDUSA_SANITIZE MATCHES "address")
+  set_tests_properties(gpu_results_test PROPERTIES DISABLED ON)
+endif()

@@ -4,8 +4,8 @@ medusa_add_image(medusa_lineinfo_cubin_image SOURCE images.cu SYMBOL lineinfo_cu
 
 medusa_add_test(
   emulator_driver_test ON_DRIVER
-  SOURCES controls_test.cpp entry_points_test.cpp images_test.cpp misbehaviour_test.cpp strictness_test.cpp
-          untidy_test.cpp
+  SOURCES addresses_test.cpp controls_test.cpp entry_points_test.cpp images_test.cpp misbehaviour_test.cpp
+          strictness_test.cpp untidy_test.cpp
   LIBRARIES medusa_driver_fixture medusa_emulator_api medusa::lz4 ${CMAKE_DL_LIBS}
             medusa_bare_cubin_image medusa_lineinfo_cubin_image)
 set_source_files_properties(
