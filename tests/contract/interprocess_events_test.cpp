@@ -43,7 +43,7 @@ class InterprocessEvents : public driver_test {
     EXPECT_EQ(cuEventQuery(event), CUDA_ERROR_NOT_READY);
     submit();
     EXPECT_EQ(cuStreamQuery(stream), CUDA_ERROR_NOT_READY);
-    std::cout << "waiting" << std::endl;
+    std::cout << "waiting\n" << std::flush;
     OK(cuEventSynchronize(event));
     EXPECT_EQ(read(word), 42U);
   }
@@ -141,7 +141,7 @@ TEST_F(InterprocessEvents, TheImporterCanRecordTooAndGetsNoTiming) {
     const gate held(stream, 0.3);
     OK(launch(append, word, 7));
     OK(cuEventRecord(event, stream));
-    std::cout << "recorded" << std::endl;
+    std::cout << "recorded\n" << std::flush;
     OK(cuEventSynchronize(event));
     float milliseconds = 0;
     EXPECT_EQ(cuEventElapsedTime(&milliseconds, event, event), CUDA_ERROR_INVALID_HANDLE);

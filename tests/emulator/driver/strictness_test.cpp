@@ -220,7 +220,7 @@ TEST_F(Strictness, AnImportedEventFailsOnceItsExporterHasDestroyedIt) {
     const std::string file = std::getenv("HANDLE_FILE");
     read_file(file).copy(handle.reserved, sizeof handle);
     OK(cuIpcOpenEventHandle(&event, handle));
-    std::cout << "opened" << std::endl;
+    std::cout << "opened\n" << std::flush;
     while (std::filesystem::exists(file)) usleep(1000);
     EXPECT_EQ(cuEventQuery(event), CUDA_ERROR_INVALID_HANDLE);
     EXPECT_EQ(cuEventRecord(event, stream), CUDA_ERROR_INVALID_HANDLE);
