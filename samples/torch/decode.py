@@ -88,7 +88,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("decode.py: PyTorch finds no GPU")
     # cuDNN compiles an attention kernel for each shape, which would be most of an ordinary start.
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(options.cudnn_attention)
     stopwatch = Stopwatch()
     with torch.no_grad():
         model = open_model(options)

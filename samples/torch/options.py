@@ -30,6 +30,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--max-tokens", type=_count, default=6, help="how many to generate for each prompt")
     add("--context", type=_count, default=32, help="the cache's length, if memory allows")
     add("--no-prefills", action="store_true", help="leave out the eager prefills between the captures")
+    add("--cudnn-attention", action="store_true", help="let PyTorch choose cuDNN's attention")
     add("--json", action="store_true", help="print tokens, times and which stages were restored")
     options = parser.parse_args(arguments)
     if options.model and (options.plain or options.async_load or options.shape != "tiny"):

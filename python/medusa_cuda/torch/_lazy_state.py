@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from medusa_cuda import api
 from medusa_cuda.torch import _layout, _paths
@@ -76,11 +77,13 @@ class _Workspaces:
 
     def _multiply(self, stream: torch.cuda.Stream) -> None:
         with torch.inference_mode(False), torch.autocast("cuda", enabled=False), torch.cuda.stream(stream):
-            square, product = torch.empty(2, 16, 16, dtype=torch.float32, device="cuda")
-            # The program's settings may forbid cuBLAS, and then the program makes no use of cuBLAS either.
-            with _layout.allocating_in(self._device, self._pool), contextlib.suppress(RuntimeError):
-                torch.mm(square, square, out=product)
-                torch.addmm(square[0], square, square, out=product)  # cuBLASLt has its own
+            # Newer GPUs multiply 16-bit numbers with kernels that cuBLAS sets up apart from the others.
+            for dtype in (torch.float32, torch.bfloat16):
+                square, product = torch.empty(2, 16, 16, dtype=dtype, device="cuda")
+                # The GPU or the program's settings may forbid these, and then the program cannot use them.
+                with _layout.allocating_in(self._device, self._pool), contextlib.suppress(RuntimeError):
+                    torch.mm(square, square, out=product)
+                    torch.addmm(square[0], square, square, out=product)  # cuBLASLt has its own
         self._sizes = self._live_sizes()
         if not self._sizes:  # this release gives each product a workspace, and keeps none
             torch._C._cuda_releasePool(self._device, self._pool)
@@ -127,12 +130,36 @@ def _settle_attention() -> None:
         torch._fused_sdp_choice(query, query, query)
 
 
+class _CudnnHandles(threading.local):
+    """PyTorch creates a cuDNN handle for each thread and device, and cuDNN allocates memory for each."""
+
+    def __init__(self) -> None:
+        self._considered: set[int] = set()  # devices
+
+    def prime(self, device: int) -> None:
+        """Starting cuDNN is slow, so it does nothing unless attention would go to cuDNN, as on an H100."""
+        if device in self._considered or not torch.backends.cuda.cudnn_sdp_enabled():
+            return
+        self._considered.add(device)
+        with contextlib.suppress(AttributeError, RuntimeError, TypeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            query = torch.empty(1, 1, 64, 64, dtype=torch.bfloat16, device="cuda")
+            if torch._fused_sdp_choice(query, query, query) == SDPBackend.CUDNN_ATTENTION.value:
+                # This operator needs the handle too. Unlike attention, it compiles no kernel.
+                transform = torch.zeros(1, 2, 3, dtype=torch.float32, device="cuda")
+                torch.cudnn_affine_grid_generator(transform, 1, 1, 2, 2)
+
+
+_cudnn_handles = _CudnnHandles()
+
+
 def prime(*streams: torch.cuda.Stream) -> None:
     device = torch.cuda.current_device()
     if device not in _workspaces:
         _workspaces[device], _seeds[device] = _Workspaces(device), _Seeds(device)
     _workspaces[device].prime((side_stream(), *streams))
     _settle_attention()
+    _cudnn_handles.prime(device)
 
 
 def seed_blocks() -> list[Block]:
