@@ -10,6 +10,7 @@
 #include "emulator/driver/address_space.hpp"
 #include "emulator/driver/device.hpp"
 #include "emulator/driver/fork.hpp"
+#include "emulator/driver/module.hpp"
 #include "emulator/driver/objects.hpp"
 #include "emulator/driver/quirks.hpp"
 
@@ -226,4 +227,13 @@ unsigned long long medusa_emulator_used_bytes(int index) {
   if (emulator::state != emulator::driver_state::ready) return 0;
   const CUdevice device = emulator::visible_device(index);
   return device < 0 ? 0 : emulator::memory_charge::used(device);
+}
+
+int medusa_emulator_cache_config(void* function_or_kernel) {
+  const emulator::driver_lock lock;
+  if (const auto found =
+          emulator::find_if_live<emulator::function>(static_cast<CUfunction>(function_or_kernel)))
+    return found->settings.cache_config;
+  const auto found = emulator::find_if_live<emulator::kernel>(static_cast<CUkernel>(function_or_kernel));
+  return found ? static_cast<int>(found->settings[0].cache_config) : -1;
 }

@@ -4,6 +4,7 @@
 
 #include "emulator/driver/device.hpp"
 #include "emulator/driver/module.hpp"
+#include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -81,11 +82,24 @@ std::shared_ptr<function> function_of_current_context(CUfunction handle) {
   return found;
 }
 
-void check_cache_config(CUfunc_cache config) {
+CUfunc_cache checked(CUfunc_cache config) {
   require(config <= CU_FUNC_CACHE_PREFER_EQUAL, "no such cache configuration");
+  return config;
 }
 
 }  // namespace
+
+function_settings function::settings_for(bool through_kernel) const {
+  const bool inherits = origin && has(quirk::function_inherits);
+  if (!through_kernel && !inherits) return settings;
+  function_settings chosen = origin->settings[owner->device];
+  // What was set on the function overrides its kernel's value, whichever came first.
+  for (const auto& [attribute, value] : own_attributes) {
+    if (inherits || attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
+      write_attribute(attribute, value, info(), chosen);
+  }
+  return chosen;
+}
 
 int dynamic_shared_limit(const ptx::kernel_info& info, const function_settings& chosen) {
   return chosen.max_dynamic_shared_bytes.value_or(
@@ -123,17 +137,17 @@ void func_get_param_info(CUfunction handle, std::size_t index, std::size_t* offs
 
 void func_get_attribute(int* value, CUfunction_attribute attribute, CUfunction handle) {
   const auto found = find<function>(handle);
-  given(value) = read_attribute(attribute, *found->placed->code, found->info(), found->settings);
+  given(value) = read_attribute(attribute, *found->placed->code, found->info(), found->settings_for(false));
 }
 
 void func_set_attribute(CUfunction handle, CUfunction_attribute attribute, int value) {
   const auto found = function_of_current_context(handle);
   write_attribute(attribute, value, found->info(), found->settings);
+  found->own_attributes[attribute] = value;
 }
 
 void func_set_cache_config(CUfunction handle, CUfunc_cache config) {
-  function_of_current_context(handle);
-  check_cache_config(config);
+  function_of_current_context(handle)->settings.cache_config = checked(config);
 }
 
 void kernel_get_name(const char** name, CUkernel handle) {
@@ -161,9 +175,7 @@ void kernel_set_attribute(CUfunction_attribute attribute, int value, CUkernel ha
 }
 
 void kernel_set_cache_config(CUkernel handle, CUfunc_cache config, CUdevice device) {
-  find<kernel>(handle);
-  checked_device(device);
-  check_cache_config(config);
+  find<kernel>(handle)->settings[checked_device(device)].cache_config = checked(config);
 }
 
 void occupancy_max_active_blocks_per_multiprocessor_with_flags(int* blocks, CUfunction handle, int threads,

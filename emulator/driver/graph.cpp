@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "emulator/driver/capture.hpp"
 #include "emulator/driver/quirks.hpp"
 #include "emulator/driver/settings.hpp"
 
@@ -240,6 +241,7 @@ void graph_destroy(CUgraph handle) {
   const auto doomed = find_graph(handle);
   require(!doomed->implicit, "the graph belongs to a node");
   require(!doomed->being_captured, "a capture is adding to the graph", CUDA_ERROR_ILLEGAL_STATE);
+  if (has(quirk::graph_destroy_is_unsafe)) refuse_if_unsafe();
   retire(doomed->id);
 }
 

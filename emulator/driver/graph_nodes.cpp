@@ -4,6 +4,7 @@
 
 #include "emulator/driver/graph.hpp"
 #include "emulator/driver/module.hpp"
+#include "emulator/driver/quirks.hpp"
 #include "emulator/driver/settings.hpp"
 #include "emulator/driver/stream.hpp"
 
@@ -91,6 +92,22 @@ shared_work with_arguments_of(const kernel_work& before, const shared_work& afte
   return result;
 }
 
+bool has_getter(CUkernelNodeAttrID id) {
+  switch (id) {
+    case CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: return !has(quirk::no_serialization_getter);
+    case CU_LAUNCH_ATTRIBUTE_PREFERRED_CLUSTER_DIMENSION: return !has(quirk::no_preferred_cluster_getter);
+    case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: return settings().misbehaves != misbehaviour::hidden_cluster;
+    default: return true;
+  }
+}
+
+// Makes the function's cluster size an attribute of the node, which then outlasts a change of function.
+void take_over_cluster(kernel_work& launch) {
+  const auto [x, y, z] = launch.implied_cluster;
+  if (x != 0 && launch.attributes.get(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION).clusterDim.x == 0)
+    launch.attributes.set(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, {.clusterDim = {x, y, z}});
+}
+
 }  // namespace
 
 shared_work make_node(CUgraphNodeParams& from, CUgraph home, const kernel_work* replaced) {
@@ -143,6 +160,7 @@ shared_work make_kernel_node(const CUDA_KERNEL_NODE_PARAMS& parameters, const ke
   if (const auto named = find_if_live<function>(parameters.func)) runner = named->owner;
   const auto result = make_kernel(parameters, runner);
   if (replaced != nullptr) result->attributes = replaced->attributes;
+  if (has(quirk::node_keeps_compiled_cluster)) take_over_cluster(*result);
   result->validate();
   return result;
 }
@@ -183,7 +201,8 @@ void graph_kernel_node_get_params(CUgraphNode handle, CUDA_KERNEL_NODE_PARAMS* p
   const function& target = *launch.target;
   void** arguments = launch.arguments->pointers.data();
   const bool packed = launch.arguments->packed;
-  given(parameters) = {target.handle(),
+  const bool hides_function = launch.through_kernel && has(quirk::node_names_only_kernel);
+  given(parameters) = {hides_function ? nullptr : target.handle(),
                        launch.grid[0],
                        launch.grid[1],
                        launch.grid[2],
@@ -207,6 +226,7 @@ void graph_kernel_node_set_params(CUgraphNode handle, const CUDA_KERNEL_NODE_PAR
 
 void graph_kernel_node_get_attribute(CUgraphNode handle, CUkernelNodeAttrID id,
                                      CUkernelNodeAttrValue* value) {
+  require(has_getter(id), "this driver does not tell that attribute");
   given(value) = find_node(handle)->as<kernel_work>().attributes.get(id);
 }
 

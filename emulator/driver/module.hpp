@@ -10,13 +10,14 @@
 
 namespace medusa::emulator {
 
-// What cuFuncSetAttribute and cuKernelSetAttribute change.
+// What the setters of a function's or a kernel's attributes and cache configuration change.
 struct function_settings {
   std::optional<int> max_dynamic_shared_bytes;
   int carveout = CU_SHAREDMEM_CARVEOUT_DEFAULT;
   dimensions required_cluster{};
   int non_portable_clusters = 0;
   int cluster_policy = CU_CLUSTER_SCHEDULING_POLICY_DEFAULT;
+  CUfunc_cache cache_config = CU_FUNC_CACHE_PREFER_NONE;
 };
 
 // A module's code and the addresses of its variables, which queued launches share.
@@ -37,19 +38,14 @@ struct kernel : object_of<object_kind::kernel, CUkernel> {
 
 struct function : object_of<object_kind::function, CUfunction> {
   [[nodiscard]] const ptx::kernel_info& info() const { return placed->code->kernels()[index]; }
-  [[nodiscard]] function_settings settings_for(bool through_kernel) const {
-    function_settings chosen = through_kernel ? origin->settings[owner->device] : settings;
-    // A limit that was set on the function overrides its kernel's, whichever came first.
-    if (settings.max_dynamic_shared_bytes)
-      chosen.max_dynamic_shared_bytes = settings.max_dynamic_shared_bytes;
-    return chosen;
-  }
+  [[nodiscard]] function_settings settings_for(bool through_kernel) const;
 
   CUmodule home = nullptr;
   std::shared_ptr<placed_code> placed;
   std::size_t index = 0;
   std::shared_ptr<kernel> origin;  // null unless the module is a library's
   function_settings settings;
+  std::map<CUfunction_attribute, int> own_attributes;  // those that have been set on the function itself
   bool loaded = false;
 };
 

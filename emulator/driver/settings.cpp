@@ -46,6 +46,7 @@ std::optional<std::uint64_t> misbehaviour_named(std::string_view text) {
   if (text == "dropped-node") return static_cast<std::uint64_t>(misbehaviour::dropped_node);
   if (text == "lost-node") return static_cast<std::uint64_t>(misbehaviour::lost_node);
   if (text == "no-memory") return static_cast<std::uint64_t>(misbehaviour::no_memory);
+  if (text == "hidden-cluster") return static_cast<std::uint64_t>(misbehaviour::hidden_cluster);
   return std::nullopt;
 }
 
@@ -121,7 +122,7 @@ machine_settings read_settings() {
   read("NO_VMM", no_virtual_memory, "0 or 1", between(0, 1));
   read("NVLINK", result.nvlink, "0 or 1", between(0, 1));
   read("UNTIDY", result.untidy, "0 or 1", between(0, 1));
-  read("MISBEHAVE", result.misbehaves, "stale-argument, dropped-node, lost-node or no-memory",
+  read("MISBEHAVE", result.misbehaves, "stale-argument, dropped-node, lost-node, no-memory or hidden-cluster",
        misbehaviour_named);
   read("BREAK", result.broken_how, "ignore, fail, crash or hang, a colon and a function", breakage_named);
   if (const char* text = variable("BREAK"); text != nullptr && breakage_named(text))

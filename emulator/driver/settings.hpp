@@ -8,13 +8,15 @@ namespace medusa::emulator {
 
 constexpr int max_devices = 16;
 
-// Faults that a test can ask for, to see that they are caught. They affect only graphs built node by node.
+// Faults that a test can ask for, to see that they are caught. The first four affect only graphs built node
+// by node.
 enum class misbehaviour {
   none,
   stale_argument,  // cuGraphKernelNodeSetParams keeps the old arguments
   dropped_node,    // the last node from cuGraphAddKernelNode never runs
   lost_node,       // the same, and the lists of the graph's nodes and edges lack it
   no_memory,       // instantiating a graph with a node from cuGraphAddKernelNode runs out of memory
+  hidden_cluster,  // cuGraphKernelNodeGetAttribute refuses to tell a cluster's size
 };
 
 // What MEDUSA_EMULATOR_BREAK makes every call of one function do, in place of its work.

@@ -7,6 +7,7 @@
 
 #include "emulator/driver/address_space.hpp"
 #include "emulator/driver/device.hpp"
+#include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -172,6 +173,7 @@ void mem_get_allocation_properties_from_handle(CUmemAllocationProp* properties,
 void mem_export_to_shareable_handle(void* shareable, CUmemGenericAllocationHandle handle,
                                     CUmemAllocationHandleType type, unsigned long long flags) {
   int& result = given(static_cast<int*>(shareable));
+  if (has(quirk::export_needs_context)) static_cast<void>(current_context());
   const auto memory = find_handle(handle)->memory;
   require(flags == 0, "the flags must be 0");
   require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&

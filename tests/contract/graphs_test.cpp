@@ -79,7 +79,7 @@ TEST_F(Graphs, ALibrarysKernelIsNamedByFunctionOrByKernel) {
   OK(cuKernelGetFunction(&its_function, kernel));
   auto parameters =
       parameters_of(captured_node([&] { OK(launch(reinterpret_cast<CUfunction>(kernel), word, 7)); }));
-  observe("func is the kernel's function", parameters.func == its_function);
+  observe_quirk("node-names-only-kernel", parameters.func == nullptr);
   observe("kern is the kernel", parameters.kern == kernel);
   EXPECT_TRUE(parameters.func == its_function || (parameters.func == nullptr && parameters.kern == kernel));
   parameters.func = nullptr;

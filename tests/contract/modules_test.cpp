@@ -192,6 +192,20 @@ TEST_F(Modules, FunctionsCanBeListed) {
   EXPECT_EQ(kernels, count);
 }
 
+TEST_F(Modules, ALibrarysListedKernelsTellTheirNames) {
+  CUlibrary library = load_library();
+  unsigned count = 0;
+  OK(cuLibraryGetKernelCount(&count, library));
+  std::vector<CUkernel> kernels(count);
+  OK(cuLibraryEnumerateKernels(kernels.data(), count, library));
+  const auto is_store = [](CUkernel kernel) {
+    const char* name = nullptr;
+    OK(cuKernelGetName(&name, kernel));
+    return std::string_view(name) == "store";
+  };
+  EXPECT_EQ(std::ranges::count_if(kernels, is_store), 1);
+}
+
 TEST_F(Modules, ParameterInfoEndsWithAnInvalidValue) {
   using layout = std::vector<std::pair<std::size_t, std::size_t>>;
   layout found;
@@ -254,7 +268,7 @@ TEST_F(Modules, SettingAnAttributeOnBothServesKernelAndFunction) {
   OK(cuKernelSetAttribute(shared_limit, large_shared, kernel, 0));
   int inherited = 0;
   OK(cuFuncGetAttribute(&inherited, shared_limit, its_function));
-  observe("a function inherits its kernel's attribute", inherited == large_shared);
+  observe_quirk("function-inherits", inherited == large_shared);
   OK(cuFuncSetAttribute(its_function, shared_limit, large_shared));
   for (CUfunction either : {its_function, reinterpret_cast<CUfunction>(kernel)}) {
     write(word, 0);
@@ -272,6 +286,17 @@ TEST_F(Modules, AFunctionsLimitOverridesItsKernelsLaterOne) {
   OK(cuKernelSetAttribute(shared_limit, large_shared, kernel, 0));
   EXPECT_EQ(launch(reinterpret_cast<CUfunction>(kernel), word, 1, stream, large_shared),
             CUDA_ERROR_INVALID_VALUE);
+}
+
+TEST_F(Modules, ACarveoutThatIsSetAfterACachePreferenceReadsBack) {
+  constexpr CUfunction_attribute carveout = CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+  int value = 0;
+  OK(cuFuncSetCacheConfig(store, CU_FUNC_CACHE_PREFER_SHARED));
+  OK(cuFuncGetAttribute(&value, carveout, store));
+  observe("the carveout of a function that prefers shared memory", value);
+  OK(cuFuncSetAttribute(store, carveout, 50));
+  OK(cuFuncGetAttribute(&value, carveout, store));
+  EXPECT_EQ(value, 50);
 }
 
 TEST_F(Modules, ClustersDivideTheGridAndLargeOnesNeedTheOptIn) {

@@ -1,5 +1,7 @@
 // Stream order, events, and the rules of stream capture.
 
+#include <utility>
+
 #include "tests/contract/fixture.hpp"
 
 namespace medusa::testing {
@@ -228,6 +230,36 @@ TEST_F(Capture, ARelaxedThreadBuildsGraphsAndCopiesBesideIt) {
     EXPECT_EQ(value, 7U);
   });
   EXPECT_EQ(end_capture(), CUDA_SUCCESS);
+}
+
+TEST_F(Capture, OnlyARelaxedThreadCanSafelyDestroyGraphsBesideIt) {
+  CUgraph graph = nullptr;
+  CUgraphExec exec = nullptr;
+  // Returns whether the capture survives. It first makes what the other thread is to destroy.
+  const auto survives = [&](const std::function<void()>& work) {
+    OK(cuGraphCreate(&graph, 0));
+    add_append(graph, 1);
+    OK(cuGraphInstantiateWithFlags(&exec, graph, 0));
+    begin();
+    on_other_thread(work);
+    const bool is_intact = end_capture() == CUDA_SUCCESS;
+    if (exec != nullptr) OK(cuGraphExecDestroy(exec));
+    if (graph != nullptr) OK(cuGraphDestroy(graph));
+    return is_intact;
+  };
+  const auto destroy_exec = [&] {
+    if (cuGraphExecDestroy(exec) == CUDA_SUCCESS) exec = nullptr;
+  };
+  const auto destroy_graph = [&] {
+    if (cuGraphDestroy(graph) == CUDA_SUCCESS) graph = nullptr;
+  };
+  observe("it survives cuGraphExecDestroy in the global mode", survives(destroy_exec));
+  observe_quirk("graph-destroy-is-unsafe", !survives(destroy_graph));
+  EXPECT_TRUE(survives([&] {
+    relax();
+    OK(cuGraphExecDestroy(std::exchange(exec, nullptr)));
+    OK(cuGraphDestroy(std::exchange(graph, nullptr)));
+  }));
 }
 
 TEST_F(Capture, TheCapturingThreadCanRelaxForAMoment) {

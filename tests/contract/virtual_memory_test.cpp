@@ -263,6 +263,22 @@ TEST_F(VirtualMemory, AnotherProcessImportsADescriptor) {
   EXPECT_EQ(read(address), 42U);
 }
 
+TEST_F(VirtualMemory, AnotherThreadExportsItOnceItHasAContext) {
+  constexpr CUmemAllocationHandleType type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  const CUmemGenericAllocationHandle handle = create_granule(device_memory(type));
+  const auto can_export = [&] {
+    int descriptor = -1;
+    return cuMemExportToShareableHandle(&descriptor, handle, type, 0) == CUDA_SUCCESS &&
+           close(descriptor) == 0;
+  };
+  on_other_thread([&] {
+    EXPECT_TRUE(can_export());
+    OK(cuCtxSetCurrent(nullptr));
+    observe_quirk("export-needs-context", !can_export());
+  });
+  OK(cuMemRelease(handle));
+}
+
 TEST_F(VirtualMemory, ExportMustBeAskedForAtCreation) {
   const CUmemGenericAllocationHandle handle = create_granule();
   int descriptor = -1;

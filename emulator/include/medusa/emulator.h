@@ -21,6 +21,9 @@ unsigned long long medusa_emulator_live_count(const char* kind);
 /* This process's bytes on a device, which is numbered as if CUDA_VISIBLE_DEVICES were not set. */
 unsigned long long medusa_emulator_used_bytes(int index);
 
+/* The CUfunc_cache that a CUfunction prefers, or a CUkernel on device 0. -1 for any other handle. */
+int medusa_emulator_cache_config(void* function_or_kernel);
+
 #ifdef __cplusplus
 }
 #endif
