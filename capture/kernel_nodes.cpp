@@ -11,13 +11,10 @@ namespace {
 bool is_zero(std::string_view bytes) { return bytes.find_first_not_of('\0') == std::string_view::npos; }
 
 // Calls `visit` with the id and the bytes of each node attribute that this driver and GPU have.
-void visit_attributes(CUgraphNode handle, auto visit) {
-  const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);
+void visit_attributes(CUgraphNode handle, const live::cluster_size& required, auto visit) {
   for (const auto& [id, bytes] : live::node_attributes) {
-    CUlaunchAttributeValue value{};
-    const CUresult status = call_driver(get, handle, id, &value);
-    if (status != CUDA_SUCCESS && !live::has_attribute("cuGraphKernelNodeGetAttribute", status)) continue;
-    visit(static_cast<std::uint32_t>(id), std::string_view(value.pad, bytes));
+    if (const auto value = live::attribute_of(handle, id, required))
+      visit(static_cast<std::uint32_t>(id), std::string_view(value->pad, bytes));
   }
 }
 
@@ -37,8 +34,9 @@ std::vector<node_attribute> default_attributes(CUDA_KERNEL_NODE_PARAMS launch, C
   if (MEDUSA_TRY(cuGraphAddKernelNode, &fresh, handle, nullptr, 0, &launch) != CUDA_SUCCESS)
     throw fresh_node_refused();
   std::vector<node_attribute> defaults;
-  visit_attributes(
-      fresh, [&](std::uint32_t id, std::string_view value) { defaults.push_back({id, std::string(value)}); });
+  visit_attributes(fresh, {}, [&](std::uint32_t id, std::string_view value) {
+    defaults.push_back({id, std::string(value)});
+  });
   return defaults;
 }
 
@@ -80,7 +78,7 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
     const auto found = next != defaults.end() && next->id == id
                            ? next++
                            : std::ranges::find(defaults, id, &node_attribute::id);
-    // A cluster's size is saved even if it is the kernel's default. That makes it part of the graph's shape,
+    // A cluster's size is saved even if the kernel requires it. That makes it part of the graph's shape,
     // so that a restore never rewrites a node into one with another cluster size.
     if (id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) return is_zero(value);
     // With no fresh node to compare with, zero is taken as the default. The exception is the map of memory
@@ -89,7 +87,7 @@ std::vector<node_attribute> kernel_node_reader::changed_attributes(CUgraphNode h
     return found != defaults.end() && found->value == value;
   };
   std::vector<node_attribute> attributes;
-  visit_attributes(handle, [&](std::uint32_t id, std::string_view value) {
+  visit_attributes(handle, tables_.required_cluster(kernel), [&](std::uint32_t id, std::string_view value) {
     if (!is_default(id, value)) attributes.push_back({id, std::string(value)});
   });
   for (const node_attribute& one : attributes) {

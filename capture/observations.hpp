@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "runtime/graphs/live_nodes.hpp"
 #include "runtime/process.hpp"
 #include "support/versioned_cache.hpp"
 
@@ -41,6 +42,7 @@ struct kernel_caches {
   versioned_cache<CUfunction, std::vector<parameter>> parameters;
   versioned_cache<attributes_key, std::vector<function_attribute>> attributes;
   versioned_cache<defaults_key, std::shared_ptr<const std::vector<node_attribute>>> node_defaults;
+  versioned_cache<std::pair<CUfunction, CUkernel>, live::cluster_size> required_clusters;
 };
 
 class observations {

@@ -94,6 +94,9 @@ void recorder::open_journal() {
   journal_.emplace(folder_);
   context_.emplace(process_, seen_, *journal_);
   for (const stage_objection& one : plan().objections) objections_.emplace(one.stage, one.reason);
+  for (const rank_plan& one : plan().ranks) {
+    if (one.rank == process_.declared.ranks.rank) process_.modules.expect_images(one.earlier_modules);
+  }
   if (plan().compares) witness_.emplace(process_, *journal_, folder_, plan());
 }
 

@@ -236,8 +236,9 @@ void stage_recorder::note_write(const written_box& box) {
   attempt([&] { writes_.add(box); });
 }
 
-void stage_recorder::note_attribute(CUfunction function, CUkernel kernel, CUcontext context) {
-  attempt([&] { tables_->keep_attributes({.func = function, .kern = kernel, .ctx = context}); });
+void stage_recorder::note_attribute(CUfunction function, CUkernel kernel, CUcontext context,
+                                    std::optional<CUfunc_cache> preference) {
+  attempt([&] { tables_->keep_attributes({.func = function, .kern = kernel, .ctx = context}, preference); });
 }
 
 void stage_recorder::note_created(CUmemGenericAllocationHandle handle, std::uint64_t size,

@@ -62,7 +62,8 @@ class stage_recorder {
   void note_name(const named_buffer& named) { record_.new_names.push_back(named); }
   void note_write(const written_box& box);
   void note_gone(range addresses) { writes_.forget_copies_into(addresses); }
-  void note_attribute(CUfunction function, CUkernel kernel, CUcontext context);
+  void note_attribute(CUfunction function, CUkernel kernel, CUcontext context,
+                      std::optional<CUfunc_cache> preference);
   void note_free_memory_query() { result_.entry.memory.asked_for_free = true; }
   void note_created(CUmemGenericAllocationHandle handle, std::uint64_t size,
                     const CUmemAllocationProp& properties);

@@ -71,28 +71,37 @@ void* stage_tables::owner_of(const CUDA_KERNEL_NODE_PARAMS& launch) const {
   return process_.modules.owner_of(holder) ? static_cast<void*>(holder) : launch.func;
 }
 
-void stage_tables::keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch) {
+void stage_tables::keep(const attribute_change& change) {
+  const std::uint32_t number = kernel(change.launch);
+  if (!change.preference) return;
+  kernels_[number].cache_preference = {cache_preference_attribute, *change.preference,
+                                       change.launch.kern != nullptr};
+}
+
+void stage_tables::keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch,
+                                   std::optional<CUfunc_cache> preference) {
   const module_pointer loaded = process_.modules.owner_of(owner_of(launch));
   if (!loaded)
     fail<unsaveable>("it sets an attribute of kernel {}, whose module Medusa did not see load",
                      in_quotes(kernel_name(launch)));
   if (loaded->stage_id == 0) {
-    static_cast<void>(kernel(launch));
+    keep({loaded, launch, preference});
   } else {
-    waiting_attributes_.emplace_back(loaded, launch);
+    waiting_attributes_.push_back({loaded, launch, preference});
   }
 }
 
 void stage_tables::keep_waiting_attributes() {
-  for (const auto& [loaded, launch] : std::exchange(waiting_attributes_, {})) {
+  for (const attribute_change& change : std::exchange(waiting_attributes_, {})) {
+    const module_pointer& loaded = change.module;
     if (process_.modules.by_handle(loaded->handle) != loaded) continue;
     try {
       if (process_.modules.image_of(*loaded).parts.empty())
         fail("the library that held its image has been closed");
-      static_cast<void>(kernel(launch));
+      keep(change);
     } catch (const error& failure) {
       fail<unsaveable>("it sets an attribute of kernel {}, which cannot be saved: {}",
-                       in_quotes(kernel_name(launch)), failure.what());
+                       in_quotes(kernel_name(change.launch)), failure.what());
     }
   }
 }
@@ -143,6 +152,15 @@ std::shared_ptr<const std::vector<node_attribute>> stage_tables::node_defaults(
   return seen_.kernels.node_defaults.get(
       process_.modules.attributes_version(), {live.function, live.kernel, context},
       [&] { return std::make_shared<const std::vector<node_attribute>>(read(context)); });
+}
+
+live::cluster_size stage_tables::required_cluster(std::uint32_t kernel) {
+  const live_kernel& live = kernels_.at(kernel);
+  return seen_.kernels.required_clusters.get(
+      process_.modules.attributes_version(), {live.function, live.kernel}, [&] {
+        const context_scope scope(process_.devices.context(record_.kernels[kernel].device));
+        return live::required_cluster(live.function, live.kernel);
+      });
 }
 
 std::uint32_t stage_tables::global(const known_global& used) {
@@ -231,9 +249,12 @@ std::set<std::string> stage_tables::finish(chunk_sink& chunks,
   }
   for (std::size_t i = 0; i < kernels_.size(); ++i) {
     const live_kernel& live = kernels_[i];
-    record_.kernels[i].attributes = seen_.kernels.attributes.get(
-        process_.modules.attributes_version(), {live.function, live.kernel, live.most_shared_bytes},
-        [&] { return attributes_of(live, record_.kernels[i].device); });
+    std::vector<function_attribute>& attributes = record_.kernels[i].attributes;
+    attributes = seen_.kernels.attributes.get(process_.modules.attributes_version(),
+                                              {live.function, live.kernel, live.most_shared_bytes},
+                                              [&] { return attributes_of(live, record_.kernels[i].device); });
+    // It comes first, in case a driver changes the carveout with it.
+    if (live.cache_preference) attributes.insert(attributes.begin(), *live.cache_preference);
   }
   return files;
 }

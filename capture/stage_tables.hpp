@@ -23,8 +23,9 @@ class stage_tables {
     return device(process_.devices.known_context(process_.node_contexts.find(node)).value_or(likely));
   }
   [[nodiscard]] std::uint32_t kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
-  // Lists a kernel whose attributes the stage sets, even if no graph uses the kernel.
-  void keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch);
+  // Lists a kernel whose attributes the stage sets, even if no graph uses the kernel. The driver has no
+  // getter for the cache configuration, so `preference` gives that if it is what the stage has set.
+  void keep_attributes(const CUDA_KERNEL_NODE_PARAMS& launch, std::optional<CUfunc_cache> preference);
   // Call at the stage's end. `keep_attributes` puts off the kernels of modules that a stage loaded until
   // then, since a stage that tunes kernels unloads most of them again.
   void keep_waiting_attributes();
@@ -35,6 +36,7 @@ class stage_tables {
   // Returns the attributes that a fresh node of this kernel has. `read` is called unless they are cached.
   [[nodiscard]] std::shared_ptr<const std::vector<node_attribute>> node_defaults(
       std::uint32_t kernel, const std::function<std::vector<node_attribute>(CUcontext)>& read);
+  [[nodiscard]] live::cluster_size required_cluster(std::uint32_t kernel);
   // Returns each module that the stage uses, paired with each GPU that it is used on.
   [[nodiscard]] std::set<std::pair<module_pointer, std::uint32_t>> modules_in_use() const;
   // Saves the images that stages loaded, and the functions' attributes as they are now.
@@ -47,10 +49,18 @@ class stage_tables {
     CUfunction function = nullptr;
     CUkernel kernel = nullptr;
     std::uint32_t most_shared_bytes = 0;
+    std::optional<function_attribute> cache_preference;
+  };
+
+  struct attribute_change {
+    module_pointer module;
+    CUDA_KERNEL_NODE_PARAMS launch;
+    std::optional<CUfunc_cache> preference;
   };
 
   [[nodiscard]] std::uint32_t module(const module_pointer& used);
   [[nodiscard]] void* owner_of(const CUDA_KERNEL_NODE_PARAMS& launch) const;
+  void keep(const attribute_change& change);
   void add_kernel(const CUDA_KERNEL_NODE_PARAMS& launch);
   [[nodiscard]] std::vector<function_attribute> attributes_of(const live_kernel& live,
                                                               std::uint32_t device) const;
@@ -64,7 +74,7 @@ class stage_tables {
   std::vector<module_pointer> modules_;
   std::vector<live_kernel> kernels_;
   std::map<std::tuple<CUfunction, CUkernel, CUcontext>, std::uint32_t> kernel_numbers_;
-  std::vector<std::pair<module_pointer, CUDA_KERNEL_NODE_PARAMS>> waiting_attributes_;
+  std::vector<attribute_change> waiting_attributes_;
   std::map<std::uint64_t, std::uint32_t> global_numbers_;
   std::map<CUevent, std::uint32_t> event_numbers_;
   std::map<ncclComm_t, std::uint32_t> communicator_numbers_;

@@ -15,7 +15,7 @@ void check_for_miss(const process_story& recorded, const process_story& checked,
   if (number < recorded.stages.size()) {
     throw stage_missed(fmt::format("stage {} did not restore in the checking start ({}): {}", where,
                                    miss->reason, miss->message),
-                       number);
+                       number, miss->reason);
   }
   warnings.warn(fmt::format("stage {} is not saved: only the checking start got to it", where));
 }

@@ -10,11 +10,15 @@ namespace medusa::cli {
 // A checking start did not restore a stage that was saved.
 class stage_missed : public error {
  public:
-  stage_missed(const std::string& message, std::uint32_t stage) : error(message), stage_(stage) {}
+  stage_missed(const std::string& message, std::uint32_t stage, std::string reason = {})
+      : error(message), stage_(stage), reason_(std::move(reason)) {}
   [[nodiscard]] std::uint32_t stage() const { return stage_; }
+  // The miss's reason, such as "module_missing". It is empty if the start did not get to the stage.
+  [[nodiscard]] const std::string& reason() const { return reason_; }
 
  private:
   std::uint32_t stage_;
+  std::string reason_;
 };
 
 // One rank in a normal and in a checking start.

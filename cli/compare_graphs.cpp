@@ -144,8 +144,15 @@ class graph_comparer {
     if (our_image != their_image) differ("the kernel's image", our_image.hex(), their_image.hex());
     expect_same_list("the layout of the parameters", archived.parameters, live.parameters,
                      [](const parameter& each) { return fmt::format("{} at {}", each.size, each.offset); });
-    expect_same_list("the list of function attributes", archived.attributes, live.attributes,
-                     [](const function_attribute& each) {
+    // Older archives hold no cache preferences, and no result depends on one.
+    const auto without_preference = [](std::vector<function_attribute> attributes) {
+      std::erase_if(attributes, [](const function_attribute& one) {
+        return one.attribute == cache_preference_attribute;
+      });
+      return attributes;
+    };
+    expect_same_list("the list of function attributes", without_preference(archived.attributes),
+                     without_preference(live.attributes), [](const function_attribute& each) {
                        return fmt::format("{}{} = {}", each.of_kernel ? "kernel's " : "", each.attribute,
                                           each.value);
                      });

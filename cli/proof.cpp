@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "cli/assembly.hpp"
 #include "cli/probe.hpp"
@@ -28,6 +29,19 @@ bool has_dealt_with_a_stage(const recording& first, const recording& second) {
 }
 
 }  // namespace
+
+std::vector<module_record> modules_left_to_program(const chunk_source& chunks,
+                                                   const std::vector<stage_entry>& stages) {
+  std::map<digest, module_record> by_image;
+  for (const stage_entry& stage : stages) {
+    if (!is_saved(stage)) continue;
+    for (const module_record& module : get_stage(chunks, stage.record).modules) {
+      if (module.parts.empty()) by_image.emplace(module.image, module);
+    }
+  }
+  const auto modules = std::views::values(by_image);
+  return {modules.begin(), modules.end()};
+}
 
 start_plan first_plan() { return {.compares = true, .guesses_last_stage = true}; }
 
@@ -112,12 +126,43 @@ void proof::check() {
   checked_ = match_stages(*normal_, command_.check(candidate_, std::move(plan), cache_variables_), command_);
 }
 
-// A miss is safe, so an archive that misses only where the caches are empty still serves other machines.
-void proof::check_first() {
+// A library may generate a kernel whose bytes differ in every start, and the checking start then lacks the
+// recorded image. A second recording finds such images, and identifies them by their kernels' names instead.
+void proof::check_allowing_for_generated_code() {
   try {
     return check();
   } catch (const stage_missed& miss) {
-    if (cache_variables_.empty() || has_other_hosts_) throw;
+    if (miss.reason() != "module_missing" || !has_another_round()) throw;
+    log_line("recording again, to see whether the program generates other code in each start");
+    for (const process_story* story : normal_->ranks)
+      plan_of(story->began->rank).earlier_modules = modules_left_to_program(story->journal, story->stages);
+    normal_ = record();
+    std::set<std::string> origins;
+    for (const process_story* story : normal_->ranks) {
+      for (const module_record& module : modules_left_to_program(story->journal, story->stages)) {
+        if (is_known_by_names(module)) origins.insert(module.origin);
+      }
+    }
+    if (origins.empty()) throw;
+    for (const std::string& origin : origins) {
+      command_.warn(
+          fmt::format("the code that {} generates before a stage has other bytes in each start. Restored "
+                      "graphs run the code "
+                      "of their own start, which is recognised only by its kernels' names and parameters. "
+                      "Cover what else "
+                      "shapes those kernels with medusa_set_config",
+                      in_quotes(origin)));
+    }
+  }
+  check();
+}
+
+// A miss is safe, so an archive that misses only where the caches are empty still serves other machines.
+void proof::check_first() {
+  try {
+    return check_allowing_for_generated_code();
+  } catch (const stage_missed& miss) {
+    if (cache_variables_.empty() || has_other_hosts_ || starts_left() == 0) throw;
     command_.warn(fmt::format("with only the archive's caches, {}", miss.what()));
   }
   cache_variables_.clear();

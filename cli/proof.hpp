@@ -8,6 +8,10 @@ namespace medusa::cli {
 
 inline constexpr std::uint32_t most_starts = 6;
 
+// The modules that the saved stages use, and whose images the archive does not hold.
+[[nodiscard]] std::vector<module_record> modules_left_to_program(const chunk_source& chunks,
+                                                                 const std::vector<stage_entry>& stages);
+
 // The plan of a capture's first start.
 [[nodiscard]] start_plan first_plan();
 // Records with `plan`. If replays make the command fail, it records again and leaves them out of the plan.
@@ -39,6 +43,7 @@ class proof {
   void record_again_if_needed();
   void check();
   void check_first();
+  void check_allowing_for_generated_code();
   void check_or_give_up();
   void explain(const verdict& found);
   // Whether there is room to record and check once more.

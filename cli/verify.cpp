@@ -7,6 +7,7 @@
 #include "cli/environment.hpp"
 #include "cli/inspect.hpp"
 #include "cli/output.hpp"
+#include "cli/proof.hpp"
 #include "cli/supervisor.hpp"
 #include "cli/unstaged.hpp"
 #include "serialization/full_check.hpp"
@@ -63,7 +64,8 @@ void adopt_range(const archive& only) {
   set_variable(settings::range_size, std::to_string(only.index().addresses.size));
 }
 
-// The stages that a capture's comparison has made to run are recorded in the same way again.
+// The stages that a capture's comparison has made to run, and the images that it found to differ between
+// starts, are recorded in the same way again.
 start_plan plan_like(const archive& only) {
   start_plan plan;
   for (const rank_record& rank : only.index().ranks) {
@@ -71,6 +73,9 @@ start_plan plan_like(const archive& only) {
       if (rank.stages[number].would_differ)
         plan.objections.push_back({number, rank.stages[number].always_runs});
     }
+    std::vector<module_record> modules = modules_left_to_program(only, rank.stages);
+    if (std::ranges::any_of(modules, is_known_by_names))
+      plan.ranks.push_back({.rank = rank.rank, .earlier_modules = std::move(modules)});
   }
   return plan;
 }

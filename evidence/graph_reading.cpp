@@ -89,6 +89,12 @@ class reader {
   }
 
  private:
+  struct known_kernel {
+    std::string name;
+    std::vector<parameter> parameters;
+    live::cluster_size required_cluster{};
+  };
+
   static CUgraphNodeType type_of(CUgraphNode node) {
     CUgraphNodeType type = CU_GRAPH_NODE_TYPE_EMPTY;
     MEDUSA_CUDA(cuGraphNodeGetType, node, &type);
@@ -110,20 +116,21 @@ class reader {
     return text;
   }
 
-  const kernel_record& kernel_of(const CUDA_KERNEL_NODE_PARAMS& launch) {
+  const known_kernel& kernel_of(const CUDA_KERNEL_NODE_PARAMS& launch) {
     const std::pair key{launch.func, launch.kern};
     if (const auto known = kernels_.find(key); known != kernels_.end()) return known->second;
     CUfunction function = launch.func;
     if (launch.kern != nullptr) MEDUSA_CUDA(cuKernelGetFunction, &function, launch.kern);
     const char* name = nullptr;
     MEDUSA_CUDA(cuFuncGetName, &name, function);
-    return kernels_[key] = {.name = name, .parameters = live::parameters_of(function)};
+    return kernels_[key] = {name, live::parameters_of(function),
+                            live::required_cluster(function, launch.kern)};
   }
 
   void add_kernel(node_text& text, CUgraphNode node) {
     CUDA_KERNEL_NODE_PARAMS launch{};
     MEDUSA_CUDA(cuGraphKernelNodeGetParams, node, &launch);
-    const kernel_record& kernel = kernel_of(launch);
+    const known_kernel& kernel = kernel_of(launch);
     text.add(kernel.name);
     text.add_numbers({launch.gridDimX, launch.gridDimY, launch.gridDimZ, launch.blockDimX, launch.blockDimY,
                       launch.blockDimZ, launch.sharedMemBytes});
@@ -137,10 +144,8 @@ class reader {
                           : packed.substr(std::min<std::size_t>(offset, packed.size()), size));
     }
     for (const auto& [id, bytes] : live::node_attributes) {
-      CUlaunchAttributeValue value{};
-      if (live::has_attribute("cuGraphKernelNodeGetAttribute",
-                              MEDUSA_TRY(cuGraphKernelNodeGetAttribute, node, id, &value)))
-        text.add({value.pad, bytes});
+      if (const auto value = live::attribute_of(node, id, kernel.required_cluster))
+        text.add({value->pad, bytes});
     }
   }
 
@@ -189,7 +194,7 @@ class reader {
   graph_reading& result_;
   const global_list& globals_;
   range fixed_;
-  std::map<std::pair<CUfunction, CUkernel>, kernel_record> kernels_;  // their names and parameters
+  std::map<std::pair<CUfunction, CUkernel>, known_kernel> kernels_;
 };
 
 }  // namespace

@@ -101,7 +101,7 @@ void graph_witness::replay_copies() {
     CUgraphExec exec = nullptr;
     const std::uint64_t flags = one->flags & ~std::uint64_t{CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD};
     if (!copy || MEDUSA_TRY(cuGraphInstantiateWithFlags, &exec, copy.get(), flags) != CUDA_SUCCESS) continue;
-    const scope_exit destroy([&] { MEDUSA_CLEAN(cuGraphExecDestroy, exec); });
+    const scope_exit destroy([&] { destroy_executable(exec); });
     graph_replayed result;
     try {
       result = replay(process_, survey, *one->stage, one->reading, exec);

@@ -145,6 +145,7 @@ void witness::serve_requests() {
     while (!is_requested(folder_, which)) std::this_thread::sleep_for(std::chrono::milliseconds(10));
     const std::lock_guard lock(process_.declared.mutex);
     if (which == request::take_state) {
+      relax_capture_mode_for_good();  // not earlier, since the thread can start before the driver does
       take_final_state();
       note_launches(false);
     } else {

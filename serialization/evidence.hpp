@@ -155,6 +155,9 @@ struct rank_plan {
   state_seen expected;
   std::vector<digest> replays;     // for a checking start
   std::vector<area_seen> watched;  // for a recording start: blocks that differed, each as an area
+  // For a recording start, once a checking start has lacked a module: those that an earlier recording needed
+  // the program to load.
+  std::vector<module_record> earlier_modules;
 };
 
 struct archive_path {

@@ -130,8 +130,15 @@ struct module_record {
   std::uint32_t wrapper_version = 0;  // 0 when the program passed the image with no fatbin wrapper
 };
 
+// A library can generate an image whose bytes differ in every start. The record of such a module has no size,
+// and its `image` is a digest of its origin and its kernels' names.
+[[nodiscard]] inline bool is_known_by_names(const module_record& module) { return module.image_size == 0; }
+
+// Among a kernel's attributes, this number stands for the CUfunc_cache that a stage made it prefer.
+inline constexpr std::uint32_t cache_preference_attribute = 1 << 16;
+
 struct function_attribute {
-  std::uint32_t attribute = 0;  // a CUfunction_attribute
+  std::uint32_t attribute = 0;  // a CUfunction_attribute, or cache_preference_attribute
   std::int64_t value = 0;
   bool of_kernel = false;  // the attribute is the CUkernel's, which is separate from its CUfunction's
   bool operator==(const function_attribute&) const = default;

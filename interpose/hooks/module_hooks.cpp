@@ -166,7 +166,7 @@ CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& rea
                                CUfunction_attribute attribute, int value) {
   const CUresult status = real.call(function, attribute, value);
   process().modules.note_attribute_set();
-  if (status == CUDA_SUCCESS) the_session().note_function_attribute_set(real, function);
+  if (status == CUDA_SUCCESS) the_session().note_function_attribute_set(real, function, std::nullopt);
   return status;
 }
 
@@ -174,18 +174,22 @@ CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& re
                              CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal) {
   const CUresult status = real.call(attribute, value, kernel, ordinal);
   process().modules.note_attribute_set();
-  if (status == CUDA_SUCCESS) the_session().note_kernel_attribute_set(real, kernel, ordinal);
+  if (status == CUDA_SUCCESS) the_session().note_kernel_attribute_set(real, kernel, ordinal, std::nullopt);
   return status;
 }
 
 CUresult on_cache_config(const original<PFN_cuFuncSetCacheConfig_v3000>& real, CUfunction function,
                          CUfunc_cache config) {
-  return note_cache_config(real.call(function, config), function, 0, config);
+  const CUresult status = note_cache_config(real.call(function, config), function, 0, config);
+  if (status == CUDA_SUCCESS) the_session().note_function_attribute_set(real, function, config);
+  return status;
 }
 
 CUresult on_cache_config(const original<PFN_cuKernelSetCacheConfig_v12000>& real, CUkernel kernel,
                          CUfunc_cache config, CUdevice ordinal) {
-  return note_cache_config(real.call(kernel, config, ordinal), kernel, ordinal, config);
+  const CUresult status = note_cache_config(real.call(kernel, config, ordinal), kernel, ordinal, config);
+  if (status == CUDA_SUCCESS) the_session().note_kernel_attribute_set(real, kernel, ordinal, config);
+  return status;
 }
 
 CUresult on_cache_config(const original<PFN_cuCtxSetCacheConfig_v3020>& real, CUfunc_cache config) {

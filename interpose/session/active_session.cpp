@@ -246,7 +246,8 @@ void active_session::note_module_loaded(void* module, const load_request& reques
   if (keeps_inventory_ || is_tracking()) process_.modules.add(module, request);
 }
 
-void active_session::note_function_attribute_set(const call_site& site, CUfunction function) {
+void active_session::note_function_attribute_set(const call_site& site, CUfunction function,
+                                                 std::optional<CUfunc_cache> preference) {
   if (!keeps_inventory_) return;
   // Newer drivers take a CUkernel in place of a function.
   CUmodule module = nullptr;
@@ -255,16 +256,17 @@ void active_session::note_function_attribute_set(const call_site& site, CUfuncti
     kernel = reinterpret_cast<CUkernel>(std::exchange(function, nullptr));
   if (CUdevice ordinal = 0; MEDUSA_TRY(cuCtxGetDevice, &ordinal) == CUDA_SUCCESS)
     process_.modules.note_configured(function, kernel, ordinal);
-  note_configured(site, function, kernel, current_context());
+  note_configured(site, function, kernel, current_context(), preference);
 }
 
-void active_session::note_kernel_attribute_set(const call_site& site, CUkernel kernel, CUdevice ordinal) {
+void active_session::note_kernel_attribute_set(const call_site& site, CUkernel kernel, CUdevice ordinal,
+                                               std::optional<CUfunc_cache> preference) {
   if (!keeps_inventory_) return;
   process_.modules.note_configured(nullptr, kernel, ordinal);
   // Programs set a kernel's attributes for every GPU. A GPU that the process has not used does not matter.
   const std::optional<std::uint32_t> device = process_.devices.known_ordinal(ordinal);
   if (CUcontext context = device ? process_.devices.context_or_null(*device) : nullptr)
-    note_configured(site, nullptr, kernel, context);
+    note_configured(site, nullptr, kernel, context, preference);
 }
 
 }  // namespace medusa

@@ -52,8 +52,10 @@ class active_session : public session {
   void note_imported(const call_site& site, std::uint64_t address) final;
   CUresult give_back(const call_site& site, range addresses, const driver_call& call) override;
   void note_module_loaded(void* module, const load_request& request) override;
-  void note_function_attribute_set(const call_site& site, CUfunction function) final;
-  void note_kernel_attribute_set(const call_site& site, CUkernel kernel, CUdevice ordinal) final;
+  void note_function_attribute_set(const call_site& site, CUfunction function,
+                                   std::optional<CUfunc_cache> preference) final;
+  void note_kernel_attribute_set(const call_site& site, CUkernel kernel, CUdevice ordinal,
+                                 std::optional<CUfunc_cache> preference) final;
 
  protected:
   using api_lock = std::unique_lock<std::recursive_mutex>;
@@ -75,7 +77,7 @@ class active_session : public session {
   virtual void refuse_stage(const std::string& /*reason*/) {}
   // An attribute has been set for a kernel in this context. One of `function` and `kernel` is null.
   virtual void note_configured(const call_site& /*site*/, CUfunction /*function*/, CUkernel /*kernel*/,
-                               CUcontext /*context*/) {}
+                               CUcontext /*context*/, std::optional<CUfunc_cache> /*preference*/) {}
 
   // These take the API lock, which serialises the C API. The last three throw if the call is out of order.
   [[nodiscard]] api_lock lock_api() { return api_lock(process_.declared.mutex); }

@@ -83,8 +83,8 @@ class recording_session final : public active_session {
   [[nodiscard]] medusa_outcome close_stage(bool succeeded) override;
   [[nodiscard]] witness* evidence() override { return recorder_.evidence(); }
   void refuse_stage(const std::string& reason) override;
-  void note_configured(const call_site& site, CUfunction function, CUkernel kernel,
-                       CUcontext context) override;
+  void note_configured(const call_site& site, CUfunction function, CUkernel kernel, CUcontext context,
+                       std::optional<CUfunc_cache> preference) override;
 
   // The stage that the calling thread has open. Null if it has none, or if recording has failed.
   [[nodiscard]] stage_recorder* own_stage() {

@@ -275,8 +275,8 @@ void recording_session::note_global_found(void* module, const global_variable& v
 }
 
 void recording_session::note_configured(const call_site& site, CUfunction function, CUkernel kernel,
-                                        CUcontext context) {
-  if (stage_recorder* stage = stage_of(site)) stage->note_attribute(function, kernel, context);
+                                        CUcontext context, std::optional<CUfunc_cache> preference) {
+  if (stage_recorder* stage = stage_of(site)) stage->note_attribute(function, kernel, context, preference);
 }
 
 // ---- NCCL

@@ -179,8 +179,11 @@ class session {
   // The program unloads a module. Returns false if it has to stay loaded, because restored graphs use it.
   [[nodiscard]] virtual bool release_module(void* module);
   virtual void note_global_found(void* module, const global_variable& variable);
-  virtual void note_function_attribute_set(const call_site& site, CUfunction function);
-  virtual void note_kernel_attribute_set(const call_site& site, CUkernel kernel, CUdevice ordinal);
+  // A cache configuration counts as an attribute too, and `preference` then holds it.
+  virtual void note_function_attribute_set(const call_site& site, CUfunction function,
+                                           std::optional<CUfunc_cache> preference);
+  virtual void note_kernel_attribute_set(const call_site& site, CUkernel kernel, CUdevice ordinal,
+                                         std::optional<CUfunc_cache> preference);
   // `owner` is a function, a kernel or a context. `ordinal` matters only for a kernel.
   virtual void note_cache_config_set(const void* owner, CUdevice ordinal, CUfunc_cache config);
 

@@ -250,7 +250,7 @@ void executable_graphs::destroy_graphs_of(ncclComm_t communicator) {
   std::erase_if(with_collectives_, [&](const auto& using_nccl) {
     const auto& [one, communicators] = using_nccl;
     if (!communicators.contains(communicator)) return false;
-    MEDUSA_CLEAN(cuGraphExecDestroy, one->exec);
+    destroy_executable(one->exec);
     one->exec = nullptr;
     if (!std::exchange(one->is_withdrawn, true)) by_key_.erase(one->entry->key);
     return true;
@@ -345,6 +345,7 @@ void executable_graphs::with_background_turn(std::unique_lock<std::mutex>& lock,
 }
 
 void executable_graphs::run_in_background() {
+  relax_capture_mode_for_good();
   std::uint64_t nodes_since_extension = nodes_per_heap_extension;
   std::unique_lock lock(mutex_);
   const scope_exit announce_end([&] {

@@ -45,7 +45,7 @@ CUgraphExec instantiate_as_saved(CUgraph graph, const graph_entry& entry, device
   constexpr std::uint64_t upload = CUDA_GRAPH_INSTANTIATE_FLAG_UPLOAD;
   CUgraphExec exec = nullptr;
   MEDUSA_CUDA(cuGraphInstantiateWithFlags, &exec, graph, entry.instantiate_flags & ~upload);
-  scope_exit destroy([&] { MEDUSA_CLEAN(cuGraphExecDestroy, exec); });
+  scope_exit destroy([&] { destroy_executable(exec); });
   if ((entry.instantiate_flags & upload) != 0) {
     MEDUSA_CUDA(cuGraphUpload, exec, devices.stream(device));
     MEDUSA_CUDA(cuStreamSynchronize, devices.stream(device));

@@ -37,11 +37,8 @@ void graph_memory_reserve::free_last_block(account& own) {
   const block last = own.blocks.back();
   own.blocks.pop_back();
   own.held -= last.bytes;
-  // A failure to enter the scope must not leak the block, so this does not use relaxed_capture_scope.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode);
+  const relaxed_capture_scope scope(std::nothrow);
   MEDUSA_CLEAN(cuMemRelease, last.handle);
-  MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode);
 }
 
 void graph_memory_reserve::remove(CUcontext context, std::uint64_t bytes) {

@@ -5,6 +5,7 @@
 
 #include "restore/reporting/miss.hpp"
 #include "restore/reporting/timeline.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -18,6 +19,15 @@ int merged(CUfunction_attribute which, int current, int recorded) {
   const bool only_rises = which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
                           which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED;
   return only_rises ? std::max(current, recorded) : recorded;
+}
+
+// This has no undo, since the driver does not tell the earlier preference. No result depends on it, and a
+// stage that runs after a miss sets its own.
+void set_cache_preference(const function_attribute& preference, const restored_stage::kernel& kernel,
+                          CUdevice ordinal) {
+  const auto config = static_cast<CUfunc_cache>(preference.value);
+  if (preference.of_kernel) return MEDUSA_CUDA(cuKernelSetCacheConfig, kernel.in_library, config, ordinal);
+  MEDUSA_CUDA(cuFuncSetCacheConfig, kernel.function, config);
 }
 
 }  // namespace
@@ -102,6 +112,10 @@ void stage_applier::load_modules() {
   const timeline_span span("load modules");
   for (const module_record& wanted : record_.modules) {
     module_pointer module = process_.modules.find(wanted);
+    if (!module && is_known_by_names(wanted)) {
+      missed(reason::module_missing, "the program has not loaded the kernels from {} that its graphs use",
+             in_quotes(wanted.origin));
+    }
     if (!module && wanted.parts.empty()) {
       missed(reason::module_missing,
              "the program has not loaded the image of {} from {} that its graphs use, or the image has been "
@@ -135,6 +149,10 @@ void stage_applier::find_kernels() {
       MEDUSA_CUDA(cuModuleGetFunction, &found.function, static_cast<CUmodule>(module.handle),
                   wanted.name.c_str());
     }
+    if (is_known_by_names(record_.modules[wanted.module]) &&
+        live::parameters_of(found.function) != wanted.parameters)
+      missed(reason::module_missing, "kernel {} has other parameters than at capture",
+             in_quotes(wanted.name));
     set_attributes(wanted, found);
     stage_->kernels.push_back(found);
   }
@@ -145,6 +163,11 @@ void stage_applier::find_kernels() {
 void stage_applier::set_attributes(const kernel_record& record, const restored_stage::kernel& kernel) {
   const CUdevice ordinal = process_.devices.at(record.device).ordinal;
   for (const function_attribute& attribute : record.attributes) {
+    if (attribute.attribute == cache_preference_attribute) {
+      set_cache_preference(attribute, kernel, ordinal);
+      process_.modules.note_attribute_set();
+      continue;
+    }
     const auto which = static_cast<CUfunction_attribute>(attribute.attribute);
     const auto set = [kernel, which, ordinal, of_kernel = attribute.of_kernel](int value) {
       if (of_kernel) return MEDUSA_CUDA(cuKernelSetAttribute, which, value, kernel.in_library, ordinal);

@@ -49,7 +49,8 @@ class describer {
     for (const auto& [one, nodes] : graphs_) add_edges(one, nodes);
     end_step();
     for (std::size_t done = 0; done < kernels_.size() && !has_stopped_;) {
-      add_attributes(kernels_[done++]);
+      const auto& [node, function] = kernels_[done++];
+      add_attributes(node, function->required_cluster);
       if (std::has_single_bit(done)) end_step();
     }
     end_step();
@@ -57,6 +58,11 @@ class describer {
   }
 
  private:
+  struct known_function {
+    std::vector<parameter> parameters;
+    live::cluster_size required_cluster{};
+  };
+
   void end_step() {
     if (has_stopped_) return;
     const auto news = [](std::string_view bytes, std::size_t& seen) {
@@ -104,10 +110,10 @@ class describer {
     }
   }
 
-  // Adds a function, and at its first use also its current attributes. Returns its parameters.
-  const std::vector<parameter>& add_function(CUfunction function, CUkernel kernel) {
+  // Adds a function, and at its first use also its current attributes.
+  const known_function& add_function(CUfunction function, CUkernel kernel) {
     add(outline_, function, kernel);
-    const auto [known, is_new] = parameters_.try_emplace({function, kernel});
+    const auto [known, is_new] = functions_.try_emplace({function, kernel});
     if (!is_new) return known->second;
     for (const CUfunction_attribute which : live::settable_attributes) {
       int own = 0;
@@ -117,7 +123,7 @@ class describer {
       if (kernel != nullptr) MEDUSA_CUDA(cuKernelGetAttribute, &of_kernel, which, kernel, ordinal_);
       add(outline_, which, own, of_kernel);
     }
-    return known->second = live::parameters_of(function);
+    return known->second = {live::parameters_of(function), live::required_cluster(function, kernel)};
   }
 
   void add_kernel(CUgraphNode handle) {
@@ -128,7 +134,8 @@ class describer {
       if (launch.ctx != context_) fail("it has a kernel in another context");
       MEDUSA_CUDA(cuKernelGetFunction, &launch.func, launch.kern);
     }
-    const std::vector<parameter>& parameters = add_function(launch.func, launch.kern);
+    const known_function& function = add_function(launch.func, launch.kern);
+    const std::vector<parameter>& parameters = function.parameters;
     add(outline_, launch.ctx, launch.gridDimX, launch.gridDimY, launch.gridDimZ, launch.blockDimX,
         launch.blockDimY, launch.blockDimZ, launch.sharedMemBytes);
 
@@ -143,21 +150,18 @@ class describer {
       fail("the driver does not tell a kernel's arguments");
     }
     add(outline_, launch.kernelParams == nullptr && !parameters.empty(), contents.size());
-    kernels_.push_back(handle);
+    kernels_.emplace_back(handle, &function);
   }
 
   // Most attributes are zero, and those are left out.
-  void add_attributes(CUgraphNode handle) {
+  void add_attributes(CUgraphNode handle, const live::cluster_size& required) {
     static constexpr CUlaunchAttributeValue zero{};
-    const auto get = MEDUSA_FUNCTION(cuGraphKernelNodeGetAttribute);
     static const auto& attributes = *new std::vector(attributes_in_driver(handle));
     for (const auto& [id, bytes] : attributes) {
-      CUlaunchAttributeValue value{};
-      if (!live::has_attribute("cuGraphKernelNodeGetAttribute", call_driver(get, handle, id, &value)))
-        continue;
-      if (std::equal(value.pad, value.pad + bytes, zero.pad)) continue;
+      const auto value = live::attribute_of(handle, id, required);
+      if (!value || std::equal(value->pad, value->pad + bytes, zero.pad)) continue;
       add(outline_, id);
-      outline_.append(value.pad, bytes);
+      outline_.append(value->pad, bytes);
     }
     add(outline_, CU_LAUNCH_ATTRIBUTE_IGNORE);
   }
@@ -211,10 +215,10 @@ class describer {
   std::size_t outline_seen_ = 0;
   std::size_t contents_seen_ = 0;
   std::vector<std::pair<CUgraph, std::vector<CUgraphNode>>> graphs_;
-  std::vector<CUgraphNode> kernels_;
+  std::vector<std::pair<CUgraphNode, const known_function*>> kernels_;
   CUcontext context_ = current_context();
   CUdevice ordinal_ = 0;
-  std::map<std::pair<CUfunction, CUkernel>, std::vector<parameter>> parameters_;
+  std::map<std::pair<CUfunction, CUkernel>, known_function> functions_;
   std::map<CUevent, std::size_t> event_numbers_;
 };
 

@@ -264,6 +264,7 @@ bool graph_preparer::wait_for_round() {
 }
 
 void graph_preparer::run() {
+  relax_capture_mode_for_good();
   while (wait_for_round()) {
     polls_ = false;
     try {

@@ -148,7 +148,7 @@ void use_events(const prepared_graph& prepared, const graph_description& live) {
 void destroy(const prepared_graph& prepared) noexcept {
   try {
     const context_scope scope(prepared.context);
-    MEDUSA_CLEAN(cuGraphExecDestroy, prepared.exec);
+    destroy_executable(prepared.exec);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it goes with its context
   }
 }

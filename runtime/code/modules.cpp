@@ -68,7 +68,46 @@ void unload_image(const loaded_module& module) {
   }
 }
 
+// Only such an image can be known by its kernels' names. A file holds any other, or the archive does.
+bool is_generated_outside_stages(const loaded_module& module) {
+  return module.is_from_heap && module.stage_id == 0;
+}
+
+std::set<std::string> kernel_names(CUlibrary library) {
+  unsigned count = 0;
+  MEDUSA_CUDA(cuLibraryGetKernelCount, &count, library);
+  std::vector<CUkernel> kernels(count);
+  if (count != 0) MEDUSA_CUDA(cuLibraryEnumerateKernels, kernels.data(), count, library);
+  std::set<std::string> names;
+  for (CUkernel kernel : kernels) {
+    const char* name = nullptr;
+    MEDUSA_CUDA(cuKernelGetName, &name, kernel);
+    names.emplace(name);
+  }
+  return names;
+}
+
+std::set<std::string> kernel_names(CUmodule module, CUcontext context) {
+  const context_scope scope(context);
+  unsigned count = 0;
+  MEDUSA_CUDA(cuModuleGetFunctionCount, &count, module);
+  std::vector<CUfunction> functions(count);
+  if (count != 0) MEDUSA_CUDA(cuModuleEnumerateFunctions, functions.data(), count, module);
+  std::set<std::string> names;
+  for (CUfunction function : functions) {
+    const char* name = nullptr;
+    MEDUSA_CUDA(cuFuncGetName, &name, function);
+    names.emplace(name);
+  }
+  return names;
+}
+
 }  // namespace
+
+void module_table::expect_images(const std::vector<module_record>& earlier) {
+  const std::lock_guard lock(mutex_);
+  for (const module_record& record : earlier) expected_images_.insert(record.image);
+}
 
 void module_table::add(void* handle, const load_request& request) {
   auto module = std::make_shared<loaded_module>();
@@ -243,15 +282,49 @@ image_view module_table::image_of(const loaded_module& module) const {
 }
 
 bool module_table::has_image(loaded_module& module, const module_record& record) const {
-  if (module.is_retired || module.image_size != record.image_size || module.device != record.device ||
+  if (module.is_retired || module.device != record.device ||
       module.is_library() != (record.call == load_call::library_data) || module.options != record.options) {
     return false;
   }
+  if (is_known_by_names(record)) return module.names == record.image;
+  if (module.image_size != record.image_size) return false;
   if (!module.image) module.image = digest_of(image_of(module));
   return module.image == record.image;
 }
 
+// An image that a stage has loaded too is in the archive, and is known by its bytes there.
+bool module_table::differs_between_starts(const module_pointer& module) {
+  const std::lock_guard lock(mutex_);
+  const auto is_stages_copy = [&](const module_pointer& other) {
+    return other->stage_id != 0 && other->image_size == module->image_size &&
+           (!other->image || other->image == module->image);
+  };
+  return !expected_images_.empty() && is_generated_outside_stages(*module) &&
+         !expected_images_.contains(module->image.value_or(digest{})) &&
+         std::ranges::none_of(modules_, is_stages_copy);
+}
+
+// The driver may load code to answer, so it is asked without the lock.
+void module_table::read_kernel_names(const std::string& origin) {
+  std::unique_lock lock(mutex_);
+  std::vector<module_pointer> unread;
+  std::ranges::copy_if(modules_, std::back_inserter(unread), [&](const module_pointer& module) {
+    return is_generated_outside_stages(*module) && module->origin == origin && !module->names;
+  });
+  for (const module_pointer& module : unread) {
+    lock.unlock();
+    digest names = digest_of(origin);
+    for (const std::string& name : module->is_library() ? kernel_names(static_cast<CUlibrary>(module->handle))
+                                                        : kernel_names(static_cast<CUmodule>(module->handle),
+                                                                       devices_.context(module->device)))
+      names = chain(names, name);
+    lock.lock();
+    module->names = names;
+  }
+}
+
 module_pointer module_table::find(const module_record& record) {
+  if (is_known_by_names(record)) read_kernel_names(record.origin);
   const std::lock_guard lock(mutex_);
   std::vector<module_pointer> copies;
   for (const module_pointer& module : modules_) {
@@ -263,6 +336,8 @@ module_pointer module_table::find(const module_record& record) {
 }
 
 module_record module_table::describe(const module_pointer& module) {
+  const bool differs = differs_between_starts(module);
+  if (differs) read_kernel_names(module->origin);
   const std::lock_guard lock(mutex_);
   if (!module->image) module->image = digest_of(image_of(*module));
   module_record record{.image = *module->image,
@@ -271,6 +346,10 @@ module_record module_table::describe(const module_pointer& module) {
                        .options = module->options,
                        .device = module->device};
   record.origin = module->origin;
+  if (differs && module->names) {
+    record.image = *module->names;
+    record.image_size = 0;
+  }
   for (const module_pointer& older : modules_) {
     if (older == module) break;
     if (has_image(*older, record)) ++record.copy;

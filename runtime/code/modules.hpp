@@ -56,6 +56,7 @@ struct loaded_module {
   // A shared object can hold gigabytes of images, so the digest of an image in one is computed only on
   // demand.
   std::optional<digest> image;
+  std::optional<digest> names;          // of its origin and its kernels' names, also computed on demand
   std::optional<loaded_object> holder;  // the shared object that holds the image
   image_view in_holder;
   std::shared_ptr<owned_image> copy;
@@ -93,6 +94,9 @@ class module_table {
 
   // From now on, copies each image that the program may free, so that a stage can save it later.
   void keep_images() { keeps_images_ = true; }
+  // From now on, `describe` takes an image that was generated outside stages to differ between starts, unless
+  // it is among these, which an earlier start had too. It identifies such an image by its kernels' names.
+  void expect_images(const std::vector<module_record>& earlier);
 
   // Version counters. A cache of kernel properties is valid while the counter that it read is unchanged.
   // `version` changes when a module or a context is added or removed. `attributes_version` also changes when
@@ -156,6 +160,8 @@ class module_table {
 
  private:
   [[nodiscard]] bool has_image(loaded_module& module, const module_record& record) const;
+  [[nodiscard]] bool differs_between_starts(const module_pointer& module);
+  void read_kernel_names(const std::string& origin);
 
   device_table& devices_;
   bool keeps_images_ = false;
@@ -164,6 +170,7 @@ class module_table {
   mutable std::mutex mutex_;
   std::vector<module_pointer> modules_;  // oldest first
   std::map<void*, library_part> parts_;
+  std::set<digest> expected_images_;
 };
 
 }  // namespace medusa

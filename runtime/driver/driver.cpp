@@ -22,6 +22,14 @@ CUcontext current_context() {
   return context;
 }
 
+void relax_capture_mode_for_good() {
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode);
+}
+
+relaxed_capture_scope::relaxed_capture_scope(std::nothrow_t) {
+  MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode_);
+}
 relaxed_capture_scope::relaxed_capture_scope() { MEDUSA_CUDA(cuThreadExchangeStreamCaptureMode, &mode_); }
 relaxed_capture_scope::~relaxed_capture_scope() { MEDUSA_CLEAN(cuThreadExchangeStreamCaptureMode, &mode_); }
 
@@ -32,6 +40,14 @@ context_scope::~context_scope() {
   MEDUSA_CLEAN(cuCtxPopCurrent, &popped);
 }
 
-void graph_destroyer::operator()(CUgraph graph) const { MEDUSA_CLEAN(cuGraphDestroy, graph); }
+void destroy_executable(CUgraphExec exec) {
+  const relaxed_capture_scope scope(std::nothrow);
+  MEDUSA_CLEAN(cuGraphExecDestroy, exec);
+}
+
+void graph_destroyer::operator()(CUgraph graph) const {
+  const relaxed_capture_scope scope(std::nothrow);
+  MEDUSA_CLEAN(cuGraphDestroy, graph);
+}
 
 }  // namespace medusa

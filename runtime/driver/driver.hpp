@@ -10,6 +10,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <type_traits>
 
 #include "runtime/driver/entry_points.hpp"
@@ -43,10 +44,15 @@ CUresult call_driver(CUresult (*function)(Parameters...), std::type_identity_t<P
 
 [[nodiscard]] CUcontext current_context();
 
+// Medusa's own threads call this once, so that none of their calls can invalidate a program's stream capture.
+void relax_capture_mode_for_good();
+
 // While it lives, this thread's driver calls do not invalidate stream captures on other threads.
 class relaxed_capture_scope {
  public:
   relaxed_capture_scope();
+  // For releasing something, which has to go ahead even if the mode cannot be changed.
+  explicit relaxed_capture_scope(std::nothrow_t);
   ~relaxed_capture_scope();
   relaxed_capture_scope(const relaxed_capture_scope&) = delete;
   relaxed_capture_scope& operator=(const relaxed_capture_scope&) = delete;
@@ -67,6 +73,8 @@ class context_scope {
   relaxed_capture_scope relaxed_;
 };
 
+// Destroying a graph of either kind can invalidate a stream capture, so these do it in the relaxed mode.
+void destroy_executable(CUgraphExec exec);
 struct graph_destroyer {
   void operator()(CUgraph graph) const;
 };

@@ -25,6 +25,31 @@ class node_numbers {
   std::uint32_t last_ = 0;
 };
 
+CUdevice current_ordinal() {
+  CUdevice ordinal = 0;
+  MEDUSA_CUDA(cuCtxGetDevice, &ordinal);
+  return ordinal;
+}
+
+bool has_clusters() {
+  int supported = 0;
+  MEDUSA_CUDA(cuDeviceGetAttribute, &supported, CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, current_ordinal());
+  return supported != 0;
+}
+
+// `get` reads a function attribute. The three sides of a required cluster are either all zero or all
+// positive.
+cluster_size read_required_cluster(const char* call, auto get) {
+  cluster_size size{};
+  for (unsigned axis = 0; axis < size.size(); ++axis) {
+    int side = 0;
+    const auto which = static_cast<CUfunction_attribute>(CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH + axis);
+    if (!has_attribute(call, get(&side, which)) || side == 0) return {};
+    size[axis] = side;
+  }
+  return size;
+}
+
 }  // namespace
 
 bool has_attribute(const char* call, CUresult status) {
@@ -46,6 +71,33 @@ std::vector<function_attribute> attributes_of(CUfunction function, CUkernel kern
     attributes.push_back({static_cast<std::uint32_t>(which), value, false});
   }
   return attributes;
+}
+
+cluster_size required_cluster(CUfunction function, CUkernel kernel) {
+  const cluster_size own =
+      read_required_cluster("cuFuncGetAttribute", [&](int* side, CUfunction_attribute which) {
+        return MEDUSA_TRY(cuFuncGetAttribute, side, which, function);
+      });
+  if (own != cluster_size{} || kernel == nullptr) return own;
+  const CUdevice ordinal = current_ordinal();
+  return read_required_cluster("cuKernelGetAttribute", [&](int* side, CUfunction_attribute which) {
+    return MEDUSA_TRY(cuKernelGetAttribute, side, which, kernel, ordinal);
+  });
+}
+
+std::optional<CUlaunchAttributeValue> attribute_of(CUgraphNode node, CUlaunchAttributeID id,
+                                                   const cluster_size& required) {
+  const bool is_cluster = id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+  CUlaunchAttributeValue value{};
+  if (has_attribute("cuGraphKernelNodeGetAttribute",
+                    MEDUSA_TRY(cuGraphKernelNodeGetAttribute, node, id, &value))) {
+    if (is_cluster && value.clusterDim.x == 0) value.clusterDim = {required[0], required[1], required[2]};
+    return value;
+  }
+  if (is_cluster && has_clusters()) fail("the driver does not tell a kernel node's cluster size");
+  if (id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
+    fail("the driver does not tell whether a kernel node is cooperative");
+  return std::nullopt;
 }
 
 std::vector<CUgraphNode> nodes_of(CUgraph graph) {

@@ -50,6 +50,18 @@ inline constexpr std::array settable_attributes{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SH
 [[nodiscard]] std::vector<function_attribute> attributes_of(CUfunction function, CUkernel kernel,
                                                             CUdevice ordinal);
 
+using cluster_size = std::array<unsigned, 3>;
+
+// Returns the cluster size that is compiled into a kernel or has been set on it, or zeros. `kernel` may be
+// null. The function's context must be current.
+[[nodiscard]] cluster_size required_cluster(CUfunction function, CUkernel kernel);
+
+// Reads one attribute of a kernel node, whose kernel requires the cluster size `required`. That size stands
+// in if the node tells of none. Returns nothing if the driver refuses to tell an attribute that no result
+// depends on, and throws if it refuses another.
+[[nodiscard]] std::optional<CUlaunchAttributeValue> attribute_of(CUgraphNode node, CUlaunchAttributeID id,
+                                                                 const cluster_size& required);
+
 [[nodiscard]] std::vector<CUgraphNode> nodes_of(CUgraph graph);
 [[nodiscard]] std::vector<parameter> parameters_of(CUfunction function);
 // The buffer in a launch's `extra`, or nothing if that holds an unknown kind of argument.

@@ -136,9 +136,11 @@ void block_table::drop(std::uint64_t address) {
 }
 
 descriptor block_table::share(std::uint64_t address) const {
+  const block& shared = blocks_.at(address);
+  const context_scope scope(devices_.context(shared.device));  // the thread that serves peers has none
   int number = -1;
-  MEDUSA_CUDA(cuMemExportToShareableHandle, &number, blocks_.at(address).handle,
-              CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, 0);
+  MEDUSA_CUDA(cuMemExportToShareableHandle, &number, shared.handle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+              0);
   fcntl(number, F_SETFD, FD_CLOEXEC);
   return descriptor(number);
 }
