@@ -160,7 +160,7 @@ class capture_job {
     }
     publish_candidate(write({}, evidence), "");
     log_line(
-        "no process began a stage or instantiated a graph, so the archive holds the start plan alone. If the "
+        "no stage and no graph was recorded, so the archive holds the start plan alone. If the "
         "program has graphs, whatever starts it must pass on LD_PRELOAD and MEDUSA_JOURNAL");
   }
 

@@ -52,8 +52,12 @@ def until_first_line(command: Sequence[str], variables: Mapping[str, str] | None
 
 
 def has_completed(port: int) -> bool:
-    request = json.dumps({"prompt": [1], "n_predict": 1, "temperature": 0})
-    with contextlib.suppress(ConnectionError), contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server:
+    # Random weights could choose a byte that is no character, which the server refuses to send.
+    request = json.dumps({"prompt": [1], "n_predict": 1, "grammar": 'root ::= "a"'})
+    with (
+        contextlib.suppress(ConnectionError),
+        contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as server,
+    ):
         server.request("POST", "/completion", request)
         answer = server.getresponse()
         if answer.status not in (200, 503):
@@ -93,7 +97,10 @@ class Benchmark:
         """Returns the command that starts from the new archive."""
         medusa, archive = str(self._build / "bin/medusa"), str(self._scratch / "start.medusa")
         result = subprocess.run(
-            [medusa, "capture", "-o", archive, *flags, "--", *command], capture_output=True, text=True, check=False
+            [medusa, "capture", "-o", archive, *flags, "--", *command],
+            capture_output=True,
+            text=True,
+            check=False,
         )
         if result.returncode != 0:
             sys.exit(result.stderr)
@@ -121,7 +128,9 @@ class Benchmark:
             return until_first_line(restored, {**storage, "LD_PRELOAD": library, "MEDUSA_PLAN_OFF": off})
 
         cached, ahead, plain = self._alternate(
-            lambda: start(float("inf")), lambda: start(STORAGE_SPEED), lambda: start(STORAGE_SPEED, "read-ahead")
+            lambda: start(float("inf")),
+            lambda: start(STORAGE_SPEED),
+            lambda: start(STORAGE_SPEED, "read-ahead"),
         )
         name = f"A stand-in engine, 2 GB on simulated storage of {STORAGE_SPEED / 1e6:.0f} MB/s"
         return [
@@ -151,25 +160,35 @@ class Benchmark:
     def llama_cpp(self) -> list[Row]:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
-        server = [str(self._engines / "llama/bin/llama-server"), "-m", str(self._engines / "models/model.gguf")]
+        server = [
+            str(self._engines / "llama/bin/llama-server"),
+            "-m",
+            str(self._engines / "models/model.gguf"),
+        ]
         server += ["--host", "127.0.0.1", "--port", str(port)]
         restored = self._capture(server, "--ready-url", f"http://127.0.0.1:{port}/health")
         return self._cached_and_not(
-            "llama.cpp's server", lambda: until_completion(server, port), lambda: until_completion(restored, port)
+            "llama.cpp's server",
+            lambda: until_completion(server, port),
+            lambda: until_completion(restored, port),
         )
 
     def ctranslate2(self) -> list[Row]:
         engine = [str(self._engines / "venv/bin/python"), str(HERE / "ctranslate2_engine.py")]
         engine.append(str(self._engines / "models/ctranslate2"))
         restored = self._capture(engine)
-        return self._cached_and_not("CTranslate2", lambda: until_first_line(engine), lambda: until_first_line(restored))
+        return self._cached_and_not(
+            "CTranslate2", lambda: until_first_line(engine), lambda: until_first_line(restored)
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench plan", description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--engines", type=Path, required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--only", type=re.compile, default="", help="matches slow_storage, llama_cpp or ctranslate2")
+    parser.add_argument(
+        "--only", type=re.compile, default="", help="matches slow_storage, llama_cpp or ctranslate2"
+    )
     parser.add_argument("--repetitions", type=int, default=9)
     parser.add_argument("--json", type=Path, help="also write every repetition's times")
     options = parser.parse_args()

@@ -90,6 +90,9 @@ std::vector<std::string> phase_lines(const std::vector<phase_record>& phases, co
     lines.push_back(row("  " + each.name, time_text(each.normal), time_text(each.restored),
                         has_saving ? time_text(each.normal - each.restored) : "-"));
   }
+  if (was_restored)
+    lines.emplace_back(
+        "  each is one run, and the first may also have waited for files that the other found cached");
   return lines;
 }
 

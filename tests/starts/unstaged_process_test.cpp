@@ -318,7 +318,7 @@ TEST(unstaged, ranks_that_are_set_after_a_graph_get_buffers_of_their_own) {
   });
   starts.expect_captured();
   EXPECT_EQ(starts.restore("ranks").status, 0);
-  EXPECT_THAT(starts.capture("ranks").err, HasSubstr("nothing was recorded"));
+  EXPECT_THAT(starts.capture("ranks").err, HasSubstr("the start plan alone"));
 }
 
 TEST(unstaged, processes_with_no_ranks_each_get_their_own_graphs) {
