@@ -349,10 +349,8 @@ TEST_F(Graphs, EventNodesOrderOtherStreams) {
 
 TEST_F(Graphs, AHostFunctionBecomesANode) {
   int calls = 0;
-  CUgraph graph = capture([&] {
-    OK(cuLaunchHostFunc(
-        stream, [](void* count) { ++*static_cast<int*>(count); }, &calls));
-  });
+  CUgraph graph = capture(
+      [&] { OK(cuLaunchHostFunc(stream, [](void* count) { ++*static_cast<int*>(count); }, &calls)); });
   EXPECT_EQ(type_of(nodes_of(graph).at(0)), CU_GRAPH_NODE_TYPE_HOST);
   EXPECT_EQ(calls, 0);
   run(instantiate(graph));
