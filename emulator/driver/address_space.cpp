@@ -30,8 +30,9 @@ struct arena_pages {
   arena_pages(const arena_pages&) = delete;
   arena_pages& operator=(const arena_pages&) = delete;
   ~arena_pages() {
-    static_cast<void>(mmap(reinterpret_cast<void*>(begin), size, PROT_NONE,
-                           MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0));
+    [[maybe_unused]] const void* const emptied =
+        mmap(reinterpret_cast<void*>(begin), size, PROT_NONE,
+             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
     source.give_back(begin, size, page_size);
   }
 

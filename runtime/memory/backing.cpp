@@ -92,7 +92,8 @@ void pin_pages(range pages) {
 void unpin_pages(range pages, bool still_registered) {
   void* const start = pointer_to(pages.address);
   if (still_registered) MEDUSA_CLEAN(cuMemHostUnregister, start);
-  static_cast<void>(mmap(start, pages.size, PROT_NONE, unused_pages | MAP_FIXED, -1, 0));
+  [[maybe_unused]] const void* const emptied =
+      mmap(start, pages.size, PROT_NONE, unused_pages | MAP_FIXED, -1, 0);
 }
 
 void block_table::use(range addresses, std::uint32_t device, const descriptor* imported) {

@@ -1,7 +1,6 @@
 #include "tests/starts/real_graphs.hpp"
 
 #include <algorithm>
-#include <cstdio>
 #include <fstream>
 #include <set>
 
@@ -22,22 +21,24 @@ void read_field(real_node& node, const std::string& name, const std::string& val
   if (name == "memset_params.height" && number() != 1) throw std::runtime_error("a fill has several rows");
 }
 
+std::size_t number_after(const std::string& line, std::string_view label) {
+  if (line.find(label) == std::string::npos) throw std::runtime_error("this line is incomplete: " + line);
+  return std::stoul(line.substr(line.find(label) + label.size()));
+}
+
 std::vector<real_node> read_nodes(const std::string& path) {
   std::ifstream log(path);
   std::vector<real_node> nodes;
   for (std::string line; std::getline(log, line);) {
-    std::size_t offset = 0;
-    std::size_t size = 0;
     const std::size_t equals = line.find(" = ");
     if (line.starts_with("node idx")) nodes.emplace_back();
     if (nodes.empty() || equals == std::string::npos) continue;
-    if (std::sscanf(line.c_str(), "paramIndex = %*u, paramOffset = %zu, paramSize = %zu", &offset, &size) !=
-        2) {
+    if (!line.starts_with("paramIndex")) {
       read_field(nodes.back(), line.substr(0, equals), line.substr(equals + 3));
       continue;
     }
-    nodes.back().offsets.push_back(offset);
-    for (char& byte : nodes.back().arguments.emplace_back(size, '\0')) {
+    nodes.back().offsets.push_back(number_after(line, "paramOffset = "));
+    for (char& byte : nodes.back().arguments.emplace_back(number_after(line, "paramSize = "), '\0')) {
       unsigned value = 0;
       if (!(log >> std::hex >> value)) throw std::runtime_error(path + " lacks some bytes of an argument");
       byte = static_cast<char>(value);
