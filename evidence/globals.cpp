@@ -18,7 +18,6 @@ const listed_global* global_at(const global_list& globals, std::uint64_t address
 void global_catalog::include(std::vector<module_record> modules) {
   const std::lock_guard lock(mutex_);
   included_ = std::move(modules);
-  list_.reset();
 }
 
 void global_catalog::add_module(global_list& list, const module_pointer& module,
@@ -41,12 +40,8 @@ void global_catalog::add_module(global_list& list, const module_pointer& module,
   }
 }
 
-std::shared_ptr<const global_list> global_catalog::current() {
+global_list global_catalog::current() {
   const std::lock_guard lock(mutex_);
-  const std::uint64_t version = process_.modules.version();
-  const std::vector<module_pointer> used = process_.modules.in_use();
-  const std::tuple now{version, used.size(), process_.devices.count()};
-  if (list_ && listed_for_ == now) return list_;
 
   global_list list;
   std::set<module_pointer> listed;
@@ -54,13 +49,12 @@ std::shared_ptr<const global_list> global_catalog::current() {
     const module_pointer module = process_.modules.find(record);
     if (module && listed.insert(module).second) add_module(list, module, &record);
   }
-  for (const module_pointer& module : used) {
+  for (const module_pointer& module : process_.modules.in_use()) {
     if (listed.insert(module).second) add_module(list, module, nullptr);
   }
   std::erase_if(variables_, [&](const auto& cached) { return !listed.contains(cached.first.first); });
   std::ranges::sort(list, {}, address_of_global);
-  listed_for_ = now;
-  return list_ = std::make_shared<const global_list>(std::move(list));
+  return list;
 }
 
 }  // namespace medusa

@@ -28,7 +28,7 @@ class global_catalog {
   // Lists these modules' globals even if this start has only loaded the modules, because another start used
   // them.
   void include(std::vector<module_record> modules);
-  [[nodiscard]] std::shared_ptr<const global_list> current();
+  [[nodiscard]] global_list current();
 
  private:
   void add_module(global_list& list, const module_pointer& module, const module_record* record);
@@ -38,10 +38,6 @@ class global_catalog {
   std::vector<module_record> included_;
   // Finding a module's globals means decompressing its image, so that is done once for each context.
   std::map<std::pair<module_pointer, CUcontext>, std::vector<global_variable>> variables_;
-  std::shared_ptr<const global_list> list_;
-  // `list_` is valid for this version of the module table, this number of modules in use, and this number of
-  // GPUs.
-  std::tuple<std::uint64_t, std::size_t, std::uint32_t> listed_for_;
 };
 
 }  // namespace medusa

@@ -11,7 +11,7 @@ graph_witness::followed_graph& graph_witness::follow(CUgraph graph, const graph_
   const std::lock_guard lock(mutex_);
   std::optional<graph_reading> reading;
   try {
-    reading = read_back(graph, entry, stage, *globals_.current(), process_.memory.addresses());
+    reading = read_back(graph, entry, stage, globals_.current(), process_.memory.addresses());
     journal_.append(graph_seen{digest_of(entry.key), reading->exact, reading->portable});
   } catch (const driver_error&) {  // NOLINT(bugprone-empty-catch): the graph then counts as not read back
   }

@@ -91,7 +91,7 @@ memory_survey::memory_survey(process_state& process, global_catalog& globals)
       globals_(globals.current()) {
   for (const allocation& one : buffers_) add_buffer(one);
   for (const driver_allocation& one : placed_) add_placed(one);
-  for (const listed_global& one : *globals_) {
+  for (const listed_global& one : globals_) {
     const range addresses = one.variable.addresses;
     globals_by_module_[one.module].push_back(addresses);
     holders_.push_back({.id = id_of("global {} {} {} {}", one.record->image.hex(), one.record->copy,

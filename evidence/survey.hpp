@@ -67,7 +67,7 @@ class memory_survey {
   range fixed_;
   std::vector<allocation> buffers_;
   std::vector<driver_allocation> placed_;
-  std::shared_ptr<const global_list> globals_;
+  global_list globals_;
   std::vector<holder> holders_;
   std::unordered_map<std::uint64_t, const holder*> by_id_;
   std::map<module_pointer, std::vector<range>> globals_by_module_;

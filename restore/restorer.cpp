@@ -118,9 +118,9 @@ void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::ui
   stage_applier& applier =
       tried.applier.emplace(process_, source_.decoded(), prepared, number + 1, cached_code);
   applier.apply();
-  const std::uint64_t unbuilt =
-      owned_graphs_->reserve().unreserved_bytes(applier.stage().contexts.at(record.device));
-  checker_.check_room(*entry_, held_before, graph_bytes(entry_->nodes) + unbuilt);
+  CUcontext context = applier.stage().contexts.at(record.device);
+  checker_.check_room(*entry_, held_before,
+                      owned_graphs_->reserve().shortfall(context, graph_bytes(entry_->nodes)));
 
   if (std::ranges::any_of(record.graphs, &graph_entry::has_collectives)) read_collective_graphs(tried);
   if (prepared.has_exports) tried.own.peer_token = process_.peers.serve();

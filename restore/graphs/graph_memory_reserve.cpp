@@ -56,11 +56,12 @@ bool graph_memory_reserve::free_one_block(CUcontext context) {
   return true;
 }
 
-std::uint64_t graph_memory_reserve::unreserved_bytes(CUcontext context) const {
+std::uint64_t graph_memory_reserve::shortfall(CUcontext context, std::uint64_t more) const {
   const std::lock_guard lock(mutex_);
   const auto found = accounts_.find(context);
-  if (found == accounts_.end()) return 0;
-  return found->second.needed - std::min(found->second.needed, found->second.held);
+  if (found == accounts_.end()) return more;
+  const std::uint64_t needed = found->second.needed + more;
+  return needed - std::min(needed, found->second.held);
 }
 
 std::uint64_t graph_memory_reserve::free_once_built(CUcontext context,

@@ -28,8 +28,8 @@ class graph_memory_reserve {
   // Frees one block for a build that has run out of memory. Returns false if none is left.
   [[nodiscard]] bool free_one_block(CUcontext context);
 
-  // The memory that unbuilt graphs need and that the reserve does not hold.
-  [[nodiscard]] std::uint64_t unreserved_bytes(CUcontext context) const;
+  // The memory that the reserve would lack, if the unbuilt graphs needed `more` bytes than they do now.
+  [[nodiscard]] std::uint64_t shortfall(CUcontext context, std::uint64_t more) const;
   // Returns the memory that would be free if all graphs were built. `query` asks the driver what is free now.
   [[nodiscard]] std::uint64_t free_once_built(CUcontext context,
                                               const std::function<std::uint64_t()>& query) const;

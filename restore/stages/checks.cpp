@@ -48,16 +48,14 @@ void stage_checker::check_devices(const stage_record& stage) const {
   }
 }
 
-void stage_checker::check_files(const std::vector<file_record>& files) {
+void stage_checker::check_files(const std::vector<file_record>& files) const {
   for (const file_record& one : files) {
-    if (file_ids_.contains(one.id)) continue;
     if (&one != &files.front()) {
       check_library(one);
     } else if (const std::string id = file_id(program_path()); id != one.id) {
       missed(reason::program_changed, "the program {} has changed: it had {}, and now has {}",
              file_name(one.path), one.id, id);
     }
-    file_ids_.insert(one.id);
   }
 }
 
@@ -66,12 +64,13 @@ void stage_checker::check_files(const std::vector<file_record>& files) {
 // cannot tell which of those two files the program would use, so neither may differ.
 void stage_checker::check_library(const file_record& library) const {
   const std::string name = file_name(library.path);
+  const std::vector<std::string> loaded = loaded_object_paths();
   std::vector<std::string> candidates;
-  for (const std::string& path : loaded_object_paths()) {
-    const bool has_its_name = file_name(path) == name;
-    if (has_its_name ? id_if_readable(path) == library.id : loaded_build_id(path) == library.id) return;
-    if (has_its_name) candidates.push_back(path);
-  }
+  std::ranges::copy_if(loaded, std::back_inserter(candidates),
+                       [&](const std::string& path) { return file_name(path) == name; });
+  if (std::ranges::count(candidates, library.id, id_if_readable) != 0 ||
+      std::ranges::count(loaded, library.id, loaded_build_id) != 0)
+    return;
   if (candidates.empty()) {
     candidates = {std::filesystem::path(program_path()).parent_path() / library.path_from_program,
                   library.path};

@@ -22,12 +22,12 @@ class stage_checker {
              bool is_code_cached);
   // Checks that enough device memory is free. Call it once the stage's memory is mapped, with a relaxed
   // stream capture mode. `held_before` is what the program held until then, and `graph_bytes` is what this
-  // stage's graphs and all other unbuilt graphs will take.
+  // stage's graphs and all other unbuilt graphs will take beyond what is reserved for them.
   void check_room(const stage_entry& entry, std::uint64_t held_before, std::uint64_t graph_bytes) const;
 
  private:
   void check_devices(const stage_record& stage) const;
-  void check_files(const std::vector<file_record>& files);
+  void check_files(const std::vector<file_record>& files) const;
   void check_library(const file_record& library) const;
   void check_dependencies(const prepared_stage& prepared);
   void check_allocation(const allocation_record& needed) const;
@@ -35,7 +35,6 @@ class stage_checker {
   process_state& process_;
   memory_baseline baseline_;
   declaration_checker declarations_;
-  std::set<std::string> file_ids_;  // of the files that have matched already
   // The digests of the lists of dependencies that have matched since an allocation last came or went.
   std::set<digest> live_dependencies_;
 };
