@@ -34,6 +34,7 @@ add_library(
   live/client.cpp
   live/decode.cpp
   live/engine.cpp
+  live/stock_engines.cpp
   live/harness.cpp
   live/startup.cpp
   live/ttft.cpp

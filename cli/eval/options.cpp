@@ -8,6 +8,7 @@
 #include "cli/commands.hpp"
 #include "cli/output.hpp"
 #include "evaluation/input/trace.hpp"
+#include "evaluation/live/stock_engines.hpp"
 #include "evaluation/modes.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -145,6 +146,12 @@ void add_engine(CLI::App* parser, eval_options& chosen) {
   eval::engine_settings& engine = chosen.engine;
   const option_group add(parser, "Engine");
   add.choices("--mode", engine.modes, mode_names(), "Run only these");
+  add.each("--engine", "NAME", "Run all modes on this stock engine, with --model: vllm or sglang",
+           [&engine](const std::string& given) {
+             if (std::ranges::count(eval::stock_engine_names(), given) == 0)
+               fail("--engine is {}, and must be vllm or sglang", in_quotes(given));
+             engine.stock_engine = given;
+           });
   add.each("--command", "MODE=COMMAND",
            "Your server, as a shell command with {port} and {gpu}; once for each mode",
            [&engine](const std::string& given) { add_command(engine, given); })
@@ -160,7 +167,9 @@ void add_engine(CLI::App* parser, eval_options& chosen) {
   add.texts("--gpu", "ID", engine.gpus,
             "What {gpu} stands for; may be repeated, and slots take them in turn");
   add.flag("--text-prompts", engine.text_prompts, "Send words, for a server that takes no token ids");
-  parser->footer("Without --command this runs the sample engine, and passes it the arguments after --.");
+  parser->footer(
+      "Without --engine or --command this runs the sample engine. The arguments after -- go to "
+      "the sample engine or the stock one.");
 }
 
 void declare_live(CLI::App& app, eval_options& chosen) {
@@ -237,7 +246,12 @@ void check_together(const eval_options& chosen, bool has_dashes) {
   const std::string& name = chosen.experiment;
   const bool has_engine = name == "ttft" || name == "startup" || name == "decode";
   require(!has_dashes || (has_engine && engine.commands.empty()),
-          "arguments after -- are for the sample engine only");
+          "arguments after -- are for the sample engine or --engine only");
+  if (!engine.stock_engine.empty()) {
+    require(engine.commands.empty(), "--engine and --command exclude each other");
+    require(!engine.model.empty(), "--engine needs --model");
+    require(!chosen.prespawn, "a stock engine cannot be pre-spawned");
+  }
   require(chosen.traces.empty() || (chosen.rates.empty() && chosen.seconds == 0 && chosen.requests == 0),
           "--trace excludes --qps, --duration and --requests");
   require(chosen.seconds == 0 || chosen.requests == 0, "--duration and --requests exclude each other");
@@ -262,12 +276,18 @@ std::optional<eval_options> parse_eval_arguments(std::vector<std::string> argume
   eval_options chosen{.emulate = settings::is_on("MEDUSA_EMULATE")};
   const auto dashes = std::ranges::find(arguments, "--");
   const bool has_dashes = dashes != arguments.end();
-  if (has_dashes) chosen.engine.sample_arguments.assign(dashes + 1, arguments.end());
+  if (has_dashes) chosen.engine.arguments.assign(dashes + 1, arguments.end());
   arguments.erase(dashes, arguments.end());
+  const auto is_engine = [](const std::string& word) {
+    return word == "--engine" || word.starts_with("--engine=");
+  };
+  if (std::ranges::any_of(arguments, is_engine) && arguments.front().starts_with('-'))
+    arguments.insert(arguments.begin(), "startup");
 
   CLI::App app(
       "Runs the cold-start experiments, simulates them, and reports on them.\n"
-      "With no subcommand it simulates the paper's Figures 10 and 11, which needs no GPU and no files.",
+      "With no subcommand it simulates the paper's Figures 10 and 11, which needs no GPU and no files.\n"
+      "With no subcommand and --engine, it runs `startup` on stock vLLM or SGLang.",
       "medusa eval");
   app.require_subcommand(0, 1);
   declare_live(app, chosen);

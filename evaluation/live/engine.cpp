@@ -9,6 +9,7 @@
 
 #include "evaluation/input/text.hpp"
 #include "evaluation/json.hpp"
+#include "evaluation/live/stock_engines.hpp"
 #include "evaluation/modes.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -78,6 +79,10 @@ machine examine_machine(const std::string& driver_library) {
 engine::engine(live_harness& harness, machine host, engine_settings given)
     : harness(harness), host(std::move(host)), settings(std::move(given)) {
   if (settings.gpus.empty()) settings.gpus = visible_gpus(this->host.gpus);
+  if (!settings.stock_engine.empty()) {
+    settings.archive = harness.new_path(".medusa");
+    add_stock_commands(settings, program("medusa"));
+  }
   if (settings.name.empty()) {
     settings.name = !settings.model.empty() ? last_part(settings.model) : is_sample() ? "sample" : "engine";
   }
@@ -87,7 +92,7 @@ engine::engine(live_harness& harness, machine host, engine_settings given)
   if (this->host.gpus == 0)
     fail("there is no GPU here. Pass --emulate to run on the emulator, or see `medusa doctor`");
   settings.archive = harness.new_path(".medusa");
-  std::vector<std::string>& words = settings.sample_arguments;
+  std::vector<std::string>& words = settings.arguments;
   const auto add_default = [&](const char* option, const std::string& value) {
     const auto is_given = [&](const std::string& word) { return word.starts_with(option); };
     if (std::ranges::none_of(words, is_given)) words.insert(words.end(), {option, value});
@@ -111,7 +116,7 @@ std::string engine::program(const std::string& name) const {
 
 std::string engine::sample_command(std::string_view mode) const {
   std::string words = program("medusa-sample-llm");
-  for (const std::string& word : settings.sample_arguments) words += ' ' + shell_word(word);
+  for (const std::string& word : settings.arguments) words += ' ' + shell_word(word);
   if (mode == eager_mode) words += " --eager";
   if (mode == async_mode || mode == restored_mode) words += " --async-load";
   return words + " --port {port}";
@@ -137,8 +142,12 @@ std::optional<double> engine::capture(bool with_check) {
       .seconds;
 }
 
+bool engine::needs_archive(std::string_view mode) const {
+  return runs(mode) && (mode == restored_mode || (mode == async_mode && !settings.stock_engine.empty()));
+}
+
 void engine::prepare(std::string_view mode) {
-  if (mode == restored_mode && !captured_) capture(true);
+  if (needs_archive(mode) && !captured_) capture(true);
 }
 
 std::string engine::command(std::string_view mode, int slot, int port, bool prespawned) const {

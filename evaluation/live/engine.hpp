@@ -32,7 +32,8 @@ struct engine_settings {
   std::string programs;                                      // the folder that holds `medusa`
   std::map<std::string, std::string, std::less<>> commands;  // by mode; empty for the sample engine
   std::vector<std::string> modes;                            // the modes to run; empty for all
-  std::vector<std::string> sample_arguments;
+  std::string stock_engine;            // its commands are made up, in place of the user's
+  std::vector<std::string> arguments;  // for the sample engine or the stock one
   std::string capture_command;
   std::string archive;
   std::string model;
@@ -57,6 +58,7 @@ class engine {
   // Runs `medusa capture`, or the user's capture command, and returns the seconds that it took. Returns
   // nothing if the user's engine has no capture command.
   std::optional<double> capture(bool with_check);
+  [[nodiscard]] bool needs_archive(std::string_view mode) const;
   // Captures, if this mode needs an archive that is not made yet.
   void prepare(std::string_view mode);
 

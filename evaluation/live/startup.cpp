@@ -203,6 +203,7 @@ class summary {
 
 void run_startup(engine& tested, const startup_settings& settings, experiment_results& into) {
   if (tested.runs(restored_mode)) measure_offline(tested, into);
+  tested.prepare(async_mode);
   summary starts(tested, into);
   const scope_exit keep([&] { starts.record(); });
   // The modes take turns, so that caches and other load touch them alike.

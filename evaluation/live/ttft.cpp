@@ -232,7 +232,7 @@ void run_series(const engine& tested, std::string_view mode, const trace& load, 
 }  // namespace
 
 void run_ttft(engine& tested, const ttft_settings& settings, experiment_results& into) {
-  if (tested.runs(restored_mode)) tested.prepare(restored_mode);
+  for (const std::string_view mode : all_modes) tested.prepare(mode);
   if (tested.host.gpus > 0 && std::ssize(tested.settings.gpus) < settings.scheduling.slots) {
     into.found.notes.push_back(fmt::format("{} slots share {}", settings.scheduling.slots,
                                            count_text(tested.settings.gpus.size(), "GPU")));

@@ -119,6 +119,28 @@ TEST_F(Live, CtrlCKeepsTheResultsAndStopsEveryServer) {
   EXPECT_FALSE(read_results({folder_ / "ttft"}).series.at(0).complete);
 }
 
+// The stand-in for the engine logs how it was started, and serves only once capture is over.
+TEST_F(Live, AStockEngineGetsACommandForEachMode) {
+  testing::write_file(folder_ / "vllm",
+                      fmt::format("#!/bin/sh\n[ -z \"$MEDUSA_JOURNAL\" ] || exit 0\n"
+                                  "echo \"[$MEDUSA_DISABLE${{MEDUSA_STRICT:+strict}}] $*\" >>'{1}'\n"
+                                  "while [ \"$1\" != --port ]; do shift; done\n"
+                                  "exec python3 -S '{0}' \"$2\" 0 '{1}' a 0\n",
+                                  MEDUSA_FAKE_SERVER, folder_ / "log"));
+  std::filesystem::permissions(folder_ / "vllm", std::filesystem::perms::owner_all);
+  const testing::outcome result =
+      testing::run(testing::command{"sh", "-c", "PATH=$0:$PATH exec \"$@\"", folder_.path()} +
+                   medusa_eval({"--engine", "vllm", "--model", "my model", "-o", folder_.path(), "--repeats",
+                                "1", "--", "--dtype", "a;b"}));
+  ASSERT_EQ(result.status, 0) << result;
+  const std::string serve = " serve my model --dtype a;b --host 127.0.0.1 --port [0-9]+";
+  const std::string next = "\n[^\n]+\n";
+  EXPECT_THAT(log(), ::testing::MatchesRegex("\\[]" + serve + next + "\\[1]" + serve + next + "\\[]" + serve +
+                                             " --enforce-eager" + next + "\\[strict]" + serve + next));
+  EXPECT_THAT(testing::run(medusa_eval({"--engine", "vllm"})).err, HasSubstr("--engine needs --model"));
+  EXPECT_THAT(testing::run(medusa_eval({"--engine", "tgi"})).err, HasSubstr("must be vllm or sglang"));
+}
+
 TEST_F(Live, StartupFailsOnlyIfRestoredAnswersDiffer) {
   const testing::command startup =
       medusa_eval({"startup", "-o", folder_.path(), "--repeats", "1"}) + serving("sync");
