@@ -20,6 +20,7 @@ struct handle_table {
 void* run_driver_thread(void* argument) {
   const std::unique_ptr<std::function<void()>> body(static_cast<std::function<void()>*>(argument));
   is_driver_thread = true;
+  pthread_setname_np(pthread_self(), "medusa-stream");
   (*body)();
   return nullptr;
 }

@@ -16,25 +16,41 @@ lines = (f"[{group}]\n{name} = {target}\n" for group, table in groups.items() fo
 END
 }
 
+# Builds Medusa, and makes the environment of the engine $1 in the build folder.
+medusa_prepare_engine() {
+  MEDUSA_BUILD_DIR=$(realpath -m "$MEDUSA_BUILD_DIR")
+  export MEDUSA_BUILD_DIR
+  medusa_build_stand_ins medusa medusa_cli
+  # shellcheck source=/dev/null
+  source "$MEDUSA_ROOT/scripts/lib/engines-$1.sh"
+  "medusa_setup_$1" "$MEDUSA_BUILD_DIR/$1"
+  medusa_declare_plugins "$MEDUSA_BUILD_DIR/$1"
+}
+
+# medusa_bench_engines [vllm | sglang] [OPTIONS...]
+medusa_bench_engines() {
+  local engine engines=(vllm sglang)
+  if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
+  for engine in "${engines[@]}"; do
+    medusa_prepare_engine "$engine"
+    "$MEDUSA_BUILD_DIR/$engine/bin/python" "$MEDUSA_ROOT/tests/engines/start_times.py" "$engine" "$@"
+  done
+  exit
+}
+
 # medusa_test_engines [vllm | sglang] [parts | pod] [PYTEST OPTIONS...]
 medusa_test_engines() {
   local engine engines=(vllm sglang) status=0
   if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
   case ${1:-} in
-    parts) set -- -k 'test_shared or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
+    parts) set -- -k 'test_shared or test_start_plan or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
     pod) export MEDUSA_TEST_PODS=1 && set -- -k 'test_vllm_pods and qwen3' "${@:2}" ;;
   esac
-  MEDUSA_BUILD_DIR=$(realpath -m "$MEDUSA_BUILD_DIR")
-  export MEDUSA_BUILD_DIR
-  medusa_build_stand_ins medusa medusa_cli
-  cd "$MEDUSA_ROOT" || exit
   for engine in "${engines[@]}"; do
-    # shellcheck source=/dev/null
-    source "scripts/lib/engines-$engine.sh"
-    "medusa_setup_$engine" "$MEDUSA_BUILD_DIR/$engine"
-    medusa_declare_plugins "$MEDUSA_BUILD_DIR/$engine"
+    medusa_prepare_engine "$engine"
+    cd "$MEDUSA_ROOT" || exit
     "$MEDUSA_BUILD_DIR/$engine/bin/python" -m pytest \
-      --override-ini testpaths="tests/engines/test_$engine*.py tests/engines/test_shared.py" \
+      --override-ini testpaths="tests/engines/test_$engine*.py tests/engines/test_shared.py tests/engines/test_start_plan.py" \
       --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "$@" || status=$?
   done
   exit "$status"
