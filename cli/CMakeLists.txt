@@ -35,6 +35,12 @@ target_link_options(medusa_open_log PRIVATE -fno-sanitize=all)
 set_target_properties(medusa_open_log PROPERTIES OUTPUT_NAME medusa-files
                                                  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/medusa")
 
+# The command puts these on PYTHONPATH.
+set(startup_modules sitecustomize.py _medusa_startup/__init__.py _medusa_startup/bytecode.py _medusa_startup/collector.py)
+foreach(module IN LISTS startup_modules)
+  configure_file("../python/startup/${module}" "${PROJECT_BINARY_DIR}/lib/medusa/python/${module}" COPYONLY)
+endforeach()
+
 add_executable(
   medusa_cli
   arguments.cpp

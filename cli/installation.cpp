@@ -19,6 +19,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* library_name = "libmedusa.so";
 constexpr const char* open_log_name = "medusa/libmedusa-files.so";
+constexpr const char* python_folder = "medusa/python";
 constexpr const char* emulator_folder = "medusa/emulator";
 
 std::string library_folder() { return fs::path(program_folder()).parent_path() / "lib"; }
@@ -59,6 +60,12 @@ std::string library_folder_for_loader() {
   const int number = open(folder.c_str(), O_PATH | O_DIRECTORY);
   if (number < 0) fail_with_errno("cannot open " + folder);
   return fmt::format("/proc/{}/fd/{}", getpid(), number);
+}
+
+// Adds no colon to an empty list, because an empty entry stands for the current folder.
+void put_first(const char* variable, const std::string& folder) {
+  const std::string others = settings::text(variable);
+  set_variable(variable, folder + (others.empty() ? "" : ':' + others));
 }
 
 }  // namespace
@@ -111,10 +118,11 @@ void preload_open_log() {
                settings::text("LD_PRELOAD") + ':' + library_folder_for_loader() + '/' + open_log_name);
 }
 
-void put_emulator_on_library_path() {
-  // Add no colon to an empty list: the loader would take the empty entry for the current folder.
-  const std::string others = settings::text("LD_LIBRARY_PATH");
-  set_variable("LD_LIBRARY_PATH", emulator_folder_for_loader() + (others.empty() ? "" : ':' + others));
+void put_emulator_on_library_path() { put_first("LD_LIBRARY_PATH", emulator_folder_for_loader()); }
+
+void put_start_plan_on_python_path() {
+  (void)installed(std::string(python_folder) + "/sitecustomize.py");
+  put_first("PYTHONPATH", library_folder_for_loader() + '/' + python_folder);
 }
 
 }  // namespace medusa::cli

@@ -22,5 +22,7 @@ void preload_library();
 // Adds, after that, the library that reports which files a start opens.
 void preload_open_log();
 void put_emulator_on_library_path();
+// Makes each Python that starts from now on run the parts of the start plan that are in python/startup.
+void put_start_plan_on_python_path();
 
 }  // namespace medusa::cli

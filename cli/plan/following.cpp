@@ -96,9 +96,8 @@ void place_files(const found_plan& found) {
   const std::uint64_t began = boot_time();
   if (is_part_on("caches")) place_caches(*found.source, found.plan.caches);
   if (!found.plan.start_cache.empty()) {
-    attempt("the program starts without the start cache", [&] {
-      set_variable(start_cache_variable, place_start_cache(*found.source, found.plan.start_cache));
-    });
+    attempt("the program starts without the start cache",
+            [&] { give_start_cache(place_start_cache(*found.source, found.plan.start_cache)); });
   }
   add_timeline_phase(timeline_row::start_plan, "put the caches in place", began, boot_time());
 }

@@ -6,6 +6,8 @@
 #include <array>
 #include <sstream>
 
+#include "cli/environment.hpp"
+#include "cli/installation.hpp"
 #include "support/error.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -13,9 +15,8 @@
 namespace medusa::cli {
 
 bool is_part_on(std::string_view part) {
-  // The command carries out the first two, and the Python package the others.
-  constexpr std::array parts{"caches", "read-ahead", "bytecode",  "imports",
-                             "gc",     "compiled",   "profiling", "all"};
+  // The command carries out the first two, and python/startup the next three.
+  constexpr std::array parts{"caches", "read-ahead", "bytecode", "imports", "gc", "all"};
   std::string list = settings::text(plan_off_variable);
   std::ranges::replace(list, ',', ' ');
   std::istringstream names(list);
@@ -26,6 +27,11 @@ bool is_part_on(std::string_view part) {
     is_on &= name != part && name != "all";
   }
   return is_on;
+}
+
+void give_start_cache(const std::string& folder) {
+  set_variable(start_cache_variable, folder);
+  if (is_part_on("bytecode") || is_part_on("gc") || is_part_on("imports")) put_start_plan_on_python_path();
 }
 
 }  // namespace medusa::cli

@@ -60,7 +60,7 @@ planner::planner(std::vector<std::string> command, const std::string& folder, wa
       use_{.began = file_time_now(), .secrets = secrets_of(command_)} {
   fs::create_directory(start_cache_);
   unsetenv(start_cache_variable);
-  if (is_plan_on()) set_variable(start_cache_variable, start_cache_);
+  if (is_plan_on()) give_start_cache(start_cache_);
 }
 
 void planner::add_start(files_used files, const start_times& times, const stories& processes,

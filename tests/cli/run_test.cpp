@@ -55,6 +55,7 @@ class run_command : public command_test {
   void install_in(const std::string& root) {
     fs::create_directories(root + "/bin");
     fs::create_directories(root + "/lib/medusa/emulator");
+    fs::copy(built("lib/medusa/python"), root + "/lib/medusa/python", fs::copy_options::recursive);
     for (const char* name : {"bin/medusa", "lib/libmedusa.so", "lib/medusa/libmedusa-files.so",
                              "lib/medusa/emulator/libcuda.so.1"}) {
       fs::copy_file(built(name), root + '/' + name);

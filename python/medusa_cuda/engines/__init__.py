@@ -8,6 +8,7 @@ patching      finds a seam, and puts a function around it
 caches        carries compile caches in the archive
 inductor      lets Inductor find its tuning in a cache that has moved
 opened        the caches' folders in which a start opens files
+standbys      starts the engine's child processes early, to import while their parent does
 answers       fixed token sequences, and hands in what an engine computes from them
 quiet         mutes an engine that `medusa capture` is stopping
 timing        readiness, and the whole process's time to its first token

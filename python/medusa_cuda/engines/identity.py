@@ -74,13 +74,17 @@ def public_fields(thing: object) -> object:
     return _with_sets({"class": type(thing).__qualname__} | fields)
 
 
+def is_secret(name: str) -> bool:
+    return _SECRET_NAME.search(name) is not None
+
+
 def secrets(*tables: Mapping[str, str]) -> set[str]:
     """Returns what looks like a secret in these tables and in the environment, also in quoted forms."""
     found = set()
     for table in (os.environ, *tables):
         for name, text in table.items():
             found.update(_PASSWORD_IN_URL.findall(text))
-            if _SECRET_NAME.search(name):
+            if is_secret(name):
                 found.update(text.removeprefix("[").removesuffix("]").removeprefix("Bearer ").split(", "))
     long = [one for one in found if len(one) >= _SHORTEST_SECRET]
     return {form for one in long for form in (one, json.dumps(one)[1:-1], repr(one)[1:-1])}

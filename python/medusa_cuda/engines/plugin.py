@@ -13,7 +13,7 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from medusa_cuda import api
-from medusa_cuda.engines import answers, caches, gate, identity, last_release, quiet, timing
+from medusa_cuda.engines import answers, caches, gate, identity, last_release, quiet, standbys, timing
 
 Objection = Callable[[], str | None]  # returns why the plugin cannot take part, or None
 
@@ -60,7 +60,9 @@ def fits(engine: Engine, seams: Mapping[str, Collection[str]]) -> bool:
     reason = gate.untested_version(version, engine.tested_versions) or gate.missing_seam(seams)
     if reason is not None:
         gate.decline(engine.name, reason)
-    return reason is None
+        return False
+    standbys.note_spawns(engine.package)
+    return True
 
 
 class Start:

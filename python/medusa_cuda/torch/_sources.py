@@ -21,7 +21,7 @@ def is_installed(path: str) -> bool:
     """Whether the file came with Python or with a package, as opposed to being the program's own."""
     return (
         path.startswith(("<frozen", sysconfig.get_path("stdlib") + os.sep))
-        or any(folder in path.split(os.sep) for folder in _PACKAGE_FOLDERS)
+        or any(folder in path.split(os.sep) for folder in (*_PACKAGE_FOLDERS, "_medusa_startup"))
         or path.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep)
     )
 

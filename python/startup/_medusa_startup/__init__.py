@@ -1,0 +1,75 @@
+"""The parts of the start plan that run inside Python. docs/start-plan.md describes them.
+
+Every Python process of a start imports this, so it imports only modules that Python has loaded already.
+"""
+
+import os
+import sys
+
+folder = ""  # where capture's starts leave what later starts read
+environment_at_start: dict[str, str] = {}
+# The name of the script or module that this interpreter was started to run.
+program = os.path.basename(sys.orig_argv[-len(sys.argv)]) if sys.orig_argv else ""
+
+
+def is_recording() -> bool:
+    return "MEDUSA_JOURNAL" in os.environ and "MEDUSA_ARCHIVE" not in os.environ
+
+
+def is_on(part: str) -> bool:
+    turned_off = {word.strip() for word in os.environ.get("MEDUSA_PLAN_OFF", "").split(",")}
+    return bool(folder) and not turned_off & {part, "all"}
+
+
+def spawns_file(process: str) -> str:
+    """Where an engine's plugin lists the children of a program, or of a child with that name."""
+    return os.path.join(folder, "spawns", f"{process}.json")
+
+
+def log(message: str) -> None:
+    try:  # noqa: SIM105  # contextlib is not loaded yet
+        os.write(2, os.fsencode(f"medusa: {message}\n"))
+    except OSError:
+        pass
+
+
+def _carry_bytecode() -> None:
+    from _medusa_startup import bytecode
+
+    bytecode.install(os.path.join(folder, f"bytecode.{sys.implementation.cache_tag}"), is_recording())
+
+
+def _spare_collections() -> None:
+    from _medusa_startup import collector
+
+    if is_recording():  # the recorded start is the normal one that capture compares with
+        # An archive whose start cache holds no file has none, and then Python is left alone.
+        os.makedirs(folder, exist_ok=True)
+        os.close(os.open(os.path.join(folder, "was-used"), os.O_WRONLY | os.O_CREAT, 0o644))
+    else:
+        collector.install()
+
+
+def _import_ahead() -> None:
+    if not is_recording() and os.path.isfile(spawns_file(program)):
+        from medusa_cuda.engines import standbys
+
+        standbys.begin()
+
+
+def begin() -> None:
+    global folder
+    if folder or not os.environ.get("MEDUSA_START_CACHE"):
+        return
+    folder = os.path.join(os.environ["MEDUSA_START_CACHE"], "python")
+    environment_at_start.update(os.environ)
+    for part, start in (
+        ("bytecode", _carry_bytecode),
+        ("gc", _spare_collections),
+        ("imports", _import_ahead),
+    ):
+        try:
+            if is_on(part):
+                start()
+        except Exception as error:
+            log(f'{sys.executable} starts without the part "{part}" of the start plan: {error!r}')

@@ -1,0 +1,238 @@
+"""The parts of the start plan that run inside Python: bytecode, the garbage collector, and standbys.
+
+The programs here use no GPU. Each prints what it saw, which must be the same with and without Medusa.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from conftest import MEDUSA, saved_bytes
+
+
+class Program:
+    def __init__(self, folder, *arguments, **modules):
+        self.folder, self.command = folder, [sys.executable, *arguments]
+        self.archive = folder / "plan.medusa"
+        (folder / "tmp").mkdir()
+        self.write(**modules)
+
+    def write(self, **modules):
+        for name, source in modules.items():
+            (self.folder / f"{name}.py").write_text(textwrap.dedent(source))
+
+    def _run(self, prefix, variables):
+        environment = os.environ | {"TMPDIR": str(self.folder / "tmp")} | variables
+        done = subprocess.run(
+            [*prefix, *self.command],
+            cwd=self.folder,
+            env=environment,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert done.returncode == 0, done.stderr
+        self.log = done.stderr
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def normal(self, **variables):
+        return self._run([], variables)
+
+    def capture(self, **variables):
+        self._run([MEDUSA, "capture", "-o", self.archive, "--"], variables)
+        return self
+
+    def restore(self, **variables):
+        return self._run([MEDUSA, "run", self.archive, "--"], variables)
+
+
+def test_the_programs_own_sitecustomize_and_path_are_kept(tmp_path):
+    main = "import json, sys, sitecustomize; print(json.dumps([sitecustomize.OWN, sys.path]))"
+    program = Program(tmp_path, "main.py", main=main, sitecustomize="OWN = 7")
+    own = {"PYTHONPATH": str(tmp_path)}
+    assert program.capture(**own).restore(**own) == program.normal(**own)
+
+
+COMPILING = """
+    import json, sys
+    sys.dont_write_bytecode = True
+    compiled = []
+    sys.addaudithook(lambda event, details: event == "compile" and compiled.append(details[1]))
+    import lacking
+    print(json.dumps([lacking.value(), lacking.value.__code__.co_filename, lacking.__file__ in compiled]))
+"""
+
+
+@pytest.fixture
+def compiling(tmp_path):
+    return Program(tmp_path, "main.py", main=COMPILING, lacking="def value(): return 11").capture()
+
+
+def test_missing_bytecode_comes_from_the_archive(compiling):
+    path = str(compiling.folder / "lacking.py")
+    assert compiling.normal() == [11, path, True]
+    assert compiling.restore() == [11, path, False]
+    assert compiling.restore(MEDUSA_PLAN_OFF="bytecode") == [11, path, True]
+    assert compiling.restore(PYTHONOPTIMIZE="1") == [11, path, True]
+
+
+def test_bytecode_follows_a_source_that_has_moved(compiling):
+    moved = compiling.folder / "moved"
+    moved.mkdir()
+    (compiling.folder / "lacking.py").rename(moved / "lacking.py")
+    assert compiling.restore(PYTHONPATH=str(moved)) == [11, str(moved / "lacking.py"), False]
+
+
+def test_a_changed_source_is_compiled_though_its_size_and_time_are_the_same(compiling):
+    source = compiling.folder / "lacking.py"
+    before = source.stat()
+    compiling.write(lacking="def value(): return 22")
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert compiling.restore() == [22, str(source), True]
+
+
+def test_a_damaged_pack_gives_the_right_code(compiling):
+    compiling.restore()
+    (pack,) = compiling.folder.glob("tmp/**/bytecode.*")
+    whole = pack.read_bytes()
+    pack.chmod(0o644)
+    for place in range(len(whole) - 1, max(len(whole) - 300, 0), -37):
+        pack.write_bytes(whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :])
+        assert compiling.restore()[0] == 11
+
+
+COLLECTING = """
+    import gc, json, sys, weakref
+    collected = []
+    gc.callbacks.append(lambda phase, details: phase == "stop" and collected.append(details["collected"]))
+    if "freeze" in sys.argv:
+        gc.freeze()
+    import littering
+    during = sum(collected)
+    gc.collect()
+    state = [gc.isenabled(), gc.get_threshold(), gc.get_freeze_count() > 2000, littering.watched() is None]
+    print(json.dumps({"during": during, "state": state}))
+"""
+LITTERING = """
+    import gc, weakref
+    class Loop:
+        def __init__(self): self.self = self
+    watched = weakref.ref(Loop())
+    gc.set_threshold(900, 9, 9)
+    for _ in range(50_000): Loop()
+"""
+
+
+def test_imports_are_spared_collections_and_the_collector_is_as_the_program_left_it(tmp_path):
+    program = Program(tmp_path, "main.py", main=COLLECTING, littering=LITTERING).capture()
+    normal, restored = program.normal(), program.restore()
+    assert restored["state"] == normal["state"] == [True, [900, 9, 9], False, True]
+    assert restored["during"] < 5_000 < 45_000 < normal["during"]
+    assert program.restore(MEDUSA_PLAN_OFF="gc")["during"] > 45_000
+    program.command.append("freeze")
+    assert program.restore()["state"] == [True, [900, 9, 9], True, True]
+
+
+# An engine that spawns a worker, which spawns one of its own. TOY names a change that it makes before that.
+TOY = """
+    import json, multiprocessing, os, resource, sys, time
+    from medusa_cuda.engines import standbys
+
+    if __name__ == "__main__":
+        import worker
+        standbys.note_spawns("toy")
+        os.environ.setdefault("TOY_METHOD", "spawn")
+        os.environ |= {"TOY_THREADS": "1", "TOY_RUN": str(time.time_ns()), "TOY_API_KEY": "hunter-two"}
+        resource.setrlimit(resource.RLIMIT_NOFILE, (777, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        exec(os.environ.get("TOY", ""))
+        print(json.dumps(worker.ask(1)))
+"""
+WORKER = """
+    import multiprocessing, os, resource, sys
+    from medusa_cuda.engines import standbys
+
+    THREADS = os.environ.get("TOY_THREADS")
+    SAW_RUN = os.environ.get("TOY_READS_RUN") and "TOY_RUN" in os.environ
+    OPEN = open(__file__)
+    if os.environ.get("TOY_NEEDS_KEY") and "--multiprocessing-fork" in sys.orig_argv:
+        assert os.system("printenv TOY_API_KEY >/dev/null") == 0
+
+    def work(pipe, depth, run):
+        standbys.note_spawns("toy")
+        with open("/proc/self/cmdline") as file:
+            was_standby = "standbys" in file.read()
+        seen = [
+            THREADS, SAW_RUN, os.environ["TOY_RUN"] == run, os.environ["TOY_API_KEY"], OPEN.read(7), sys.path,
+            resource.getrlimit(resource.RLIMIT_NOFILE), os.getcwd(), os.umask(0o22), sys.argv,
+            os.getppid() == multiprocessing.parent_process().pid,
+        ]
+        pipe.send([{"seen": seen, "was_standby": was_standby}, *(ask(depth - 1) if depth else [])])
+        sys.exit(3)
+
+    def ask(depth):
+        context = multiprocessing.get_context(os.environ["TOY_METHOD"])
+        ours, theirs = context.Pipe()
+        child = context.Process(target=work, args=(theirs, depth, os.environ["TOY_RUN"]))
+        child.start()
+        theirs.close()
+        answer = ours.recv()
+        child.join()
+        assert child.exitcode == 3
+        return answer
+"""
+
+
+@pytest.fixture(scope="module")
+def toy(tmp_path_factory):
+    return Program(tmp_path_factory.mktemp("toy"), "-m", "toy", toy=TOY, worker=WORKER).capture()
+
+
+def standbys_used(toy, **variables):
+    normal, restored = toy.normal(**variables), toy.restore(**variables)
+    assert [one["seen"] for one in restored] == [one["seen"] for one in normal]
+    return [one["was_standby"] for one in restored]
+
+
+def test_standbys_stand_for_children_and_grandchildren(toy):
+    assert standbys_used(toy) == [True, True], toy.log
+    assert "medusa:" not in toy.log
+    assert b"hunter-two" not in saved_bytes(toy.archive)
+
+
+@pytest.mark.parametrize("variables", [{"MEDUSA_PLAN_OFF": "imports"}, {"TOY_METHOD": "fork"}])
+def test_no_standby_is_used_where_none_is_wanted(toy, variables):
+    assert standbys_used(toy, **variables) == [False, False]
+    assert "medusa:" not in toy.log
+
+
+@pytest.mark.parametrize(
+    ("variables", "reason"),
+    [
+        ({"TOY": "os.environ['TOY_THREADS'] = '2'"}, "sets TOY_THREADS otherwise"),
+        ({"TOY": "os.environ['OMP_PLACES'] = 'cores'"}, "sets OMP_PLACES otherwise"),
+        ({"TOY": "os.umask(0o77)"}, "Umask"),
+        ({"TOY": "os.chdir('/')"}, "working folder"),
+        ({"TOY": "sys.path.insert(0, '/nowhere')"}, "sys.path"),
+        ({"TOY": "held = [open(__file__) for _ in range(300)]"}, "a descriptor above"),
+        ({"TOY_READS_RUN": "1"}, "its imports depend on TOY_RUN"),
+        ({"TOY_NEEDS_KEY": "1"}, "importing ahead failed"),
+    ],
+)
+def test_a_child_that_would_begin_otherwise_starts_normally(toy, variables, reason):
+    assert standbys_used(toy, **variables) == [False, False]
+    assert "the process for worker.work starts normally" in toy.log and reason in toy.log
+
+
+def test_a_standby_that_was_killed_is_replaced(toy):
+    children = "open(f'/proc/self/task/{os.getpid()}/children').read().split()"
+    ending = "os.kill(one, 9); os.waitid(os.P_PID, one, os.WEXITED | os.WNOWAIT)"
+    kill = f"for one in map(int, {children}): {ending}"
+    assert standbys_used(toy, TOY=kill) == [False, False]
+
+
+def test_a_script_of_the_users_gets_no_standbys(tmp_path):
+    script = Program(tmp_path, "mine.py", mine=TOY, worker=WORKER).capture()
+    assert standbys_used(script) == [False, False]
