@@ -5,7 +5,7 @@
 // block at a time, in the order of the requests. A block is slow only the first time that anyone reads it.
 
 #undef _FORTIFY_SOURCE
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier)
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>

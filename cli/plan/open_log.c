@@ -7,7 +7,7 @@
 
 #undef _FORTIFY_SOURCE  // the fortified headers define `open` themselves
 #undef _FILE_OFFSET_BITS
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier)
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>

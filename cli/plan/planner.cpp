@@ -117,6 +117,7 @@ void planner::store(chunk_sink& sink) const {
 
 std::vector<std::string> plan_lines(const plan_record& plan, const machine_record& machine) {
   std::vector<std::string> lines;
+  lines.reserve(plan.caches.size());
   for (const cache_record& cache : plan.caches)
     lines.push_back(fmt::format("the start plan puts {} into the cache {}", files_text(cache.files),
                                 in_quotes(cache.name)));

@@ -51,7 +51,9 @@ std::string json_string(std::string_view text) {
 // `medusa run` has begun the timeline already.
 class timeline_file {
  public:
-  explicit timeline_file(const std::string& path) : file_(open_destination(path)), identity_(identity()) {
+  // A process that may outlive its start by a moment takes no flock, so that the next start empties the file.
+  timeline_file(const std::string& path, bool keeps_it)
+      : file_(open_destination(path)), identity_(identity()) {
     // This comes before the locks, which the owner of another kind of file could hold for ever.
     if (!opening.starts_with(first_bytes(file_, opening.size()))) refuse_to_replace(file_, "a timeline");
     lock(F_WRLCK);
@@ -59,7 +61,7 @@ class timeline_file {
     const bool has_begun = !settings::text(began_variable).empty();
     if (!has_begun && flock(file_.number(), LOCK_EX | LOCK_NB) == 0 && ftruncate(file_.number(), 0) != 0)
       fail_with_errno("cannot empty " + path);
-    flock(file_.number(), LOCK_SH | LOCK_NB);
+    if (keeps_it) flock(file_.number(), LOCK_SH | LOCK_NB);
   }
 
   // Overwrites the closing bracket with the event and a new closing bracket.
@@ -134,14 +136,12 @@ void add_bar(std::string_view name, std::uint64_t start, std::string_view result
                               arguments));
 }
 
-}  // namespace
-
-bool join_timeline(const std::string& path) {
+bool turn_on(const std::string& path, bool keeps_it) {
   try {
     if (standard_descriptor_at(path)) fail("{} is where the program's own output goes", path);
     process_began = process_start();
     beginning = settings::number(began_variable, process_began);
-    timeline = new timeline_file(path);
+    timeline = new timeline_file(path, keeps_it);
     return true;
   } catch (const std::exception& failure) {
     log_line(std::string("there will be no timeline: ") + failure.what());
@@ -149,14 +149,18 @@ bool join_timeline(const std::string& path) {
   }
 }
 
+}  // namespace
+
+bool join_timeline(const std::string& path) { return turn_on(path, false); }
+
 void open_timeline(const std::string& path) {
-  if (join_timeline(path)) add_bar("the program, until it first needs Medusa", process_began, "");
+  if (turn_on(path, true)) add_bar("the program, until it first needs Medusa", process_began, "");
 }
 
 bool begin_timeline(const std::string& path) {
   unsetenv(began_variable);
   const std::uint64_t now = boot_time();
-  if (!join_timeline(path)) return false;
+  if (!turn_on(path, true)) return false;
   beginning = now;
   setenv(began_variable, std::to_string(now).c_str(), 1);
   add_event("medusa run", fmt::format(R"("ph":"i","s":"p","ts":{})", now), timeline_row::start_plan);

@@ -236,6 +236,7 @@ class Wheel(Installation):
         programs = [
             *self.prefix.glob("bin/medusa*"),
             self.prefix / "lib/libmedusa.so",
+            self.prefix / "lib/medusa/libmedusa-files.so",
             self.prefix / "lib/medusa/self-test",
             *emulator.glob("*.so.*"),
         ]
