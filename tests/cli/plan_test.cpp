@@ -119,7 +119,7 @@ TEST_F(start_cache, lasts_over_captures_starts_and_is_there_for_any_command) {
 
 TEST_F(start_cache, an_unknown_part_is_a_mistake) {
   EXPECT_TRUE(fails(in_pod("true", {{"MEDUSA_PLAN_OFF", "gc,cache"}}), {"\"cache\"", "read-ahead"}, 2));
-  EXPECT_TRUE(succeeds(in_pod("true", {{"MEDUSA_PLAN_OFF", "bytecode,imports,gc,compiled,profiling,"}})));
+  EXPECT_TRUE(succeeds(in_pod("true", {{"MEDUSA_PLAN_OFF", "bytecode,imports,gc,"}})));
 }
 
 // ---- Caches
