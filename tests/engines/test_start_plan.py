@@ -117,23 +117,49 @@ COLLECTING = """
     print(json.dumps({"during": during, "state": state}))
 """
 LITTERING = """
-    import gc, weakref
+    import gc, sys, weakref
     class Loop:
         def __init__(self): self.self = self
     watched = weakref.ref(Loop())
     gc.set_threshold(900, 9, 9)
-    for _ in range(50_000): Loop()
+    for _ in range(500):
+        for _ in range(100): Loop()
+        import empty
+        del sys.modules["empty"]
 """
 
 
 def test_imports_are_spared_collections_and_the_collector_is_as_the_program_left_it(tmp_path):
-    program = Program(tmp_path, "main.py", main=COLLECTING, littering=LITTERING).capture()
+    program = Program(tmp_path, "main.py", main=COLLECTING, littering=LITTERING, empty="").capture()
     normal, restored = program.normal(), program.restore()
     assert restored["state"] == normal["state"] == [True, [900, 9, 9], False, True]
     assert restored["during"] < 5_000 < 45_000 < normal["during"]
     assert program.restore(MEDUSA_PLAN_OFF="gc")["during"] > 45_000
     program.command.append("freeze")
     assert program.restore()["state"] == [True, [900, 9, 9], True, True]
+
+
+def test_no_signal_is_lost_while_garbage_is_collected(tmp_path):
+    main = """
+        import signal
+        def interrupt(*_): raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        caught = 0
+        for _ in range(40):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                kept = []
+                for _ in range(10_000_000): kept.append([])
+            except KeyboardInterrupt:
+                caught += 1
+        print(caught)
+    """
+    assert Program(tmp_path, "main.py", main=main).capture().restore() == 40
+
+
+def test_a_program_that_has_replaced_its_path_still_imports(tmp_path):
+    main = "import sys; sys.dont_write_bytecode = True; sys.path[1:] = []; import own; print(own.VALUE)"
+    assert Program(tmp_path, "main.py", main=main, own="VALUE = 5").capture().restore() == 5
 
 
 # An engine that spawns a worker, which spawns one of its own. TOY names a change that it makes before that.
@@ -216,6 +242,7 @@ def test_no_standby_is_used_where_none_is_wanted(toy, variables):
         ({"TOY": "os.umask(0o77)"}, "Umask"),
         ({"TOY": "os.chdir('/')"}, "working folder"),
         ({"TOY": "sys.path.insert(0, '/nowhere')"}, "sys.path"),
+        ({"TOY": "sys.argv.append('--ranks=2')"}, "sys.argv"),
         ({"TOY": "held = [open(__file__) for _ in range(300)]"}, "a descriptor above"),
         ({"TOY_READS_RUN": "1"}, "its imports depend on TOY_RUN"),
         ({"TOY_NEEDS_KEY": "1"}, "importing ahead failed"),
@@ -231,6 +258,11 @@ def test_a_standby_that_was_killed_is_replaced(toy):
     ending = "os.kill(one, 9); os.waitid(os.P_PID, one, os.WEXITED | os.WNOWAIT)"
     kill = f"for one in map(int, {children}): {ending}"
     assert standbys_used(toy, TOY=kill) == [False, False]
+
+
+def test_an_engine_with_few_descriptors_gets_no_standbys(toy, monkeypatch):
+    monkeypatch.setattr(toy, "command", ["sh", "-c", 'ulimit -Sn 252 && exec "$@"', "sh", *toy.command])
+    assert standbys_used(toy) == [False, False]
 
 
 def test_a_script_of_the_users_gets_no_standbys(tmp_path):

@@ -1,6 +1,6 @@
 """The parts of the start plan that run inside Python. docs/start-plan.md describes them.
 
-Every Python process of a start imports this, so it imports only modules that Python has loaded already.
+Every Python process of a start imports this, so it imports as little as it can.
 """
 
 import os
@@ -27,10 +27,17 @@ def spawns_file(process: str) -> str:
 
 
 def log(message: str) -> None:
-    try:  # noqa: SIM105  # contextlib is not loaded yet
-        os.write(2, os.fsencode(f"medusa: {message}\n"))
+    """A broken pipe must not end the program, whatever it does about SIGPIPE."""
+    import signal
+
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    try:
+        if sys.__stderr__ is not None:  # otherwise descriptor 2 may be a file of the program's
+            os.write(2, os.fsencode(f"medusa: {message}\n"))
     except OSError:
-        pass
+        signal.sigtimedwait([signal.SIGPIPE], 0)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _carry_bytecode() -> None:
@@ -42,12 +49,11 @@ def _carry_bytecode() -> None:
 def _spare_collections() -> None:
     from _medusa_startup import collector
 
-    if is_recording():  # the recorded start is the normal one that capture compares with
-        # An archive whose start cache holds no file has none, and then Python is left alone.
+    # A recording start does the same. When garbage is freed decides where PyTorch puts later tensors.
+    collector.install()
+    if is_recording():  # an archive whose start cache holds no file leaves Python alone
         os.makedirs(folder, exist_ok=True)
         os.close(os.open(os.path.join(folder, "was-used"), os.O_WRONLY | os.O_CREAT, 0o644))
-    else:
-        collector.install()
 
 
 def _import_ahead() -> None:

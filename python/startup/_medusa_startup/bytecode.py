@@ -14,7 +14,9 @@ import _imp
 import marshal
 import os
 import sys
+from _blake2 import blake2b  # hashlib would load OpenSSL, and has modules of its own to compile
 from _frozen_importlib_external import MAGIC_NUMBER, SourceFileLoader
+from _sha3 import shake_128
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,8 +26,6 @@ _HEADER_BYTES = 40
 
 
 def _digest(*parts: bytes) -> bytes:
-    from _blake2 import blake2b  # hashlib would load OpenSSL, and has modules of its own to compile
-
     return blake2b(b"".join(parts), digest_size=16).digest()
 
 
@@ -73,8 +73,6 @@ def _is_installed(path: str) -> bool:
 
 def _masked(data: bytes, secret: bytes) -> bytes:
     """Masks the data, or unmasks it. Only someone who has `secret` can do either."""
-    from _sha3 import shake_128
-
     mask = shake_128(secret).digest(len(data))
     return (int.from_bytes(data, "little") ^ int.from_bytes(mask, "little")).to_bytes(len(data), "little")
 

@@ -1,36 +1,43 @@
-"""Keeps the garbage collector from examining objects while modules are being imported.
+"""Keeps the garbage collector from examining, again and again, the objects that imports make.
 
-Imports make millions of objects that live for good, and Python examines each of them many times over. Here, a
-collection of young objects that falls due during an import finds nothing to examine: the objects go straight
-to the oldest generation, where the next full collection finds whatever garbage is among them. The collector
-stays enabled and keeps its thresholds, so the program sees no setting changed.
+Imports make millions of objects that live for good. Here, as each module begins to load, the young objects go
+straight to the oldest generation, where the next full collection finds whatever garbage is among them. That
+also resets the collector's counts, so the older generations rarely fall due while modules are loading.
+
+This must not use `gc.callbacks`. Python runs a pending signal handler inside such a callback and discards
+what it raises, so the program would miss a Ctrl-C, or the `sys.exit` of its handler for SIGTERM.
 """
 
 import gc
 import sys
+from _frozen_importlib_external import SourceFileLoader
 
-# A program can do all its work inside an import. Its garbage is collected as usual after this many objects.
-_MOST_OBJECTS = 3_000_000
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+# A program can load modules for as long as it runs. Its garbage is collected as usual after this many.
+_MOST_MODULES = 20_000
 # Python 3.12 freezes a few hundred objects itself. A program that calls gc.freeze() freezes many thousands.
 _FROZEN_BY_PYTHON = 2000
 
 
 def install() -> None:
-    imports_under_way = sys.modules["_frozen_importlib"]._module_locks
-    objects_left = _MOST_OBJECTS
-    is_hiding = False
+    usual_way = SourceFileLoader.create_module
+    modules_left = _MOST_MODULES
 
-    def around_collection(phase: str, details: dict[str, int]) -> None:
-        nonlocal objects_left, is_hiding
-        if is_hiding:
-            is_hiding = False
-            gc.unfreeze()
-        elif phase == "start" and details["generation"] == 0 and imports_under_way and objects_left > 0:
-            if gc.get_freeze_count() > _FROZEN_BY_PYTHON:  # unfreezing would undo the program's own choice
-                objects_left = 0
-                return
-            objects_left -= gc.get_threshold()[0]
-            is_hiding = True
-            gc.freeze()
+    def create_module(loader: SourceFileLoader, spec: "ModuleSpec") -> "ModuleType | None":
+        nonlocal modules_left
+        if modules_left > 0 and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+            modules_left = 0  # unfreezing would undo the program's own choice
+        if modules_left > 0:
+            modules_left -= 1
+            try:
+                gc.freeze()
+            finally:
+                gc.unfreeze()
+        return usual_way(loader, spec)
 
-    gc.callbacks.append(around_collection)
+    if sys.version_info < (3, 14):  # whose collector is incremental
+        SourceFileLoader.create_module = create_module  # type: ignore[assignment]

@@ -22,7 +22,7 @@ _INHERITED = (
     *(b"NSpgid", b"NSsid", b"Cpus_allowed", b"Mems_allowed"),
 )
 _LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
-_PROGRAM = "from medusa_cuda.engines.standbys import waiting; waiting.main({})"
+_PROGRAM = "from medusa_cuda.engines.standbys import waiting; waiting.main({}, {})"
 
 
 class Program(NamedTuple):
@@ -66,11 +66,12 @@ class _Standby:
         self.spawn = spawn
         self._environment = spawn.environment(os.environ)
         self._inheritance = _inheritance()
+        self._arguments = program.arguments[1:]
         self._interpreter = [sys.executable, *subprocess._args_from_interpreter_flags()]  # type: ignore[attr-defined]
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [*self._interpreter, "-c", _PROGRAM.format(theirs.fileno()), spawning.FLAG],
+                [*self._interpreter, "-c", _PROGRAM.format(theirs.fileno(), os.getpid()), spawning.FLAG],
                 env=self._environment,
                 pass_fds=[theirs.fileno()],
                 restore_signals=False,
@@ -83,6 +84,8 @@ class _Standby:
             return "its arguments come from other modules than at capture"
         if request.interpreter != self._interpreter:
             return "it is started by another command than at capture"
+        if sys.argv[1:] != self._arguments:
+            return "the engine has changed sys.argv"
         if max(request.descriptors) >= RESERVED_DESCRIPTORS:
             return f"it is given a descriptor above {RESERVED_DESCRIPTORS - 1}"
         for name in sorted({*self._environment, *os.environ} - {*self.spawn.late_variables}):
@@ -120,6 +123,8 @@ class _Standby:
 
 
 def start_standbys(spawns: list[Spawn], program: Program) -> None:
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2 * RESERVED_DESCRIPTORS:
+        return  # a standby would have too few descriptors left
     waiting: list[_Standby] = []
     lock = threading.RLock()
 

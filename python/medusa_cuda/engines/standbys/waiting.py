@@ -1,5 +1,6 @@
 """A standby's program: it imports, waits for the hand-over, and then becomes the child."""
 
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -7,6 +8,7 @@ import multiprocessing.spawn
 import os
 import pickle
 import select
+import signal
 import socket
 import sys
 from collections.abc import Callable
@@ -17,9 +19,14 @@ import _medusa_startup as plan
 from medusa_cuda.engines import patching
 from medusa_cuda.engines.standbys import expected, parent
 
-_PATIENCE_SECONDS = (
-    600  # an engine may download its model first. After this, a standby gives back its memory.
-)
+# An engine may download its model first. After this, a standby gives back its memory.
+_PATIENCE_SECONDS = 600
+_PR_SET_PDEATHSIG = 1
+
+
+def _at_parents_end(number: int) -> None:
+    """Asks Linux for this signal when the parent ends. 0 withdraws the request."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
 def _above_reserved(descriptor: int) -> int:
@@ -42,7 +49,7 @@ def _import(spawn: expected.Spawn, program: parent.Program) -> set[str]:
     read: set[str] = set()
 
     def note(original: Callable[..., Any], environment: object, name: str) -> Any:
-        read.add(name)
+        read.add(os.fsdecode(name))
         return original(environment, name)
 
     process: Any = multiprocessing.current_process()
@@ -50,6 +57,8 @@ def _import(spawn: expected.Spawn, program: parent.Program) -> set[str]:
     with patching.wrapped(type(os.environ), "__getitem__", note):
         multiprocessing.spawn.prepare({"sys_path": program.path[:], "sys_argv": program.arguments[:]})
         multiprocessing.spawn.prepare(program.main)
+        if sys.argv[0] == "-m":  # the parent had not yet found its main module
+            sys.argv[0] = vars(sys.modules["__main__"])["__file__"]
         for module in spawn.modules:
             importlib.import_module(module)
     del process._inheriting
@@ -92,7 +101,10 @@ def _take_variables(wanted: dict[str, str], at_start: dict[str, str], read: set[
     return None
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, parents_id: int) -> None:
+    _at_parents_end(signal.SIGKILL)  # the socket's closing would be noticed only after the imports
+    if os.getppid() != parents_id:
+        os._exit(1)
     connection = socket.socket(fileno=_above_reserved(descriptor))
     length = int.from_bytes(connection.recv(8, socket.MSG_WAITALL), "little")
     spawn, program = pickle.loads(connection.recv(length, socket.MSG_WAITALL))
@@ -113,6 +125,7 @@ def main(descriptor: int) -> None:
     if received is None:
         os._exit(1)
 
+    _at_parents_end(0)
     (request, environment, path), descriptors = received
     for number in reserved:
         os.close(number)
