@@ -71,6 +71,7 @@ void start_companion(const char* name, const std::function<void()>& work) {
     return;
   }
   prctl(PR_SET_NAME, name);
+  setsid();  // whoever waits for the program's process group to empty must not wait for this too
   let_go_of_everything();
   const pid_t worker = fork();
   if (worker == 0) work_and_exit(program, work);

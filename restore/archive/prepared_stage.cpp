@@ -25,10 +25,11 @@ prepared_stage::prepared_stage(stage_record record)
       dependencies(digest_of_lists(record, &stage_record::dependencies)),
       has_exports(std::ranges::any_of(record.allocations, &allocation_record::exported) ||
                   std::ranges::any_of(record.dependencies, &allocation_record::exported)) {
+  scratch = record.scratch;
   // Older archives list the scratch marks in each buffer.
   for (const auto* buffers : {&record.dependencies, &record.allocations}) {
     for (const allocation_record& one : *buffers)
-      record.scratch.insert(record.scratch.end(), one.scratch.begin(), one.scratch.end());
+      scratch.insert(scratch.end(), one.scratch.begin(), one.scratch.end());
   }
   stage = std::make_shared<restored_stage>(restored_stage{std::move(record)});
 }

@@ -19,6 +19,7 @@ struct prepared_stage {
   digest code;                         // of the lists of devices, files, modules and kernels
   digest dependencies;                 // of the list of dependencies
   bool has_exports = false;            // other ranks open some of its buffers
+  std::vector<range> scratch;          // the memory that it marks as scratch
   std::vector<graph> graphs;           // the stage's first graphs, as many as have been decoded
   std::optional<graph_reader> reader;  // has cached the shapes and bases of the remaining graphs
 };

@@ -39,7 +39,7 @@ stage_applier::stage_applier(process_state& process, const chunk_source& chunks,
       chunks_(chunks),
       stage_id_(stage_id),
       cached_code_(cached_code),
-      has_exports_(prepared.has_exports),
+      prepared_(prepared),
       stage_(prepared.stage),
       record_(stage_->record) {
   stage_->process = &process_;
@@ -211,7 +211,7 @@ void stage_applier::allocate() {
     undo_.emplace_back([this, address = made.address] { process_.memory.discard(address); });
   }
   for (const mapping_record& mapping : record_.mappings) map(mapping);
-  if (!has_exports_) return;
+  if (!prepared_.has_exports) return;
   for (const allocation_record& needed : record_.dependencies) {
     if (needed.exported) process_.memory.mark_exported(needed.address);
   }
@@ -314,7 +314,7 @@ void stage_applier::open_imports(const std::vector<ballot>& ballots) {
 std::shared_ptr<const restored_stage> stage_applier::commit() {
   undo_.clear();
   for (const module_pointer& module : modules_) process_.modules.keep_for_graphs(module);
-  for (const range& scratch : record_.scratch) process_.memory.mark_scratch(scratch);
+  for (const range& scratch : prepared_.scratch) process_.memory.mark_scratch(scratch);
   for (const named_buffer& named : record_.new_names)
     process_.declared.buffers.set(named.name, named.addresses);
   return stage_;

@@ -50,7 +50,7 @@ class stage_applier {
   const chunk_source& chunks_;
   std::uint32_t stage_id_;
   const stage_code* cached_code_;
-  bool has_exports_;
+  const prepared_stage& prepared_;
   std::shared_ptr<restored_stage> stage_;
   const stage_record& record_;
   std::vector<module_pointer> modules_;
