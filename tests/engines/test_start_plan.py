@@ -164,7 +164,7 @@ def test_a_program_that_has_replaced_its_path_still_imports(tmp_path):
 
 # An engine that spawns a worker, which spawns one of its own. TOY names a change that it makes before that.
 TOY = """
-    import json, multiprocessing, os, resource, sys, time
+    import json, multiprocessing, os, resource, signal, sys, time
     from medusa_cuda.engines import standbys
 
     if __name__ == "__main__":
@@ -177,7 +177,7 @@ TOY = """
         print(json.dumps(worker.ask(1)))
 """
 WORKER = """
-    import multiprocessing, os, resource, sys
+    import multiprocessing, os, resource, signal, sys
     from medusa_cuda.engines import standbys
 
     THREADS = os.environ.get("TOY_THREADS")
@@ -194,6 +194,7 @@ WORKER = """
             THREADS, SAW_RUN, os.environ["TOY_RUN"] == run, os.environ["TOY_API_KEY"], OPEN.read(7), sys.path,
             resource.getrlimit(resource.RLIMIT_NOFILE), os.getcwd(), os.umask(0o22), sys.argv,
             os.getppid() == multiprocessing.parent_process().pid,
+            [repr(signal.getsignal(one)) for one in (signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)],
         ]
         pipe.send([{"seen": seen, "was_standby": was_standby}, *(ask(depth - 1) if depth else [])])
         sys.exit(3)
@@ -258,6 +259,12 @@ def test_a_standby_that_was_killed_is_replaced(toy):
     ending = "os.kill(one, 9); os.waitid(os.P_PID, one, os.WEXITED | os.WNOWAIT)"
     kill = f"for one in map(int, {children}): {ending}"
     assert standbys_used(toy, TOY=kill) == [False, False]
+
+
+def test_a_standby_ignores_the_signals_that_its_parent_has_come_to_ignore(toy, monkeypatch):
+    monkeypatch.setattr(toy, "command", ["sh", "-c", 'trap "" INT && exec "$@"', "sh", *toy.command])
+    change = "signal.signal(signal.SIGINT, print); signal.signal(signal.SIGHUP, signal.SIG_IGN)"
+    assert standbys_used(toy, TOY=change) == [True, True]
 
 
 def test_an_engine_with_few_descriptors_gets_no_standbys(toy, monkeypatch):

@@ -1,10 +1,12 @@
 """Starts the standbys, and hands a spawn over to one if it began as that child would have."""
 
+import array
 import atexit
 import contextlib
 import os
 import pickle
 import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from medusa_cuda.engines.standbys.expected import Spawn
 # A child's descriptors keep their numbers from the parent, so a standby leaves the lower numbers free.
 RESERVED_DESCRIPTORS = 250
 _INHERITED = (
-    *(b"Umask", b"Uid", b"Gid", b"Groups", b"SigBlk", b"SigIgn", b"CapEff", b"NoNewPrivs", b"Seccomp"),
+    *(b"Umask", b"Uid", b"Gid", b"Groups", b"SigBlk", b"CapEff", b"NoNewPrivs", b"Seccomp"),
     *(b"NSpgid", b"NSsid", b"Cpus_allowed", b"Mems_allowed"),
 )
 _LIMITS = {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")}
@@ -48,11 +50,23 @@ class HandOver(NamedTuple):
     request: spawning.Request
     environment: dict[str, str]
     path: list[str]
+    ignored_signals: set[int]
+
+
+def _status() -> dict[bytes, bytes]:
+    lines = Path("/proc/thread-self/status").read_bytes().splitlines()
+    return {name: value for name, _, value in (line.partition(b":") for line in lines)}
+
+
+def ignored_signals() -> set[int]:
+    """A child inherits these. Python's own list would miss those that a library has set."""
+    mask = int(_status()[b"SigIgn"], 16)
+    return {number for number in signal.valid_signals() if mask >> (number - 1) & 1}
 
 
 def _inheritance() -> dict[str, object]:
-    """What a child takes from its parent at the moment it is started, apart from variables and limits."""
-    status = dict(line.split(b":", 1) for line in Path("/proc/thread-self/status").read_bytes().splitlines())
+    """What a child takes from its parent at the moment it is started, apart from what is handed over."""
+    status = _status()
     return {
         **{f"its {name.decode()} in /proc": status.get(name) for name in _INHERITED},
         **{f"its descriptor {number}": os.readlink(f"/proc/self/fd/{number}") for number in (0, 1, 2)},
@@ -103,10 +117,10 @@ class _Standby:
                 for limit in _LIMITS:
                     if resource.prlimit(self._process.pid, limit) != resource.getrlimit(limit):
                         resource.prlimit(self._process.pid, limit, resource.getrlimit(limit))
-                message = pickle.dumps(HandOver(request, dict(os.environ), sys.path))
-                sent = socket.send_fds(self._socket, [message], request.descriptors)
-                if sent < len(message):
-                    self._socket.sendall(message[sent:])
+                message = pickle.dumps(HandOver(request, dict(os.environ), sys.path, ignored_signals()))
+                rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", request.descriptors))
+                self._socket.sendmsg([message[:1]], [rights], socket.MSG_NOSIGNAL)
+                self._socket.sendall(message[1:], socket.MSG_NOSIGNAL)
                 self._socket.close()
                 self._process.returncode = 0  # from here on, it is for `multiprocessing` to wait for it
                 return self._process.pid

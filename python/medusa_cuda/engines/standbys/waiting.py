@@ -101,6 +101,14 @@ def _take_variables(wanted: dict[str, str], at_start: dict[str, str], read: set[
     return None
 
 
+def _take_signals(wanted: set[int], at_start: dict[int, object]) -> None:
+    """`at_start` holds each signal's handler before the imports. One that they have set stays."""
+    for number in wanted ^ parent.ignored_signals():
+        if signal.getsignal(number) == at_start[number]:
+            usual = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            signal.signal(number, signal.SIG_IGN if number in wanted else usual)
+
+
 def main(descriptor: int, parents_id: int) -> None:
     _at_parents_end(signal.SIGKILL)  # the socket's closing would be noticed only after the imports
     if os.getppid() != parents_id:
@@ -109,6 +117,7 @@ def main(descriptor: int, parents_id: int) -> None:
     length = int.from_bytes(connection.recv(8, socket.MSG_WAITALL), "little")
     spawn, program = pickle.loads(connection.recv(length, socket.MSG_WAITALL))
     at_start, arguments = dict(os.environ), sys.argv[:]
+    handlers: dict[int, object] = {number: signal.getsignal(number) for number in signal.valid_signals()}
     reserved, read, reason = _reserve_descriptors(), set(), None
     try:
         try:
@@ -126,7 +135,9 @@ def main(descriptor: int, parents_id: int) -> None:
         os._exit(1)
 
     _at_parents_end(0)
-    (request, environment, path), descriptors = received
+    (request, environment, path, ignored), descriptors = received
+    # Python itself ignores these two in every process.
+    _take_signals(ignored | {signal.SIGPIPE, signal.SIGXFSZ}, handlers)
     for number in reserved:
         os.close(number)
     for given, number in zip(descriptors, request.descriptors, strict=True):
