@@ -142,7 +142,10 @@ std::optional<std::string> pointer_finder::driver_memory_at(std::uint64_t addres
 
 std::optional<std::string> pointer_finder::obtained_memory_at(std::uint64_t address) const {
   const std::optional<driver_allocation> found = process_.driver_memory.find(address);
-  if (found && found->addresses.holds(address) && !found->is_nccls) return describe(found->kind);
+  // A pointer to the end of a buffer counts at a low address. A pool may give that address to another buffer
+  // in a later start, and a kernel would then read that buffer with no fault.
+  const bool counts = found && (found->addresses.holds(address) || address < first_high_address);
+  if (counts && !found->is_nccls) return describe(found->kind);
   if (process_.driver_memory.is_graph_address(address)) return "memory that another graph allocates";
   return std::nullopt;
 }

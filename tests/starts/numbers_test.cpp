@@ -89,6 +89,24 @@ TEST(numbers, in_a_buffer_are_compared) {
   starts.expect_stages("restored,restored", "huge");
 }
 
+// In another start, the pool may put a different buffer just before that address.
+TEST(low_pointers, to_the_end_of_a_pools_buffer_make_a_stage_run) {
+  ONLY_ON_EMULATOR();
+  if (has_shadow_memory) GTEST_SKIP() << "The sanitizer may be keeping the addresses.";
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    CUdeviceptr pooled = 0;
+    MUST(cuMemAllocAsync(&pooled, two_mebibytes, engine.stream));
+    MUST_HOLD(pooled < 1ULL << 40);
+    engine.stage("graphs", [&] {
+      engine.put("graph", [&] { engine.launch("mix_table", out, pooled + two_mebibytes, 0); });
+    });
+    add_plain_stage(engine);
+  });
+  starts.expect_always_runs("it points at");
+}
+
 // Slurm removes the limit. Linux then puts shared objects below the program, and far from the stack.
 TEST(host_pointers, are_recognised_without_a_limit_on_the_stack) {
   if (has_shadow_memory) GTEST_SKIP() << "Sanitizers need the usual layout.";
