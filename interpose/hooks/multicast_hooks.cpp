@@ -25,7 +25,7 @@ CUresult on_create_multicast(const original<PFN_cuMulticastCreate_v12010>& real,
 
 CUresult on_add_to_multicast(const original<PFN_cuMulticastAddDevice_v12010>& real,
                              CUmemGenericAllocationHandle object, CUdevice device) {
-  return note_multicast(real.call(object, device), object);
+  return note_multicast(on_lasting_change(real, object, device), object);
 }
 
 }  // namespace medusa

@@ -86,7 +86,9 @@ CUresult on_retain_handle(const original<PFN_cuMemRetainAllocationHandle_v11000>
   const std::optional<allocation> holder = process().memory.find(address_of(pointer));
   if (is_vacant(address_of(pointer), holder) || (holder && holder->kind() != memory_kind::reservation))
     return CUDA_ERROR_INVALID_VALUE;
-  return real.call(handle, pointer);
+  const CUresult status = real.call(handle, pointer);
+  if (status == CUDA_SUCCESS) process().mappings.note_retained(*handle, address_of(pointer));
+  return status;
 }
 
 CUresult on_host_flags(const original<PFN_cuMemHostGetFlags_v2030>& real, unsigned* flags, void* pointer) {

@@ -4,12 +4,19 @@ namespace medusa {
 
 void mapping_table::note_multicast(CUmemGenericAllocationHandle handle) {
   const std::lock_guard lock(mutex_);
-  multicast_handles_.insert(handle);
+  multicast_handles_.try_emplace(handle, 1);
+}
+
+void mapping_table::note_retained(CUmemGenericAllocationHandle handle, std::uint64_t mapped_address) {
+  const std::optional<mapping> mapped = find(mapped_address);
+  const std::lock_guard lock(mutex_);
+  if (multicast_handles_.contains(handle) || (mapped && mapped->is_multicast)) ++multicast_handles_[handle];
 }
 
 void mapping_table::note_released(CUmemGenericAllocationHandle handle) {
   const std::lock_guard lock(mutex_);
-  multicast_handles_.erase(handle);
+  const auto found = multicast_handles_.find(handle);
+  if (found != multicast_handles_.end() && --found->second == 0) multicast_handles_.erase(found);
 }
 
 void mapping_table::add(range addresses, std::uint32_t stage_id, CUmemGenericAllocationHandle handle) {

@@ -23,6 +23,7 @@ class mapping_table {
 
   // The driver does not say whether a handle is a multicast object's, so the hooks do.
   void note_multicast(CUmemGenericAllocationHandle handle);
+  void note_retained(CUmemGenericAllocationHandle handle, std::uint64_t mapped_address);
   void note_released(CUmemGenericAllocationHandle handle);
 
   void add(range addresses, std::uint32_t stage_id, CUmemGenericAllocationHandle handle = 0);
@@ -47,7 +48,7 @@ class mapping_table {
   std::map<std::uint64_t, mapping> by_end_;
   std::map<std::uint64_t, mapping> by_serial_;
   range_set covered_;
-  std::set<CUmemGenericAllocationHandle> multicast_handles_;
+  std::map<CUmemGenericAllocationHandle, unsigned> multicast_handles_;  // with their reference counts
   std::uint64_t serials_ = 0;
 };
 

@@ -203,5 +203,63 @@ TEST(multicast, binds_what_it_would_without_medusa_and_is_never_read) {
   starts.expect_stages("restored | restored");
 }
 
+// A multicast object for this process's one GPU, and the memory to bind to it.
+struct lone_multicast {
+  lone_multicast() {
+    const CUmulticastObjectProp of_object{1, two_mebibytes};
+    const CUmemAllocationProp of_memory{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                        .location = {CU_MEM_LOCATION_TYPE_DEVICE, 0}};
+    MUST(cuMulticastCreate(&object, &of_object));
+    MUST(cuMemCreate(&memory, two_mebibytes, &of_memory, 0));
+  }
+  void add_gpu() const { MUST(cuMulticastAddDevice(object, 0)); }
+  void bind() const { MUST(cuMulticastBindMem(object, 0, memory, 0, two_mebibytes, 0)); }
+
+  CUmemGenericAllocationHandle object = 0;
+  CUmemGenericAllocationHandle memory = 0;
+};
+
+TEST(multicast, a_stage_that_adds_a_gpu_or_unbinds_memory_always_runs) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    const lone_multicast team;
+    if (engine.is("unbinds")) {
+      team.add_gpu();
+      team.bind();
+    }
+    engine.stage("changes", [&] {
+      if (engine.is("adds")) team.add_gpu();
+      if (engine.is("unbinds")) MUST(cuMulticastUnbind(team.object, 0, 0, two_mebibytes));
+      engine.put("graph", [&] { engine.mix(out, out); });
+    });
+    add_plain_stage(engine);
+  });
+  starts.changes["MEDUSA_EMULATOR_QUIRKS"] = "multicast";
+  starts.expect_always_runs("it calls cuMulticastAddDevice", "adds");
+  starts.expect_always_runs("it calls cuMulticastUnbind", "unbinds");
+}
+
+TEST(multicast, is_still_never_read_after_a_second_reference_is_released) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    engine.start();
+    const lone_multicast team;
+    team.add_gpu();
+    team.bind();
+    CUmemGenericAllocationHandle retained = 0;
+    MUST(cuMemRetainAllocationHandle(&retained, as_pointer(map_granule(team.object, 0))));
+    MUST(cuMemRelease(retained));
+    const CUdeviceptr to_all = map_granule(team.object, 0);
+    const CUdeviceptr out = engine.buffer(1);
+    engine.stage("graphs", [&] { engine.put("graph", [&] { engine.launch("mix_table", out, to_all, 0); }); });
+    engine.run("graph");
+    engine.show(out);
+  });
+  starts.changes["MEDUSA_EMULATOR_QUIRKS"] = "multicast";
+  starts.expect_restored();
+}
+
 }  // namespace
 }  // namespace medusa::testing
