@@ -117,7 +117,7 @@ void restorer::apply(attempt& tried, std::uint32_t number, std::optional<std::ui
   const std::uint64_t held_before = process_.memory.held();
   stage_applier& applier =
       tried.applier.emplace(process_, source_.decoded(), prepared, number + 1, cached_code);
-  applier.apply();
+  applier.apply([this] { owned_graphs_->build_queued(); });
   CUcontext context = applier.stage().contexts.at(record.device);
   checker_.check_room(*entry_, held_before,
                       owned_graphs_->reserve().shortfall(context, graph_bytes(entry_->nodes)));

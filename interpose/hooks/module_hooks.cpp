@@ -2,6 +2,7 @@
 
 #include "interpose/hooks/hook_state.hpp"
 #include "interpose/hooks/side_effect_hooks.hpp"
+#include "runtime/graphs/live_nodes.hpp"
 
 namespace medusa {
 namespace {
@@ -164,6 +165,7 @@ CUresult on_kernel_function(const original<PFN_cuKernelGetFunction_v12000>& real
 
 CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& real, CUfunction function,
                                CUfunction_attribute attribute, int value) {
+  if (live::is_cluster_size(attribute)) the_session().note_cluster_size_changing();
   const CUresult status = real.call(function, attribute, value);
   process().modules.note_attribute_set();
   if (status == CUDA_SUCCESS) the_session().note_function_attribute_set(real, function, std::nullopt);
@@ -172,6 +174,7 @@ CUresult on_function_attribute(const original<PFN_cuFuncSetAttribute_v9000>& rea
 
 CUresult on_kernel_attribute(const original<PFN_cuKernelSetAttribute_v12000>& real,
                              CUfunction_attribute attribute, int value, CUkernel kernel, CUdevice ordinal) {
+  if (live::is_cluster_size(attribute)) the_session().note_cluster_size_changing();
   const CUresult status = real.call(attribute, value, kernel, ordinal);
   process().modules.note_attribute_set();
   if (status == CUDA_SUCCESS) the_session().note_kernel_attribute_set(real, kernel, ordinal, std::nullopt);

@@ -101,6 +101,7 @@ void session::note_module_adopted(void*) {}
 void session::note_module_loaded(void*, const load_request&) {}
 bool session::release_module(void*) { return true; }
 void session::note_global_found(void*, const global_variable&) {}
+void session::note_cluster_size_changing() {}
 void session::note_function_attribute_set(const call_site&, CUfunction, std::optional<CUfunc_cache>) {}
 void session::note_kernel_attribute_set(const call_site&, CUkernel, CUdevice, std::optional<CUfunc_cache>) {}
 void session::note_cache_config_set(const void*, CUdevice, CUfunc_cache) {}

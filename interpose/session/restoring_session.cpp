@@ -207,6 +207,10 @@ bool restoring_session::release_module(void* module) {
   return may_unload;
 }
 
+void restoring_session::note_cluster_size_changing() {
+  if (executable_graphs* graphs = restorer_.graphs()) graphs->build_queued();
+}
+
 void restoring_session::note_cache_config_set(const void* owner, CUdevice ordinal, CUfunc_cache config) {
   unstaged_.note_cache_config(owner, ordinal, config);
 }

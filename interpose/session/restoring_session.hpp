@@ -57,6 +57,7 @@ class restoring_session final : public active_session {
   }
   void note_module_adopted(void* module) override { unstaged_.note_adopted(module); }
   [[nodiscard]] bool release_module(void* module) override;
+  void note_cluster_size_changing() override;
   void note_cache_config_set(const void* owner, CUdevice ordinal, CUfunc_cache config) override;
 
   void note_communicator_destroying(ncclComm_t communicator) override;

@@ -179,6 +179,9 @@ class session {
   // The program unloads a module. Returns false if it has to stay loaded, because restored graphs use it.
   [[nodiscard]] virtual bool release_module(void* module);
   virtual void note_global_found(void* module, const global_variable& variable);
+  // The program is about to change the cluster size that a kernel requires. Its own graphs keep the size that
+  // they were built with, so restored graphs have to be built first.
+  virtual void note_cluster_size_changing();
   // A cache configuration counts as an attribute too, and `preference` then holds it.
   virtual void note_function_attribute_set(const call_site& site, CUfunction function,
                                            std::optional<CUfunc_cache> preference);

@@ -59,7 +59,8 @@ stage_applier::~stage_applier() {
 
 bool stage_applier::has_imports() const { return std::ranges::any_of(record_.allocations, is_import); }
 
-void stage_applier::apply() {
+void stage_applier::apply(std::function<void()> before_resizing_clusters) {
+  before_resizing_clusters_ = std::move(before_resizing_clusters);
   find_communicators();
   if (cached_code_ == nullptr) {
     load_modules();
@@ -181,6 +182,7 @@ void stage_applier::set_attributes(const kernel_record& record, const restored_s
       MEDUSA_CUDA(cuFuncGetAttribute, &current, which, kernel.function);
     }
     if (const int value = merged(which, current, static_cast<int>(attribute.value)); value != current) {
+      if (live::is_cluster_size(which)) before_resizing_clusters_();
       set(value);
       process_.modules.note_attribute_set();
       undo_.emplace_back([this, set, current] {

@@ -26,8 +26,9 @@ class stage_applier {
   [[nodiscard]] bool has_imports() const;
 
   // Takes every step that needs no other rank. Call it with the stage's context current, and with a relaxed
-  // stream capture mode.
-  void apply();
+  // stream capture mode. It calls `before_resizing_clusters` before it changes the cluster size that a kernel
+  // requires, since the graphs of earlier stages have to be built with the old one.
+  void apply(std::function<void()> before_resizing_clusters);
   void open_imports(const std::vector<ballot>& ballots);
   [[nodiscard]] std::shared_ptr<const restored_stage> commit();
 
@@ -54,6 +55,7 @@ class stage_applier {
   std::shared_ptr<restored_stage> stage_;
   const stage_record& record_;
   std::vector<module_pointer> modules_;
+  std::function<void()> before_resizing_clusters_;
   std::vector<std::function<void()>> undo_;  // run last to first
 };
 

@@ -42,6 +42,11 @@ inline constexpr std::array settable_attributes{CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SH
                                                 CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH,
                                                 CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE};
 
+[[nodiscard]] constexpr bool is_cluster_size(CUfunction_attribute attribute) {
+  return attribute >= CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH &&
+         attribute <= CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH;
+}
+
 // False if this driver or GPU lacks the attribute that `call` asked for. Throws on any other failure.
 [[nodiscard]] bool has_attribute(const char* call, CUresult status);
 

@@ -77,6 +77,39 @@ TEST(clusters, prepared_graphs_have_the_compiled_sizes_too) {
   EXPECT_THAT(starts.expect_stages("restored,restored,restored,restored").results, HasSubstr(" 2141 "));
 }
 
+void require_clusters_of(int width, CUfunction kernel) {
+  MUST(cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, width));
+  MUST(cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_HEIGHT, 1));
+  MUST(cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH, 1));
+}
+
+TEST(clusters, a_size_that_is_required_after_a_stage_leaves_its_graphs_alone) {
+  ONLY_ON_EMULATOR();
+  scenario starts([](program& engine) {
+    engine.start(cluster_fatbin);
+    const CUdeviceptr out = engine.buffer(0);
+    CUfunction kernel = engine.function("any_cluster");
+    engine.stage("first", [&] {
+      if (engine.variant().starts_with("two")) require_clusters_of(2, kernel);
+      engine.put("first", capture_clusters(engine, kernel, out));
+    });
+    if (engine.variant().ends_with("between")) require_clusters_of(4, kernel);
+    engine.stage("second", [&] {
+      if (engine.variant().ends_with("inside")) require_clusters_of(4, kernel);
+      engine.put("second", capture_clusters(engine, kernel, out));
+    });
+    for (const char* key : {"first", "second"}) engine.run_undescribed(key);
+    engine.show(out, sizeof(unsigned));
+  });
+  if (!has_clusters()) GTEST_SKIP() << "no clusters";
+  for (const std::string place : {"between", "inside"}) {
+    for (const auto& [before, sizes] : {std::pair{"none, ", " 14 "}, {"two, ", " 24 "}}) {
+      starts.expect_captured(before + place);
+      EXPECT_THAT(starts.expect_stages("restored,restored", before + place).results, HasSubstr(sizes));
+    }
+  }
+}
+
 TEST(refused_getters, make_a_stage_run_only_if_results_can_depend_on_the_attribute) {
   ONLY_ON_EMULATOR();
   scenario starts([](program& engine) {
