@@ -115,7 +115,9 @@ void stage_applier::load_modules() {
   for (const module_record& wanted : record_.modules) {
     module_pointer module = process_.modules.find(wanted);
     if (!module && is_known_by_names(wanted)) {
-      missed(reason::module_missing, "the program has not loaded the kernels from {} that its graphs use",
+      missed(reason::module_missing,
+             "the program has not loaded the kernels from {} that its graphs use, or has loaded several with "
+             "the same names",
              in_quotes(wanted.origin));
     }
     if (!module && wanted.parts.empty()) {

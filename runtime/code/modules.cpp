@@ -292,6 +292,17 @@ bool module_table::has_image(loaded_module& module, const module_record& record)
   return module.image == record.image;
 }
 
+// A generator may give different kernels one name. The order of loading is then all that tells their images
+// apart, and another start may load them in another order.
+bool module_table::is_ambiguous(const module_record& record) const {
+  if (!is_known_by_names(record)) return false;
+  std::set<std::optional<digest>> images;
+  for (const module_pointer& module : modules_) {
+    if (has_image(*module, record)) images.insert(module->image);
+  }
+  return images.size() > 1;
+}
+
 // An image that a stage has loaded too is in the archive, and is known by its bytes there.
 bool module_table::differs_between_starts(const module_pointer& module) {
   const std::lock_guard lock(mutex_);
@@ -326,6 +337,7 @@ void module_table::read_kernel_names(const std::string& origin) {
 module_pointer module_table::find(const module_record& record) {
   if (is_known_by_names(record)) read_kernel_names(record.origin);
   const std::lock_guard lock(mutex_);
+  if (is_ambiguous(record)) return nullptr;
   std::vector<module_pointer> copies;
   for (const module_pointer& module : modules_) {
     if (!has_image(*module, record)) continue;
@@ -347,8 +359,10 @@ module_record module_table::describe(const module_pointer& module) {
                        .device = module->device};
   record.origin = module->origin;
   if (differs && module->names) {
-    record.image = *module->names;
-    record.image_size = 0;
+    module_record by_names = record;
+    by_names.image = *module->names;
+    by_names.image_size = 0;
+    if (!is_ambiguous(by_names)) record = std::move(by_names);
   }
   for (const module_pointer& older : modules_) {
     if (older == module) break;

@@ -160,6 +160,7 @@ class module_table {
 
  private:
   [[nodiscard]] bool has_image(loaded_module& module, const module_record& record) const;
+  [[nodiscard]] bool is_ambiguous(const module_record& record) const;
   [[nodiscard]] bool differs_between_starts(const module_pointer& module);
   void read_kernel_names(const std::string& origin);
 

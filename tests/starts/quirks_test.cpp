@@ -192,6 +192,7 @@ void run_generated_kernels(program& engine) {
   const CUdeviceptr out = engine.buffer(0);
   CUfunction steady = generate(engine, "steady", engine.is("steady one rebuilt") ? 2 : 1, false);
   if (engine.is("one more")) generate(engine, "unused", 3, true);
+  if (engine.is("a namesake")) generate(engine, "varying", 3, true);
   CUfunction varying =
       generate(engine, engine.is("renamed") ? "other" : "varying", engine.is("other code") ? 5 : 4, true,
                engine.is("other parameters") ? ", .param .u64 spare" : "");
@@ -216,8 +217,29 @@ TEST(generated_code, whose_bytes_differ_in_each_start_is_known_by_its_kernels_na
   starts.expect_stages("restored", "one more");
   EXPECT_THAT(starts.expect_stages("restored", "other code").results, HasSubstr(" 1 5 "));
   starts.expect_miss("module_missing", "has not loaded the kernels", "renamed");
+  starts.expect_miss("module_missing", "several with the same names", "a namesake");
   starts.expect_miss("module_missing", "\"varying\" has other parameters", "other parameters");
   starts.expect_miss("module_missing", "has been rebuilt", "steady one rebuilt");
+}
+
+// Only the order of loading tells the two images apart, and a later start may load them in the other order.
+TEST(generated_code, whose_kernels_share_a_name_is_not_known_by_it) {
+  scenario starts([](program& engine) {
+    engine.start();
+    add_plain_stage(engine);
+    const CUdeviceptr out = engine.buffer(0);
+    const std::array kernels{generate(engine, "kernel", 1, true), generate(engine, "kernel", 2, true)};
+    engine.stage("graphs", [&] {
+      engine.put("graph", [&] {
+        engine.launch(kernels[0], out);
+        engine.launch(kernels[1], out + 4);
+      });
+    });
+  });
+  const start captured = starts.capture();
+  EXPECT_NE(captured.status, 0) << captured;
+  EXPECT_THAT(captured.err, HasSubstr("has been rebuilt"));
+  EXPECT_THAT(captured.err, Not(HasSubstr("has other bytes in each start")));
 }
 
 // The builder destroys its own graphs a second after the last stage.
