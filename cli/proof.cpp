@@ -133,7 +133,11 @@ void proof::check_allowing_for_generated_code() {
     return check();
   } catch (const stage_missed& miss) {
     if (miss.reason() != "module_missing" || !has_another_round()) throw;
+    // The first start may have compiled an image that all later ones take from a cache. Such an image can
+    // still be known by its bytes, so only later starts are compared with each other.
+    const bool recorded_first_start = command_.starts() == 2;
     log_line("recording again, to see whether the program generates other code in each start");
+    if (recorded_first_start) normal_ = record();
     for (const process_story* story : normal_->ranks)
       plan_of(story->began->rank).earlier_modules = modules_left_to_program(story->journal, story->stages);
     normal_ = record();
@@ -143,7 +147,7 @@ void proof::check_allowing_for_generated_code() {
         if (is_known_by_names(module)) origins.insert(module.origin);
       }
     }
-    if (origins.empty()) throw;
+    if (origins.empty() && !recorded_first_start) throw;
     for (const std::string& origin : origins) {
       command_.warn(
           fmt::format("the code that {} generates before a stage has other bytes in each start. Restored "

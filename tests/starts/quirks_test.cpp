@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <fstream>
 
 #include "tests/starts/unstaged.hpp"
 
@@ -240,6 +241,25 @@ TEST(generated_code, whose_kernels_share_a_name_is_not_known_by_it) {
   EXPECT_NE(captured.status, 0) << captured;
   EXPECT_THAT(captured.err, HasSubstr("has been rebuilt"));
   EXPECT_THAT(captured.err, Not(HasSubstr("has other bytes in each start")));
+}
+
+// The first start compiles the kernel, and later ones take it from a cache that Medusa does not know of.
+TEST(generated_code, that_differs_only_in_the_first_start_is_known_by_its_bytes) {
+  scenario starts([](program& engine) {
+    engine.start(nullptr);
+    MUST(medusa_set_config("kernels", "1"));
+    const CUdeviceptr out = engine.buffer(0);
+    const char* cache = std::getenv("MEDUSA_TEST_CACHE");
+    const bool compiles = !std::filesystem::exists(cache);
+    MUST_HOLD(std::ofstream(cache).good());
+    CUfunction kernel = generate(engine, "cached", engine.is("rebuilt") ? 2 : 1, compiles);
+    engine.stage("graphs", [&] { engine.put("graph", [&] { engine.launch(kernel, out); }); });
+    engine.run("graph");
+    engine.show(out, 4);
+  });
+  starts.changes["MEDUSA_TEST_CACHE"] = starts.folder / "cache";
+  starts.expect_restored();
+  starts.expect_miss("module_missing", "has been rebuilt", "rebuilt");
 }
 
 // The builder destroys its own graphs a second after the last stage.
