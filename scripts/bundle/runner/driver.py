@@ -16,7 +16,8 @@ def doctor(job: Job) -> str:
 
 def self_test(job: Job) -> str:
     results = job.machine.beside_report("-self-test.json")
-    problem = job.supervise([job.machine.medusa, "doctor", "--self-test", "-o", results])
+    options = ["--self-test", "-o", str(results)] + ["--emulate"] * job.machine.is_emulated
+    problem = job.supervise([job.machine.medusa, "doctor", *options])
     lines = text_of(job.log).splitlines()
     if problem:
         raise FailedError("\n".join((problem, *(line for line in lines if line.startswith("FAILED")))))
