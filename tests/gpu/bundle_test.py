@@ -173,6 +173,7 @@ class Steps(Bundle):
 
     def test_without_pytorch_its_steps_are_skipped_and_not_passed(self) -> None:
         self.write("share/tests/torch/test_guest.py", "")
+        self.expect(0, "--only", "bf16", "--python", "false", is_emulated=False)
         self.expect(0, "--only", "torch|bf16|vllm", "--python", "false")
         self.assert_reported(
             "skipped +torch_decode .* has no PyTorch that works here",
@@ -224,6 +225,28 @@ class WithPyTorch(Bundle):
         self.write("share/python/pytest.py", "")
         self.write("share/python/transformers.py", "raise ImportError('on purpose')\n")
         self.write("bin/medusa", MEDUSA)
+
+    def test_a_pytorch_that_crashes_fails_its_step_and_is_tried_again(self) -> None:
+        crashed = str(self.folder / "crashed")
+        self.write(
+            "share/python/torch.py",
+            f"import os\nif not os.path.exists({crashed!r}):\n"
+            f"    os.mkdir({crashed!r})\n    os.kill(os.getpid(), 9)\n",
+        )
+        self.expect(1, "--only", "flash|torch_decode", is_emulated=False)
+        self.assert_reported("FAILED +flash.* ended with status 137", "passed +torch_decode")
+
+    def test_a_pytorch_that_hangs_fails_its_step(self) -> None:
+        self.write("share/python/torch.py", "import time\ntime.sleep(600)\n")
+        self.expect(1, "--only", "flash", "--seconds", "1", is_emulated=False)
+        self.assert_reported("FAILED +flash.* ran out of time")
+
+    def test_a_pytorch_that_raises_is_skipped_only_on_the_emulator(self) -> None:
+        self.write("share/python/torch.py", "raise RuntimeError('the GPU is busy')\n")
+        self.expect(1, "--only", "flash", is_emulated=False)
+        self.assert_reported("FAILED +flash.* the GPU is busy")
+        self.expect(0, "--only", "flash")
+        self.assert_reported("skipped +flash.* the GPU is busy")
 
     def test_loading_is_judged_with_what_it_puts_off_and_only_on_a_gpu(self) -> None:
         self.expect(0, "--part", "decode", PUT_OFF="0.5")

@@ -8,19 +8,27 @@ from .job import FailedError, Job, SkippedError, last_line, text_of
 
 # Importing PyTorch from a cold disk, or compiling, prints nothing for a long time.
 SILENCE = 180
+_HAS_PYTORCH = "import importlib.util, sys; importlib.util.find_spec('torch') or sys.exit('it has none')"
 _USES_THE_GPU = "import torch; torch.ones(1, device='cuda').add(1).item()"
 _lacks: dict[str, str | None] = {}  # by the code that was tried: the error, or None
 
 
-def python_lacks(job: Job, code: str) -> str | None:
-    """Returns the error with which the interpreter fails to run the code, or None. The answer is cached."""
+def python_lacks(job: Job, code: str, *, must_work: bool = False) -> str | None:
+    """Returns the error with which the interpreter refuses the code, or None. The answer is cached.
+
+    A crash or a hang is no answer: it fails the step, and the next step asks again. With `must_work`, so does
+    any other error.
+    """
     if code not in _lacks:
         log = job.folder / "probe"
         log.unlink(missing_ok=True)
         problem = job.supervise([job.machine.python, "-c", code], log=log)
-        if problem and not problem.startswith("ended"):
-            raise FailedError(f"{job.machine.python} {problem}")
-        _lacks[code] = problem and (last_line(text_of(log)) or problem)
+        said = last_line(text_of(log))
+        # Python ends with status 1 after an exception, and when it exits with a message.
+        if problem and (must_work or problem != "ended with status 1"):
+            job.write_log(text_of(log))
+            raise FailedError(f"{job.machine.python} {problem}" + (f": {said}" if said else ""))
+        _lacks[code] = problem and (said or problem)
     return _lacks[code]
 
 
@@ -30,7 +38,7 @@ def add_to_python_path(job: Job, *folders: Path) -> None:
 
 
 def use_pytorch(job: Job) -> None:
-    """Gives the step Medusa's package and empty compile caches. Without a working PyTorch it is skipped."""
+    """Gives the step Medusa's package and empty compile caches. Without PyTorch it is skipped."""
     add_to_python_path(job, job.machine.bundle / "share/python")
     job.variables |= {
         "PYTHONUNBUFFERED": "1",
@@ -43,7 +51,10 @@ def use_pytorch(job: Job) -> None:
         tools = Path(job.machine.python).parent
         job.variables["TRITON_LIBCUDA_PATH"] = str(job.machine.bundle / "lib/medusa/emulator")
         job.variables["TRITON_PTXAS_BLACKWELL_PATH"] = str(tools / "ptxas")
-    if error := python_lacks(job, _USES_THE_GPU):
+    # Few builds of PyTorch run on the emulator. On a GPU, one that is installed has to work.
+    if error := python_lacks(job, _HAS_PYTORCH) or python_lacks(
+        job, _USES_THE_GPU, must_work=not job.machine.is_emulated
+    ):
         raise SkippedError(f"{job.machine.python} has no PyTorch that works here: {error}")
 
 
