@@ -27,7 +27,7 @@ PHASES = {
     },
     "sglang": {
         "front end": "server_args=",
-        "spawning": "Init torch distributed begin",
+        "spawning": "Init parallel begin",
         "loading": "Load weight end",
         "graphs": "max_total_num_tokens=",
     },
