@@ -83,7 +83,7 @@ void recorder::refuse_all(const std::string& reason) {
   if (refusal_.empty()) refusal_ = reason;
 }
 
-const start_plan& recorder::plan() { return plan_ ? *plan_ : plan_.emplace(read_plan(folder_)); }
+const evidence_plan& recorder::plan() { return plan_ ? *plan_ : plan_.emplace(read_plan(folder_)); }
 
 std::optional<std::string> recorder::condition(std::uint32_t number, const std::string& key) {
   return verified_condition(plan(), process_, number, key);

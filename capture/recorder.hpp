@@ -55,7 +55,7 @@ class recorder {
  private:
   // Runs `work`. A failure ends the recording and is reported to the command, and the program carries on.
   void guarded(const std::function<void()>& work);
-  [[nodiscard]] const start_plan& plan();
+  [[nodiscard]] const evidence_plan& plan();
   void open_journal();
   void append(journal_entry entry);
   void append_memory_held();
@@ -65,7 +65,7 @@ class recorder {
   observations seen_;
   other_threads threads_;
   std::string folder_;
-  std::optional<start_plan> plan_;
+  std::optional<evidence_plan> plan_;
   std::once_flag memory_prepared_;
   std::optional<journal_writer> journal_;
   std::optional<recording_context> context_;

@@ -21,7 +21,7 @@ std::optional<std::string> condition_in(const archive& file, const rank_record& 
 
 }  // namespace
 
-std::optional<std::string> verified_condition(const start_plan& plan, process_state& process,
+std::optional<std::string> verified_condition(const evidence_plan& plan, process_state& process,
                                               std::uint32_t number, const std::string& key) {
   if (plan.verified_archives.empty() || (!process.devices.current() && !process.devices.has_context(0)))
     return std::nullopt;

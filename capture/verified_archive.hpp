@@ -11,7 +11,7 @@ namespace medusa {
 
 // Returns the condition or value `key` of the stage with this number, or of the last stage, if an archive of
 // `plan` is for this machine and rank and has it.
-[[nodiscard]] std::optional<std::string> verified_condition(const start_plan& plan, process_state& process,
+[[nodiscard]] std::optional<std::string> verified_condition(const evidence_plan& plan, process_state& process,
                                                             std::uint32_t number, const std::string& key);
 
 }  // namespace medusa

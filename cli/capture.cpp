@@ -94,7 +94,7 @@ class capture_job {
                  ? "recording; the archive will not be checked by a second start"
                  : "recording. The command runs twice or more: now, and then to check the archive "
                    "(--no-check skips that)");
-    start_plan plan = chosen_.no_check ? start_plan() : first_plan();
+    evidence_plan plan = chosen_.no_check ? evidence_plan() : first_plan();
     finished_start first = record_safely(command_, plan);
     if (has_no_graphs(first)) return capture_plan(first);
     if (first.processes.empty()) return capture_graphs(std::move(first));

@@ -43,9 +43,9 @@ std::vector<module_record> modules_left_to_program(const chunk_source& chunks,
   return {modules.begin(), modules.end()};
 }
 
-start_plan first_plan() { return {.compares = true, .guesses_last_stage = true}; }
+evidence_plan first_plan() { return {.compares = true, .guesses_last_stage = true}; }
 
-finished_start record_safely(starter& command, start_plan& plan) {
+finished_start record_safely(starter& command, evidence_plan& plan) {
   try {
     return command.record(plan);
   } catch (const failed_in_replays& failure) {
@@ -57,7 +57,7 @@ finished_start record_safely(starter& command, start_plan& plan) {
   return command.record(plan);
 }
 
-proof::proof(starter& command, std::string candidate, start_plan plan, finished_start first)
+proof::proof(starter& command, std::string candidate, evidence_plan plan, finished_start first)
     : command_(command),
       candidate_(std::move(candidate)),
       plan_(std::move(plan)),
@@ -114,7 +114,7 @@ void proof::check() {
   checked_.reset();
   unlink(candidate_.c_str());
   assemble(normal_->ranks, candidate_);
-  start_plan plan{.compares = true, .skips_replays = plan_.skips_replays};
+  evidence_plan plan{.compares = true, .skips_replays = plan_.skips_replays};
   for (const process_story* story : normal_->ranks) {
     rank_plan& own = plan.ranks.emplace_back(rank_plan{story->began->rank});
     if (story->state) own.expected = *story->state;

@@ -13,14 +13,14 @@ inline constexpr std::uint32_t most_starts = 6;
                                                                  const std::vector<stage_entry>& stages);
 
 // The plan of a capture's first start.
-[[nodiscard]] start_plan first_plan();
+[[nodiscard]] evidence_plan first_plan();
 // Records with `plan`. If replays make the command fail, it records again and leaves them out of the plan.
-[[nodiscard]] finished_start record_safely(starter& command, start_plan& plan);
+[[nodiscard]] finished_start record_safely(starter& command, evidence_plan& plan);
 
 class proof {
  public:
   // `first` was recorded with `plan`. The archives for checking starts go to `candidate`.
-  proof(starter& command, std::string candidate, start_plan plan, finished_start first);
+  proof(starter& command, std::string candidate, evidence_plan plan, finished_start first);
 
   // Throws if the archive cannot be used at all.
   void run();
@@ -57,7 +57,7 @@ class proof {
 
   starter& command_;
   std::string candidate_;
-  start_plan plan_;
+  evidence_plan plan_;
   std::unique_ptr<recording> normal_;
   std::optional<checked_start> checked_;
   std::unique_ptr<recording> second_;  // the start that explained differences, unless it has become `normal_`

@@ -58,7 +58,7 @@ class starter::start {
     if (!variables.empty()) owner_.planner_.fill_caches(variables_);
   }
 
-  finished_start run(start_plan plan) {
+  finished_start run(evidence_plan plan) {
     plan.takes_requests = plan.compares && (url_ || !chosen_.probe.empty());
     write_plan(folder_, plan);
     if (url_ && url_->answers_now()) {
@@ -219,9 +219,9 @@ starter::starter(const options& chosen, std::string folder)
   if (chosen.emulate) put_emulator_on_library_path();
 }
 
-finished_start starter::record(start_plan plan) { return start(*this, "recording").run(std::move(plan)); }
+finished_start starter::record(evidence_plan plan) { return start(*this, "recording").run(std::move(plan)); }
 
-finished_start starter::check(const std::string& archive, start_plan plan,
+finished_start starter::check(const std::string& archive, evidence_plan plan,
                               const std::set<std::string>& cache_variables) {
   start checking(*this, "checking");
   if (!archive.empty()) checking.set_for_start(settings::archive, archive);

@@ -32,10 +32,10 @@ class starter {
   starter(const options& chosen, std::string folder);
 
   // Both throw if the command or the probe fails, and leave none of their processes running.
-  [[nodiscard]] finished_start record(start_plan plan);
+  [[nodiscard]] finished_start record(evidence_plan plan);
   // Each of `cache_variables` names a private folder in this start, which holds only what the start plan
   // puts there. With no `archive`, the start plan is all that is restored.
-  [[nodiscard]] finished_start check(const std::string& archive, start_plan plan,
+  [[nodiscard]] finished_start check(const std::string& archive, evidence_plan plan,
                                      const std::set<std::string>& cache_variables = {});
   [[nodiscard]] std::uint32_t starts() const { return starts_; }
   [[nodiscard]] const planner& whole_start() const { return planner_; }

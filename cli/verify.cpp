@@ -66,8 +66,8 @@ void adopt_range(const archive& only) {
 
 // The stages that a capture's comparison has made to run, and the images that it found to differ between
 // starts, are recorded in the same way again.
-start_plan plan_like(const archive& only) {
-  start_plan plan;
+evidence_plan plan_like(const archive& only) {
+  evidence_plan plan;
   for (const rank_record& rank : only.index().ranks) {
     for (std::uint32_t number = 0; number < rank.stages.size(); ++number) {
       if (rank.stages[number].would_differ)
@@ -130,7 +130,7 @@ void compare_with_command(const std::list<archive>& all, const options& chosen, 
   starter command(chosen, folder);
   log_line(fmt::format("recording: the command {}, to compare them with the archive's",
                        unstaged::is_in(all.front().index()) ? "makes its graphs" : "runs its stages"));
-  start_plan plan = all.size() == 1 ? plan_like(all.front()) : start_plan();
+  evidence_plan plan = all.size() == 1 ? plan_like(all.front()) : evidence_plan();
   for (const archive& each : all) plan.verified_archives.push_back({std::filesystem::absolute(each.path())});
   const auto record = [&] {
     finished_start fresh = command.record(plan);

@@ -19,8 +19,8 @@ constexpr std::uint64_t cost_of_a_refusal = 64 << 20;
 
 }  // namespace
 
-witness::witness(process_state& process, journal_writer& journal, std::string folder, const start_plan& plan,
-                 exec_finder restored_graph)
+witness::witness(process_state& process, journal_writer& journal, std::string folder,
+                 const evidence_plan& plan, exec_finder restored_graph)
     : process_(process),
       journal_(journal),
       folder_(std::move(folder)),

@@ -15,7 +15,7 @@ class witness {
   using exec_finder = std::function<CUgraphExec(const std::string& key)>;
 
   // `restored_graph` is empty in a normal start. A witness lives as long as its process.
-  witness(process_state& process, journal_writer& journal, std::string folder, const start_plan& plan,
+  witness(process_state& process, journal_writer& journal, std::string folder, const evidence_plan& plan,
           exec_finder restored_graph = {});
 
   [[nodiscard]] graph_witness& graphs() { return graphs_; }
@@ -47,7 +47,7 @@ class witness {
   process_state& process_;
   journal_writer& journal_;
   std::string folder_;
-  start_plan plan_;
+  evidence_plan plan_;
   rank_plan own_;
   exec_finder restored_graph_;
   global_catalog globals_{process_};

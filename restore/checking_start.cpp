@@ -26,7 +26,7 @@ stage_checked build_all(const stage_report& stage, const restored_stage* restore
 checking_start::checking_start(process_state& process, const std::string& journal_folder,
                                witness::exec_finder restored_graph)
     : process_(process), journal_(journal_folder) {
-  const start_plan plan = read_plan(journal_folder);
+  const evidence_plan plan = read_plan(journal_folder);
   if (plan.compares) witness_.emplace(process, journal_, journal_folder, plan, std::move(restored_graph));
 }
 

@@ -36,13 +36,13 @@ bool any_overlaps(const std::set<memory_span>& spans, const memory_span& wanted)
          (next != spans.begin() && std::prev(next)->overlaps(wanted));
 }
 
-void write_plan(const std::string& folder, const start_plan& plan) {
+void write_plan(const std::string& folder, const evidence_plan& plan) {
   file(plan_path(folder), O_WRONLY | O_CREAT | O_EXCL, 0600).write(wire::encode(plan));
 }
 
-start_plan read_plan(const std::string& folder) {
+evidence_plan read_plan(const std::string& folder) {
   if (access(plan_path(folder).c_str(), F_OK) != 0) return {};
-  return wire::decode<start_plan>(read_whole_file(plan_path(folder)), "the plan of a start");
+  return wire::decode<evidence_plan>(read_whole_file(plan_path(folder)), "the plan of a start");
 }
 
 void make_request(const std::string& folder, request which) {

@@ -164,7 +164,7 @@ struct archive_path {
   std::string path;
 };
 
-struct start_plan {
+struct evidence_plan {
   bool compares = false;
   bool guesses_last_stage = false;  // a first recording takes the state after any stage that may be the last
   bool takes_requests = false;
@@ -177,8 +177,8 @@ struct start_plan {
 
 // Plans and requests are files in the start's folder of journals. A start with no plan file gets the default
 // plan.
-void write_plan(const std::string& folder, const start_plan& plan);
-[[nodiscard]] start_plan read_plan(const std::string& folder);
+void write_plan(const std::string& folder, const evidence_plan& plan);
+[[nodiscard]] evidence_plan read_plan(const std::string& folder);
 void make_request(const std::string& folder, request which);
 [[nodiscard]] bool is_requested(const std::string& folder, request which);
 

@@ -99,7 +99,7 @@ MEDUSA_FIELDS(request_served, r.which)
 MEDUSA_FIELDS(evidence_failed, r.message)
 MEDUSA_FIELDS(rank_plan, r.rank, r.state_after_stages, r.expected, r.replays, r.watched, r.earlier_modules)
 MEDUSA_FIELDS(archive_path, r.path)
-MEDUSA_FIELDS(start_plan, r.compares, r.guesses_last_stage, r.takes_requests, r.skips_replays,
+MEDUSA_FIELDS(evidence_plan, r.compares, r.guesses_last_stage, r.takes_requests, r.skips_replays,
               r.watches_stages, r.objections, r.ranks, r.verified_archives)
 MEDUSA_FIELDS(process_began, r.rank, r.world_size, r.capture_id, r.machine, r.addresses)
 MEDUSA_FIELDS(stage_recorded, r.stage, r.placements, r.inputs)
