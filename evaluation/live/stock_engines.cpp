@@ -29,6 +29,7 @@ constexpr std::string_view all_but_reading_ahead = "caches,bytecode,imports,gc";
 
 std::vector<std::string> stock_engine_names() {
   std::vector<std::string> names;
+  names.reserve(stock_engines.size());
   for (const stock_engine& one : stock_engines) names.emplace_back(one.name);
   return names;
 }
