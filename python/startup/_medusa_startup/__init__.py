@@ -27,7 +27,7 @@ def spawns_file(process: str) -> str:
 
 
 def log(message: str) -> None:
-    """A broken pipe must not end the program, whatever it does about SIGPIPE."""
+    """Writes a line to standard error. SIGPIPE is blocked meanwhile, so a broken pipe ends nothing."""
     import signal
 
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
@@ -49,7 +49,8 @@ def _carry_bytecode() -> None:
 def _spare_collections() -> None:
     from _medusa_startup import collector
 
-    # A recording start does the same. When garbage is freed decides where PyTorch puts later tensors.
+    # Recording starts get this too, so that all starts free their garbage at the same moments. Those moments
+    # decide where PyTorch puts later tensors.
     collector.install()
     if is_recording():  # an archive whose start cache holds no file leaves Python alone
         os.makedirs(folder, exist_ok=True)
