@@ -115,7 +115,7 @@ int supervise(const std::function<int(const std::string& folder)>& work) {
 }
 
 bool wait_for_stop_request(std::chrono::milliseconds time) {
-  const sigset_t signals = awaited_signals();
+  static const sigset_t signals = awaited_signals();
   timespec wait{time.count() / 1000, time.count() % 1000 * 1'000'000};
   int number = 0;
   // A child's end may stand before a request in the queue.

@@ -15,6 +15,8 @@
 namespace medusa {
 namespace {
 
+constexpr std::size_t most_waiting_bytes = 64 << 10;
+
 void mark_as_failed(const std::string& path) {
   if (struct stat status{}; stat(path.c_str(), &status) == 0)
     (void)chmod(path.c_str(), status.st_mode | S_ISVTX);
@@ -44,13 +46,16 @@ struct journal_writer::state {
   file out;
   std::mutex mutex;
   std::unordered_set<chunk_id, digest_hash> stored;
+  std::string waiting;  // the records of small chunks, which go out with the next write
   std::string failure;
 
   // The caller of `write` and `give_up` holds the mutex.
-  void write(std::string_view bytes) {
+  void write(std::string records) {
     if (!failure.empty()) throw error(failure);
+    if (!waiting.empty()) records.insert(0, waiting);
+    waiting.clear();
     try {
-      out.write(bytes);
+      out.write(records);
     } catch (const error& problem) {
       give_up(problem.what());
       throw;
@@ -87,7 +92,13 @@ chunk_id journal_writer::put(std::string_view bytes) {
   std::string record;
   add_record(record, 0, chunk.row, chunk.frame);
   lock.lock();
-  if (state_->stored.insert(id).second || !state_->failure.empty()) state_->write(record);
+  if (!state_->failure.empty()) throw error(state_->failure);
+  if (!state_->stored.insert(id).second) return id;
+  if (state_->waiting.size() + record.size() <= most_waiting_bytes) {
+    state_->waiting += record;
+  } else {
+    state_->write(std::move(record));
+  }
   return id;
 }
 
@@ -103,7 +114,7 @@ void journal_writer::append_all(std::span<const journal_entry> entries) {
       add_record(records, entry.index() + 1, {{}, size, size, checksum_of(bytes)}, bytes);
     }
     const std::lock_guard lock(state_->mutex);
-    state_->write(records);
+    state_->write(std::move(records));
   } catch (const std::exception& problem) {
     // A journal that has lost an entry, for whatever reason, no longer describes its start.
     const std::lock_guard lock(state_->mutex);

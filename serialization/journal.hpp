@@ -1,7 +1,7 @@
 // How a process tells `medusa capture` what it recorded or restored.
 //
 // Each process that begins a stage appends chunks and entries to a file of its own in the folder that
-// MEDUSA_JOURNAL names. What it has appended is whole, however the process ends. Journals do not
+// MEDUSA_JOURNAL names. Each entry that it has appended is whole, however the process ends. Journals do not
 // outlive the command that reads them, so their format has no version.
 #pragma once
 
@@ -77,6 +77,7 @@ class journal_writer final : public chunk_sink {
   explicit journal_writer(const std::string& folder);
   ~journal_writer() override;
 
+  // A small chunk may be written only with the next entry. A reader learns of chunks from entries alone.
   chunk_id put(std::string_view bytes) override;
   void append(const journal_entry& entry) { append_all({&entry, 1}); }
   void append_all(std::span<const journal_entry> entries);  // in one write

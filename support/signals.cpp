@@ -29,7 +29,9 @@ ssize_t write_without_signal(int descriptor, std::string_view bytes) noexcept {
   sigemptyset(&blocked);
   for (const int signal : {SIGPIPE, SIGXFSZ, SIGTTOU}) sigaddset(&blocked, signal);
   pthread_sigmask(SIG_BLOCK, &blocked, &before);
-  sigpending(&programs_own);
+  // A signal can be pending only if the program has blocked it.
+  sigemptyset(&programs_own);
+  if (sigismember(&before, SIGPIPE) == 1 || sigismember(&before, SIGXFSZ) == 1) sigpending(&programs_own);
 
   const ssize_t count = write(descriptor, bytes.data(), bytes.size());
   const int write_errno = errno;

@@ -32,6 +32,9 @@ prepared_stage::prepared_stage(stage_record record)
       scratch.insert(scratch.end(), one.scratch.begin(), one.scratch.end());
   }
   stage = std::make_shared<restored_stage>(restored_stage{std::move(record)});
+  // The program waits while a stage is applied, so the room for its handles is allocated here.
+  stage->contexts.reserve(stage->record.devices.size());
+  stage->kernels.reserve(stage->record.kernels.size());
 }
 
 }  // namespace medusa

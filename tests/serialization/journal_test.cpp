@@ -33,6 +33,13 @@ class lowered_limit {
   rlimit before_{};
 };
 
+// Too large to wait for the next entry, even when compressed.
+std::string large_chunk() {
+  std::string bytes;
+  while (bytes.size() < 100'000) bytes += bytes_of(random_number());
+  return bytes;
+}
+
 class journal : public ::testing::Test {
  protected:
   [[nodiscard]] std::string path() const { return journals_in(folder.path()).at(0); }
@@ -44,8 +51,8 @@ TEST_F(journal, a_reader_gets_each_entry_once_as_it_comes) {
   journal_writer writer(folder.path());
   journal_reader reader(path());
   EXPECT_TRUE(reader.read_new_entries().empty());
-  writer.append(process_began{1, 2, 3, sample_machine(), sample_addresses});
   const chunk_id id = writer.put("bytes");
+  writer.append(process_began{1, 2, 3, sample_machine(), sample_addresses});
   EXPECT_EQ(std::get<process_began>(reader.read_new_entries().at(0)).machine, sample_machine());
   EXPECT_EQ(reader.get(id), "bytes");
 
@@ -56,6 +63,16 @@ TEST_F(journal, a_reader_gets_each_entry_once_as_it_comes) {
   EXPECT_EQ(std::get<stage_checked>(entries[0]).message, "why");
   EXPECT_TRUE(std::holds_alternative<became_ready>(entries[1]));
   EXPECT_FALSE(reader.ends_in_a_part());
+}
+
+TEST_F(journal, an_entry_comes_after_all_chunks_that_were_put_before_it) {
+  journal_writer writer(folder.path());
+  const std::vector<std::string> chunks{"first", large_chunk(), "last"};
+  for (const std::string& each : chunks) writer.put(each);
+  writer.append(became_ready{});
+  journal_reader reader(path());
+  ASSERT_EQ(reader.read_new_entries().size(), 1U);
+  for (const std::string& each : chunks) EXPECT_EQ(reader.get(digest_of(each)), each);
 }
 
 TEST_F(journal, threads_store_a_chunk_once_and_lose_no_entry) {
@@ -103,7 +120,7 @@ TEST_F(journal, after_a_failed_write_all_fail_and_the_reader_learns_why) {
   writer.put("stored");
   {
     const lowered_limit full(RLIMIT_FSIZE, read_file(path()).size());
-    EXPECT_TRUE(is_refused<error>("File too large", [&] { writer.put("more"); }));
+    EXPECT_TRUE(is_refused<error>("File too large", [&] { writer.put(large_chunk()); }));
   }
   EXPECT_TRUE(is_refused<error>("File too large", [&] { writer.append(became_ready{}); }));
   EXPECT_TRUE(is_refused<error>("File too large", [&] { writer.put("stored"); }));
@@ -137,6 +154,7 @@ TEST_F(journal, an_archive_gets_what_its_stages_name_and_gets_it_once) {
     journal_writer writer(folder.path());
     unused = writer.put("of a discarded stage");
     stage = put_stage(writer, "s", sample_stage(writer), {sample_graph(1), sample_graph(2)});
+    writer.append(stage_recorded{stage});
   }
   const file out(folder / "a", O_WRONLY | O_CREAT);
   archive_writer writer(out);
