@@ -9,7 +9,7 @@
 #include <atomic>
 #include <thread>
 
-#include "tests/starts/ranks.hpp"
+#include "tests/starts/sharing.hpp"
 #include "tests/support/copies.hpp"
 
 namespace medusa::testing {
@@ -91,11 +91,7 @@ TEST(a_waiting_allocation, holds_up_no_question_or_copy) {
 TEST(copies, of_every_kind_cross_between_gpus) {
   ONLY_ON_EMULATOR();
   scenario starts([](program& engine) {
-    engine.become_ranks(2);
-    program second("");
-    second.start(nullptr, 1);
-    second.buffer(0);
-    engine.start();
+    program second = start_two_ranks_on_two_gpus(engine);
     const auto far_buffer = [&](bool is_imported) {
       MUST(cuCtxSetCurrent(second.context));
       CUdeviceptr far = second.buffer(70 + engine.rank, two_mebibytes);
@@ -136,25 +132,13 @@ TEST(copies, of_every_kind_cross_between_gpus) {
 
 // Rank 0 creates the object, and rank 1 imports it.
 CUmemGenericAllocationHandle shared_multicast_object(program& engine, int socket) {
-  constexpr CUmemAllocationHandleType type = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-  char byte = 0;
-  iovec data{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr message{
-      .msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
-  auto* rights = reinterpret_cast<cmsghdr*>(control.data());
-  *rights = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
   CUmemGenericAllocationHandle object = 0;
   if (engine.rank == 0) {
-    const CUmulticastObjectProp properties{2, two_mebibytes, type};
+    const CUmulticastObjectProp properties{2, two_mebibytes, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR};
     MUST(cuMulticastCreate(&object, &properties));
-    MUST(cuMemExportToShareableHandle(CMSG_DATA(rights), object, type, 0));
-    MUST_HOLD(sendmsg(socket, &message, 0) == 1);
+    send_handle(socket, object);
   } else {
-    int descriptor = -1;
-    MUST_HOLD(recvmsg(socket, &message, 0) == 1);
-    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
-    MUST(cuMemImportFromShareableHandle(&object, as_pointer(descriptor), type));
+    object = receive_handle(socket);
   }
   MUST(cuMulticastAddDevice(object, engine.rank));
   return object;

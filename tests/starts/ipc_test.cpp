@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "tests/starts/ranks.hpp"
+#include "tests/starts/sharing.hpp"
 
 namespace medusa::testing {
 namespace {
@@ -195,20 +195,8 @@ TEST(ipc, imports_of_the_programs_own_handles_repeat) {
     const CUmemAccessDesc access{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     std::array<CUmemGenericAllocationHandle, 2> handles{};
     MUST(cuMemCreate(handles.data(), two_mebibytes, &properties, 0));
-
-    char byte = 0;
-    iovec data{&byte, 1};
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-    msghdr message{
-        .msg_iov = &data, .msg_iovlen = 1, .msg_control = control.data(), .msg_controllen = control.size()};
-    auto* rights = reinterpret_cast<cmsghdr*>(control.data());
-    *rights = {.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-    MUST(cuMemExportToShareableHandle(CMSG_DATA(rights), handles[0], properties.requestedHandleTypes, 0));
-    MUST_HOLD(sendmsg(ends[engine.rank], &message, 0) == 1 && recvmsg(ends[engine.rank], &message, 0) == 1);
-    int descriptor = -1;
-    std::memcpy(&descriptor, CMSG_DATA(rights), sizeof descriptor);
-    MUST(
-        cuMemImportFromShareableHandle(&handles[1], as_pointer(descriptor), properties.requestedHandleTypes));
+    send_handle(ends[engine.rank], handles[0]);
+    handles[1] = receive_handle(ends[engine.rank]);
 
     std::array<CUdeviceptr, 2> addresses{};  // this rank's memory, and the other's
     for (int i = 0; i < 2; ++i) {

@@ -6,7 +6,7 @@
 #include <array>
 #include <atomic>
 
-#include "tests/starts/ranks.hpp"
+#include "tests/starts/sharing.hpp"
 #include "tests/starts/unstaged.hpp"
 
 namespace medusa::testing {
@@ -175,11 +175,7 @@ TEST(transfers, between_gpus_need_no_peer_access) {
 TEST(transfers, of_another_processs_buffer_reach_any_gpu) {
   ONLY_ON_EMULATOR();
   scenario starts([](program& engine) {
-    engine.become_ranks(2);
-    program second("");
-    second.start(nullptr, 1);
-    second.buffer(0);
-    engine.start();
+    program second = start_two_ranks_on_two_gpus(engine);
     CUipcMemHandle handle{};
     MUST(cuIpcGetMemHandle(&handle, engine.buffer(100 + engine.rank, two_mebibytes)));
     engine.gather(&handle, sizeof handle)
