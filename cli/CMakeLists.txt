@@ -72,6 +72,10 @@ add_executable(
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
 target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_plan medusa_evidence medusa::cli11 medusa::json ${CMAKE_DL_LIBS})
 add_dependencies(medusa_cli medusa_open_log)
+# Every start waits for `medusa run`, and loading a shared libstdc++ would be a large part of that wait.
+if(NOT MEDUSA_SANITIZE)
+  target_link_options(medusa_cli PRIVATE -static-libstdc++ -static-libgcc)
+endif()
 set_source_files_properties(arguments.cpp inspect_json.cpp PROPERTIES COMPILE_OPTIONS -O0)
 set_source_files_properties(self_test/report.cpp self_test/trial.cpp PROPERTIES COMPILE_OPTIONS -O0)
 

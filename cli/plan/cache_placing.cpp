@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <filesystem>
 
 #include "cli/environment.hpp"
@@ -131,6 +132,19 @@ void place_cache(const chunk_source& source, const cache_record& cache,
   placer(source, here->folder, cache.folder).place(cache.files);
 }
 
+// A program reads its start cache while it starts, and one that has run for this long is past that.
+constexpr std::chrono::days time_to_keep_start_caches(7);
+
+// Each start sets the time of modification of its own folder.
+void remove_unused_start_caches(const std::string& parent) {
+  const auto long_ago = fs::file_time_type::clock::now() - time_to_keep_start_caches;
+  std::error_code problem;
+  for (const fs::directory_entry& each : fs::directory_iterator(parent, problem)) {
+    if (const auto used = each.last_write_time(problem); !problem && used < long_ago)
+      fs::remove_all(each.path(), problem);
+  }
+}
+
 }  // namespace
 
 void place_caches(const chunk_source& source, const std::vector<cache_record>& caches,
@@ -157,6 +171,8 @@ std::string place_start_cache(const chunk_source& source, const std::vector<cach
     for (const chunk_id& piece : each.bytes.pieces) all = chain(all, piece.hex());
   }
   const std::string folder = own + '/' + all.hex();
+  const bool is_new = utimensat(AT_FDCWD, folder.c_str(), nullptr, 0) != 0;
+  if (is_new) remove_unused_start_caches(own);
   placer(source, folder, folder).place(files);
   return folder;
 }

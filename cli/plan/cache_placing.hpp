@@ -12,7 +12,8 @@ void place_caches(const chunk_source& source, const std::vector<cache_record>& c
                   const variable_map& changes = {});
 
 // Returns a folder that holds these files, and that only this user can write to. Later starts from the same
-// archive find it filled. Throws if it cannot be made.
+// archive find it filled. Making a new folder removes those that no start has used for a week. Throws if it
+// cannot be made.
 [[nodiscard]] std::string place_start_cache(const chunk_source& source,
                                             const std::vector<cached_file>& files);
 

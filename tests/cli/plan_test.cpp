@@ -117,6 +117,27 @@ TEST_F(start_cache, lasts_over_captures_starts_and_is_there_for_any_command) {
   EXPECT_TRUE(succeeds(in_pod(name), {"none\n", "others can write to it"}));
 }
 
+TEST_F(start_cache, a_new_one_removes_those_that_no_start_has_used_for_a_week) {
+  const auto unpack = [&](const std::string& file) {
+    EXPECT_TRUE(succeeds(capture(": > \"$MEDUSA_START_CACHE/" + file + '"')));
+    return in_pod("printf %s \"$MEDUSA_START_CACHE\"").out;
+  };
+  const auto age = [](const std::string& folder, int days) {
+    fs::last_write_time(folder, fs::file_time_type::clock::now() - std::chrono::days(days));
+  };
+  const std::string old = unpack("old");
+  const std::string recent = unpack("recent");
+  const std::string used_again = unpack("used-again");
+  age(old, 8);
+  age(recent, 6);
+  age(used_again, 8);
+  ASSERT_TRUE(succeeds(in_pod("true")));
+  EXPECT_TRUE(fs::exists(unpack("new") + "/new"));
+  EXPECT_FALSE(fs::exists(old));
+  EXPECT_TRUE(fs::exists(recent + "/recent"));
+  EXPECT_TRUE(fs::exists(used_again + "/used-again"));
+}
+
 TEST_F(start_cache, an_unknown_part_is_a_mistake) {
   EXPECT_TRUE(fails(in_pod("true", {{"MEDUSA_PLAN_OFF", "gc,cache"}}), {"\"cache\"", "read-ahead"}, 2));
   EXPECT_TRUE(succeeds(in_pod("true", {{"MEDUSA_PLAN_OFF", "bytecode,imports,gc,"}})));
