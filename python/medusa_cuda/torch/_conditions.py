@@ -1,13 +1,11 @@
 """What has to hold, tensor by tensor, for a stage to restore."""
 
 import gc
-import pickle
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from medusa_cuda.api import Range
-from medusa_cuda.torch import _config, _layout, _listed, _paths, _results, _sources, _tracking
-from medusa_cuda.torch._fingerprint import Fingerprint
+from medusa_cuda.torch import _config, _layout, _listed, _paths, _results, _sources, _tracking, _used
 from medusa_cuda.torch._layout import Block, Layout
 from medusa_cuda.torch._paths import Inventory, Path, Roots, View
 
@@ -21,43 +19,14 @@ class Condition(NamedTuple):
     sources: dict[str, str]
     facts: dict[str, str]  # for the rules of `_listed`
     totals: tuple[int, int]
-    blocks: list[tuple[int, int]]  # that the stage uses
-    paths: list[tuple[int, Path]]  # that lead into them, shortened
-    tensors: list[tuple[View, int]]  # at those paths, with their blocks' addresses
-    namesakes: dict[int, list[int]]  # all ordinary blocks of those blocks' groups
+    blocks: list[tuple[int, int]]  # that the stage uses, apart from those in `groups`
+    # Older archives have no `groups`, and give all their paths and tensors here.
+    paths: list[tuple[int, Path]]
+    tensors: list[tuple[View, int]]
+    namesakes: dict[int, list[int]]  # for the `Block.group` of each used block, all its ordinary blocks
     vacant: list[Range]  # in shared pools, which its graphs may write
     numbers: list[tuple[Path, str]]  # for the rules of `_listed`
-
-
-class Record(NamedTuple):
-    """All that this package saves with a stage."""
-
-    condition: Condition
-    result: _results.Saved
-    segments: list[int]  # that the stage added to its pool
-    is_expandable: bool
-    random_offset: int  # how far it advanced the GPU's generator
-    fingerprint: Fingerprint | None = None  # None under the rules of `_listed`, and in a series
-    # The name, address and size of each tracked tensor that the stage does not use.
-    unused_names: Sequence[tuple[str, int, int]] = ()
-
-
-def encode(record: Record) -> bytes:
-    """Only built-in types are stored, so that the classes here are free to move."""
-
-    def plain(thing: Any) -> Any:
-        if isinstance(thing, tuple):
-            return tuple(map(plain, thing))
-        return [plain(one) for one in thing] if isinstance(thing, list) else thing
-
-    return pickle.dumps(plain(record), protocol=5)
-
-
-def decode(data: bytes) -> Record:
-    condition, (pickled, storages, objects, graphs), *rest = pickle.loads(data)
-    saved = _results.Saved(pickled, [_results.Storage(*one) for one in storages], objects, graphs)
-    record = Record(Condition(*condition), saved, *rest)  # release 502fec1 saved fewer fields
-    return record._replace(fingerprint=record.fingerprint and Fingerprint(*record.fingerprint))
+    groups: Sequence[_used.Group] = ()  # of the used tensors that a path leads to
 
 
 def switches() -> dict[str, str]:
@@ -74,14 +43,14 @@ def record(
 ) -> Condition:
     blocks = before.blocks_used(used)
     addresses_used = {part.address for part in used}
-    paths, tensors = [], []
+    tensors = []
     for one in inventory.tensors:
         holders = before.overlapping(Range(one.view.address, 1))
         is_used = holders[0] in blocks if holders else one.view.address in addresses_used
         # What the stage itself assigns to would be different after a skipped stage.
         if is_used and _paths.resolve(roots, one.path) is one.tensor():
-            paths.append(_paths.without_secrets(one.path))
-            tensors.append((one.view, holders[0].address if holders else 0))
+            tensors.append((_paths.without_secrets(one.path), one.view, holders[0].address if holders else 0))
+    with_paths = {address for _, _, address in tensors}
     groups = before.addresses_by_group()
     touched = (one for one in before.segments if one.pool in _layout.graph_pools)
     return Condition(
@@ -89,12 +58,13 @@ def record(
         {name: digest for name, digest in _sources.own_modules().items() if name not in _recorded_sources},
         _listed.new_facts(),
         before.totals(),
-        sorted((block.address, block.size) for block in blocks),
-        _paths.shorten(paths),
-        tensors,
+        sorted((block.address, block.size) for block in blocks if block.address not in with_paths),
+        [],
+        [],
         {block.group: groups[block.group] for block in sorted(blocks) if not block.in_graph_pool},
         [free for one in touched for free in one.free if _layout.any_overlap([free], used)],
         _listed.unchanged(roots, numbers),
+        list(_used.grouped(tensors, before.sizes)),
     )
 
 
@@ -115,24 +85,28 @@ def _changed_setting(condition: Condition, roots: Roots) -> str | None:
 
 
 def _changed_memory(condition: Condition, layout: Layout, roots: Roots) -> str | None:
-    identified = set()
-    found = _paths.resolve_all(roots, condition.paths)
-    for (path, thing), (was, block_address) in zip(found, condition.tensors, strict=True):
-        now = _paths.view_of(thing)
-        if now == was:
-            identified.add(block_address)
-        elif now is not None:  # with nothing there, a skipped stage may have been the one to put it there
-            return f"tensor {_paths.describe(path)} was {View(*was)}, and is now {now}"
+    identified: set[int] = set()  # the blocks that a path has led into
+    blocks = list(condition.blocks)
+    for group in (_used.Group(condition.paths, condition.tensors, []), *condition.groups):
+        if group.is_surely_in_place(roots, layout.sizes):
+            identified |= group.addresses
+            continue
+        blocks += group.blocks
+        found = _paths.resolve_all(roots, group.paths)
+        for (path, thing), (was, block_address) in zip(found, group.tensors, strict=True):
+            now = _paths.view_of(thing)
+            if now == was:
+                identified.add(block_address)
+            elif now is not None:  # with nothing there, a skipped stage may have been the one to put it there
+                return f"tensor {_paths.describe(path)} was {View(*was)}, and is now {now}"
 
-    groups: dict[int, list[int]] | None = None
-    for address, size in condition.blocks:
+    for address, size in sorted(blocks):
         block: Block | None = layout.blocks.get(address)
         if block is None or block.size != size:
             return f"it needs a tensor of {size} bytes at {address:#x}, and there is none now"
         if address in identified or block.group not in condition.namesakes or block.in_graph_pool:
             continue
-        groups = groups or layout.addresses_by_group()
-        then, present = condition.namesakes[block.group], groups[block.group]
+        then, present = condition.namesakes[block.group], layout.addresses_by_group()[block.group]
         if then != present:
             return (
                 f"it needs the tensor of {size} bytes at {address:#x}, but the tensors of that size are not "
@@ -151,10 +125,11 @@ def _missing_object(result: _results.Saved, roots: Roots) -> str | None:
     return None
 
 
-def why_not(saved: Record, roots: Roots) -> str | None:
+def why_not(condition: Condition, result: _results.Saved, roots: Roots) -> str | None:
     """Why the stage cannot restore. It leaves the allocator as the stage found it at capture."""
     global _surplus
-    condition = saved.condition
+
+    uses_no_memory = not (condition.blocks or condition.groups or condition.vacant)  # as a warm-up
 
     def surplus_in(layout: Layout) -> tuple[int, int]:
         count, size = layout.totals()
@@ -162,15 +137,15 @@ def why_not(saved: Record, roots: Roots) -> str | None:
 
     # Collecting takes longer than all the rest, so it is done only if garbage may be holding tensors.
     _layout.release_cache(collect=False)
-    layout = Layout()
+    layout = Layout(_layout.recent(for_totals=uses_no_memory))
     surplus = surplus_in(layout)
     if surplus != _surplus and gc.collect() != 0:
         _layout.release_cache(collect=False)
-        layout = Layout()
+        layout = Layout(_layout.recent(for_totals=uses_no_memory))
         surplus = surplus_in(layout)
     _surplus = surplus
     return (
         _changed_setting(condition, roots)
         or _changed_memory(condition, layout, roots)
-        or _missing_object(saved.result, roots)
+        or _missing_object(result, roots)
     )

@@ -17,13 +17,15 @@ from medusa_cuda.torch import (
     _may_differ,
     _noise,
     _paths,
+    _rewalk,
     _scratch,
     _sources,
     _surroundings,
     _tracking,
 )
 from medusa_cuda.torch._paths import Roots
-from medusa_cuda.torch._values import ORDER, Place, Walk, digest
+from medusa_cuda.torch._rewalk import Table, whole_digest
+from medusa_cuda.torch._values import ORDER, Place, Split, Walk, digest
 
 # PyTorch reads these whenever a module is called.
 _ALWAYS_READ = ("forward", "training", "_forward_hooks", "_forward_pre_hooks", "__wrapped__", "data")
@@ -61,6 +63,8 @@ class Fingerprint(NamedTuple):
     has_compiled: bool
     skipped: tuple[str, ...] | None = None  # as for a `Walk`
     constants: Sequence[tuple[str, str, str]] = ()  # see `_surroundings.constants_read`
+    # If given, `whole` and `parts` leave out what lies inside modules, and these two cover that.
+    inner: tuple[str, bytes] | None = None
 
 
 def _all_roots(roots: Roots, methods: Collection[str]) -> Roots:
@@ -70,10 +74,6 @@ def _all_roots(roots: Roots, methods: Collection[str]) -> Roots:
         **{name: hooks.get(name) for name in ("_global_forward_hooks", "_global_forward_pre_hooks")},
         **_surroundings.replaced_functions(methods),
     }
-
-
-def _whole(table: dict[str, str]) -> str:
-    return digest("\0".join((*table, *table.values())))
 
 
 def streams_in(roots: Roots) -> list[torch.cuda.Stream]:
@@ -97,15 +97,22 @@ class Comparison:
 
     def __init__(self, saved: Fingerprint, roots: Roots) -> None:
         self._saved = saved
-        walk = Walk(
-            set(saved.methods),
-            None if saved.names is None else set(saved.names),
-            set(saved.left_out),
-            opens_libraries=saved.opens_libraries,
-            skipped=saved.skipped,
-        )
-        walk.run(_all_roots(roots, saved.methods))
-        self._table, self.streams = walk.table, list(walk.streams.values())
+        roots = _all_roots(roots, saved.methods)
+        self._tables: list[tuple[Table, str, bytes]]  # each with the saved `whole` and `parts`
+        if saved.inner is not None:
+            rules = _rewalk.Rules(saved.methods, saved.names, saved.opens_libraries)
+            outer, inner, streams = _rewalk.find(rules, saved.left_out, roots)
+            self._tables = [(outer, saved.whole, saved.parts), (inner, *saved.inner)]
+        else:
+            walk = Walk(
+                set(saved.methods),
+                None if saved.names is None else set(saved.names),
+                set(saved.left_out),
+                opens_libraries=saved.opens_libraries,
+                skipped=saved.skipped,
+            ).run(roots)
+            self._tables, streams = [(Table(walk.table), saved.whole, saved.parts)], walk.streams
+        self.streams = list(streams.values())
 
     def changed_surroundings(self) -> str | None:
         for name, was in self._saved.files.items():
@@ -126,9 +133,16 @@ class Comparison:
         for path in self._changed_constants():
             if not _noise.covers(path, is_in_both=True, may_be_new=may_find_noise):
                 return f"{path} has changed since capture"
-        if _whole(self._table) == self._saved.whole:
-            return None
-        was, now = json.loads(zlib.decompress(self._saved.parts)), self._table
+        for table, whole, parts in self._tables:
+            if whole not in (table.whole, table.matches):
+                was = json.loads(zlib.decompress(parts))
+                if (change := self._change(was, table.entries, may_find_noise=may_find_noise)) is not None:
+                    return change
+                table.matches = whole
+        return None
+
+    @staticmethod
+    def _change(was: dict[str, str], now: dict[str, str], *, may_find_noise: bool) -> str | None:
         paths = [path for path, text in now.items() if was.get(path) != digest(text)]
         paths += (path for path in was if path not in now)
         # A new or a missing key also changes the order, and says more.
@@ -331,7 +345,8 @@ class Watch:
 
     def fingerprint(self, used: list[Range]) -> Fingerprint:
         names, opens_libraries = self._names()
-        walk = _Final(self._methods, names, opens_libraries=opens_libraries)
+        split = Split()
+        walk = _Final(self._methods, names, opens_libraries=opens_libraries, split=split)
         walk.names_used = self._names_used()
         walk.used, walk.omitted, walk.first_counts = used, [], self._first_counts
         table = walk.run(_all_roots(self._roots, self._methods)).table
@@ -342,12 +357,13 @@ class Watch:
             None if names is None else sorted(names),
             opens_libraries,
             walk.omitted,
-            _whole(table),
+            whole_digest(table),
             _parts(table),
             _variables_read(self.trace),
             {name: one for name, one in files.items() if name not in _saved_files},
             any(path.endswith(_COMPILERS) for path in paths),
             constants=_surroundings.constants_read(self.trace.codes, reached=self._codes),
+            inner=(whole_digest(split.inner_table), _parts(split.inner_table)),
         )
 
 
@@ -371,7 +387,7 @@ class Whole(Walk):
             None,
             False,
             self._omitted,
-            _whole(self.table),
+            whole_digest(self.table),
             _parts(self.table),
             {name: text for name, text in _variables_read(trace).items() if not may_differ(name)},
             _sources.installed_files({code.co_filename for code in (*trace.codes, *self.codes)}),

@@ -2,10 +2,12 @@
 
 import bisect
 import contextlib
+import functools
 import gc
+import operator
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +22,8 @@ graph_pools: set[PoolId] = set()
 workspace_pools: set[PoolId] = set()
 # The pools for tensors that are made while a module is imported. Equal starts need not all have such tensors.
 import_pools: set[PoolId] = set()
+
+_span = operator.itemgetter("size")
 
 
 class Block(NamedTuple):
@@ -56,13 +60,13 @@ class RestoredBlock:
 restored_blocks: weakref.WeakSet[RestoredBlock] = weakref.WeakSet()
 
 
-class Layout:
-    """The live blocks at one moment."""
+class Allocated:
+    """The allocator's segments and live blocks, from one of its snapshots."""
 
-    def __init__(self) -> None:
+    def __init__(self, snapshot: list[dict[str, Any]]) -> None:
         self.segments: list[Segment] = []
-        self.blocks = {one.block.address: one.block for one in restored_blocks}
-        for segment in torch.cuda.memory_snapshot():
+        self.blocks: dict[int, Block] = {}
+        for segment in snapshot:
             pool = tuple(segment["segment_pool_id"])
             free = []
             address = segment["address"]
@@ -81,7 +85,87 @@ class Layout:
                 address += block["size"]
             addresses = Range(segment["address"], segment["total_size"])
             self.segments.append(Segment(addresses, pool, segment["is_expandable"], free, segment["device"]))
-        self._addresses = sorted(self.blocks)
+        self.sizes = {address: block.size for address, block in self.blocks.items()}
+
+    @functools.cached_property
+    def groups(self) -> dict[int, list[int]]:
+        """The addresses of the ordinary blocks, by `Block.group`."""
+        groups: dict[int, list[int]] = {}
+        for address, block in sorted(self.blocks.items()):
+            if not block.in_graph_pool:
+                groups.setdefault(block.group, []).append(address)
+        return groups
+
+
+class Counters(NamedTuple):
+    """The allocator's statistics for one device, which cost far less than a snapshot."""
+
+    blocks: int
+    bytes: int
+    blocks_freed: int
+    bytes_freed: int
+
+
+def counters(device: int) -> Counters | None:
+    """Returns None if the program has reset the statistics, since equal ones then prove nothing."""
+    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    blocks, sizes = statistics["allocation"]["all"], statistics["requested_bytes"]["all"]
+    if blocks["allocated"] - blocks["freed"] != blocks["current"]:
+        return None
+    return Counters(blocks["current"], sizes["current"], blocks["freed"], sizes["freed"])
+
+
+class _Recent:
+    """Describes the allocator's live blocks anew only when they have changed."""
+
+    def __init__(self) -> None:
+        self._counters: list[Any] = []
+        self._outline: object = None
+        self._allocated = Allocated([])
+
+    def __call__(self, *, for_totals: bool) -> Allocated:
+        """With `for_totals`, only the number and the total size of the blocks are sure to be right."""
+        now: list[Any] = list(map(counters, range(torch.cuda.device_count())))
+        fields = slice(2 if for_totals else None)
+        if not all(now) or [one[fields] for one in now] != [one and one[fields] for one in self._counters]:
+            # Temporaries advance the counters, and often leave the same blocks.
+            snapshot = torch.cuda.memory_snapshot()
+            if (outline := list(map(_outline, snapshot))) != self._outline:
+                self._outline, self._allocated = outline, Allocated(snapshot)
+            self._counters = now
+        return self._allocated
+
+
+def _outline(segment: dict[str, Any]) -> object:
+    blocks = segment["blocks"]
+    sizes = [one["state"] == "active_allocated" and one["requested_size"] for one in blocks]
+    return segment["address"], segment["segment_pool_id"], segment["stream"], sizes, list(map(_span, blocks))
+
+
+# Do not use the segments of its result, since empty ones may have come and gone.
+recent = _Recent()
+
+
+class Layout:
+    """The live blocks at one moment, with the restored ones."""
+
+    def __init__(self, allocated: Allocated | None = None) -> None:
+        self._allocated = allocated or Allocated(torch.cuda.memory_snapshot())
+        self.segments = self._allocated.segments
+        self._restored = {one.block.address: one.block for one in restored_blocks}
+
+    @functools.cached_property
+    def blocks(self) -> dict[int, Block]:
+        return self._restored | self._allocated.blocks
+
+    @functools.cached_property
+    def sizes(self) -> dict[int, int]:
+        restored = {address: block.size for address, block in self._restored.items()}
+        return restored | self._allocated.sizes if restored else self._allocated.sizes
+
+    @functools.cached_property
+    def _addresses(self) -> list[int]:
+        return sorted(self.blocks)
 
     def overlapping(self, wanted: Range) -> list[Block]:
         first = max(bisect.bisect_right(self._addresses, wanted.address) - 1, 0)
@@ -103,15 +187,10 @@ class Layout:
 
     def addresses_by_group(self) -> dict[int, list[int]]:
         """Of the ordinary blocks."""
-        groups: dict[int, list[int]] = {}
-        for address in self._addresses:
-            block = self.blocks[address]
-            if not block.in_graph_pool:
-                groups.setdefault(block.group, []).append(address)
-        return groups
+        return self._allocated.groups
 
     def totals(self) -> tuple[int, int]:
-        return len(self.blocks), sum(block.size for block in self.blocks.values())
+        return len(self.sizes), sum(self.sizes.values())
 
 
 @contextlib.contextmanager

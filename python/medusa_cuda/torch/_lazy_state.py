@@ -50,19 +50,28 @@ class _Workspaces:
 
     def __init__(self, device: int) -> None:
         self._device = device
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool = tuple(torch.cuda.graph_pool_handle())
         self._primed: set[tuple[int, int]] = set()  # threads and streams
         self._streams: dict[tuple[int, int], torch.cuda.Stream] = {}
         self._sizes: list[int] | None = None  # of those in the pool, when one was last added
+        self._bytes_freed = 0  # by the allocator, when the workspaces were last counted
         self.earlier: set[Block] = set()  # that the program's own matrix products created
-        _layout.workspace_pools.add(tuple(self._pool))
+        _layout.workspace_pools.add(self._pool)
 
     def _live_sizes(self) -> list[int]:
         blocks = (block for one in torch.cuda.memory_snapshot(self._pool) for block in one["blocks"])
         return [block["requested_size"] for block in blocks if block["state"] == "active_allocated"]
 
+    def _has_lost_one(self, sizes: list[int]) -> bool:
+        """A snapshot is slow, so it takes none until the allocator has freed enough bytes for a workspace."""
+        now = _layout.counters(self._device)
+        if now and 0 <= now.bytes_freed - self._bytes_freed < min(sizes):
+            return False
+        self._bytes_freed = now.bytes_freed if now else 0
+        return len(self._live_sizes()) < len(sizes)
+
     def prime(self, streams: Iterable[torch.cuda.Stream]) -> None:
-        if self._sizes and len(self._live_sizes()) < len(self._sizes):
+        if self._sizes and self._has_lost_one(self._sizes):
             self._primed.clear()
         thread = threading.get_ident()
         self._streams.update(
@@ -87,8 +96,8 @@ class _Workspaces:
         self._sizes = self._live_sizes()
         if not self._sizes:  # this release gives each product a workspace, and keeps none
             torch._C._cuda_releasePool(self._device, self._pool)
-            self._pool = torch.cuda.graph_pool_handle()
-            _layout.workspace_pools.add(tuple(self._pool))
+            self._pool = tuple(torch.cuda.graph_pool_handle())
+            _layout.workspace_pools.add(self._pool)
 
     def _find_earlier(self, stream: torch.cuda.Stream, sizes: list[int]) -> None:
         """They have the same sizes, and are no tensor's."""

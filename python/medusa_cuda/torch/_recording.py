@@ -16,6 +16,7 @@ from medusa_cuda.torch import (
     _lazy_state,
     _listed,
     _paths,
+    _record,
     _results,
     _scratch,
     _tracking,
@@ -66,8 +67,7 @@ class Recording:
         others += ((f"generator {_paths.describe(path)}", one) for path, one in self._inventory.generators)
         self._generators = [(name, one, one.get_state()) for name, one in others if one is not generator()]
         self._writes_at_begin = self._writes_after_warm_up = self._count_writes()
-        self.condition: _conditions.Condition | None = None
-        self.fingerprint: _fingerprint.Fingerprint | None = None
+        self._put: tuple[_record.Record, _record.Encoded] | None = None
 
     def _count_writes(self) -> list[int]:
         tensors = (one.tensor() for one in self._inventory.tensors)
@@ -137,28 +137,42 @@ class Recording:
         allocated = api.memory_allocated()
         self._check_allocations(allocated, sorted(one.addresses for one in segments))
 
+        fingerprint = None
         if self._watch is not None:
             if (path := self._watch.lasting_change(used)) is not None:
                 raise UnsaveableError(
                     f"state escapes from it: it sets {path} on the host, which a skipped stage would not. "
                     "Do that before the stage, or call medusa.may_differ if no result depends on it"
                 )
-            self.fingerprint = self._watch.fingerprint(used)
+            fingerprint = self._watch.fingerprint(used)
         # A value often starts from a measurement, which no two starts share.
         numbers = self._numbers if writer.graphs else []
-        self.condition = _conditions.record(
+        condition = _conditions.record(
             self._switches, self._before, self._inventory, self._roots, used, numbers
         )
-        record = _conditions.Record(
-            self.condition,
+        record = _record.Record(
+            condition,
             result,
             [one.address for one in allocated],
             any(one.is_expandable for one in segments),
             generator().get_offset() - self._offset,
-            self.fingerprint,
+            fingerprint,
             _tracking.names_outside(self._before, used),
         )
-        api.put_condition(key, _conditions.encode(record))
+        encoded = _record.Encoded(record)
+        api.put_condition(key, encoded.data)
+        self._put = record, encoded
+
+    def note_saved(self) -> bool:
+        """Lets later stages leave out what this one's record has. Returns false if it has put none."""
+        if self._put is None:
+            return False
+        record, encoded = self._put
+        encoded.note_saved()
+        _conditions.note_saved(record.condition)
+        if record.fingerprint is not None:
+            _fingerprint.note_saved(record.fingerprint)
+        return True
 
     def note_unrepeatable(self, stage: str) -> None:
         after = Layout()

@@ -76,9 +76,9 @@ class Writer(pickle.Pickler):
         if type(thing) in _paths.SCALARS or issubclass(type(thing), _BY_VALUE):
             return None
         if id(thing) not in self._seen:
-            # The reference is a string, so that the pickler does not ask about its parts.
+            # The pickler asks about a reference's parts too, so those are only tuples and scalars.
             found = self._reference(thing)
-            self._seen[id(thing)] = (thing, found and pickle.dumps((len(self._seen), *found)))
+            self._seen[id(thing)] = (thing, found and (len(self._seen), *found))
         return self._seen[id(thing)][1]
 
     def _reference(self, thing: Any) -> tuple[Any, ...] | None:
@@ -115,7 +115,7 @@ class Writer(pickle.Pickler):
         return (
             "tensor",
             self._number_of(thing.untyped_storage()),
-            thing.dtype,
+            str(thing.dtype).removeprefix("torch."),
             shape,
             thing.is_conj(),
             thing.is_neg(),
@@ -165,15 +165,24 @@ class _Memory:
         }
 
 
-def restored_storage(storage: Storage, roots: Roots, pool: object) -> torch.UntypedStorage:
-    owner: Any = _paths.resolve(roots, storage.owner) if storage.owner else None
-    if _paths.view_of(owner) and owner.untyped_storage().data_ptr() == storage.address:
-        return owner.untyped_storage()
-    if storage.size == 0:
-        return torch.UntypedStorage(0, device="cuda")
-    block = Block(storage.address, storage.size, storage.span, in_graph_pool=True)
-    memory = _Memory(storage, RestoredBlock(block, pool) if storage.span else None)
-    return torch.as_tensor(memory, device="cuda").untyped_storage()
+def restored_storages(saved: Saved, roots: Roots, pool: object) -> list[torch.UntypedStorage]:
+    """The pieces of a model reuse a few addresses, so equal storages that own nothing are made only once."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    borrowed = functools.cache(torch._C._construct_storage_from_data_pointer)
+
+    def restored(storage: Storage) -> torch.UntypedStorage:
+        if storage.owner:
+            owner: Any = _paths.resolve(roots, storage.owner)
+            if _paths.view_of(owner) and owner.untyped_storage().data_ptr() == storage.address:
+                return owner.untyped_storage()
+        if storage.size == 0:
+            return torch.UntypedStorage(0, device=device)
+        if storage.span == 0:
+            return borrowed(storage.address, device, storage.size)
+        block = Block(storage.address, storage.size, storage.span, in_graph_pool=True)
+        return torch.as_tensor(_Memory(storage, RestoredBlock(block, pool)), device=device).untyped_storage()
+
+    return list(map(restored, saved.storages))
 
 
 class _Reader(pickle.Unpickler):
@@ -183,6 +192,7 @@ class _Reader(pickle.Unpickler):
         super().__init__(io.BytesIO(saved.data))
         self._saved, self._roots, self._storages, self._graph = saved, roots, storages, graph
         self._made: dict[int, object] = {}
+        self._tensors: dict[object, Any] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         # multiprocessing imports the script under another name.
@@ -191,20 +201,28 @@ class _Reader(pickle.Unpickler):
         )
 
     def persistent_load(self, reference: Any) -> object:
-        identity, kind, number, *details = pickle.loads(reference)
+        if type(reference) is bytes:  # as in older archives
+            reference = pickle.loads(reference)
+        identity, kind, number = reference[:3]
         if identity not in self._made:
-            if kind == "object":
-                self._made[identity] = _paths.resolve(self._roots, self._saved.objects[number][0])
+            if kind == "tensor":
+                self._made[identity] = self._tensor(self._storages[number], reference[3:])
+            elif kind == "graph":
+                self._made[identity] = self._graph(number)
             else:
-                self._made[identity] = (
-                    self._graph(number) if kind == "graph" else self._tensor(number, *details)
-                )
+                self._made[identity] = _paths.resolve(self._roots, self._saved.objects[number][0])
         return self._made[identity]
 
-    def _tensor(self, number: int, dtype: Any, shape: Any, is_conjugate: bool, is_negative: bool) -> object:
-        tensor = torch.empty(0, dtype=dtype, device="cuda").set_(self._storages[number], *shape)
+    def _tensor(self, storage: Any, form: tuple[Any, ...]) -> object:
+        if (twin := self._tensors.get((id(storage), form))) is not None:
+            return twin.data  # a new tensor with the same view, and much the quickest way to one
+        dtype, shape, is_conjugate, is_negative = form
+        dtype = getattr(torch, dtype) if type(dtype) is str else dtype
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *shape)
         tensor = tensor.conj() if is_conjugate else tensor
-        return torch._neg_view(tensor) if is_negative else tensor
+        return self._tensors.setdefault(
+            (id(storage), form), torch._neg_view(tensor) if is_negative else tensor
+        )
 
 
 def read(saved: Saved, roots: Roots, storages: list[Any], graph: Callable[[int], object]) -> object:

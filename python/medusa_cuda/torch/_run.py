@@ -22,6 +22,7 @@ from medusa_cuda.torch import (
     _lazy_state,
     _listed,
     _ranks,
+    _record,
     _results,
     _scratch,
     _series,
@@ -161,7 +162,7 @@ class _Run:
             return _series.chosen is not None or _listed.is_chosen
         return any(code.co_name in _MEASURING for code in self._watch.trace.codes)
 
-    def _load(self) -> _conditions.Record | None:
+    def _load(self) -> _record.Record | None:
         """Returns what was saved for this stage, if this start may restore it.
 
         Under `medusa verify` a recording start can read the archive too. It then follows the archive's rules
@@ -170,7 +171,7 @@ class _Run:
         reason = "PyTorch's tensors were not recorded"
         try:
             if (data := api.get_condition(f"{self._key}#torch")) is not None:
-                saved = _conditions.decode(data)
+                saved = _record.decode(data)
                 if saved.fingerprint is None and _series.chosen is None:
                     _listed.compare_listed_only()
                 if self._mode != Mode.RECORD:
@@ -194,21 +195,24 @@ class _Run:
                 return
         _prime_streams(streams)
 
-    def _check(self, saved: _conditions.Record) -> _conditions.Record | None:
+    def _check(self, saved: _record.Record) -> _record.Record | None:
         """Checks what the library cannot, and returns what was saved if the stage may restore."""
         try:
             if saved.fingerprint is None:
-                reason = _conditions.why_not(saved, self._roots)
+                reason = self._why_not(saved)
             else:
                 now = _fingerprint.Comparison(saved.fingerprint, self._roots)
                 _prime_streams(now.streams)
-                reason = _conditions.why_not(saved, self._roots) or self._changed_on_host(now)
+                reason = self._why_not(saved) or self._changed_on_host(now)
         except Exception as error:
             reason = f"its tensors could not be checked: {error!r}"
         if reason is None:
             return saved
         api.fail_condition(reason)
         return None
+
+    def _why_not(self, saved: _record.Record) -> str | None:
+        return _conditions.why_not(saved.condition, saved.result, self._roots)
 
     def _changed_on_host(self, now: _fingerprint.Comparison) -> str | None:
         # Once a stage has been skipped, a difference may be that stage's missing effect.
@@ -225,7 +229,7 @@ class _Run:
     def _graph_key(self, number: int) -> str:
         return self._key if number == 0 else f"{self._key}#graph {number}"
 
-    def _restore(self, saved: _conditions.Record) -> Any:
+    def _restore(self, saved: _record.Record) -> Any:
         global _has_restored, _has_skipped_compiling
         _has_restored = True
         _has_skipped_compiling |= saved.fingerprint is not None and saved.fingerprint.has_compiled
@@ -234,7 +238,7 @@ class _Run:
             pool.adopt(saved.segments, is_expandable=saved.is_expandable)
         if saved.random_offset:
             generator().set_offset(generator().get_offset() + saved.random_offset)
-        storages = [_results.restored_storage(one, self._roots, pool) for one in saved.result.storages]
+        storages = _results.restored_storages(saved.result, self._roots, pool)
         return _results.read(
             saved.result,
             self._roots,
@@ -326,10 +330,7 @@ class _Run:
         is_saved = self._mode == Mode.RECORD and all(
             answer == b"\1" for answer in _ranks.allgather(bytes([outcome == Outcome.SAVED]))
         )
-        if is_saved and recording and recording.condition:
-            _conditions.note_saved(recording.condition)
-            if recording.fingerprint is not None:
-                _fingerprint.note_saved(recording.fingerprint)
+        if is_saved and recording and recording.note_saved():
             self._pools.note_saved()
         elif outcome != Outcome.MISS and self._pools.leave_unforeseen() and recording:
             recording.note_unrepeatable(self._stage.name)

@@ -9,6 +9,7 @@ import sysconfig
 import types
 from collections.abc import Iterable
 
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 # The script is config, and PyTorch generates modules in folders that a later start lacks.
 _NOT_OWN = ("__main__", "__mp_main__", "torch.", "_remote_module_")
@@ -20,7 +21,7 @@ _examined: set[str] = set()
 def is_installed(path: str) -> bool:
     """Whether the file came with Python or with a package, as opposed to being the program's own."""
     return (
-        path.startswith(("<frozen", sysconfig.get_path("stdlib") + os.sep))
+        path.startswith(("<frozen", _STANDARD_LIBRARY))
         or any(folder in path.split(os.sep) for folder in (*_PACKAGE_FOLDERS, "_medusa_startup"))
         or path.startswith(os.path.dirname(os.path.dirname(__file__)) + os.sep)
     )

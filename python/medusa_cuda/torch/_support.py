@@ -8,7 +8,9 @@ import torch
 _SEAMS = (
     "Generator.get_offset",
     "Generator.set_offset",
+    "_C.DisableTorchFunction",
     "_C.DisableTorchFunctionSubclass",
+    "_C._construct_storage_from_data_pointer",
     "_C._cuda_beginAllocateCurrentThreadToPool",
     "_C._cuda_endAllocateToPool",
     "_C._cuda_getCurrentRawStream",

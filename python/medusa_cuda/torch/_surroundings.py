@@ -8,11 +8,11 @@ from collections.abc import Collection
 
 import torch
 
-from medusa_cuda.torch import _code, _may_differ, _paths, _sources
+from medusa_cuda.torch import _bulk, _code, _may_differ, _paths, _sources
 from medusa_cuda.torch._values import digest
 
 _OWNERS = {"torch": torch, "torch.nn.functional": torch.nn.functional, "torch.Tensor": torch.Tensor}
-_last_search: tuple[list[int], dict[str, object]] = [], {}
+_last_search: tuple[list[bytes], dict[str, object]] = [], {}
 
 
 def _is_foreign(thing: object) -> bool:
@@ -25,9 +25,9 @@ def _is_foreign(thing: object) -> bool:
 def replaced_functions(names: Collection[str]) -> dict[str, object]:
     """Returns what has replaced PyTorch's operators, and its functions with these names."""
     global _last_search
-    tables = {name: dict(vars(owner)) for name, owner in _OWNERS.items()}
-    identities = [hash(tuple(map(id, table.values()))) for table in tables.values()]
+    identities = [_bulk.identities(vars(owner).values()) for owner in _OWNERS.values()]
     if identities != _last_search[0]:
+        tables = {name: dict(vars(owner)) for name, owner in _OWNERS.items()}
         found = ((f"{owner}.{name}", one) for owner, table in tables.items() for name, one in table.items())
         _last_search = identities, {path: one for path, one in found if _is_foreign(one)}
     replaced = _last_search[1].items()

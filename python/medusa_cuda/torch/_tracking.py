@@ -3,7 +3,7 @@
 import collections
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ _NOWHERE = Range(1, 1)  # a name cannot be taken back
 _tracked: dict[str, "weakref.ref[Any]"] = {}
 _unnamed: list[str] = []  # their buffers are named at the next stage, by when they are on the GPU
 _named: dict[str, Range] = {}  # where each named tensor is
+# The last results of `names_outside` whose tensors were all in place. Many stages share one such list.
+_unmoved: collections.deque[object] = collections.deque(maxlen=4)
 _excused: dict[str, Range] = {}  # names that the library now knows by their ranges at capture
 # Maps a buffer's name with all its keys shown, which the rules of `_listed` use, to its name in `_named`.
 _listed_names: dict[str, str] = {}
@@ -63,6 +65,7 @@ def _name_buffer(name: str, thing: object) -> None:
     view = _paths.view_of(thing)
     if view is not None and view.address != 0:
         _named[name] = Range(view.address, extent(thing))
+        _unmoved.clear()
         _excused.pop(name, None)
         api.name_buffer(name, *_named[name])
 
@@ -77,12 +80,14 @@ def names_outside(layout: _layout.Layout, used: list[Range]) -> list[tuple[str, 
     ]
 
 
-def _excuse(unused: Iterable[tuple[str, int, int]]) -> None:
+def _excuse(unused: Sequence[tuple[str, int, int]]) -> None:
     """The library makes a stage miss if any named buffer has moved. A tensor that the stage does not use may
     move or be absent, so the library is given the range that it had at capture."""
-    moved = {
-        name: Range(address, size) for name, address, size in unused if _named.get(name) != (address, size)
-    }
+    moved: dict[str, Range] = {}
+    if not any(one is unused for one in _unmoved):
+        moved = {name: Range(at, size) for name, at, size in unused if _named.get(name) != (at, size)}
+        if not moved:
+            _unmoved.append(unused)
     for name in _excused.keys() - moved.keys():
         api.name_buffer(name, *_named.get(name, _NOWHERE))
     for name, addresses in moved.items():
@@ -124,11 +129,11 @@ def training() -> str:
     return str([name for name, thing in roots().items() if _paths.attributes(thing).get("training") is True])
 
 
-def declare(unused: Iterable[tuple[str, int, int]]) -> None:
+def declare(unused: Sequence[tuple[str, int, int]]) -> None:
     """Names the tracked tensors before a stage. `unused` is what `names_outside` gave at capture."""
     global _has_staged
     _has_staged = True
-    live = roots()
+    live = roots() if _unnamed else {}
     for name in _unnamed:
         for path, thing in _paths.walk({name: live.get(name)}):
             if _paths.is_tensor(thing):

@@ -19,7 +19,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -27,13 +27,15 @@ from medusa_cuda.torch import _code, _paths, _sources
 
 Place = tuple[int, object]  # the id of an object, and the name or key of one of its members
 Member = tuple[str, object, object]  # the text that it adds to a path, its name or key, and its value
+# The place of each step of a path among its holder's members. A walk takes short ranks first, then low ones.
+Rank = tuple[int, ...]
 
 ORDER = " (its order)"  # ends the path under which the table has the order of a container's keys
 
 _SCALARS = frozenset(_paths.SCALARS)
-_MOST_OBJECTS = 200_000
+MOST_OBJECTS = 200_000
 _MOST_BYTES = 1 << 16  # of a tensor or array on the host, for its contents to be compared
-_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _COMPILER_MARKS = ("___", "_dynamo", "_torchdynamo")  # attributes that torch.compile adds to what it traces
 _NOT_RUN = frozenset(
     f"__{name}__"
@@ -86,6 +88,30 @@ def _key_step(place: int, key: object) -> str:
     return f"[{_flat(key)}]" if _paths.is_shown(key) else f"[key {digest(_flat(key))[:8]}]"
 
 
+class Opened(NamedTuple):
+    """An object at the first path that leads to it."""
+
+    thing: Any
+    path: str
+    text: str
+    in_library: bool
+    rank: Rank
+
+
+class Split:
+    """Makes a walk keep apart what is *inner*, which means that its path goes through a `torch.nn.Module`.
+
+    `opened` and `met_again` are pairs, with the outer first. The latter gives, for each object that a path
+    has led to once more, the rank of the first such path's last holder.
+    """
+
+    def __init__(self, *, enters_modules: bool = True) -> None:
+        self.enters_modules = enters_modules
+        self.inner_table: dict[str, str] = {}
+        self.opened: tuple[list[Opened], list[Opened]] = [], []
+        self.met_again: tuple[dict[int, Rank], dict[int, Rank]] = {}, {}
+
+
 class Walk:
     """`methods` are the names of the methods to follow. `names` are the attributes to compare, or None for
     all. With `opens_libraries`, all attributes count in objects whose classes are not wholly the program's.
@@ -103,7 +129,10 @@ class Walk:
         *,
         opens_libraries: bool = False,
         skipped: tuple[str, ...] | None = None,
+        split: Split | None = None,
     ) -> None:
+        self.split = split
+        self.seen: dict[int, str] = {}  # by the id of an object, the text for further paths to it
         self._skipped = skipped
         self._methods, self._names, self._left_out = methods, names, left_out
         self._opens_libraries = opens_libraries
@@ -117,16 +146,20 @@ class Walk:
         return True
 
     def run(self, roots: Mapping[str, object]) -> "Walk":
-        table, left_out = self.table, self._left_out
+        left_out, seen, split = self._left_out, self.seen, self.split
         admits = None if type(self) is Walk else self.admits
-        seen: dict[int, str] = {}
-        waiting: collections.deque[tuple[str, object, Iterable[Member], bool]] = collections.deque(
-            [("", None, [(name, name, thing) for name, thing in roots.items()], False)]
+        outer_table = self.table
+        waiting: collections.deque[tuple[str, object, Iterable[Member], bool, Rank, bool]] = (
+            collections.deque(
+                [("", None, [(name, name, thing) for name, thing in roots.items()], False, (), False)]
+            )
         )
-        while waiting and len(seen) < _MOST_OBJECTS:
-            prefix, holder, members, in_library = waiting.popleft()
+        while waiting and len(seen) < MOST_OBJECTS:
+            prefix, holder, members, in_library, rank, is_inner = waiting.popleft()
+            table = self.table = split.inner_table if split and is_inner else outer_table
             order = [step for step, _, _ in members] if type(members) is _InOrder else ()
-            for step, key, thing in sorted(members, key=operator.itemgetter(0)) if order else members:
+            members = sorted(members, key=operator.itemgetter(0)) if order else members
+            for number, (step, key, thing) in enumerate(members):
                 path, kind = prefix + step, cast(Any, type(thing))
                 while path in table:  # two keys can have one description
                     path += "'"
@@ -138,20 +171,50 @@ class Walk:
                     table[path] = kind.__qualname__
                 elif id(thing) in seen:
                     table[path] = seen[id(thing)]
+                    if split:
+                        split.met_again[is_inner].setdefault(id(thing), rank)
                 else:
-                    self._in_library = in_library
-                    summary, inner = _reader(kind)(self, thing, path)
+                    self._in_library, read = in_library, reader(kind)
+                    summary, inner = read(self, thing, path)
                     table[path] = summary
                     # Whether two equal tuples are one object is an accident.
                     if kind is not tuple:
                         seen[id(thing)] = summary if not inner or kind is type else f"same as {path}"
-                    if inner:
+                    own_rank, is_module = (*rank, number), read is Walk.read_module
+                    if split and kind is not _Globals:
+                        split.opened[is_inner].append(Opened(thing, path, summary, in_library, own_rank))
+                    if inner and not (is_module and split and not split.enters_modules):
                         # A function's variables belong to its module, or to the cells of its closure.
                         owner = None if kind is types.FunctionType else thing
-                        waiting.append((path, owner, inner, self._in_library))
+                        waiting.append(
+                            (path, owner, inner, self._in_library, own_rank, is_inner or is_module)
+                        )
             if len(admitted := [step for step in order if prefix + step in table]) > 1:
                 table[prefix + ORDER] = "".join(admitted)
+        self.table = outer_table
         return self
+
+    def twin(self) -> "Walk":
+        """Returns a walk that reads objects as this one does, and has seen none."""
+        return Walk(self._methods, self._names, opens_libraries=self._opens_libraries)
+
+    def reread(self, thing: object, path: str, *, in_library: bool) -> tuple[str, list[Member]]:
+        """Returns the description and the members of one object, with a function's globals among those."""
+        self._in_library = in_library
+        summary, members = reader(cast(Any, type(thing)))(self, thing, path)
+        if members and type(last := members[-1][2]) is _Globals:
+            members[-1:] = self._library_globals(last, path)[1]
+            self.kept.clear()
+        return summary, members
+
+    def forget(self) -> None:
+        """Drops what `reread` has collected."""
+        self.streams, self.codes = {}, []
+
+    def names_among(self, attributes: Iterable[str]) -> list[str]:
+        """Returns those of an object's attributes that the walk could look at."""
+        names = None if self._opens_libraries else self._names
+        return [name for name in attributes if names is None or name in names or name in MODULE_TABLES]
 
     def _attributes(self, thing: object) -> list[Member]:
         names = None if self._opens_libraries and _is_from_library(cast(Any, type(thing))) else self._names
@@ -164,7 +227,7 @@ class Walk:
             and not name.startswith(_COMPILER_MARKS)
         ]
 
-    def _object(self, thing: Any, path: str) -> tuple[str, list[Member]]:
+    def read_object(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         kind = cast(Any, type(thing))
         if self._in_library:
             return kind.__qualname__, []
@@ -174,11 +237,11 @@ class Walk:
                 members.append(("." + name, name, _paths.take(thing, ("slot", name))))
         return _class_name(kind), [*members, (".__class__", "__class__", kind)]
 
-    def _module(self, thing: Any, path: str) -> tuple[str, list[Member]]:
+    def read_module(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         """Submodules, parameters and buffers get the paths by which the program knows them."""
         kind, own = cast(Any, type(thing)), _paths.attributes(thing)
         members = [] if _MACHINERY.match(kind.__module__) else self._attributes(thing)
-        for table in map(own.get, _MODULE_TABLES):
+        for table in map(own.get, MODULE_TABLES):
             if type(table) in (dict, collections.OrderedDict):
                 members += sorted(("." + name, name, one) for name, one in cast(Any, table).items())
         if (
@@ -186,10 +249,10 @@ class Walk:
             and len(children) > 1
         ):
             self.table[path + ORDER] = " ".join(children)
-        members = [one for one in members if one[1] not in _MODULE_TABLES]
+        members = [one for one in members if one[1] not in MODULE_TABLES]
         return _class_name(kind), [*members, (".__class__", "__class__", kind)]
 
-    def _class(self, thing: Any, path: str) -> tuple[str, list[Member]]:
+    def read_class(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         members: dict[str, Member] = {}
         for base in () if self._in_library else reversed(thing.__mro__):
             is_framework = _code.is_framework(str(base.__module__))
@@ -292,10 +355,10 @@ class Walk:
     ) -> tuple[str, list[Member]]:
         if type(thing).__module__ in ("builtins", "collections"):
             return summary, members
-        name, more = self._object(thing, path)
+        name, more = self.read_object(thing, path)
         return f"{summary} {name}", members + more
 
-    def _tensor(self, thing: Any, path: str) -> tuple[str, list[Member]]:
+    def read_tensor(self, thing: Any, path: str) -> tuple[str, list[Member]]:
         with torch._C.DisableTorchFunctionSubclass():
             try:
                 summary = f"tensor {thing.dtype} {tuple(thing.shape)}"
@@ -379,14 +442,14 @@ def _array(thing: Any) -> object:
 
 
 @functools.cache
-def _reader(kind: Any) -> Reader:
+def reader(kind: Any) -> Reader:
     """How objects of this type are compared. The first row that fits decides."""
     module, numpy = str(kind.__module__), sys.modules.get("numpy")
     is_triton = module.startswith(("triton.runtime.jit", "triton.runtime.autotuner"))
     rows: list[tuple[Any, Reader]] = [
-        (torch.Tensor, Walk._tensor),
-        (torch.nn.Module, Walk._module),
-        (type, Walk._class),
+        (torch.Tensor, Walk.read_tensor),
+        (torch.nn.Module, Walk.read_module),
+        (type, Walk.read_class),
         (types.FunctionType, Walk._function),
         (_Globals, Walk._library_globals),
         (types.MethodType, _wrapper("__self__", "__func__")),
@@ -421,4 +484,4 @@ def _reader(kind: Any) -> Reader:
         (object if module.startswith("medusa_cuda") else (), _leaf(lambda _: "graph")),
         (object if _MACHINERY.match(module) else (), _leaf(lambda _: kind.__qualname__)),
     ]
-    return next((read for kinds, read in rows if issubclass(kind, kinds)), Walk._object)
+    return next((read for kinds, read in rows if issubclass(kind, kinds)), Walk.read_object)
