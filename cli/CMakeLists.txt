@@ -36,7 +36,9 @@ set_target_properties(medusa_open_log PROPERTIES OUTPUT_NAME medusa-files
                                                  LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib/medusa")
 
 # The command puts these on PYTHONPATH.
-set(startup_modules sitecustomize.py _medusa_startup/__init__.py _medusa_startup/bytecode.py _medusa_startup/collector.py)
+set(startup_modules __init__.py bytecode.py collector.py loading.py pack.py results.py)
+list(TRANSFORM startup_modules PREPEND _medusa_startup/)
+list(APPEND startup_modules sitecustomize.py)
 foreach(module IN LISTS startup_modules)
   configure_file("../python/startup/${module}" "${PROJECT_BINARY_DIR}/lib/medusa/python/${module}" COPYONLY)
 endforeach()

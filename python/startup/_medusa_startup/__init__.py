@@ -40,10 +40,21 @@ def log(message: str) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _pack(name: str) -> str:
+    return os.path.join(folder, f"{name}.{sys.implementation.cache_tag}")
+
+
 def _carry_bytecode() -> None:
     from _medusa_startup import bytecode
 
-    bytecode.install(os.path.join(folder, f"bytecode.{sys.implementation.cache_tag}"), is_recording())
+    bytecode.carry_modules(_pack("bytecode"), is_recording())
+    bytecode.carry_dataclasses(_pack("dataclasses"), is_recording())
+
+
+def _carry_results() -> None:
+    from _medusa_startup import results
+
+    results.install(_pack("results"), is_recording())
 
 
 def _spare_collections() -> None:
@@ -72,6 +83,7 @@ def begin() -> None:
     environment_at_start.update(os.environ)
     for part, start in (
         ("bytecode", _carry_bytecode),
+        ("caches", _carry_results),
         ("gc", _spare_collections),
         ("imports", _import_ahead),
     ):

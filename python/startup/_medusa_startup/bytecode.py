@@ -1,70 +1,31 @@
 """Carries the bytecode of modules that have no valid .pyc file, as in an image built without them.
 
-A recording start appends what it has to compile to one file, the pack. A later start that has to compile
+A recording start appends what it has to compile to a pack. A later start that has to compile
 looks there first. An entry is found by a digest of the source, so it cannot be stale, and has a
 checksum, so a damaged one is compiled again.
 
 A program's own modules may hold secrets, so their code is masked with a key that is made from the source.
 
-An entry is a header of 40 bytes and then the marshalled code. The header holds the key (16 bytes), the code's
-digest (16 bytes) and the code's length (8 bytes, little-endian).
+No .pyc file holds the methods that `dataclasses` writes and compiles for each class. A second pack carries
+those.
 """
 
 import _imp
 import marshal
 import os
 import sys
-from _blake2 import blake2b  # hashlib would load OpenSSL, and has modules of its own to compile
 from _frozen_importlib_external import MAGIC_NUMBER, SourceFileLoader
 from _sha3 import shake_128
 
+from _medusa_startup import loading
+from _medusa_startup.pack import Pack, digest
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from types import CodeType
+    from types import CodeType, ModuleType
+    from typing import Any
 
-_HEADER_BYTES = 40
-
-
-def _digest(*parts: bytes) -> bytes:
-    return blake2b(b"".join(parts), digest_size=16).digest()
-
-
-class Pack:
-    """It keeps no descriptor open, since programs close and count those."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._places: dict[bytes, tuple[int, int, bytes]] = {}  # each key's offset, length and digest
-        self._indexed = 0
-
-    def find(self, key: bytes) -> bytes | None:
-        try:
-            with open(self._path, "rb", buffering=0) as file:
-                self._index_until(key, file.fileno())
-                offset, length, digest = self._places[key]
-                data = os.pread(file.fileno(), length, offset)
-        except (OSError, KeyError):
-            return None
-        return data if _digest(data) == digest else None
-
-    def _index_until(self, wanted: bytes, descriptor: int) -> None:
-        size, offset = os.fstat(descriptor).st_size, self._indexed
-        while wanted not in self._places and offset + _HEADER_BYTES <= size:
-            header = os.pread(descriptor, _HEADER_BYTES, offset)
-            length = int.from_bytes(header[32:], "little")
-            if offset + _HEADER_BYTES + length > size:  # another process is still writing it
-                return
-            self._places[header[:16]] = (offset + _HEADER_BYTES, length, header[16:32])
-            self._indexed = offset = offset + _HEADER_BYTES + length
-
-    def add(self, key: bytes, data: bytes) -> None:
-        """One write appends the whole entry, so several processes can add theirs at once."""
-        try:
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            with open(self._path, "ab", buffering=0) as file:
-                file.write(key + _digest(data) + len(data).to_bytes(8, "little") + data)
-        except OSError:  # the program has changed its user, or the disk is full
-            return
+_OPTIONS = MAGIC_NUMBER + f"{sys.flags.optimize} {'no_debug_ranges' in sys._xoptions}".encode()
 
 
 def _is_installed(path: str) -> bool:
@@ -81,18 +42,17 @@ class _Found(Exception):
     """Carries the code out of Python's loader, which would go on to write a .pyc file."""
 
 
-def install(path: str, is_recording: bool) -> None:
+def carry_modules(path: str, is_recording: bool) -> None:
     if not is_recording and not os.path.exists(path):
         return
     pack = Pack(path)
     usual_way, usual_compiler = SourceFileLoader.get_code, SourceFileLoader.source_to_code
-    options = MAGIC_NUMBER + f"{sys.flags.optimize} {'no_debug_ranges' in sys._xoptions}".encode()
 
     class CarryingLoader(SourceFileLoader):
         def source_to_code(self, data: bytes, path: str) -> "CodeType":  # type: ignore[override]
             is_open = _is_installed(path)
-            identity = b"%b %d %b" % (options, is_open, data)
-            key = _digest(identity)
+            identity = b"%b %d %b" % (_OPTIONS, is_open, data)
+            key = digest(identity)
             if (carried := pack.find(key)) is not None:
                 code: CodeType = marshal.loads(carried if is_open else _masked(carried, identity))
                 _imp._fix_co_filename(code, path)  # type: ignore[attr-defined]
@@ -115,3 +75,30 @@ def install(path: str, is_recording: bool) -> None:
             return code
 
     SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+
+
+def carry_dataclasses(path: str, is_recording: bool) -> None:
+    pack = Pack(path)
+
+    def compiled(source: str, is_open: bool) -> "CodeType":
+        identity = b"%b %d %b" % (_OPTIONS, is_open, source.encode(errors="surrogatepass"))
+        key = digest(identity)
+        if (carried := pack.find(key)) is not None:
+            code: CodeType = marshal.loads(carried if is_open else _masked(carried, identity))
+        else:
+            code = compile(source, "<string>", "exec")
+            if is_recording:
+                data = marshal.dumps(code)
+                pack.add(key, data if is_open else _masked(data, identity))
+        return code
+
+    def shadow_exec(dataclasses: "ModuleType") -> None:
+        def execute(source: "Any", global_names: "Any" = None, local_names: "Any" = None) -> None:
+            if isinstance(source, str) and global_names is not None:
+                source = compiled(source, _is_installed(str(global_names.get("__file__"))))
+            exec(source, vars(dataclasses) if global_names is None else global_names, local_names)
+
+        vars(dataclasses).setdefault("exec", execute)
+
+    if is_recording or os.path.exists(path):
+        loading.after("dataclasses", shadow_exec)
