@@ -16,7 +16,7 @@ import torch
 from sglang.srt.server_args import ServerArgs
 
 from medusa_cuda.engines import gate, host_state, identity, patching
-from medusa_cuda.sglang import _batches, _caches, _features, _seams
+from medusa_cuda.sglang import _batches, _caches, _features, _seams, _warm_up
 
 
 def python(folder, source, *medusa_arguments, arguments=()):
@@ -223,3 +223,25 @@ def test_a_change_to_the_hosts_state_is_named(change, path):
     before = host_state.take({"layer": layer})
     change(layer)
     assert host_state.change_between(before, host_state.take({"layer": layer})) == path
+
+
+def test_only_the_first_pauses_of_sglangs_own_warm_up_are_shortened(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+
+    def warm_up():
+        for seconds in (3, *[1] * 6):
+            time.sleep(seconds)
+
+    def wait_and_warm_up(execute_warmup_func):
+        execute_warmup_func()
+        time.sleep(1)
+
+    server = types.SimpleNamespace(_wait_and_warmup=wait_and_warm_up, _execute_server_warmup=warm_up)
+    monkeypatch.setitem(sys.modules, _seams.WARM_UP.partition(":")[0], server)
+    _warm_up.install()
+    server._wait_and_warmup(execute_warmup_func=warm_up)
+    assert pauses == [3, 0.02, 0.05, 0.1, 0.2, 0.4, 1, 1]
+    pauses.clear()
+    server._wait_and_warmup(execute_warmup_func=lambda: warm_up())
+    assert pauses == [3, *[1] * 7]

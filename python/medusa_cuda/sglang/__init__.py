@@ -14,9 +14,10 @@ def register() -> None:
     _features.note_variables()
     if multiprocessing.parent_process() is None:
         if plugin.fits(_config.ENGINE, _seams.IN_LAUNCHER):
-            from medusa_cuda.sglang import _first_token
+            from medusa_cuda.sglang import _first_token, _warm_up
 
             _first_token.install()
+            _warm_up.install()
     elif _seams.SCHEDULER_MODULE in sys.modules and plugin.fits(_config.ENGINE, _seams.BEFORE_SCHEDULER):
         from medusa_cuda.sglang import _start
 
