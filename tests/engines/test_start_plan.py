@@ -1,4 +1,4 @@
-"""The parts of the start plan that run inside Python: bytecode, the garbage collector, and standbys.
+"""The parts of the start plan that run inside Python: bytecode, results, the garbage collector, and standbys.
 
 The programs here use no GPU. Each prints what it saw, which must be the same with and without Medusa.
 """
@@ -104,6 +104,108 @@ def test_a_damaged_pack_gives_the_right_code(compiling):
         assert compiling.restore()[0] == 11
 
 
+DATACLASSES = """
+    import dataclasses, json, os, sys
+    compiled = []
+    sys.addaudithook(lambda event, details: event == "compile" and compiled.append(details[0]))
+    fields = [("wingspan", int, int(os.environ.get("DEFAULT", 1))), (os.environ.get("FIELD", "y"), int, 2)]
+    Point = dataclasses.make_dataclass("Point", fields, order=True, frozen=True)
+    print(json.dumps([repr(Point()), Point(0) < Point(), any(b"wingspan" in one for one in compiled)]))
+"""
+
+
+def test_the_methods_of_dataclasses_come_from_the_archive(tmp_path):
+    program = Program(tmp_path, "main.py", main=DATACLASSES).capture()
+    assert program.normal() == ["Point(wingspan=1, y=2)", True, True]
+    assert program.restore() == ["Point(wingspan=1, y=2)", True, False]
+    assert program.restore(DEFAULT="-1") == ["Point(wingspan=-1, y=2)", False, False]
+    assert program.restore(FIELD="z") == ["Point(wingspan=1, z=2)", True, True]
+    assert program.restore(MEDUSA_PLAN_OFF="bytecode") == program.normal()
+    assert b"wingspan" not in saved_bytes(program.archive)
+
+
+# A stand-in for Triton, whose key is the text of a file in its package. EXTRA stands for other inputs.
+TRITON = """
+    import functools, os, pathlib
+    calls = 0
+
+    @functools.lru_cache
+    def triton_key():
+        global calls
+        calls += 1
+        import triton.lazy
+        return [pathlib.Path(__file__).parents[1].joinpath("library").read_text(), EXTRA]
+"""
+KEYING = """
+    import json, sys
+    from triton.runtime import cache
+    key = cache.triton_key()
+    print(json.dumps([key, key is cache.triton_key() and "triton.lazy" in sys.modules, cache.calls]))
+"""
+
+
+def keying(folder, extra="0"):
+    (folder / "triton/runtime").mkdir(parents=True)
+    (folder / "triton/library").write_text("one")
+    empty = dict.fromkeys(("triton/__init__", "triton/lazy", "triton/runtime/__init__"), "")
+    modules = empty | {"triton/runtime/cache": TRITON.replace("EXTRA", extra)}
+    return Program(folder, "main.py", main=KEYING, **modules).capture()
+
+
+def test_a_result_comes_from_the_archive_while_its_files_are_the_same(tmp_path):
+    program = keying(tmp_path)
+    assert program.normal() == program.restore(MEDUSA_PLAN_OFF="caches") == [["one", 0], True, 1]
+    assert program.restore() == [["one", 0], True, 0]
+    (tmp_path / "triton/added").touch()
+    assert program.restore() == [["one", 0], True, 1]
+    (tmp_path / "triton/added").unlink()
+    assert program.restore() == [["one", 0], True, 0]
+    (tmp_path / "triton/library").write_text("two")
+    assert program.restore() == [["two", 0], True, 1]
+
+
+def test_a_damaged_result_is_computed_again(tmp_path):
+    program = keying(tmp_path)
+    program.restore()
+    (pack,) = tmp_path.glob("tmp/**/results.*")
+    pack.chmod(0o644)
+    pack.write_bytes(pack.read_bytes().replace(b"one", b"two"))
+    assert program.restore()[0] == ["one", 0]
+
+
+@pytest.mark.parametrize(
+    "extra", ["os.getenv('SALT')", "open('main.py').read(1)", "type('Text', (str,), {})('a')"]
+)
+def test_a_result_that_has_other_inputs_or_types_is_not_carried(tmp_path, extra):
+    program = keying(tmp_path, extra)
+    assert program.restore(SALT="new") == program.normal(SALT="new")
+
+
+def test_the_list_of_distributions_follows_what_is_installed(tmp_path):
+    def install(name):
+        (tmp_path / f"site/{name}-1.dist-info").mkdir(parents=True)
+        (tmp_path / f"site/{name}-1.dist-info/METADATA").write_text(f"Name: {name}\n")
+        (tmp_path / f"site/{name}-1.dist-info/RECORD").write_text(f"{name}_module.py,,\n")
+        (tmp_path / f"site/{name}_module.py").touch()
+
+    main = """
+        import importlib.metadata, json, sys
+        sys.path[:] = ["site", *(one for one in sys.path if "-packages" not in one)]
+        opened = []
+        sys.addaudithook(lambda event, details: event == "open" and opened.append(str(details[0])))
+        found = importlib.metadata.packages_distributions()
+        was_read = "site/a-1.dist-info/RECORD" in opened
+        print(json.dumps([found.get("a_module"), found.get("b_module"), was_read]))
+    """
+    install("a")
+    program = Program(tmp_path, "main.py", main=main).capture()
+    assert program.restore() == [["a"], None, False]
+    (tmp_path / "site/a_module.py").unlink()
+    assert program.restore() == program.normal()
+    install("b")
+    assert program.restore()[1:] == [["b"], True]
+
+
 COLLECTING = """
     import gc, json, sys, weakref
     collected = []
@@ -182,6 +284,8 @@ WORKER = """
 
     THREADS = os.environ.get("TOY_THREADS")
     SAW_RUN = os.environ.get("TOY_READS_RUN") and "TOY_RUN" in os.environ
+    SAW_COPY = os.environ.get("TOY_COPIES") and os.environ.copy().get("TOY_RUN") is not None
+    import listing
     OPEN = open(__file__)
     if os.environ.get("TOY_NEEDS_KEY") and "--multiprocessing-fork" in sys.orig_argv:
         assert os.system("printenv TOY_API_KEY >/dev/null") == 0
@@ -191,7 +295,8 @@ WORKER = """
         with open("/proc/self/cmdline") as file:
             was_standby = "standbys" in file.read()
         seen = [
-            THREADS, SAW_RUN, os.environ["TOY_RUN"] == run, os.environ["TOY_API_KEY"], OPEN.read(7), sys.path,
+            THREADS, SAW_RUN, SAW_COPY, listing.FOUND,
+            os.environ["TOY_RUN"] == run, os.environ["TOY_API_KEY"], OPEN.read(7), sys.path,
             resource.getrlimit(resource.RLIMIT_NOFILE), os.getcwd(), os.umask(0o22), sys.argv,
             os.getppid() == multiprocessing.parent_process().pid,
             [repr(signal.getsignal(one)) for one in (signal.SIGINT, signal.SIGHUP, signal.SIGPIPE)],
@@ -212,9 +317,15 @@ WORKER = """
 """
 
 
+MODULES = {
+    "worker": WORKER,
+    "listing": "import os; FOUND = [name for name, _ in os.environ.items() if name.startswith('OTHER_')]",
+}
+
+
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
-    return Program(tmp_path_factory.mktemp("toy"), "-m", "toy", toy=TOY, worker=WORKER).capture()
+    return Program(tmp_path_factory.mktemp("toy"), "-m", "toy", toy=TOY, **MODULES).capture()
 
 
 def standbys_used(toy, **variables):
@@ -246,12 +357,46 @@ def test_no_standby_is_used_where_none_is_wanted(toy, variables):
         ({"TOY": "sys.argv.append('--ranks=2')"}, "sys.argv"),
         ({"TOY": "held = [open(__file__) for _ in range(300)]"}, "a descriptor above"),
         ({"TOY_READS_RUN": "1"}, "its imports depend on TOY_RUN"),
+        ({"TOY_COPIES": "1"}, "its imports depend on TOY_"),
         ({"TOY_NEEDS_KEY": "1"}, "importing ahead failed"),
     ],
 )
 def test_a_child_that_would_begin_otherwise_starts_normally(toy, variables, reason):
     assert standbys_used(toy, **variables) == [False, False]
     assert "the process for worker.work starts normally" in toy.log and reason in toy.log
+
+
+FREEZING = """
+    import gc, json, weakref
+    from medusa_cuda.engines import standbys
+    from medusa_cuda.engines.standbys import freezing
+
+    class Loop:
+        def __init__(self): self.self = self
+    def is_examined(thing):
+        return any(one is thing for one in gc.get_objects())
+
+    imported = Loop()
+    freezing.freeze_imports()
+    later, dying = Loop(), Loop()
+    watched = weakref.ref(dying)
+    with standbys.imports_kept_frozen():
+        gc.freeze()
+        del dying
+        gc.unfreeze()
+        gc.collect()
+        seen = [is_examined(imported), is_examined(later), watched() is None]
+        gc.freeze()
+    seen.append(is_examined(later))
+    gc.unfreeze()
+    print(json.dumps([*seen, is_examined(imported)]))
+"""
+
+
+def test_an_engine_that_unfreezes_collects_its_garbage_and_not_the_imports(tmp_path):
+    program = Program(tmp_path, "main.py", main=FREEZING).capture()
+    assert program.restore() == [False, True, True, False, True]
+    assert program.restore(MEDUSA_PLAN_OFF="gc") == [True, True, True, False, True]
 
 
 def test_a_standby_that_was_killed_is_replaced(toy):
@@ -273,5 +418,5 @@ def test_an_engine_with_few_descriptors_gets_no_standbys(toy, monkeypatch):
 
 
 def test_a_script_of_the_users_gets_no_standbys(tmp_path):
-    script = Program(tmp_path, "mine.py", mine=TOY, worker=WORKER).capture()
+    script = Program(tmp_path, "mine.py", mine=TOY, **MODULES).capture()
     assert standbys_used(script) == [False, False]

@@ -102,6 +102,7 @@ class Start:
 
         self._caches = carried
         carried.restore()
+        self._steady.enter_context(standbys.imports_kept_frozen())
         # Loading the weights is left to collect its garbage, which may be large.
         if torch.cuda.is_initialized() and self._series is not None:
             self._steady.enter_context(_steady.imports_apart())

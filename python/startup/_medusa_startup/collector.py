@@ -22,17 +22,27 @@ _MOST_MODULES = 20_000
 # Python 3.12 freezes a few hundred objects itself. A program that calls gc.freeze() freezes many thousands.
 _FROZEN_BY_PYTHON = 2000
 
+_modules_left = _MOST_MODULES
+are_imports_frozen = False
+
+
+def freeze_imports() -> None:
+    """Keeps every later collection from examining the objects that exist now."""
+    global _modules_left, are_imports_frozen
+    if not are_imports_frozen:
+        _modules_left, are_imports_frozen = 0, True
+        gc.freeze()
+
 
 def install() -> None:
     usual_way = SourceFileLoader.create_module
-    modules_left = _MOST_MODULES
 
     def create_module(loader: SourceFileLoader, spec: "ModuleSpec") -> "ModuleType | None":
-        nonlocal modules_left
-        if modules_left > 0 and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
-            modules_left = 0  # unfreezing would undo the program's own choice
-        if modules_left > 0:
-            modules_left -= 1
+        global _modules_left
+        if _modules_left > 0 and gc.get_freeze_count() > _FROZEN_BY_PYTHON:
+            _modules_left = 0  # unfreezing would undo the program's own choice
+        if _modules_left > 0:
+            _modules_left -= 1
             try:
                 gc.freeze()
             finally:

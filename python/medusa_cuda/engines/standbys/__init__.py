@@ -9,12 +9,15 @@ expected   what capture notes about each spawn, and the files that hold it
 spawning   the seam in `multiprocessing`
 parent     starts standbys, and decides whether one can stand for a spawn
 waiting    the standby's own program
+variables  which variables its imports have read
+freezing   keeps the imports out of the engine's garbage collections
 """
 
 import os
 import sys
 
 from medusa_cuda.engines.standbys import expected, parent, spawning
+from medusa_cuda.engines.standbys.freezing import imports_kept_frozen as imports_kept_frozen
 
 _is_noting = False
 

@@ -14,7 +14,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
-from medusa_cuda.engines.standbys import spawning
+from medusa_cuda.engines.standbys import freezing, spawning
 from medusa_cuda.engines.standbys.expected import Spawn
 
 # A child's descriptors keep their numbers from the parent, so a standby leaves the lower numbers free.
@@ -123,6 +123,7 @@ class _Standby:
                 self._socket.sendall(message[1:], socket.MSG_NOSIGNAL)
                 self._socket.close()
                 self._process.returncode = 0  # from here on, it is for `multiprocessing` to wait for it
+                freezing.freeze_imports()
                 return self._process.pid
         except OSError as error:
             reason = f"its standby cannot be reached ({error})"

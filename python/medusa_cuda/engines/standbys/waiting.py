@@ -2,7 +2,6 @@
 
 import ctypes
 import fcntl
-import gc
 import importlib
 import multiprocessing.spawn
 import os
@@ -11,13 +10,11 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import _medusa_startup as plan
 
-from medusa_cuda.engines import patching
-from medusa_cuda.engines.standbys import expected, parent
+from medusa_cuda.engines.standbys import expected, freezing, parent, variables
 
 # An engine may download its model first. After this, a standby gives back its memory.
 _PATIENCE_SECONDS = 600
@@ -44,17 +41,11 @@ def _reserve_descriptors() -> list[int]:
     return reserved
 
 
-def _import(spawn: expected.Spawn, program: parent.Program) -> set[str]:
-    """Imports what the child would. Returns the names of the variables that the imports have read."""
-    read: set[str] = set()
-
-    def note(original: Callable[..., Any], environment: object, name: str) -> Any:
-        read.add(os.fsdecode(name))
-        return original(environment, name)
-
+def _import(spawn: expected.Spawn, program: parent.Program, reads: variables.Reads) -> None:
+    """Imports what the child would."""
     process: Any = multiprocessing.current_process()
     process._inheriting = True  # as in any child, the main module may not start processes
-    with patching.wrapped(type(os.environ), "__getitem__", note):
+    with reads.watching():
         multiprocessing.spawn.prepare({"sys_path": program.path[:], "sys_argv": program.arguments[:]})
         multiprocessing.spawn.prepare(program.main)
         if sys.argv[0] == "-m":  # the parent had not yet found its main module
@@ -62,16 +53,12 @@ def _import(spawn: expected.Spawn, program: parent.Program) -> set[str]:
         for module in spawn.modules:
             importlib.import_module(module)
     del process._inheriting
-    return read
+    freezing.freeze_imports()
 
 
 def _receive(connection: socket.socket) -> tuple[parent.HandOver, list[int]] | None:
     waiting = select.poll()
     waiting.register(connection, select.POLLIN)
-    if plan.is_on("gc"):
-        if not waiting.poll(0):
-            gc.collect()
-        gc.freeze()  # the engine's own collections then have no modules to examine
     if not waiting.poll(_PATIENCE_SECONDS * 1000):
         connection.shutdown(socket.SHUT_RD)  # a hand-over has either arrived by now, or will fail
     first, descriptors, _, _ = socket.recv_fds(connection, 1, parent.RESERVED_DESCRIPTORS)
@@ -87,12 +74,12 @@ def _changed_path(program: parent.Program, wanted: list[str]) -> bool:
     return not {*wanted[:last]} <= {*sys.path} <= {*wanted}
 
 
-def _take_variables(wanted: dict[str, str], at_start: dict[str, str], read: set[str]) -> str | None:
+def _take_variables(wanted: dict[str, str], at_start: dict[str, str], reads: variables.Reads) -> str | None:
     """Sets the variables that were not known at the start, or returns why it is too late for one."""
     for name in sorted({*wanted, *at_start}):
         if wanted.get(name) in (at_start.get(name), os.environ.get(name)):
             continue
-        if name in read or os.environ.get(name) != at_start.get(name):
+        if reads.may_include(name) or os.environ.get(name) != at_start.get(name):
             return f"its imports depend on {name}, which the engine sets later"
         if name in wanted:
             os.environ[name] = wanted[name]
@@ -118,14 +105,14 @@ def main(descriptor: int, parents_id: int) -> None:
     spawn, program = pickle.loads(connection.recv(length, socket.MSG_WAITALL))
     at_start, arguments = dict(os.environ), sys.argv[:]
     handlers: dict[int, object] = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    reserved, read, reason = _reserve_descriptors(), set(), None
+    reserved, reads, reason = _reserve_descriptors(), variables.Reads(), None
     try:
         try:
             if children := expected.read(spawn.name):
                 late = spawn.late_variables  # which reach the children late too
                 children = [one._replace(late_variables=late + one.late_variables) for one in children]
                 parent.start_standbys(children, program)
-            read = _import(spawn, program)
+            _import(spawn, program, reads)
         except (Exception, SystemExit) as error:
             reason = f"importing ahead failed ({error!r})"
         received = _receive(connection)
@@ -145,7 +132,7 @@ def main(descriptor: int, parents_id: int) -> None:
         os.close(given)
     if reason is None and _changed_path(program, path):
         reason = "the engine has changed sys.path"
-    if (reason := reason or _take_variables(environment, at_start, read)) is not None:
+    if (reason := reason or _take_variables(environment, at_start, reads)) is not None:
         plan.log(f"the process for {request.function} starts normally: {reason}.")
         os.closerange(parent.RESERVED_DESCRIPTORS, os.sysconf("SC_OPEN_MAX"))
         os.execve(request.command[0], request.command, environment)
