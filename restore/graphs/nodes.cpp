@@ -1,5 +1,6 @@
 #include "restore/graphs/nodes.hpp"
 
+#include <algorithm>
 #include <map>
 
 #include "runtime/memory/gpu_crossing.hpp"
@@ -98,13 +99,14 @@ CUDA_KERNEL_NODE_PARAMS kernel_parameter_buffer::parameters_of(kernel_node& node
   }
   stage.apply(node.patches, node.arguments);
   size_ = node.arguments.size();
-  pointers_.clear();
   if (node.packed) {
     pointers_ = {CU_LAUNCH_PARAM_BUFFER_POINTER, node.arguments.data(), CU_LAUNCH_PARAM_BUFFER_SIZE, &size_,
                  CU_LAUNCH_PARAM_END};
     launch.extra = pointers_.data();
   } else if (!record.parameters.empty()) {
-    for (const parameter& one : record.parameters) pointers_.push_back(&node.arguments[one.offset]);
+    pointers_.resize(record.parameters.size());
+    std::ranges::transform(record.parameters, pointers_.begin(),
+                           [&](const parameter& one) { return &node.arguments[one.offset]; });
     launch.kernelParams = pointers_.data();
   }
   return launch;

@@ -19,9 +19,10 @@ auto holder_of(Map& live, std::uint64_t address) {
 
 std::vector<allocation> copies_after(const std::map<std::uint64_t, const allocation*>& by_serial,
                                      std::uint64_t serial) {
+  const auto first = by_serial.upper_bound(serial);
   std::vector<allocation> found;
-  for (auto next = by_serial.upper_bound(serial); next != by_serial.end(); ++next)
-    found.push_back(*next->second);
+  found.reserve(std::distance(first, by_serial.end()));
+  for (auto next = first; next != by_serial.end(); ++next) found.push_back(*next->second);
   return found;
 }
 
