@@ -88,16 +88,18 @@ cluster_size required_cluster(CUfunction function, CUkernel kernel) {
 std::optional<CUlaunchAttributeValue> attribute_of(CUgraphNode node, CUlaunchAttributeID id,
                                                    const cluster_size& required) {
   const bool is_cluster = id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-  CUlaunchAttributeValue value{};
-  if (has_attribute("cuGraphKernelNodeGetAttribute",
-                    MEDUSA_TRY(cuGraphKernelNodeGetAttribute, node, id, &value))) {
-    if (is_cluster && value.clusterDim.x == 0) value.clusterDim = {required[0], required[1], required[2]};
+  // This runs twelve times for each node, so the driver writes straight into the result.
+  std::optional<CUlaunchAttributeValue> value(std::in_place);
+  const CUresult status = MEDUSA_TRY(cuGraphKernelNodeGetAttribute, node, id, &*value);
+  if (has_attribute("cuGraphKernelNodeGetAttribute", status)) {
+    if (is_cluster && value->clusterDim.x == 0) value->clusterDim = {required[0], required[1], required[2]};
     return value;
   }
   if (is_cluster && has_clusters()) fail("the driver does not tell a kernel node's cluster size");
   if (id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
     fail("the driver does not tell whether a kernel node is cooperative");
-  return std::nullopt;
+  value.reset();
+  return value;
 }
 
 std::vector<CUgraphNode> nodes_of(CUgraph graph) {

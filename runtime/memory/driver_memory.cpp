@@ -85,7 +85,7 @@ void driver_memory_table::add_graph_addresses(range addresses) {
 
 bool driver_memory_table::is_graph_address(std::uint64_t address) const {
   const std::lock_guard lock(mutex_);
-  return !graph_addresses_.inside({address, 1}).empty();
+  return graph_addresses_.run_at(address).size != 0;
 }
 
 }  // namespace medusa
