@@ -30,14 +30,18 @@ CUresult on_exec_node(const original<Function>& real, CUgraphExec exec, CUgraphN
   return the_session().with_exec_node(exec, node, std::cref(call));  // a reference needs no allocation
 }
 
-template <typename Function, typename... Arguments>
-CUresult on_update_exec_node(const original<Function>& real, Arguments... arguments) {
-  return note_side_effect(real, side_effect::exec_updated, on_exec_node(real, arguments...));
+template <typename Function, typename... Rest>
+CUresult on_update_exec_node(const original<Function>& real, CUgraphExec exec, Rest... rest) {
+  const CUresult status = on_exec_node(real, exec, rest...);
+  if (status == CUDA_SUCCESS) the_session().note_exec_updated(real, exec);
+  return status;
 }
 
-template <typename Function, typename... Arguments>
-CUresult on_update_exec(const original<Function>& real, Arguments... arguments) {
-  return note_side_effect(real, side_effect::exec_updated, real.call(arguments...));
+template <typename Function, typename... Rest>
+CUresult on_update_exec(const original<Function>& real, CUgraphExec exec, Rest... rest) {
+  const CUresult status = real.call(exec, rest...);
+  if (status == CUDA_SUCCESS) the_session().note_exec_updated(real, exec);
+  return status;
 }
 
 template <typename Function, typename... Arguments>

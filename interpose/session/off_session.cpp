@@ -89,6 +89,7 @@ CUresult session::with_exec_node(CUgraphExec, CUgraphNode node,
                                  const std::function<CUresult(CUgraphNode)>& call) {
   return call(node);
 }
+void session::note_exec_updated(const call_site&, CUgraphExec) {}
 CUresult session::destroy_exec(CUgraphExec, const driver_call& call) { return call(); }
 void session::note_graph_editing() {}
 void session::note_graph_cloned(CUgraph) {}

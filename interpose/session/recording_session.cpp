@@ -20,11 +20,17 @@ std::optional<std::vector<std::string>> recording_session::open_stage(const std:
                                                                       std::uint32_t number,
                                                                       const void* caller) {
   values_ = {};
+  updated_execs_.clear();
   recorder_.begin_stage(name, number, caller);
   return std::nullopt;
 }
 
 medusa_outcome recording_session::close_stage(bool succeeded) {
+  if (stage_recorder* stage = recorder_.open_stage(); stage != nullptr && !updated_execs_.empty()) {
+    stage->must_run(fmt::format(
+        "it updates an executable graph with {}, and a restore would give the graph as it was put",
+        updated_execs_.front().second));
+  }
   return recorder_.end_stage(succeeded, values_) ? MEDUSA_OUTCOME_SAVED : MEDUSA_OUTCOME_ALWAYS_RUNS;
 }
 

@@ -62,6 +62,8 @@ class recording_session final : public active_session {
   void note_event_awaited(const call_site& site, CUevent event, CUstream stream) override;
 
   CUresult instantiate(const instantiation& wanted, const driver_call& as_usual) override;
+  void note_exec_updated(const call_site& site, CUgraphExec exec) override;
+  CUresult destroy_exec(CUgraphExec exec, const driver_call& call) override;
   void note_graph_editing() override;
   void note_graph_destroying(CUgraph graph) override;
   void note_node_destroying(CUgraphNode /*node*/) override { note_graph_editing(); }
@@ -98,6 +100,9 @@ class recording_session final : public active_session {
   recorder recorder_;
   std::optional<std::string> condition_;  // the last result of `next_condition`, which the program may read
   graph_recorder graph_recorder_;
+  // The executable graphs that the open stage has updated and not destroyed, each with the name of the call.
+  // Only that stage's thread uses it.
+  std::vector<std::pair<CUgraphExec, std::string>> updated_execs_;
 
   // The API lock guards these.
   digest values_;                     // of the open stage

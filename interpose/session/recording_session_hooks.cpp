@@ -1,5 +1,7 @@
 // What each driver and NCCL call of the program means for a recording.
 
+#include <algorithm>
+
 #include "interpose/session/recording_session.hpp"
 #include "support/text.hpp"
 
@@ -64,10 +66,6 @@ void recording_session::note_side_effect(const call_site& site, side_effect effe
   switch (effect) {
     case side_effect::lasting:
       return stage->must_run(fmt::format("it calls {}, whose effect a restore does not repeat", site.name));
-    case side_effect::exec_updated:
-      return stage->must_run(fmt::format(
-          "it updates an executable graph with {}, and a restore would give the graph as it was put",
-          site.name));
     // Communicators are known by the order of their creation, so every start has to create them all.
     case side_effect::communicator: return stage->refuse("it creates an NCCL communicator");
     default: return stage->refuse(fmt::format("it calls {}, whose effect Medusa cannot repeat", site.name));
@@ -245,6 +243,20 @@ CUresult recording_session::instantiate(const instantiation& wanted, const drive
   if (status != CUDA_SUCCESS) return status;
   graph_recorder_.record(wanted.graph, wanted.flags, clock.microseconds());
   if (stage_recorder* stage = own_stage()) stage->note_instantiated(wanted.graph);
+  return status;
+}
+
+void recording_session::note_exec_updated(const call_site& site, CUgraphExec exec) {
+  const auto is_it = [&](const auto& updated) { return updated.first == exec; };
+  if (stage_of(site) != nullptr && std::ranges::none_of(updated_execs_, is_it))
+    updated_execs_.emplace_back(exec, site.name);
+}
+
+// An update does not outlive its executable graph, so the stage can be saved again.
+CUresult recording_session::destroy_exec(CUgraphExec exec, const driver_call& call) {
+  const CUresult status = call();
+  if (status == CUDA_SUCCESS && own_stage() != nullptr)
+    std::erase_if(updated_execs_, [&](const auto& updated) { return updated.first == exec; });
   return status;
 }
 

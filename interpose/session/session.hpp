@@ -37,7 +37,6 @@ class api_failure : public error {
 enum class side_effect {
   unrepeatable,   // Medusa cannot save it, so the stage is not saved
   lasting,        // it outlives the stage, so the stage has to run in every start
-  exec_updated,   // it has changed an executable graph, which a restore gives as it was put
   communicator,   // it has created an NCCL communicator
   opaque_handle,  // it has made a handle that looks like any number in a kernel's arguments
 };
@@ -163,6 +162,7 @@ class session {
   // Makes a call that names a node of an executable graph, with the node that the driver knows it by.
   virtual CUresult with_exec_node(CUgraphExec exec, CUgraphNode node,
                                   const std::function<CUresult(CUgraphNode)>& call);
+  virtual void note_exec_updated(const call_site& site, CUgraphExec exec);
   virtual CUresult destroy_exec(CUgraphExec exec, const driver_call& call);
   virtual void note_graph_editing();
   virtual void note_graph_cloned(CUgraph clone);

@@ -400,7 +400,13 @@ void graph_that_changes(program& engine) {
     MUST(cuGraphInstantiate(&own, graph, 0));
     if (engine.is("edited and put")) MUST(medusa_put_graph("edited", graph, 0));
     if (engine.is("node updated")) MUST(cuGraphExecMemsetNodeSetParams(own, node, &other, engine.context));
-    if (engine.is("node disabled")) MUST(cuGraphNodeSetEnabled(own, node, 0));
+    if (engine.variant().starts_with("node disabled")) MUST(cuGraphNodeSetEnabled(own, node, 0));
+    if (engine.variant().starts_with("node disabled, ")) {
+      CUgraphExec other_exec = nullptr;
+      MUST(cuGraphInstantiate(&other_exec, graph, 0));
+      if (engine.is("node disabled, replaced")) std::swap(own, other_exec);
+      MUST(cuGraphExecDestroy(other_exec));
+    }
     if (CUgraphExecUpdateResultInfo result{}; engine.is("updated"))
       MUST(cuGraphExecUpdate(own, filling(7), &result));
   });
@@ -418,12 +424,14 @@ TEST(graphs, that_end_up_other_than_they_were_put_make_the_stage_run) {
   starts.expect_always_runs("it changes graph \"graph\" after putting it", "extended");
   starts.expect_always_runs("with cuGraphExecMemsetNodeSetParams", "node updated");
   starts.expect_always_runs("with cuGraphNodeSetEnabled", "node disabled");
+  starts.expect_always_runs("with cuGraphNodeSetEnabled", "node disabled, another destroyed");
   starts.expect_always_runs("with cuGraphExecUpdate", "updated");
 }
 
 TEST(graphs, that_end_up_as_they_were_put_are_restored) {
   scenario starts(graph_that_changes);
-  for (const char* variant : {"put again alike", "put again alike, after another", "edited and put"}) {
+  for (const char* variant :
+       {"put again alike", "put again alike, after another", "edited and put", "node disabled, replaced"}) {
     starts.expect_captured(variant);
     starts.expect_stages("restored,restored", variant);
   }
