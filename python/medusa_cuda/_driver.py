@@ -4,9 +4,12 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator
-from ctypes import byref, c_char_p, c_size_t, c_ubyte, c_ulonglong, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_ulonglong, c_void_p
 
 from medusa_cuda.api import MedusaError
+
+_WORKING_NODES = (0, 1, 2)  # the values of CUgraphNodeType for a kernel, a copy and a fill
+_ORDERING_NODES = (5, 6, 7)  # for an empty node, a wait for an event and the recording of one
 
 
 @functools.cache
@@ -41,6 +44,22 @@ def instantiate_flags(executable: int) -> int:
     flags = c_ulonglong()
     _call("cuGraphExecGetFlags", c_void_p(executable), byref(flags))
     return flags.value
+
+
+def disable_nodes(graph: int, executable: int) -> bool:
+    """Makes a launch of `executable` do no work. Returns False if `graph` has a node that still would."""
+    count, kind = c_size_t(), c_int()
+    _call("cuGraphGetNodes", c_void_p(graph), None, byref(count))
+    nodes = (c_void_p * count.value)()
+    if count.value != 0:
+        _call("cuGraphGetNodes", c_void_p(graph), nodes, byref(count))
+    for node in map(c_void_p, nodes):
+        _call("cuGraphNodeGetType", node, byref(kind))
+        if kind.value in _WORKING_NODES:
+            _call("cuGraphNodeSetEnabled", c_void_p(executable), node, 0)
+        elif kind.value not in _ORDERING_NODES:
+            return False
+    return True
 
 
 def zero(address: int, size: int, stream: int) -> None:

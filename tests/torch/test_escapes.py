@@ -9,8 +9,6 @@ REASONS = {
     "kept": "state escapes from it: Lazy#0.last (32 bytes)",
     "kept under capture": "state escapes from it: Lazy#0.late (32 bytes)",
     "reads the last": 'uses memory of stage "kept under capture"',
-    "random": "its graph draws random numbers",
-    "random, no warm-up": "its graph draws random numbers",
     "pinned": "pinned",
     "pinned view": "a view of pinned memory",
     "autograd": "autograd keeps its activations for Lazy#0.history",
@@ -22,7 +20,7 @@ REASONS = {
     "own generator": "generator own_generator",
     "seeds": "it seeds",
     "fails": "discarded",
-    "goes": "its graph draws random numbers",
+    "goes": "the CPU's generator",
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from medusa_cuda.torch import _layout, _lazy_state
+from medusa_cuda.torch import _layout, _lazy_state, _random
 from medusa_cuda.torch._paths import Inventory, Roots
 
 _MOST_BYTES = 16 << 20  # of a tensor whose contents are put back
@@ -13,14 +13,18 @@ _MOST_BYTES = 16 << 20  # of a tensor whose contents are put back
 def warm_up(function: Callable[[], object], roots: Roots, stream: torch.cuda.Stream | None) -> None:
     """Code cannot be compiled under stream capture, so this calls `function` once before that. A normal start
     does not make this call, so its random numbers and its writes to earlier tensors are undone."""
-    tensors = (one.tensor() for one in Inventory(roots).tensors)
+    inventory = Inventory(roots)
+    tensors = (one.tensor() for one in inventory.tensors)
     earlier = [
         (one, one.detach().to("cpu", copy=True))
         for one in tensors
         if one is not None and not isinstance(one, torch.nn.Parameter) and one.nbytes <= _MOST_BYTES
     ]
     torch.cuda.synchronize()
-    with torch.random.fork_rng([torch.cuda.current_device()]):
+    with (
+        torch.random.fork_rng([torch.cuda.current_device()]),
+        _random.undone([one for _, one in inventory.generators]),
+    ):
         with torch.cuda.stream(stream or _lazy_state.side_stream()):
             function()
         torch.cuda.synchronize()

@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from medusa_cuda import _driver, api
+from medusa_cuda.torch import _random
 from medusa_cuda.torch._pools import Pool
 
 _AUTO_FREE_ON_LAUNCH = 1
@@ -37,7 +38,12 @@ class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
         super().__init__(keep_graph or _watch.is_recording, *more, **named)
         self.medusa_pool: Pool | None = None
         self.medusa_device: int | None = None
+        self.medusa_generators: list[torch.Generator] = []  # the states that the program has registered
         self._medusa_instantiates = _watch.is_recording and not keep_graph
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        super().register_generator_state(generator)
+        self.medusa_generators.append(generator.graphsafe_get_state())
 
     def capture_begin(self, pool: Any = None, *more: Any, **named: Any) -> None:
         if _watch.pool_for is not None:
@@ -86,7 +92,10 @@ def watching(pool_for: Callable[[Any], Pool], *, is_recording: bool) -> Iterator
 class RestoredGraph:
     """Stands in for a `torch.cuda.CUDAGraph` that a skipped stage would have captured."""
 
-    def __init__(self, key: str, pool: Pool) -> None:
+    def __init__(self, key: str, pool: Pool, sources: Sequence[_random.Source] = ()) -> None:
+        self._sources = sources  # of its random numbers
+        if sources:
+            _random.seed_addresses[self] = [address for one in sources for address in one.addresses]
         self._key = key
         self._pool: Pool | None = pool
         self._device = torch.cuda.current_device()
@@ -123,6 +132,8 @@ class RestoredGraph:
         if not self._has_been_launched:  # only the first launch may empty PyTorch's cache, which is slow
             self._has_been_launched = True
             self.build()
+        for source in self._sources:
+            source.prepare_replay()
         if not api.launch_graph(self._key, torch._C._cuda_getCurrentRawStream(self._device)):
             raise self._gone()
 

@@ -46,6 +46,7 @@ class Segment(NamedTuple):
     is_expandable: bool
     free: list[Range]
     device: int
+    stream: int
 
 
 class RestoredBlock:
@@ -84,7 +85,9 @@ class Allocated:
                     free.append(Range(address, block["size"]))
                 address += block["size"]
             addresses = Range(segment["address"], segment["total_size"])
-            self.segments.append(Segment(addresses, pool, segment["is_expandable"], free, segment["device"]))
+            self.segments.append(
+                Segment(addresses, pool, segment["is_expandable"], free, segment["device"], segment["stream"])
+            )
         self.sizes = {address: block.size for address, block in self.blocks.items()}
 
     @functools.cached_property

@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from medusa_cuda import api
-from medusa_cuda.torch import _layout, _paths
+from medusa_cuda.torch import _layout, _paths, _random, _support
 from medusa_cuda.torch._layout import Block, Layout
 
 _side_streams: dict[int, torch.cuda.Stream] = {}
@@ -114,14 +114,13 @@ class _Seeds:
 
     def __init__(self, device: int) -> None:
         self.blocks: list[Block] = []
+        self.state = torch.cuda.default_generators[device].graphsafe_get_state()
         # Newer releases give each capture that needs them its own.
-        if torch.__version__ >= "2.13" or not hasattr(torch.cuda.CUDAGraph, "register_generator_state"):
+        if not _support.shares_seed_blocks():
             return
         before = Layout() if _is_capturing_start() else None
-        # While a graph is registered, the generator keeps the same two tensors. This one is never captured.
-        with torch.inference_mode(False), torch.cuda.stream(side_stream()):
-            self._anchor = torch.cuda.CUDAGraph()
-            self._anchor.register_generator_state(torch.cuda.default_generators[device])
+        with torch.cuda.stream(side_stream()):
+            self._anchor = _random.anchor(self.state)
         if before is not None:
             self.blocks = Layout().added_since(before)
 
@@ -172,12 +171,14 @@ def prime(*streams: torch.cuda.Stream) -> None:
 
 
 def seed_blocks() -> list[Block]:
-    return _seeds[torch.cuda.current_device()].blocks
+    """Returns those of the default generator, or none if they are not known."""
+    seeds = _seeds[torch.cuda.current_device()]
+    return seeds.blocks if _random.kinship([seeds.state, _random.default_generator()]) == [0, 0] else []
 
 
 def own_blocks(layout: Layout) -> list[Block]:
     """Those of all these blocks that are among the tensors. Nothing reads them before writing them."""
-    blocks = [block for one in _seeds.values() for block in one.blocks]
+    blocks = [block for one in _seeds.values() for block in one.blocks] + _random.live_blocks(layout)
     for one in _workspaces.values():
         one.earlier.intersection_update(layout.blocks.values())
         blocks += one.earlier

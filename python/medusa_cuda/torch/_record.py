@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from medusa_cuda.torch import _results
+from medusa_cuda.torch import _random, _results
 from medusa_cuda.torch._conditions import Condition
 from medusa_cuda.torch._fingerprint import Fingerprint
 from medusa_cuda.torch._used import Group
@@ -27,10 +27,13 @@ class Record(NamedTuple):
     result: _results.Saved
     segments: list[int]  # that the stage added to its pool
     is_expandable: bool
-    random_offset: int  # how far it advanced the GPU's generator
+    random_offset: int  # how far it advanced the GPU's generator, unless `random` says that
     fingerprint: Fingerprint | None = None  # None under the rules of `_listed`, and in a series
     # The name, address and size of each tracked tensor that the stage does not use.
     unused_names: Sequence[tuple[str, int, int]] = ()
+    random: _random.Saved | None = None  # if its graphs draw random numbers
+    # In older archives, a stage whose graphs draw random numbers always runs.
+    may_have_random_graphs: bool = False
 
 
 def _plain(thing: Any) -> Any:
@@ -87,7 +90,10 @@ def decode(data: bytes) -> Record:
     condition, (pickled, storages, objects, graphs), *rest = stored["record"] if has_pieces else stored
     saved = _results.Saved(pickled, list(map(_results.Storage._make, storages)), objects, graphs)
     record = Record(Condition(*condition), saved, *rest)
-    record = record._replace(fingerprint=record.fingerprint and Fingerprint(*record.fingerprint))
+    record = record._replace(
+        fingerprint=record.fingerprint and Fingerprint(*record.fingerprint),
+        random=record.random and _random.Saved(*record.random),
+    )
     if not has_pieces:
         return record
     pieces: dict[bytes, Any] = {}

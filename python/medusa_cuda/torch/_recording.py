@@ -11,11 +11,12 @@ from medusa_cuda.api import Range
 from medusa_cuda.torch import (
     _conditions,
     _config,
+    _draws,
     _fingerprint,
     _layout,
-    _lazy_state,
     _listed,
     _paths,
+    _random,
     _record,
     _results,
     _scratch,
@@ -28,10 +29,6 @@ from medusa_cuda.torch._results import UnsaveableError
 
 # Memory of stages that always run, and that will be elsewhere at a restore.
 _unrepeatable: list[tuple[Range, str]] = []
-
-
-def generator() -> torch.Generator:
-    return torch.cuda.default_generators[torch.cuda.current_device()]
 
 
 def _users(storage: Any) -> int:
@@ -49,7 +46,11 @@ def _kept_outputs(result: _results.Saved, writer: _results.Writer) -> list[Block
 
 
 class Recording:
-    def __init__(self, roots: Roots, before: Layout, watch: _fingerprint.Watch | None) -> None:
+    def __init__(
+        self, roots: Roots, before: Layout, watch: _fingerprint.Watch | None, warm_ups: int | None
+    ) -> None:
+        """`warm_ups` is how often the warm-up runs what the stage captures, if that is known."""
+        self._warm_ups = warm_ups
         self._roots = roots
         self._watch = watch
         self._before = before
@@ -61,11 +62,7 @@ class Recording:
         self._inventory = Inventory(roots, note_numbers if _listed.is_chosen else None)
         self._numbers = numbers
         self._switches = _conditions.switches()
-        self._seed, self._offset = generator().initial_seed(), generator().get_offset()
-        others = [("the CPU's generator", torch.default_generator)]
-        others += ((f"the generator of {one.device}", one) for one in torch.cuda.default_generators)
-        others += ((f"generator {_paths.describe(path)}", one) for path, one in self._inventory.generators)
-        self._generators = [(name, one, one.get_state()) for name, one in others if one is not generator()]
+        self._generators = _draws.Generators(self._inventory)
         self._writes_at_begin = self._writes_after_warm_up = self._count_writes()
         self._put: tuple[_record.Record, _record.Encoded] | None = None
 
@@ -73,13 +70,24 @@ class Recording:
         tensors = (one.tensor() for one in self._inventory.tensors)
         return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
 
+    def _has_written(self) -> bool:
+        """Whether PyTorch's operators may have written an earlier tensor that is not scratch."""
+        counts = zip(self._inventory.tensors, self._writes_at_begin, self._count_writes(), strict=True)
+        for one, first, last in counts:
+            if (tensor := one.tensor()) is None or _scratch.is_scratch(tensor):
+                continue
+            # PyTorch does not count the writes to an inference tensor.
+            if first != last or (tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)):
+                return True
+        return False
+
     def note_warmed_up(self) -> None:
         self._writes_after_warm_up = self._count_writes()
 
-    def check_writes(self, warm_ups: int | None) -> None:
+    def check_writes(self) -> None:
         """A write that the graph repeats at each replay is the program's to reset. One that only the first
-        call makes fills something in for good. `warm_ups` is None for a stage that captures nothing."""
-        at_end = self._count_writes()
+        call makes fills something in for good. A stage that captures nothing has no count of warm-ups."""
+        at_end, warm_ups = self._count_writes(), self._warm_ups
         warmed_up = at_end if warm_ups is None else self._writes_after_warm_up
         for one, first, second, last in zip(
             self._inventory.tensors, self._writes_at_begin, warmed_up, at_end, strict=True
@@ -101,11 +109,11 @@ class Recording:
             raise UnsaveableError(reason)
         _layout.release_cache(collect=True)
         after = Layout()
-        self._check_for_escapes(
-            [block for block in after.added_since(self._before) if not block.in_graph_pool]
-        )
+        added = [block for block in after.added_since(self._before) if not block.in_graph_pool]
+        # Those of a seed's size are checked once it is known what the graphs draw.
+        self._check_for_escapes([block for block in added if block.size != _random.SEED_BYTES])
         self._check_earlier_tensors(after)
-        self._check_generators()
+        self._generators.check()
         self._check_switches()
 
         writer = _results.Writer(self._inventory, self._before, after)
@@ -115,7 +123,15 @@ class Recording:
             graph.save(key_of(number))
         _scratch.mark(after)
         used = api.memory_used()
-        self._check_for_random_graphs(used, writer)
+        random = self._generators.describe(
+            writer.graphs,
+            (self._before, after),
+            used,
+            warm_ups=self._warm_ups,
+            has_written=self._has_written(),
+        )
+        seed_blocks = random.new_blocks if random else []
+        self._check_for_escapes([block for block in added if block.address not in seed_blocks])
         used = sorted(
             [*used, *(Range(one.address, 1) for one in result.storages if one.size and not one.span)]
         )
@@ -128,7 +144,7 @@ class Recording:
         self._replace_result(holder, result, writer)
         _layout.release_cache(collect=False)
         after = Layout()
-        owned = {one.address for one in result.storages if one.span}
+        owned = {one.address for one in result.storages if one.span} | set(seed_blocks)
         if any(one.address not in owned for one in after.added_since(self._before)):
             _layout.release_cache(collect=True)
             after = Layout()
@@ -155,10 +171,14 @@ class Recording:
             result,
             [one.address for one in allocated],
             any(one.is_expandable for one in segments),
-            generator().get_offset() - self._offset,
+            0 if random else self._generators.advances()[0],
             fingerprint,
             _tracking.names_outside(self._before, used),
+            random,
+            may_have_random_graphs=True,
         )
+        for graph, draws in zip(writer.graphs, random.draws if random else (), strict=False):
+            _random.seed_addresses[graph] = [address for one in draws for address in one[2:]]
         encoded = _record.Encoded(record)
         api.put_condition(key, encoded.data)
         self._put = record, encoded
@@ -203,9 +223,6 @@ class Recording:
                     f"state escapes from it: autograd keeps its activations for {_paths.describe(one.path)}. "
                     "Run it under torch.no_grad()"
                 )
-        # Newer releases give such a graph a seed and an offset of its own.
-        if not _lazy_state.seed_blocks() and [one.size for one in blocks] == [8, 8]:
-            raise UnsaveableError("its graph draws random numbers, or it leaves two other numbers behind")
 
     def _check_switches(self) -> None:
         for name, now in _conditions.switches().items():
@@ -224,22 +241,6 @@ class Recording:
             now = _paths.resolve(self._roots, one.path) if tensor is None else None
             if _paths.view_of(now) == one.view and now._base is None:  # type: ignore[attr-defined]
                 raise UnsaveableError(f"it replaces {_paths.describe(one.path)}")
-
-    def _check_generators(self) -> None:
-        if generator().initial_seed() != self._seed or generator().get_offset() < self._offset:
-            raise UnsaveableError("it seeds the GPU's generator")
-        for name, one, state in self._generators:
-            if not torch.equal(one.get_state(), state):
-                raise UnsaveableError(f"it draws random numbers from {name}")
-
-    def _check_for_random_graphs(self, used: list[Range], writer: _results.Writer) -> None:
-        seeds = _lazy_state.seed_blocks()
-        if seeds:
-            is_random = all(Range(block.address, 1) in used for block in seeds)
-        else:
-            is_random = bool(writer.graphs) and generator().get_offset() != self._offset
-        if is_random:
-            raise UnsaveableError("its graph draws random numbers")
 
     def _replace_result(self, holder: list[Any], result: _results.Saved, writer: _results.Writer) -> None:
         """Once the result is gone, an output that is still in use shows that the program has kept it."""

@@ -21,6 +21,7 @@ from medusa_cuda.torch import (
     _layout,
     _lazy_state,
     _listed,
+    _random,
     _ranks,
     _record,
     _results,
@@ -31,7 +32,7 @@ from medusa_cuda.torch import (
 )
 from medusa_cuda.torch._layout import Layout
 from medusa_cuda.torch._pools import PoolId, StagePools
-from medusa_cuda.torch._recording import Recording, generator
+from medusa_cuda.torch._recording import Recording
 
 _MEASURING = ("mem_get_info", "get_memory_info", "memory_stats")
 
@@ -40,6 +41,7 @@ _times_used: collections.Counter[str] = collections.Counter()
 _is_open = False
 _has_skipped_compiling = False  # a restored stage had compiled code at capture
 _has_restored = False
+_runs_random_graphs = False  # as older archives expect
 
 
 class Stage(NamedTuple):
@@ -105,6 +107,7 @@ class _Run:
         self._pools = StagePools(stage.pool, is_recording=self._mode == Mode.RECORD)
         self._recording: Recording | None = None
         self._watch: _fingerprint.Watch | None = None
+        self._random: _random.Restoring | None = None
         self._archived_value: bytes | None = None
         # A forked worker ends without the exit handlers that would log the summary and write the report.
         if not _times_used and self._mode == Mode.RESTORE and multiprocessing.parent_process() is not None:
@@ -138,6 +141,7 @@ class _Run:
                 result = self._restore(saved)
                 api.set_stage_time(_clock.now() - began)
             else:
+                self._random = None
                 if _has_skipped_compiling and self._stage.warm_ups == 0:
                     _catching_up.warm_up(
                         self._stage.callables["the callable"], self._roots, self._stage.stream
@@ -168,10 +172,12 @@ class _Run:
         Under `medusa verify` a recording start can read the archive too. It then follows the archive's rules
         and goes on with the archive's measurements of memory, since no two starts measure the same.
         """
+        global _runs_random_graphs
         reason = "PyTorch's tensors were not recorded"
         try:
             if (data := api.get_condition(f"{self._key}#torch")) is not None:
                 saved = _record.decode(data)
+                _runs_random_graphs = not saved.may_have_random_graphs
                 if saved.fingerprint is None and _series.chosen is None:
                     _listed.compare_listed_only()
                 if self._mode != Mode.RECORD:
@@ -204,6 +210,11 @@ class _Run:
                 now = _fingerprint.Comparison(saved.fingerprint, self._roots)
                 _prime_streams(now.streams)
                 reason = self._why_not(saved) or self._changed_on_host(now)
+            if reason is None and saved.random is not None:
+                self._random = _random.Restoring(saved.random, self._roots, self._stage.warm_ups)
+                reason = self._unless_checking(self._random.changed_start())
+        except _random.UnfitError as error:
+            reason = str(error)
         except Exception as error:
             reason = f"its tensors could not be checked: {error!r}"
         if reason is None:
@@ -217,12 +228,15 @@ class _Run:
     def _changed_on_host(self, now: _fingerprint.Comparison) -> str | None:
         # Once a stage has been skipped, a difference may be that stage's missing effect.
         reason = now.changed_surroundings() or now.changed_value(may_find_noise=not _has_restored)
+        return self._unless_checking(reason, ". If no result depends on it, name it in medusa.may_differ")
+
+    def _unless_checking(self, reason: str | None, advice: str = "") -> str | None:
+        """A miss in the checking start would fail the capture, which can still compare the two starts."""
         if reason is None or self._mode != Mode.CHECK:
             return reason
-        # A miss here would fail the capture, which can still compare the two starts.
         api.log(
             f'warning: stage "{self._stage.name}" will miss in later starts, because the starts of this '
-            f"capture differ already: {reason}. If no result depends on it, name it in medusa.may_differ."
+            f"capture differ already: {reason}{advice}."
         )
         return None
 
@@ -237,13 +251,19 @@ class _Run:
         if saved.result.graphs or saved.segments:
             pool.adopt(saved.segments, is_expandable=saved.is_expandable)
         if saved.random_offset:
-            generator().set_offset(generator().get_offset() + saved.random_offset)
+            _random.default_generator().set_offset(
+                _random.default_generator().get_offset() + saved.random_offset
+            )
+        if (random := self._random) is not None:
+            random.skip_draws()
         storages = _results.restored_storages(saved.result, self._roots, pool)
         return _results.read(
             saved.result,
             self._roots,
             storages,
-            lambda number: _graphs.RestoredGraph(self._graph_key(number), pool),
+            lambda number: _graphs.RestoredGraph(
+                self._graph_key(number), pool, random.sources(number) if random else ()
+            ),
         )
 
     @contextlib.contextmanager
@@ -268,9 +288,9 @@ class _Run:
             return self._put_value(self._stage.do_work())
 
     def _run_watched(self) -> Any:
-        before, offset = Layout(), generator().get_offset()
+        before, offset = Layout(), _random.default_generator().get_offset()
         if self._mode == Mode.RECORD:
-            self._recording = Recording(self._roots, before, self._watch)
+            self._recording = Recording(self._roots, before, self._watch, self._stage.warm_ups)
         began = _clock.now()
         with self._watching_graphs():
             if self._stage.warm_up is not None:
@@ -308,7 +328,8 @@ class _Run:
             self._recording.note_warmed_up()
         if self._pools.shares_with_skippable():
             _layout.release_cache(collect=True)
-            if generator().get_offset() != random_offset or Layout().blocks != before.blocks:
+            has_drawn = _random.default_generator().get_offset() != random_offset
+            if (has_drawn and _runs_random_graphs) or Layout().blocks != before.blocks:
                 self._pools.note_will_run()
 
     def _save(self, recording: Recording, holder: list[Any]) -> None:
@@ -318,7 +339,7 @@ class _Run:
             elif _has_own_fingerprint():
                 raise _results.UnsaveableError("the Python objects that it can reach could not be examined")
             if self._stage.is_value or self._stage.warm_ups is not None:
-                recording.check_writes(self._stage.warm_ups)
+                recording.check_writes()
             recording.save(holder, self._pools.with_graphs(), self._graph_key, f"{self._key}#torch")
         except _results.UnsaveableError as error:
             api.always_run(str(error))

@@ -1,12 +1,12 @@
 """The three kinds of stage."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar, cast
 
 import torch
 
-from medusa_cuda.torch import _lazy_state, _pools
+from medusa_cuda.torch import _lazy_state, _pools, _support
 from medusa_cuda.torch._run import Stage, perform
 
 T = TypeVar("T")
@@ -49,14 +49,19 @@ def graph(
     pool: Any = None,
     stream: torch.cuda.Stream | None = None,
     capture_error_mode: str = "global",
+    generators: Iterable[torch.Generator] = (),
 ) -> Graph[T]:
     """Runs `function` `warmup` times on a side stream and captures it, or restores the graph without that.
 
-    The other arguments are those of `torch.cuda.graph`.
+    `generators` are those of the GPU that it draws from, apart from the default one. The other arguments
+    are those of `torch.cuda.graph`.
     """
     if isinstance(warmup, bool) or not isinstance(warmup, int) or warmup < 0:
         raise ValueError(f"warmup must be a whole number from 0 up, and is {warmup!r}")
     callables, handle = _checked(name, function), _pools.key_of(pool)
+    generators = tuple(generators)
+    if not all(isinstance(one, torch.Generator) and one.device.type == "cuda" for one in generators):
+        raise TypeError(f"stage {name!r} takes only generators of a GPU, and was given {generators!r}")
     side = stream or _lazy_state.side_stream()
 
     def warm_up() -> None:
@@ -68,6 +73,10 @@ def graph(
 
     def capture() -> tuple[Any, T]:
         captured = torch.cuda.CUDAGraph()
+        # Newer releases register a generator when the graph first draws from it.
+        for generator in generators if _support.shares_seed_blocks() else ():
+            with torch.cuda.stream(_lazy_state.side_stream()):  # the default generator's seed is there too
+                captured.register_generator_state(generator)
         with torch.cuda.graph(captured, pool=handle, stream=side, capture_error_mode=capture_error_mode):
             outputs = function()
         return captured, outputs

@@ -7,6 +7,7 @@ import torch
 
 _SEAMS = (
     "Generator.get_offset",
+    "Generator.graphsafe_get_state",
     "Generator.set_offset",
     "_C.DisableTorchFunction",
     "_C.DisableTorchFunctionSubclass",
@@ -38,6 +39,12 @@ def missing_seam() -> str | None:
         except AttributeError:
             return f"PyTorch {torch.__version__} has no torch.{seam}"
     return None
+
+
+@functools.cache
+def shares_seed_blocks() -> bool:
+    """Whether graphs are registered with generators, and share their seed blocks. See `_random`."""
+    return bool(torch.__version__ < "2.13") and hasattr(torch.cuda.CUDAGraph, "register_generator_state")
 
 
 @functools.cache

@@ -127,7 +127,7 @@ for number in (2.0, 3.0):
         shown.append([name, getattr(graph.outputs, "value", graph.outputs).tolist()])
 
 # A restored graph outlives the captured one whose pool it shares.
-both = [medusa.graph("goes", lambda: x + torch.rand(8, device="cuda"))]
+both = [medusa.graph("goes", lambda: x + torch.rand(1).item())]
 both.append(medusa.graph("stays", lambda: x * 6 + 1, pool=both[0].pool()))
 del both[0]
 torch.cuda.empty_cache()
