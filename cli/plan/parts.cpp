@@ -15,8 +15,9 @@
 namespace medusa::cli {
 
 bool is_part_on(std::string_view part) {
-  // The command carries out the first two, and python/startup the next three.
-  constexpr std::array parts{"caches", "read-ahead", "bytecode", "imports", "gc", "all"};
+  // The command carries out the first two, python/startup the next three, and vLLM's plugin two more.
+  constexpr std::array parts{"caches", "read-ahead", "bytecode",  "imports",
+                             "gc",     "compiled",   "profiling", "all"};
   std::string list = settings::text(plan_off_variable);
   std::ranges::replace(list, ',', ' ');
   std::istringstream names(list);

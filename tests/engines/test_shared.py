@@ -237,22 +237,65 @@ def test_a_folder_that_cannot_be_watched_counts_as_opened(tmp_path):
     watch.close()
 
 
-def test_a_restore_uses_the_captures_tuning_or_misses(library, tmp_path):
-    recording = caches.Caches({"vllm": str(tmp_path / "capture")})
-    write_old(tmp_path, {"pod/choice": "the pod's", "pod/same": "same", "pod/other": "other", "file": ""})
-    (tmp_path / "capture").mkdir()
-    (tmp_path / "capture/choice").write_text("the capture's")
-    (tmp_path / "capture/same").write_text("same")
-    recording.save()
+def texts_in(folder):
+    return {path.name: path.read_text() for path in folder.iterdir() if path.is_file()}
 
-    library.mode = api.Mode.RESTORE
-    caches.Caches({"vllm": str(tmp_path / "pod")}).restore()
-    files = {path.name: path.read_text() for path in (tmp_path / "pod").iterdir()}
-    assert files == {"choice": "the capture's", "same": "same", "other": "other"}
-    assert (tmp_path / "pod/same").stat().st_mtime == 0
+
+@pytest.fixture
+def tuned(library, tmp_path, monkeypatch):
+    """Makes an archive with a tuner's choice in the cache of that name, and turns to restoring."""
+
+    def capture(cache):
+        recording = caches.Caches({cache: str(tmp_path / "capture")})
+        (tmp_path / "capture").mkdir()
+        (tmp_path / "capture/choice").write_text("the capture's")
+        (tmp_path / "capture/same").write_text("same")
+        recording.save()
+        library.mode = api.Mode.RESTORE
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    return capture
+
+
+@pytest.mark.parametrize(
+    ("cache", "variable", "inner"),
+    [("vllm", "VLLM_CACHE_ROOT", ""), ("triton", "TRITON_HOME", ".triton/cache")],
+)
+def test_a_restore_uses_the_captures_tuning_and_replaces_no_file(
+    library, tuned, tmp_path, cache, variable, inner
+):
+    tuned(cache)
+    pods = {"choice": "the pod's", "same": "same", "other": "other"}
+    write_old(tmp_path / "pod", pods)
+    for _ in range(2):
+        caches.Caches({cache: str(tmp_path / "pod")}).restore()
+        (own,) = (tmp_path / "pod").glob("medusa-*")
+        assert os.environ.pop(variable) == str(own)
+        assert texts_in(own / inner) == {"choice": "the capture's", "same": "same"}
+        assert texts_in(tmp_path / "pod") == pods
+        (own / inner / "choice").write_text("the engine has written this")
     assert library.failures == []
-    caches.Caches({"vllm": str(tmp_path / "file/cache")}).restore()
-    assert "cannot be unpacked" in library.failures[0]
+
+
+def test_a_cache_whose_files_agree_stays_where_it_is(library, tuned, tmp_path):
+    tuned("vllm")
+    write_old(tmp_path / "pod", {"same": "same", "other": "other"})
+    before = dict(os.environ)
+    caches.Caches({"vllm": str(tmp_path / "pod")}).restore()
+    assert texts_in(tmp_path / "pod") == {"choice": "the capture's", "same": "same", "other": "other"}
+    assert (tmp_path / "pod/same").stat().st_mtime == 0
+    assert os.environ == before
+    assert library.failures == []
+
+
+def test_a_cache_that_cannot_hold_the_captures_files_is_a_miss(library, tuned, tmp_path):
+    tuned("fixed")
+    write_old(tmp_path, {"pod/choice": "the pod's", "file": ""})
+    caches.Caches({"fixed": str(tmp_path / "pod")}).restore()
+    caches.Caches({"fixed": str(tmp_path / "file/cache")}).restore()
+    assert "pod/choice is not the file that the capture used, and no variable moves" in library.failures[0]
+    assert "cannot be unpacked" in library.failures[1]
+    assert texts_in(tmp_path / "pod") == {"choice": "the pod's"}
 
 
 @pytest.mark.parametrize("was_kept", [False, True])

@@ -6,6 +6,7 @@ identity      an engine's settings, variables and weights, as config
 host_state    what a forward pass changes in Python's objects
 patching      finds a seam, and puts a function around it
 caches        carries compile caches in the archive
+carried       the files of those caches, and how one is put in place
 inductor      lets Inductor find its tuning in a cache that has moved
 opened        the caches' folders in which a start opens files
 standbys      starts the engine's child processes early, to import while their parent does

@@ -9,11 +9,14 @@ The files are a condition of the last stage, which a later start can read before
 
 Tuners keep their choices in these caches, and two tunings can choose differently. Restored graphs hold the
 kernels that were chosen at capture, so a restored start must find the capture's files and no others in their
-place. Otherwise its eager passes would compute with other kernels than its graphs.
+place. Otherwise its eager passes would compute with other kernels than its graphs. No file of the user's is
+replaced for that. A cache that has another version of a file is set aside, and the start uses a new folder
+inside it.
 """
 
 import contextlib
 import getpass
+import hashlib
 import io
 import json
 import os
@@ -24,12 +27,10 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from medusa_cuda import api
-from medusa_cuda.engines import inductor
+from medusa_cuda.engines import carried, inductor
 from medusa_cuda.engines.opened import OpenedFolders
 
-_TRANSIENT = ("*.lock", "lock", "*.tmp", "*.pyc", "*.log", "tmp.*/*")
-_WEIGHTS = ("*.safetensors", "*.gguf")
-_ABOUT_THE_NODE = ("gpu_p2p_access_cache_*",)  # engines keep which GPUs reach each other among their caches
+_IN_TRITON_HOME = ".triton/cache"
 _MOST_BYTES = 1 << 30
 FILES_KEY = "compile-caches#files"
 _FOLDERS_KEY = "compile-caches#folders"
@@ -42,7 +43,7 @@ def compiler_folders() -> dict[str, str]:
         user = getpass.getuser()
     except (KeyError, OSError):
         user = f"uid_{os.getuid()}"
-    triton = os.path.join(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
+    triton = os.path.join(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), _IN_TRITON_HOME)
     return {
         "triton": os.environ.get("TRITON_CACHE_DIR") or triton,
         "inductor": os.environ.get("TORCHINDUCTOR_CACHE_DIR")
@@ -62,10 +63,6 @@ def _usual_variables() -> dict[str, str]:
         "vllm": "VLLM_CACHE_ROOT",
         "sglang": "SGLANG_CACHE_DIR",
     }
-
-
-def _may_be_carried(path: Path) -> bool:
-    return not any(map(path.match, _TRANSIENT + _WEIGHTS + _ABOUT_THE_NODE))
 
 
 def _hub_folders() -> set[str]:
@@ -105,7 +102,7 @@ class Caches:
                     inner.clear()
                     continue
                 paths = (Path(folder, file) for file in sorted(files))
-                yield name, folder, list(filter(_may_be_carried, paths))
+                yield name, folder, list(filter(carried.may_be_carried, paths))
 
     def _new_files(self) -> Iterator[tuple[str, Path]]:
         """Those that this start wrote, and all of each folder that it read in. A cache serves many models."""
@@ -147,44 +144,40 @@ class Caches:
                     self._packed.add(path)
         return packed.getvalue()
 
-    def unpack(self, packed: bytes, *, replace: bool = False) -> None:
-        """Each file appears whole, since ranks and replicas share these folders.
+    def unpack(self, packed: bytes) -> None:
+        """Adds the packed files that the caches lack."""
+        for file in carried.files_in(packed, self._folders):
+            if not os.path.exists(os.path.join(self._folders[file.cache], file.name)):
+                file.write(self._folders[file.cache])
 
-        A file that is there already stays, unless `replace` is set and its contents are not the packed ones.
-        """
-        with tarfile.open(fileobj=io.BytesIO(packed)) as tar:
-            for member in tar:
-                name, _, rest = member.name.partition("/")
-                file = tar.extractfile(member) if member.isfile() else None
-                if (
-                    file is None
-                    or name not in self._folders
-                    or rest.startswith("/")
-                    or ".." in Path(rest).parts
-                ):
-                    raise ValueError(f"{member.name} is not a file of a cache")
-                path = Path(self._folders[name], rest)
-                if not _may_be_carried(path):  # an older release's archive can hold it
-                    continue
-                data = file.read()
-                if path.name.startswith("__grp__"):  # Triton's list of a kernel's files, by absolute path
-                    listed = json.loads(data)["child_paths"]
-                    data = json.dumps(
-                        {"child_paths": {one: str(path.parent / one) for one in listed}}
-                    ).encode()
-                if path.exists() and (not replace or path.read_bytes() == data):
-                    continue
-                path.parent.mkdir(parents=True, exist_ok=True)
-                partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
-                partial.write_bytes(data)
-                partial.replace(path)
+    def _set_aside_other_versions(self, packed: bytes) -> None:
+        """Moves each cache that has another version of a packed file to a folder of this archive's own."""
+        moved = set()
+        for file in carried.files_in(packed, self._folders):
+            if file.cache not in moved and file.differs_in(self._folders[file.cache]):
+                self._move(file, f"medusa-{hashlib.sha256(packed).hexdigest()[:16]}")
+                moved.add(file.cache)
+            if file.differs_in(self._folders[file.cache]):  # an earlier start has rewritten Medusa's copy
+                file.write(self._folders[file.cache])
+
+    def _move(self, differing: carried.File, subfolder: str) -> None:
+        folder, variable = self._folders[differing.cache], self._variables.get(differing.cache)
+        found = f"{os.path.join(folder, differing.name)} is not the file that the capture used"
+        if variable is None:
+            raise ValueError(f"{found}, and no variable moves that cache")
+        os.environ[variable] = own = os.path.join(folder, subfolder)
+        self._folders[differing.cache] = (
+            os.path.join(own, _IN_TRITON_HOME) if variable == "TRITON_HOME" else own
+        )
+        api.log(f"{found}, so this start keeps that cache in {own}.")
 
     def restore(self) -> None:
         """Call it once a CUDA context is current, before the engine compiles anything."""
         began = time.perf_counter()
         try:
             if (packed := api.get_condition(FILES_KEY)) is not None:
-                self.unpack(packed, replace=True)
+                self._set_aside_other_versions(packed)
+                self.unpack(packed)
             at_capture = json.loads(api.get_condition(_FOLDERS_KEY) or "{}")
             inductor.follow_moves({old: self._folders.get(name, old) for name, old in at_capture.items()})
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:

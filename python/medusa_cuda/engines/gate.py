@@ -16,6 +16,11 @@ def is_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
+def is_part_on(part: str) -> bool:
+    """Returns false if MEDUSA_PLAN_OFF names this part of the start plan."""
+    return not {word.strip() for word in os.environ.get("MEDUSA_PLAN_OFF", "").split(",")} & {part, "all"}
+
+
 def is_wanted() -> bool:
     """Whether Medusa captures or restores this start, and no process of it has declined."""
     return _DECLINED not in os.environ and api.is_preloaded() and api.get_mode() != api.Mode.NORMAL

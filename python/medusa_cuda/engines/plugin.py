@@ -17,6 +17,7 @@ from medusa_cuda.engines import answers, caches, gate, identity, last_release, q
 
 Objection = Callable[[], str | None]  # returns why the plugin cannot take part, or None
 
+_EARLY_KEY = "model#host-values"
 _PYTORCH_COMPILERS = (
     *("torch._dynamo", "torch._inductor", "torch._functorch", "torch._subclasses", "torch._guards"),
     *("torch.fx", "torch.utils._config_module", "triton"),
@@ -75,6 +76,7 @@ class Start:
         self._caches: caches.Caches | None = None
         self._roots: dict[str, object] = {}
         self._secrets: Collection[str] = ()
+        self._conditions: dict[str, bytes] = {}
         self._steady = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
         self._undo.push(self._steady)
@@ -110,17 +112,22 @@ class Start:
     @functools.cached_property
     def _series(self) -> Any:
         """The fingerprint that this start's stages share, or None for an archive of the last release."""
-        from medusa_cuda.engines import host_state
         from medusa_cuda.torch import _paths, _series
 
         if last_release.wrote_the_archive():
             last_release.follow_its_rules()
         else:
             _paths.skipped_packages = (*_PYTORCH_COMPILERS, *self._engine.compiler_packages)
-            skipped = (*self._engine.settings_packages, *self._engine.compiler_packages)
-            is_irrelevant = functools.partial(identity.matches, patterns=self._engine.irrelevant_variables)
-            _series.chosen = _series.Series(skipped, is_irrelevant, lambda: host_state.unchanged(self._roots))
+            _series.chosen = self._new_series()
         return _series.chosen
+
+    def _new_series(self, **options: str) -> Any:
+        from medusa_cuda.engines import host_state
+        from medusa_cuda.torch import _series
+
+        skipped = (*self._engine.settings_packages, *self._engine.compiler_packages)
+        is_irrelevant = functools.partial(identity.matches, patterns=self._engine.irrelevant_variables)
+        return _series.Series(skipped, is_irrelevant, lambda: host_state.unchanged(self._roots), **options)
 
     def take_model(
         self, settings: Settings, weight_files: Iterable[str | PathLike[str]], model: object, **inputs: object
@@ -144,6 +151,24 @@ class Start:
             self._steady.enter_context(medusa.steady())
         return None
 
+    def compare_model(self) -> bool:
+        """For a plugin that skips work before the capture loop. If the model has changed, later stages miss.
+
+        Returns false, and compares nothing, if the archive was made without this call.
+        """
+        is_new = api.get_mode() == api.Mode.RECORD and api.get_condition(caches.FILES_KEY) is None
+        if not is_new and api.get_condition(_EARLY_KEY) is None:
+            return False
+        early = self._new_series(key=_EARLY_KEY)
+        with early.running(self._roots):
+            pass
+        self.keep(early.conditions())
+        return True
+
+    def keep(self, conditions: Mapping[str, bytes]) -> None:
+        """Saves these with the last stage, so that a later start can read them at any time."""
+        self._conditions.update(conditions)
+
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         """Put it around each of the engine's capture loops, whose passes the plugin makes stages of."""
@@ -164,6 +189,6 @@ class Start:
             return
         self._undo.close()
         is_recording = api.get_mode() == api.Mode.RECORD and self._series is not None
-        self._caches.save(self._series.conditions() if is_recording else {}, self._secrets)
-        self._caches, self._roots = None, {}
+        self._caches.save(self._series.conditions() | self._conditions if is_recording else {}, self._secrets)
+        self._caches, self._roots, self._conditions = None, {}, {}
         medusa.ready()

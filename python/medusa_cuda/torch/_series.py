@@ -30,9 +30,13 @@ class Series:
     which `may_differ` returns true. The caller declares those that matter as config.
 
     `guard` is put around a stage outside the loops, and makes it always run if it changes the model.
+    The fingerprint is saved as the condition `key`.
     """
 
-    def __init__(self, skipped: tuple[str, ...], may_differ: Callable[[str], bool], guard: Guard) -> None:
+    def __init__(
+        self, skipped: tuple[str, ...], may_differ: Callable[[str], bool], guard: Guard, key: str = _KEY
+    ) -> None:
+        self._key = key
         self._guard = guard
         self._skipped = skipped
         self._may_differ = may_differ
@@ -69,7 +73,7 @@ class Series:
             api.log(f"warning: no graph can be restored, because {reason}")
 
     def _change_in(self, roots: Roots) -> str | None:
-        saved = pickle.loads(api.get_condition(_KEY) or pickle.dumps(None))
+        saved = pickle.loads(api.get_condition(self._key) or pickle.dumps(None))
         if saved is None:
             return "the model's Python objects were not recorded"
         now = _fingerprint.Comparison(_fingerprint.Fingerprint(*saved), roots)
@@ -97,4 +101,4 @@ class Series:
     def conditions(self) -> dict[str, bytes]:
         """Returns what the last stage of a recording start must save."""
         fingerprint = self._taken and self._taken.fingerprint(self.trace, self._may_differ)
-        return {_KEY: pickle.dumps(fingerprint and tuple(fingerprint), protocol=5)}
+        return {self._key: pickle.dumps(fingerprint and tuple(fingerprint), protocol=5)}

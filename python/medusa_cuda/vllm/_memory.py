@@ -1,8 +1,4 @@
-"""The KV cache's size.
-
-vLLM's profiling pass always runs, since it is also what compiles the model and creates its workspaces. What
-it measures is the check that the saved size still fits.
-"""
+"""The KV cache's size. The room that vLLM finds for it in this start shows whether the saved size fits."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,12 +14,14 @@ _SIZE = "kv-cache-size"
 _SLACK = 1 / 256
 
 
-def install(worker: Any) -> None:
+def install(worker: Any, profiling: contextlib.AbstractContextManager[None]) -> None:
+    """`profiling` is put around vLLM's measurement."""
+
     def determine_available_memory(original: Any) -> int:
         undo()
         runner = worker.model_runner
         is_extensible = worker.cache_config.enable_extensible_kv_cache
-        with contextlib.ExitStack() as stack:
+        with profiling, contextlib.ExitStack() as stack:
             if not is_extensible:  # otherwise it estimates nothing
                 stack.enter_context(
                     wrapped(runner, "profile_cudagraph_memory", lambda run: _graph_estimate(run, runner))

@@ -1,5 +1,7 @@
 """Follows a worker through its start, and decides whether Medusa takes part."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from medusa_cuda.engines import gate, plugin
@@ -89,11 +91,24 @@ class _Worker:
         worker = self._worker
         _caches.settle_triton(self._caches, worker.model_runner.get_model())
         self._graphs = _graphs.Graphs(worker.model_runner, self._start.capturing)
-        _memory.install(worker)
+        _memory.install(worker, self._skipping_the_pass())
         self._start.until_finished(
             _caches.load_artifacts_in_order(),
             wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture),
         )
+
+    @contextlib.contextmanager
+    def _skipping_the_pass(self) -> Iterator[None]:
+        """Makes stages of compiling and of the profiling pass, unless the archive was made without those."""
+        from medusa_cuda.vllm import _compiling, _profiling
+
+        if not self._start.compare_model():
+            yield
+            return
+        compiler = _compiling.Compiler(self._worker.model_runner)
+        with _profiling.Pass(self._worker.model_runner, compiler.compile).as_stage():
+            yield
+        self._start.keep(compiler.conditions())
 
     def _warm_up_and_capture(self, original: Any) -> Any:
         from medusa_cuda.vllm import _answers, _memory

@@ -1,0 +1,91 @@
+"""Compiles the model without running it, so that the profiling pass is only a pass, and can be skipped.
+
+vLLM compiles a model during its first forward pass. So every start begins such a pass, and stops it just
+before the first compiled piece would run. By then vLLM has compiled the model or loaded it from its cache.
+"""
+
+import contextlib
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import medusa_cuda.torch as medusa
+from medusa_cuda import api
+from medusa_cuda.engines import gate, patching
+from medusa_cuda.vllm import _support, _traced
+
+_STAGE = "compiled-model"
+_KEY = "compiled-model#trace"
+
+
+class _Compiled(BaseException):
+    """Ends the pass. No handler of the engine's may take it for a fault."""
+
+
+def _stop(*_: Any, **__: Any) -> None:
+    raise _Compiled
+
+
+def _why(error: Exception) -> str:
+    return str(error) if isinstance(error, _traced.UnusableError) else repr(error)
+
+
+class Compiler:
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self._saved = pickle.dumps(None)
+
+    def conditions(self) -> dict[str, bytes]:
+        """Returns what the last stage of a recording start must save."""
+        return {_KEY: self._saved}
+
+    def compile(self, forward_pass: Callable[[], object]) -> None:
+        # The stage does nothing. It restores only if the machine, settings and model are as at capture.
+        medusa.value(_STAGE, lambda: None)
+        outcome = api.get_outcome() if gate.is_part_on("compiled") else api.Outcome.NONE
+        if not patching.find(_support.IS_COMPILED)(self._runner.get_model()):
+            return
+        began = time.perf_counter()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(contextlib.suppress(_Compiled))
+            stack.callback(patching.wrap_seam(_support.RUN_PIECE, _stop))
+            stack.callback(patching.wrap_seam(_support.TRACE, self._around_tracing(outcome)))
+            forward_pass()
+        self._runner.kv_connector.set_disabled(False)  # as at the end of the pass
+        config = self._runner.compilation_config
+        config.compilation_time = config.compilation_time or time.perf_counter() - began
+
+    def _around_tracing(self, outcome: api.Outcome) -> patching.Around:
+        def call(original: Any, module: Any, *arguments: Any, **named: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                if outcome == api.Outcome.RESTORED:
+                    self._load(module)
+                elif outcome == api.Outcome.SAVED:
+                    tracing, tensors = _traced.Tracing(module), torch.cuda.memory_allocated()
+                    stack.callback(self._save, tracing, tensors)
+                    stack.callback(patching.wrap_seam(_support.BACKEND, tracing.backend))
+                try:
+                    return original(module, *arguments, **named)
+                except _Compiled:
+                    module.compiled = True  # vLLM notes this only when the call returns
+                    raise
+
+        return call
+
+    def _save(self, tracing: _traced.Tracing, tensor_bytes: int) -> None:
+        try:
+            if torch.cuda.memory_allocated() != tensor_bytes:
+                raise _traced.UnusableError("tracing it leaves tensors on the GPU")
+            self._saved = pickle.dumps(tracing.trace().plain(), protocol=5)
+        except Exception as error:  # the compilers' objects can be anything
+            api.log(f"later starts will trace the model again: {_why(error)}.")
+
+    def _load(self, module: Any) -> None:
+        try:
+            if (saved := pickle.loads(api.get_condition(_KEY) or self._saved)) is not None:
+                _traced.Trace.from_plain(saved).load_into(module)
+        except Exception as error:  # the compilers can raise anything
+            api.log(f"vLLM traces the model as in a normal start: {_why(error)}.")

@@ -1,0 +1,243 @@
+"""Saves what Dynamo and vLLM's backend made of a model, so that a later start need not trace it again.
+
+vLLM saves this itself only for a model that it compiles ahead of time, and it runs Llama and many others
+without that. The result of tracing has three parts: Dynamo's bytecode for the forward function, vLLM's source
+code that calls the model's pieces in turn, and Inductor's artifact for each piece. All three are saved as a
+normal start made them, and vLLM runs the loaded ones as it would run its own.
+"""
+
+import builtins
+import importlib
+import marshal
+import os
+import re
+import sys
+import tempfile
+import types
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from vllm import envs
+from vllm.compilation import backends, caching, codegen, piecewise_backend
+from vllm.compilation.compiler_interface import is_compile_cache_enabled
+
+from medusa_cuda.torch import _sources
+from medusa_cuda.torch._values import digest
+
+_COMPILED_FUNCTION = "__compiled_fn"  # Dynamo's name for the backend's result begins with this
+_COMPILERS = ("torch", "triton", "sympy", "mpmath", "networkx", "functorch", "vllm.compilation")
+# Traced code is not run, so nothing sees which variables it reads. Any such text in its source may name one.
+_VARIABLE = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)["']""")
+
+
+class UnusableError(Exception):
+    """Says why a trace cannot be saved or loaded."""
+
+
+class Basis(NamedTuple):
+    """What a trace rests on, besides the model's Python objects and the settings."""
+
+    key: list[str]  # under which vLLM would cache the model
+    files: dict[str, str | None]  # the digest of each source file that was traced
+    variables: dict[str, str]  # the digest of each environment variable that those files name
+
+    @staticmethod
+    def key_of(config: Any) -> list[str]:
+        return [digest(str(factor)) for factor in caching.aot_compile_hash_factors(config)]
+
+    @classmethod
+    def of(cls, key: list[str], paths: Iterable[str]) -> "Basis":
+        readable = sorted(path for path in paths if _sources.file_digest(path) is not None)
+        names = {name.decode() for path in readable for name in _VARIABLE.findall(Path(path).read_bytes())}
+        files = {path: _sources.file_digest(path) for path in readable}
+        return cls(key, files, {name: digest(repr(os.environ.get(name))) for name in sorted(names)})
+
+    def check(self, config: Any) -> None:
+        for path, was in self.files.items():
+            if _sources.file_digest(path) != was:
+                raise UnusableError(f"{path} is not as it was at capture")
+        for name, was in self.variables.items():
+            if digest(repr(os.environ.get(name))) != was:
+                raise UnusableError(f"environment variable {name} has changed since capture")
+        if self.key != self.key_of(config):
+            raise UnusableError(
+                "vLLM's key for its compile cache has changed, as it does with the model's path"
+            )
+
+
+class _Piece(NamedTuple):
+    name: str
+    symbolic_inputs: list[int]
+    returns_tuple: bool
+    artifacts: dict[str, int]  # for each range of sizes, a place in the trace's list of artifacts
+
+
+def _artifact_bytes(artifact: Any) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        artifact.save(path=f"{folder}/artifact")
+        return Path(folder, "artifact").read_bytes()
+
+
+def _load_artifact(data: bytes) -> Any:
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(data)
+        return torch._inductor.CompiledArtifact.load(path=file.name)
+
+
+def _pieces_of(backend: Any) -> tuple[list[_Piece], list[bytes]]:
+    """Equal layers share one artifact."""
+    places: dict[Any, int] = {}
+    pieces = []
+    for name in (item.submod_name for item in backend.piecewise_graphs if not item.is_splitting_graph):
+        wrapper = getattr(backend.split_gm, name)
+        piece = getattr(wrapper, "runnable", wrapper)
+        artifacts = {
+            str(sizes): places.setdefault(entry.runnable, len(places))
+            for sizes, entry in piece.range_entries.items()
+        }
+        pieces.append(_Piece(name, piece.sym_shape_indices, piece.returns_tuple, artifacts))
+    return pieces, list(map(_artifact_bytes, places))
+
+
+def _globals_of(module: Any) -> dict[str, Any]:
+    found: dict[str, Any] = type(module).forward.__globals__
+    return found
+
+
+def _added_globals(module: Any, earlier: Collection[str]) -> dict[str, str]:
+    """Returns the globals that Dynamo made for its bytecode, each with the name of the module that it is."""
+    variables, added = _globals_of(module), {}
+    for name in module._compiled_bytecode.co_names:
+        if name not in variables or (name in earlier and not name.startswith("__import_")):
+            continue
+        if name.startswith(_COMPILED_FUNCTION):
+            added[name] = _COMPILED_FUNCTION
+        elif variables[name] is vars(builtins):
+            added[name] = "__builtins__"
+        elif sys.modules.get(getattr(variables[name], "__name__", "")) is variables[name]:
+            added[name] = variables[name].__name__
+        else:
+            raise UnusableError(
+                f"Dynamo's bytecode refers to a {type(variables[name]).__name__} that it made"
+            )
+    if list(added.values()).count(_COMPILED_FUNCTION) != 1:
+        raise UnusableError("Dynamo's bytecode does not call exactly one compiled graph")
+    return added
+
+
+class Trace(NamedTuple):
+    basis: Basis
+    imports: list[str]  # tracing runs the imports in the traced functions, which may register operators
+    bytecode: bytes
+    added_globals: dict[str, str]
+    cache_folder: str  # relative to vLLM's root, unless it is outside
+    source: str
+    source_names: list[str]
+    source_constants: list[Any]
+    pieces: list[_Piece]
+    artifacts: list[bytes]
+
+    def plain(self) -> tuple[Any, ...]:
+        """Returns it without this file's classes, which are then free to move."""
+        return tuple(self._replace(basis=tuple(self.basis), pieces=list(map(tuple, self.pieces))))  # type: ignore[arg-type]
+
+    @classmethod
+    def from_plain(cls, fields: tuple[Any, ...]) -> "Trace":
+        read = cls(*fields)
+        return read._replace(basis=Basis(*read.basis), pieces=[_Piece(*one) for one in read.pieces])
+
+    def _use_cache_folder(self, backend: Any) -> None:
+        """Points Inductor's and Triton's caches where vLLM does when it compiles."""
+        config, ranks = backend.compilation_config, backend.vllm_config.parallel_config
+        config.cache_dir = config.cache_dir or os.path.join(envs.VLLM_CACHE_ROOT, self.cache_folder)
+        own = f"rank_{ranks.rank}_{ranks.data_parallel_index}"
+        config.local_cache_dir = os.path.join(config.cache_dir, own, backend.prefix)
+        is_off = not is_compile_cache_enabled(backend.inductor_config)
+        backend.compiler_manager.initialize_cache(config.local_cache_dir, is_off, backend.prefix)
+
+    def _compiled_function(self, backend: Any) -> Any:
+        loaded, config = list(map(_load_artifact, self.artifacts)), backend.vllm_config
+        callables = {}
+        for number, saved in enumerate(self.pieces):
+            runnables = {sizes: loaded[place] for sizes, place in saved.artifacts.items()}
+            piece = piecewise_backend.PiecewiseBackend(
+                *(
+                    None,
+                    config,
+                    number,
+                    len(self.pieces),
+                    saved.symbolic_inputs,
+                    backend,
+                    saved.returns_tuple,
+                ),
+                compiled_runnables=runnables,
+                submod_name=saved.name,
+            )
+            callables[saved.name] = backends.wrap_with_cudagraph_if_needed(
+                piece, config, config.compilation_config, piece.is_first_graph, piece.is_last_graph
+            )
+        return codegen.compile_execution_fn(self.source, callables, self.source_names, self.source_constants)
+
+    def load_into(self, module: Any) -> None:
+        """Afterwards the module is compiled. If this raises, vLLM can still compile it as usual."""
+        self.basis.check(module.vllm_config)
+        code: types.CodeType = marshal.loads(self.bytecode)
+        for name in self.imports:
+            importlib.import_module(name)
+        backend = backends.VllmBackend(
+            module.vllm_config, module._compile_prefix or module._compile_tag, use_aot_compile=False
+        )
+        self._use_cache_folder(backend)
+        backend.configure_post_pass()  # a pass may set up what its fused kernels need
+        own = {
+            _COMPILED_FUNCTION: torch.compiler.disable(self._compiled_function(backend)),
+            "__builtins__": vars(builtins),
+        }
+        added = {
+            name: own.get(what) or importlib.import_module(what) for name, what in self.added_globals.items()
+        }
+        _globals_of(module).update(added)
+        module._compiled_bytecode, module.compiled = code, True
+
+
+class Tracing:
+    """Follows the tracing of one module. Make it just before, and put `backend` around vLLM's backend."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+        self._key = Basis.key_of(module.vllm_config)
+        self._earlier_globals = set(_globals_of(module))
+        self._earlier_modules = set(sys.modules)
+        self._result: Any = None
+
+    def backend(self, original: Any, backend: Any, *arguments: Any, **named: Any) -> Any:
+        self._files = list(map(str, backend.compilation_config.traced_files))
+        new = (name for name in list(sys.modules) if name not in self._earlier_modules)
+        self._imports = [
+            name for name in new if _sources.loaded_file(name) and not name.startswith(_COMPILERS)
+        ]
+        self._result = original(backend, *arguments, **named)
+        return self._result
+
+    def trace(self) -> Trace:
+        module, result = self._module, self._result
+        if result is None or getattr(module, "_compiled_bytecode", None) is None:
+            raise UnusableError("vLLM has not kept Dynamo's bytecode")
+        folder = Path(module.compilation_config.cache_dir)
+        return Trace(
+            Basis.of(self._key, self._files),
+            self._imports,
+            marshal.dumps(module._compiled_bytecode),
+            _added_globals(module, self._earlier_globals),
+            str(
+                folder.relative_to(envs.VLLM_CACHE_ROOT)
+                if folder.is_relative_to(envs.VLLM_CACHE_ROOT)
+                else folder
+            ),
+            result.execution_code,
+            result.submod_names,
+            result.consts,
+            *_pieces_of(result.vllm_backend),
+        )
