@@ -65,6 +65,11 @@ def _usual_variables() -> dict[str, str]:
     }
 
 
+def is_new_archive() -> bool:
+    """Returns whether this start records with no archive to follow. Under `medusa verify` it has one."""
+    return api.get_mode() == api.Mode.RECORD and api.get_condition(FILES_KEY) is None
+
+
 def _hub_folders() -> set[str]:
     """Hugging Face's, with models and access tokens. They may lie inside a cache's folder."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
@@ -191,8 +196,7 @@ class Caches:
         in another folder than the start that filled it, and would compile and tune again. An archive that
         was captured without this call has the files where Inductor put them, and is restored that way.
         """
-        is_new = api.get_mode() == api.Mode.RECORD and api.get_condition(FILES_KEY) is None
-        if is_new or api.get_condition(_TRITON_KEY) is not None:
+        if is_new_archive() or api.get_condition(_TRITON_KEY) is not None:
             os.environ.setdefault("TRITON_CACHE_DIR", self._folders["triton"])
             self._is_triton_kept = True
 

@@ -151,19 +151,16 @@ class Start:
             self._steady.enter_context(medusa.steady())
         return None
 
-    def compare_model(self) -> bool:
-        """For a plugin that skips work before the capture loop. If the model has changed, later stages miss.
+    def has_early_stages(self) -> bool:
+        """Returns false if the archive was made without `compare_model` and the stages that need it."""
+        return caches.is_new_archive() or api.get_condition(_EARLY_KEY) is not None
 
-        Returns false, and compares nothing, if the archive was made without this call.
-        """
-        is_new = api.get_mode() == api.Mode.RECORD and api.get_condition(caches.FILES_KEY) is None
-        if not is_new and api.get_condition(_EARLY_KEY) is None:
-            return False
+    def compare_model(self) -> None:
+        """For a plugin that skips work before the capture loop. If the model has changed, all stages miss."""
         early = self._new_series(key=_EARLY_KEY)
         with early.running(self._roots):
             pass
         self.keep(early.conditions())
-        return True
 
     def keep(self, conditions: Mapping[str, bytes]) -> None:
         """Saves these with the last stage, so that a later start can read them at any time."""

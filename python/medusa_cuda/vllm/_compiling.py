@@ -5,6 +5,7 @@ before the first compiled piece would run. By then vLLM has compiled the model o
 """
 
 import contextlib
+import functools
 import pickle
 import time
 from collections.abc import Callable
@@ -21,12 +22,12 @@ _STAGE = "compiled-model"
 _KEY = "compiled-model#trace"
 
 
-class _Compiled(BaseException):
-    """Ends the pass. No handler of the engine's may take it for a fault."""
+class Stop(BaseException):
+    """Ends a call of the model early. No handler of the engine's may take it for a fault."""
 
 
 def _stop(*_: Any, **__: Any) -> None:
-    raise _Compiled
+    raise Stop
 
 
 def _why(error: Exception) -> str:
@@ -36,11 +37,16 @@ def _why(error: Exception) -> str:
 class Compiler:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
-        self._saved = pickle.dumps(None)
+        self._saved: bytes | None = None
+
+    @functools.cached_property
+    def archived(self) -> _traced.Loader | None:
+        data = api.get_condition(_KEY)
+        return None if data is None else _traced.Loader(_traced.Trace.from_plain(pickle.loads(data)))
 
     def conditions(self) -> dict[str, bytes]:
         """Returns what the last stage of a recording start must save."""
-        return {_KEY: self._saved}
+        return {} if self._saved is None else {_KEY: self._saved}
 
     def compile(self, forward_pass: Callable[[], object]) -> None:
         # The stage does nothing. It restores only if the machine, settings and model are as at capture.
@@ -49,31 +55,28 @@ class Compiler:
         if not patching.find(_support.IS_COMPILED)(self._runner.get_model()):
             return
         began = time.perf_counter()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(contextlib.suppress(_Compiled))
+        with contextlib.suppress(Stop), contextlib.ExitStack() as stack:
             stack.callback(patching.wrap_seam(_support.RUN_PIECE, _stop))
-            stack.callback(patching.wrap_seam(_support.TRACE, self._around_tracing(outcome)))
+            stack.callback(patching.wrap_seam(_support.TRACE, functools.partial(self._first_call, outcome)))
             forward_pass()
         self._runner.kv_connector.set_disabled(False)  # as at the end of the pass
         config = self._runner.compilation_config
         config.compilation_time = config.compilation_time or time.perf_counter() - began
 
-    def _around_tracing(self, outcome: api.Outcome) -> patching.Around:
-        def call(original: Any, module: Any, *arguments: Any, **named: Any) -> Any:
-            with contextlib.ExitStack() as stack:
-                if outcome == api.Outcome.RESTORED:
-                    self._load(module)
-                elif outcome == api.Outcome.SAVED:
-                    tracing, tensors = _traced.Tracing(module), torch.cuda.memory_allocated()
-                    stack.callback(self._save, tracing, tensors)
-                    stack.callback(patching.wrap_seam(_support.BACKEND, tracing.backend))
-                try:
-                    return original(module, *arguments, **named)
-                except _Compiled:
-                    module.compiled = True  # vLLM notes this only when the call returns
-                    raise
-
-        return call
+    def _first_call(self, outcome: api.Outcome, original: Any, module: Any, *more: Any, **named: Any) -> Any:
+        """It takes the place of the call in which Dynamo would trace the module."""
+        with contextlib.ExitStack() as stack:
+            if outcome == api.Outcome.RESTORED:
+                self._load(module)
+            elif outcome == api.Outcome.SAVED:
+                tracing = _traced.Tracing(module)
+                stack.callback(self._save, tracing, torch.cuda.memory_allocated())
+                stack.callback(patching.wrap_seam(_support.BACKEND, tracing.backend))
+            try:
+                return original(module, *more, **named)
+            except Stop:
+                module.compiled = True  # vLLM notes this only when the call returns
+                raise
 
     def _save(self, tracing: _traced.Tracing, tensor_bytes: int) -> None:
         try:
@@ -85,7 +88,7 @@ class Compiler:
 
     def _load(self, module: Any) -> None:
         try:
-            if (saved := pickle.loads(api.get_condition(_KEY) or self._saved)) is not None:
-                _traced.Trace.from_plain(saved).load_into(module)
+            if self.archived is not None:
+                self.archived.load_into(module)
         except Exception as error:  # the compilers can raise anything
             api.log(f"vLLM traces the model as in a normal start: {_why(error)}.")

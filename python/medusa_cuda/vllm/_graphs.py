@@ -59,11 +59,14 @@ class Graphs:
         self._deferred: Callable[[Any], Any] | None = None
         self._last_warm_up: Forward | None = None
         self._was_warm_up_skipped = False
-        self._table = _all_reduce.Table()
         self._undo = [
             wrap(CUDAGraphWrapper, "__init__", self._note_piece),
             wrap(cudagraph_utils, "graph_capture", _on_side_stream),
         ]
+
+    def take_all_reduce(self) -> None:
+        """Call it before the first stage."""
+        self._table = _all_reduce.Table()
 
     def _note_piece(self, original: Any, piece: Any, *arguments: Any, **named: Any) -> None:
         original(piece, *arguments, **named)
@@ -79,9 +82,12 @@ class Graphs:
             with wrapped(cudagraph_utils.CudaGraphManager, "capture", self._capture):
                 yield
         finally:
-            while self._undo:
-                self._undo.pop()()
-            self._restored.clear()
+            self.withdraw()
+
+    def withdraw(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+        self._restored.clear()
 
     def build_all(self) -> None:
         for graph in self._restored:

@@ -20,11 +20,14 @@ _ALL_REDUCE = "vllm.distributed.device_communicators.custom_all_reduce:CustomAll
 LOAD_ARTIFACTS = "vllm.compilation.caching:StandaloneCompiledArtifacts.load_all"
 BACKEND = "vllm.compilation.backends:VllmBackend.__call__"
 IS_COMPILED = "vllm.v1.worker.gpu.cudagraph_utils:has_compiled_submodule"
+LOAD_FUNCTION = "vllm.compilation.decorators:_try_load_aot_compiled_fn"
 MEASURE = "vllm.v1.worker.gpu_worker:memory_profiling"
 RUN_PIECE = "vllm.compilation.piecewise_backend:PiecewiseBackend.__call__"
 TRACE = "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__call__"
 WORKER_SEAMS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys((LOAD_ARTIFACTS, BACKEND, IS_COMPILED, MEASURE, RUN_PIECE, TRACE), ()),
+    LOAD_FUNCTION: ("model", "aot_compilation_path"),
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_weights": ("model",),
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run": ("is_profile",),
     "vllm.v1.worker.gpu_worker:Worker.load_model": (),
     "vllm.v1.worker.gpu_worker:Worker.determine_available_memory": (),

@@ -148,57 +148,69 @@ class Trace(NamedTuple):
         read = cls(*fields)
         return read._replace(basis=Basis(*read.basis), pieces=[_Piece(*one) for one in read.pieces])
 
-    def _use_cache_folder(self, backend: Any) -> None:
-        """Points Inductor's and Triton's caches where vLLM does when it compiles."""
-        config, ranks = backend.compilation_config, backend.vllm_config.parallel_config
-        config.cache_dir = config.cache_dir or os.path.join(envs.VLLM_CACHE_ROOT, self.cache_folder)
-        own = f"rank_{ranks.rank}_{ranks.data_parallel_index}"
-        config.local_cache_dir = os.path.join(config.cache_dir, own, backend.prefix)
+
+class Loader:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._artifacts: list[Any] = []
+
+    def _use_cache_folder(self, backend: Any) -> tuple[str, str]:
+        """Points the compilers' caches where vLLM does. Returns the model's folder and this rank's."""
+        ranks = backend.vllm_config.parallel_config
+        folder = backend.compilation_config.cache_dir or os.path.join(
+            envs.VLLM_CACHE_ROOT, self._trace.cache_folder
+        )
+        own = os.path.join(folder, f"rank_{ranks.rank}_{ranks.data_parallel_index}", backend.prefix)
         is_off = not is_compile_cache_enabled(backend.inductor_config)
-        backend.compiler_manager.initialize_cache(config.local_cache_dir, is_off, backend.prefix)
+        backend.compiler_manager.initialize_cache(own, is_off, backend.prefix)
+        return folder, own
+
+    def load_kernels(self, module: Any) -> Any:
+        """Loads the pieces' artifacts once, and leaves the module as it is. Returns a new backend."""
+        self._trace.basis.check(module.vllm_config)
+        prefix = module._compile_prefix or module._compile_tag
+        backend = backends.VllmBackend(module.vllm_config, prefix, use_aot_compile=False)
+        self._folders = self._use_cache_folder(backend)
+        for name in self._trace.imports:
+            importlib.import_module(name)
+        self._artifacts = self._artifacts or list(map(_load_artifact, self._trace.artifacts))
+        return backend
 
     def _compiled_function(self, backend: Any) -> Any:
-        loaded, config = list(map(_load_artifact, self.artifacts)), backend.vllm_config
-        callables = {}
-        for number, saved in enumerate(self.pieces):
-            runnables = {sizes: loaded[place] for sizes, place in saved.artifacts.items()}
+        trace, config, callables = self._trace, backend.vllm_config, {}
+        for number, saved in enumerate(trace.pieces):
             piece = piecewise_backend.PiecewiseBackend(
-                *(
-                    None,
-                    config,
-                    number,
-                    len(self.pieces),
-                    saved.symbolic_inputs,
-                    backend,
-                    saved.returns_tuple,
-                ),
-                compiled_runnables=runnables,
+                graph=None,
+                vllm_config=config,
+                piecewise_compile_index=number,
+                total_piecewise_compiles=len(trace.pieces),
+                sym_shape_indices=saved.symbolic_inputs,
+                vllm_backend=backend,
+                returns_tuple=saved.returns_tuple,
+                compiled_runnables={sizes: self._artifacts[at] for sizes, at in saved.artifacts.items()},
                 submod_name=saved.name,
             )
             callables[saved.name] = backends.wrap_with_cudagraph_if_needed(
                 piece, config, config.compilation_config, piece.is_first_graph, piece.is_last_graph
             )
-        return codegen.compile_execution_fn(self.source, callables, self.source_names, self.source_constants)
+        return codegen.compile_execution_fn(
+            trace.source, callables, trace.source_names, trace.source_constants
+        )
 
     def load_into(self, module: Any) -> None:
         """Afterwards the module is compiled. If this raises, vLLM can still compile it as usual."""
-        self.basis.check(module.vllm_config)
-        code: types.CodeType = marshal.loads(self.bytecode)
-        for name in self.imports:
-            importlib.import_module(name)
-        backend = backends.VllmBackend(
-            module.vllm_config, module._compile_prefix or module._compile_tag, use_aot_compile=False
-        )
-        self._use_cache_folder(backend)
+        code: types.CodeType = marshal.loads(self._trace.bytecode)
+        backend = self.load_kernels(module)
         backend.configure_post_pass()  # a pass may set up what its fused kernels need
         own = {
             _COMPILED_FUNCTION: torch.compiler.disable(self._compiled_function(backend)),
             "__builtins__": vars(builtins),
         }
-        added = {
-            name: own.get(what) or importlib.import_module(what) for name, what in self.added_globals.items()
-        }
-        _globals_of(module).update(added)
+        added = self._trace.added_globals.items()
+        _globals_of(module).update(
+            {name: own.get(what) or importlib.import_module(what) for name, what in added}
+        )
+        module.compilation_config.cache_dir, module.compilation_config.local_cache_dir = self._folders
         module._compiled_bytecode, module.compiled = code, True
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from medusa_cuda.engines import gate, plugin
-from medusa_cuda.engines.patching import wrap, wrapped
+from medusa_cuda.engines.patching import wrap, wrap_seam, wrapped
 from medusa_cuda.vllm import _caches, _config, _support
 
 _has_worker = False
@@ -75,8 +75,12 @@ class _Worker:
     def _load_model(self, original: Any, **named: Any) -> None:
         from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-        from medusa_cuda.vllm import _graphs, _memory
+        from medusa_cuda.vllm import _ahead, _compiling, _graphs, _memory
 
+        worker, runner = self._worker, self._worker.model_runner
+        self._graphs = _graphs.Graphs(runner, self._start.capturing)
+        compiler = _compiling.Compiler(runner)
+        ahead = _ahead.Ahead(compiler)
         files: list[str] = []
 
         def note_files(prepare: Any, *arguments: Any, **options: Any) -> Any:
@@ -84,28 +88,37 @@ class _Worker:
             files.extend(found[1])
             return found
 
-        with wrapped(DefaultModelLoader, "_prepare_weights", note_files):
+        def load_weights(load: Any, loader: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+            if _ahead.is_wanted() and self._start.has_early_stages():
+                ahead.load(model, lambda: _caches.settle_triton(self._caches, model))
+            return load(loader, model, *arguments, **options)
+
+        self._start.until_finished(
+            self._graphs.withdraw,
+            _caches.load_artifacts_in_order(),
+            wrap_seam(_support.LOAD_FUNCTION, ahead.load_function),
+        )
+        with (
+            wrapped(DefaultModelLoader, "_prepare_weights", note_files),
+            wrapped(DefaultModelLoader, "load_weights", load_weights),
+        ):
             original(**named)
         if not self._start.admits(lambda: self._take_model(files)):
             return
-        worker = self._worker
-        _caches.settle_triton(self._caches, worker.model_runner.get_model())
-        self._graphs = _graphs.Graphs(worker.model_runner, self._start.capturing)
-        _memory.install(worker, self._skipping_the_pass())
-        self._start.until_finished(
-            _caches.load_artifacts_in_order(),
-            wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture),
-        )
+        _caches.settle_triton(self._caches, runner.get_model())
+        self._graphs.take_all_reduce()
+        _memory.install(worker, self._skipping_the_pass(compiler))
+        self._start.until_finished(wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture))
 
     @contextlib.contextmanager
-    def _skipping_the_pass(self) -> Iterator[None]:
+    def _skipping_the_pass(self, compiler: Any) -> Iterator[None]:
         """Makes stages of compiling and of the profiling pass, unless the archive was made without those."""
-        from medusa_cuda.vllm import _compiling, _profiling
+        from medusa_cuda.vllm import _profiling
 
-        if not self._start.compare_model():
+        if not self._start.has_early_stages():
             yield
             return
-        compiler = _compiling.Compiler(self._worker.model_runner)
+        self._start.compare_model()
         with _profiling.Pass(self._worker.model_runner, compiler.compile).as_stage():
             yield
         self._start.keep(compiler.conditions())

@@ -21,6 +21,10 @@ def register():
         _hook_the_model()
     if os.environ.get("DISTURB_TIMING"):
         _time_stages()
+    if os.environ.get("DISTURB_WATCH"):
+        _log_steps()
+    if os.environ.get("DISTURB_LOOP_TIME"):
+        _time_the_loop()
     if size := os.environ.get("DISTURB_MEMORY"):
         _hold_memory(int(size))
     if os.environ.get("DISTURB_TUNER"):
@@ -79,6 +83,48 @@ def _time_stages():
         print(f"added seconds: {time.thread_time() - began - sys.forward_seconds}", file=sys.stderr)
 
     GPUModelRunner.capture_model = capture_model
+
+
+def _log_steps():
+    """Logs, in their order, the steps of a start that Medusa skips or moves."""
+    from torch._inductor.codecache import PyCodeCache
+    from vllm.compilation.backends import VllmBackend
+    from vllm.compilation.piecewise_backend import PiecewiseBackend
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    def log(owner, name, step):
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def logged(*arguments, **options):
+            result = original(*arguments, **options)
+            print(f"step done: {step}", file=sys.stderr)
+            return result
+
+        setattr(owner, name, logged)
+
+    log(PyCodeCache, "load_by_key_path", "kernels")
+    log(DefaultModelLoader, "load_weights", "weights")
+    log(VllmBackend, "__call__", "trace")
+    log(PiecewiseBackend, "__call__", "forward")
+    log(GPUModelRunner, "profile_run", "profile")
+
+
+def _time_the_loop():
+    """Logs the processor time of the capture loop's own thread, for start_times.py."""
+    from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
+
+    capture = ModelCudaGraphManager.capture
+
+    @functools.wraps(capture)
+    def timed(*arguments, **options):
+        began = time.thread_time()
+        result = capture(*arguments, **options)
+        print(f"seconds in the capture loop: {time.thread_time() - began}", file=sys.stderr)
+        return result
+
+    ModelCudaGraphManager.capture = timed
 
 
 def _hook_the_model():
