@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -36,12 +37,21 @@ KINDS = ("warm", "restored", "tuned", "empty")
 LATER_PROMPTS = [[list(range(5, 6 + 5 * (number % 5)))] * (1 + number % 2) for number in range(20)]
 
 
-def describe(engine, model):
-    """Returns the command, its variables, and the variables that an expert would add."""
+def describe(engine, model, sizes=None):
+    """Returns the command, its variables, and the arguments and variables that an expert would add."""
     if engine == "vllm":
-        from test_vllm import BENCH, PREFIX, SMALL
+        from test_vllm import BENCH, PREFIX, SIZES, SMALL
 
-        return [PREFIX / "bin/vllm", "serve", model, *SMALL], BENCH, {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+        command = [PREFIX / "bin/vllm", "serve", model, *SMALL]
+        if sizes:
+            of_each_kind = list(range(1, (sizes + 1) // 2 + 1))
+            command[-3:] = [
+                of_each_kind[-1],
+                "--compilation-config",
+                json.dumps(dict.fromkeys(SIZES, of_each_kind)),
+            ]
+        tuning = ("--load-format", "fastsafetensors"), {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+        return command, BENCH | {"DISTURB_LOOP_TIME": 1}, tuning
     from test_sglang import BENCH, NEW_STORE, SEED, SERVE, SETTINGS
 
     return [*NEW_STORE, *SERVE, "--model-path", model, *SETTINGS, *SEED], BENCH, None
@@ -74,10 +84,10 @@ def memory_bytes(session):
     return total
 
 
-def time_start(server, phases, kind, prefix, variables):
+def time_start(server, phases, kind, prefix, arguments, variables):
     began = time.monotonic()
     ends, peak, sampled = {}, 0, began
-    with server._process(kind, prefix, (), variables) as (process, client):
+    with server._process(kind, prefix, arguments, variables) as (process, client):
         while "ready" not in ends:
             assert process.poll() is None, server._text()[-8000:]
             time.sleep(0.05)
@@ -105,6 +115,8 @@ def time_start(server, phases, kind, prefix, variables):
             strict=True,
         )
     )
+    if loops := re.findall(r"seconds in the capture loop: (\S+)", server._text()):
+        figures["capture loop"] = sum(map(float, loops))
     return answers, figures | {
         "in kernels": in_kernels,
         "first token": ends["first request"] - in_kernels,
@@ -120,12 +132,13 @@ def home_in(folder):
 
 def measure(options, folder):
     conftest.write_model(folder / "model", num_hidden_layers=options.layers, **conftest.MODELS[options.model])
-    command, variables, tuning = describe(options.engine, "model")
+    command, variables, tuning = describe(options.engine, "model", options.sizes)
     variables = variables | home_in(folder / "home") | {"MEDUSA_EMULATOR_UNTIDY": None}
-    server = conftest.Server(folder, command, None, **variables)
+    server = conftest.Server(folder, command, lambda _: None, **variables)
     if not server.archive.exists():
         print("Capturing, which also fills the caches", file=sys.stderr)
         server.capture()
+        server.normal()  # without Medusa, an engine can keep some of its kernels in other folders
     kinds = [kind for kind in options.kinds if kind != "tuned" or tuning]
     runs, reference = {kind: [] for kind in kinds}, None
     for repetition in range(options.repetitions):
@@ -134,8 +147,8 @@ def measure(options, folder):
             shutil.rmtree(folder / "pod", ignore_errors=True)
             pod = home_in(folder / "pod") | {"TMPDIR": folder / "pod"}
             prefix = [conftest.MEDUSA, "run", server.archive, "--strict", "--"] if kind == "restored" else []
-            changes = {"warm": {}, "tuned": tuning}.get(kind, pod)
-            answers, figures = time_start(server, PHASES[options.engine], kind, prefix, changes)
+            changes = {"warm": ((), {}), "tuned": tuning}.get(kind, ((), pod))
+            answers, figures = time_start(server, PHASES[options.engine], kind, prefix, *changes)
             if kind in ("warm", "restored"):  # a start that tunes for itself may give other last bits
                 reference = reference or answers
                 assert answers == reference, f"the {kind} start answered otherwise"
@@ -156,7 +169,9 @@ def show(options, runs):
             f"{name:15}" + "".join(f"{figures.get(name, float('nan')):10.2f}" for figures in medians.values())
         )
     for kind in (kind for kind in medians if kind != "restored" and "restored" in medians):
-        names = ("first token", "20 requests", "peak MiB")
+        names = (
+            one for one in ("first token", "20 requests", "capture loop", "peak MiB") if one in medians[kind]
+        )
         ratios = (f"{name} {medians['restored'][name] / medians[kind][name]:.2f}" for name in names)
         print(f"Restored against {kind}: {', '.join(ratios)}")
 
@@ -166,6 +181,7 @@ def main():
     parser.add_argument("engine", choices=PHASES)
     parser.add_argument("--model", choices=conftest.MODELS, default="llama")
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--sizes", type=int, help="how many batch sizes vLLM makes graphs for, from 4 to 60")
     parser.add_argument("--repetitions", type=int, default=3)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="the starts to time")
     parser.add_argument(
@@ -175,8 +191,12 @@ def main():
     options = parser.parse_args()
     if options.layers < 1 or options.repetitions < 1:
         parser.error("--layers and --repetitions must be at least 1")
+    if options.sizes is not None and (options.engine != "vllm" or not 4 <= options.sizes <= 60):
+        parser.error("--sizes is for vllm, and must be from 4 to 60")
     with tempfile.TemporaryDirectory() as scratch:
-        name = f"{options.engine}-{options.model}-{options.layers}"
+        name = "-".join(
+            map(str, filter(None, (options.engine, options.model, options.layers, options.sizes)))
+        )
         runs = measure(options, (options.folder or Path(scratch)).resolve() / name)
     if options.json:
         options.json.write_text(json.dumps(runs, indent=1))

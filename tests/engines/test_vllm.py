@@ -1,5 +1,6 @@
 """Stock `vllm serve` on the emulator. A restored start must give a normal one's answers, bit for bit."""
 
+import itertools
 import json
 import os
 import re
@@ -88,15 +89,22 @@ def assert_proved(captured, ranks=1):
     assert captured.capture.lines("warning") == []
 
 
-def assert_restored(start, rank=0):
+def assert_restored(start, rank=0, early_stages=("compiled-model", "profiling-pass")):
     outcomes = start.outcomes(rank)
     assert {name: start.stages[rank][name]["graphs"] for name in GRAPHS} == GRAPHS, outcomes
     assert outcomes["kv-cache-size"] == "restored"
+    assert outcomes.keys() >= set(early_stages)
     assert all(one == "restored" for name, one in outcomes.items() if not name.startswith("warm-up/")), (
         outcomes
     )
     assert set(outcomes.values()) == {"restored", "always_runs"}
     assert outcomes["warm-up/full/1x1"] == "restored"
+
+
+def steps(start):
+    """With DISTURB_WATCH: the steps that the start took up to the end of its profiling, each named once."""
+    taken = re.findall(r"step done: (\w+)", start.log)
+    return [step for step, _ in itertools.groupby(taken[: taken.index("profile")])]
 
 
 def cache_tokens(start):
@@ -145,7 +153,7 @@ def test_an_archive_of_the_last_release_restores(default, serve, tmp_path):
     # That release did not carry a file that only another process read.
     shutil.copytree(server.variables["HOME"] / ".cache/vllm/tuner", tmp_path / ".cache/vllm/tuner")
     start = server.restore(CC="/bin/false", **empty_home(tmp_path))
-    assert_restored(start)
+    assert_restored(start, early_stages=())
     assert start.answers == default.normal.answers
 
 
@@ -163,12 +171,14 @@ def test_a_new_pod_restores_and_compiles_nothing(default, tmp_path):
         TORCHINDUCTOR_CACHE_DIR=tmp_path / "tmp",
         TRITON_PTXAS_BLACKWELL_PATH=tmp_path / "ptxas",
         CC="/bin/false",
+        DISTURB_WATCH=1,
         VLLM_SERVICE_HOST="127.0.0.1",
         VLLM_PORT_8000_TCP_PORT=8000,
     )
     assert_restored(start)
     assert start.answers == default.normal.answers
     assert compiled(tmp_path / "home")
+    assert steps(start) == ["kernels", "weights"]
     # A token takes 1 KiB, and the PyTorch package has cuBLAS workspaces of its own.
     assert cache_tokens(start) == pytest.approx(cache_tokens(default.normal), abs=32 << 10)
     (line,) = start.lines("time to first token")
@@ -178,8 +188,37 @@ def test_a_new_pod_restores_and_compiles_nothing(default, tmp_path):
     assert whole == pytest.approx(until_ready + request, abs=0.02)
 
 
+def test_tracing_and_the_pass_can_be_turned_back_on(default, tmp_path):
+    start = default.server.restore(
+        MEDUSA_PLAN_OFF="compiled,profiling", DISTURB_WATCH=1, **empty_home(tmp_path)
+    )
+    assert steps(start) == ["weights", "kernels", "trace", "forward"]
+    assert_restored(start)
+    assert start.answers == default.normal.answers
+
+
+def test_a_trace_that_cannot_be_loaded_is_made_again(default, tmp_path):
+    start = default.server.restore(DISTURB_ARTIFACTS=1, DISTURB_WATCH=1, **empty_home(tmp_path))
+    assert start.lines("traces the model as in a normal start: EOFError")
+    assert steps(start) == ["weights", "kernels", "trace"]
+    assert_restored(start)
+    assert start.answers == default.normal.answers
+
+
+def test_a_cache_with_another_tuning_is_left_as_it_is(default, tmp_path):
+    choice = tmp_path / ".cache/vllm/tuner/choice"
+    choice.parent.mkdir(parents=True)
+    choice.write_text("3")
+    start = default.server.restore(**empty_home(tmp_path))
+    assert start.lines("is not the file that the capture used")
+    assert choice.read_text() == "3"
+    assert_restored(start)
+    assert start.answers == default.normal.answers
+
+
 def test_a_hook_that_another_plugin_adds_to_the_model_is_a_miss(default):
-    start = default.server.restore(DISTURB_HOOK=1)
+    start = default.server.restore(DISTURB_HOOK=1, DISTURB_WATCH=1)
+    assert steps(start)[-2:] == ["trace", "forward"]
     assert start.lines("_forward_hooks is new since capture")
     assert all(start.outcomes()[name] != "restored" for name in GRAPHS)
 
@@ -188,7 +227,7 @@ def test_other_weights_are_a_miss(default, serve, make_model):
     other = serve(make_model(seed=1))
     shutil.copy(default.server.archive, other.archive)
     start = other.restore()
-    assert start.outcomes()["kv-cache-size"] == "config_changed"
+    assert start.outcomes()["compiled-model"] == "config_changed"
     assert "restored" not in start.outcomes().values()
     (line,) = start.lines("runs normally")
     assert "weights" in line
@@ -249,7 +288,8 @@ def fixed_cache(serve, make_model, tmp_path_factory):
 
 
 def test_a_cache_of_fixed_size_restores_without_the_trial_capture(fixed_cache, tmp_path):
-    start = fixed_cache.server.restore(CC="/bin/false", **empty_home(tmp_path))
+    start = fixed_cache.server.restore(CC="/bin/false", DISTURB_WATCH=1, **empty_home(tmp_path))
+    assert steps(start) == ["kernels", "weights"]
     assert_restored(start)
     assert start.outcomes()["graph-memory-estimate"] == "restored"
     assert_proved(fixed_cache)
@@ -261,6 +301,7 @@ def test_a_cache_of_fixed_size_restores_without_the_trial_capture(fixed_cache, t
 
 def test_a_cache_that_no_longer_fits_is_measured_again(fixed_cache):
     start = fixed_cache.server.restore(DISTURB_MEMORY=64 << 20)
+    assert start.outcomes()["profiling-pass"] == "restored"
     assert start.outcomes()["kv-cache-size"] == "condition_failed"
     assert start.lines("fit now")
     assert cache_tokens(start) < cache_tokens(fixed_cache.capture)

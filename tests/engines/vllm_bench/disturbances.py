@@ -19,12 +19,12 @@ def register():
         _count_passes()
     if os.environ.get("DISTURB_HOOK"):
         _hook_the_model()
-    if os.environ.get("DISTURB_TIMING"):
-        _time_stages()
     if os.environ.get("DISTURB_WATCH"):
         _log_steps()
     if os.environ.get("DISTURB_LOOP_TIME"):
         _time_the_loop()
+    if os.environ.get("DISTURB_ARTIFACTS"):
+        _spoil_artifacts()
     if size := os.environ.get("DISTURB_MEMORY"):
         _hold_memory(int(size))
     if os.environ.get("DISTURB_TUNER"):
@@ -59,30 +59,6 @@ def _count_passes():
         return run(self, model, model_inputs)
 
     CudaGraphManager.run_pw_graph = run_pw_graph
-
-
-def _time_stages():
-    """Logs the processor time that the plugin adds to each forward pass, for stage_cost.py."""
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-
-    capture = GPUModelRunner.capture_model
-
-    def capture_model(*arguments, **options):
-        graphs = sys.modules["medusa_cuda.vllm._graphs"].Graphs
-        graphs._forward = functools.partialmethod(timed, graphs._forward)
-        return capture(*arguments, **options)
-
-    def timed(graphs, stage, manager, batch, forward, mode):
-        def own_work(mode):
-            began = time.thread_time()
-            forward(mode)
-            sys.forward_seconds += time.thread_time() - began  # the plugin watches no module's attributes
-
-        sys.forward_seconds, began = 0, time.thread_time()
-        stage(graphs, manager, batch, own_work, mode)
-        print(f"added seconds: {time.thread_time() - began - sys.forward_seconds}", file=sys.stderr)
-
-    GPUModelRunner.capture_model = capture_model
 
 
 def _log_steps():
@@ -125,6 +101,16 @@ def _time_the_loop():
         return result
 
     ModelCudaGraphManager.capture = timed
+
+
+def _spoil_artifacts():
+    """As a release of Inductor would that cannot read what it has saved."""
+    from torch._inductor import CompiledArtifact
+
+    def load(**_):
+        raise EOFError
+
+    CompiledArtifact.load = load
 
 
 def _hook_the_model():
