@@ -89,7 +89,7 @@ class Caches:
         self._variables = {**_usual_variables(), **(variables or {})}
         self._packed: set[Path] = set()
         self._is_triton_kept = False
-        self._unpacking_seconds = 0.0
+        self._seconds = 0.0
         self._began = time.time() - 1  # files' times come from a coarser clock
         self._earlier: set[Path] = set()  # the files that a recording start found
         self._opened: OpenedFolders | None = None
@@ -187,7 +187,8 @@ class Caches:
             inductor.follow_moves({old: self._folders.get(name, old) for name, old in at_capture.items()})
         except (OSError, LookupError, ValueError, tarfile.TarError) as error:
             api.fail_later_stages(f"the archive's compile caches cannot be unpacked ({error})")
-        self._unpacking_seconds = time.perf_counter() - began
+        if api.get_mode() != api.Mode.RECORD:
+            self.count_seconds(time.perf_counter() - began)
 
     def keep_triton_in_place(self) -> None:
         """Stops Inductor from moving Triton's cache into its own, by setting TRITON_CACHE_DIR to where it is.
@@ -200,13 +201,16 @@ class Caches:
             os.environ.setdefault("TRITON_CACHE_DIR", self._folders["triton"])
             self._is_triton_kept = True
 
+    def count_seconds(self, seconds: float) -> None:
+        """Adds the time of making or loading something that is saved with the caches to their stage's."""
+        self._seconds += seconds
+
     def save(self, conditions: Mapping[str, bytes] | None = None, secrets: Collection[str] = ()) -> None:
         """It must be the last stage before `ready`, in every start. It also saves `conditions`."""
         is_recording = api.get_mode() == api.Mode.RECORD
         api.stage_begin("compile-caches")
         try:
-            # A normal start does not pack, so skipping that saves nothing.
-            api.set_stage_time(0 if is_recording else self._unpacking_seconds)
+            api.set_stage_time(self._seconds)  # a normal start does not pack, so skipping that saves nothing
             if is_recording:
                 api.put_condition(FILES_KEY, self.pack(secrets))
                 api.put_condition(_FOLDERS_KEY, json.dumps(self._folders).encode())

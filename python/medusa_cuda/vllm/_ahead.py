@@ -7,7 +7,9 @@ and the variables that name its cache are shared by the whole process.
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,9 +17,11 @@ from vllm import envs
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from medusa_cuda import api
-from medusa_cuda.engines import gate
-from medusa_cuda.vllm import _compiling
+from medusa_cuda.engines import gate, patching
+from medusa_cuda.vllm import _compiling, _support
 
+_KEY = "compiled-model#path"
+_load_from_cache = patching.find(_support.LOAD_FUNCTION)  # before the plugin wraps it
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
@@ -39,47 +43,58 @@ def _caches_put_back() -> Iterator[None]:
                 os.environ[name] = value
 
 
+def _request(module: Any, path: Path) -> object:
+    """Returns all that a loaded function depends on."""
+    config = module.compilation_config
+    return id(module), path, config.cudagraph_mode, repr(config.compile_factors())
+
+
 class Ahead:
     """Make it before vLLM creates the model."""
 
     def __init__(self, compiler: _compiling.Compiler) -> None:
         self._compiler = compiler
         self._usual_type = torch.get_default_dtype()  # vLLM changes it while it loads the weights
-        self._functions: dict[tuple[int, str], Any] = {}  # by the module's id and the file's path
-        self._is_early = False
+        self._loaded: tuple[object, Any] | None = (
+            None  # what vLLM must ask for, and the function that it gets
+        )
+        self._first_path: str | None = None
+
+    def conditions(self) -> dict[str, bytes]:
+        """Returns what the last stage of a recording start must save."""
+        path = self._first_path
+        return {} if path is None else {_KEY: os.fsencode(os.path.relpath(path, envs.VLLM_CACHE_ROOT))}
 
     def load(self, model: Any, place_caches: Callable[[], None]) -> None:
         """Whatever fails here is tried again at its usual time, and is reported then."""
-        module = next((one for one in model.modules() if not vars(one).get("do_not_compile", True)), None)
-        if module is None:
+        compiled = [one for one in model.modules() if not vars(one).get("do_not_compile", True)]
+        if len(compiled) != 1:
             return
-        with (
-            contextlib.suppress(Exception, _compiling.Stop),
-            _caches_put_back(),
-            set_default_torch_dtype(self._usual_type),
-        ):
+        began = time.perf_counter()
+        with contextlib.suppress(Exception), _caches_put_back(), set_default_torch_dtype(self._usual_type):
             place_caches()
             if self._compiler.archived is not None:
-                self._compiler.archived.load_kernels(module)
-            elif (
-                module._allow_aot_compile
-                and envs.VLLM_USE_AOT_COMPILE
-                and not envs.VLLM_DISABLE_COMPILE_CACHE
-            ):
-                self._load_from_vllms_cache(module)
+                self._compiler.archived.load_kernels(compiled[0])
+            elif (saved := api.get_condition(_KEY)) is not None and envs.VLLM_USE_MEGA_AOT_ARTIFACT:
+                self._load_function(compiled[0], Path(envs.VLLM_CACHE_ROOT, os.fsdecode(saved)))
+        self._compiler.seconds += time.perf_counter() - began
 
-    def _load_from_vllms_cache(self, module: Any) -> None:
-        self._is_early = True
+    def _load_function(self, module: Any, path: Path) -> None:
+        """The path is the capture's, because vLLM derives it from settings that it has yet to complete."""
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(path.parents[1] / "inductor_cache")
+        config = module.compilation_config
+        traced_files = set(config.traced_files)
         try:
-            module()  # it looks in the cache before it looks at its arguments
+            self._loaded = _request(module, path), _load_from_cache(module, str(path))
         finally:
-            self._is_early = False
+            config.traced_files = traced_files
 
     def load_function(self, original: Any, module: Any, path: str) -> Any:
         """It takes the place of vLLM's own loading of a model that was compiled ahead of time."""
-        if self._is_early:
-            self._functions[id(module), path] = original(module, path)
-            raise _compiling.Stop
-        loaded = self._functions.get((id(module), path))
-        self._functions.clear()
-        return loaded or original(module, path)
+        self._first_path = self._first_path or path
+        (request, loaded), self._loaded = self._loaded or (None, None), None
+        return (
+            loaded
+            if loaded is not None and request == _request(module, Path(path))
+            else original(module, path)
+        )

@@ -22,12 +22,12 @@ _STAGE = "compiled-model"
 _KEY = "compiled-model#trace"
 
 
-class Stop(BaseException):
-    """Ends a call of the model early. No handler of the engine's may take it for a fault."""
+class _Compiled(BaseException):
+    """Ends the pass. No handler of the engine's may take it for a fault."""
 
 
 def _stop(*_: Any, **__: Any) -> None:
-    raise Stop
+    raise _Compiled
 
 
 def _why(error: Exception) -> str:
@@ -38,6 +38,7 @@ class Compiler:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         self._saved: bytes | None = None
+        self.seconds = 0.0  # spent on compiling or loading the model, without saving it
 
     @functools.cached_property
     def archived(self) -> _traced.Loader | None:
@@ -55,13 +56,14 @@ class Compiler:
         if not patching.find(_support.IS_COMPILED)(self._runner.get_model()):
             return
         began = time.perf_counter()
-        with contextlib.suppress(Stop), contextlib.ExitStack() as stack:
+        with contextlib.suppress(_Compiled), contextlib.ExitStack() as stack:
             stack.callback(patching.wrap_seam(_support.RUN_PIECE, _stop))
             stack.callback(patching.wrap_seam(_support.TRACE, functools.partial(self._first_call, outcome)))
             forward_pass()
         self._runner.kv_connector.set_disabled(False)  # as at the end of the pass
+        self.seconds += time.perf_counter() - began
         config = self._runner.compilation_config
-        config.compilation_time = config.compilation_time or time.perf_counter() - began
+        config.compilation_time = config.compilation_time or self.seconds
 
     def _first_call(self, outcome: api.Outcome, original: Any, module: Any, *more: Any, **named: Any) -> Any:
         """It takes the place of the call in which Dynamo would trace the module."""
@@ -74,17 +76,19 @@ class Compiler:
                 stack.callback(patching.wrap_seam(_support.BACKEND, tracing.backend))
             try:
                 return original(module, *more, **named)
-            except Stop:
+            except _Compiled:
                 module.compiled = True  # vLLM notes this only when the call returns
                 raise
 
     def _save(self, tracing: _traced.Tracing, tensor_bytes: int) -> None:
+        began = time.perf_counter()
         try:
             if torch.cuda.memory_allocated() != tensor_bytes:
                 raise _traced.UnusableError("tracing it leaves tensors on the GPU")
             self._saved = pickle.dumps(tracing.trace().plain(), protocol=5)
         except Exception as error:  # the compilers' objects can be anything
             api.log(f"later starts will trace the model again: {_why(error)}.")
+        self.seconds -= time.perf_counter() - began
 
     def _load(self, module: Any) -> None:
         try:

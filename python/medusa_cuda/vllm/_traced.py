@@ -167,12 +167,9 @@ class Loader:
 
     def load_kernels(self, module: Any) -> Any:
         """Loads the pieces' artifacts once, and leaves the module as it is. Returns a new backend."""
-        self._trace.basis.check(module.vllm_config)
         prefix = module._compile_prefix or module._compile_tag
         backend = backends.VllmBackend(module.vllm_config, prefix, use_aot_compile=False)
         self._folders = self._use_cache_folder(backend)
-        for name in self._trace.imports:
-            importlib.import_module(name)
         self._artifacts = self._artifacts or list(map(_load_artifact, self._trace.artifacts))
         return backend
 
@@ -199,6 +196,9 @@ class Loader:
 
     def load_into(self, module: Any) -> None:
         """Afterwards the module is compiled. If this raises, vLLM can still compile it as usual."""
+        self._trace.basis.check(module.vllm_config)
+        for name in self._trace.imports:
+            importlib.import_module(name)
         code: types.CodeType = marshal.loads(self._trace.bytecode)
         backend = self.load_kernels(module)
         backend.configure_post_pass()  # a pass may set up what its fused kernels need

@@ -107,11 +107,11 @@ class _Worker:
             return
         _caches.settle_triton(self._caches, runner.get_model())
         self._graphs.take_all_reduce()
-        _memory.install(worker, self._skipping_the_pass(compiler))
+        _memory.install(worker, self._skipping_the_pass(compiler, ahead))
         self._start.until_finished(wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture))
 
     @contextlib.contextmanager
-    def _skipping_the_pass(self, compiler: Any) -> Iterator[None]:
+    def _skipping_the_pass(self, compiler: Any, ahead: Any) -> Iterator[None]:
         """Makes stages of compiling and of the profiling pass, unless the archive was made without those."""
         from medusa_cuda.vllm import _profiling
 
@@ -121,7 +121,8 @@ class _Worker:
         self._start.compare_model()
         with _profiling.Pass(self._worker.model_runner, compiler.compile).as_stage():
             yield
-        self._start.keep(compiler.conditions())
+        self._start.keep(compiler.conditions() | ahead.conditions())
+        self._caches.count_seconds(compiler.seconds)
 
     def _warm_up_and_capture(self, original: Any) -> Any:
         from medusa_cuda.vllm import _answers, _memory
