@@ -50,7 +50,7 @@ def describe(engine, model, sizes=None):
                 "--compilation-config",
                 json.dumps(dict.fromkeys(SIZES, of_each_kind)),
             ]
-        tuning = ("--load-format", "fastsafetensors"), {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+        tuning = ("--load-format", "runai_streamer"), {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
         return command, BENCH | {"DISTURB_LOOP_TIME": 1}, tuning
     from test_sglang import BENCH, NEW_STORE, SEED, SERVE, SETTINGS
 
