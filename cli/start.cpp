@@ -214,6 +214,8 @@ starter::starter(const options& chosen, std::string folder)
   for (const char* name : {settings::archive, settings::journal, settings::disable, settings::strict,
                            settings::report, settings::timeline})
     unsetenv(name);
+  // The engines' plugins admit an untested model only in a capture that compares.
+  if (chosen.no_check) set_variable("MEDUSA_NO_CHECK", "1");
   preload_library();
   preload_open_log();
   if (chosen.emulate) put_emulator_on_library_path();

@@ -6,9 +6,12 @@ MEDUSA_VLLM_BENCH=$MEDUSA_ROOT/tests/engines/vllm_bench
 MEDUSA_VLLM_REQUIREMENTS=$MEDUSA_ROOT/scripts/lib/engines-vllm-requirements.txt
 # The wheel has these kernels only as machine code, so they are compiled from the same release's source.
 MEDUSA_VLLM_KERNELS=(cache_kernels custom_all_reduce vocab_parallel_embedding_kernels)
+# Only the matrix of models needs these.
+MEDUSA_VLLM_MATRIX_KERNELS=(activation_kernels moe/moe_align_sum_kernels moe/topk_softmax_kernels)
 
 medusa_vllm_version() { sed -n 's/^vllm==//p' "$MEDUSA_VLLM_REQUIREMENTS"; }
 
+# medusa_compile_vllm_kernels PREFIX VERSION KERNEL...
 medusa_compile_vllm_kernels() {
   local prefix=$1 version=$2 name work=$1/vllm-source
   medusa_say "Compiling kernels of vLLM $version to PTX"
@@ -17,10 +20,10 @@ medusa_compile_vllm_kernels() {
     --disable-pip-version-check --no-deps --no-binary vllm --no-build-isolation --dest "$work" "vllm==$version" >&2 ||
     medusa_die "pip could not fetch the source of vLLM $version"
   tar -xzf "$work/vllm-$version.tar.gz" -C "$work" --strip-components 1 "vllm-$version/csrc"
-  for name in "${MEDUSA_VLLM_KERNELS[@]}"; do
+  for name in "${@:3}"; do
     "$MEDUSA_NVCC" -ptx -arch compute_80 -std=c++20 --expt-relaxed-constexpr -DUSE_CUDA -DENABLE_FP8 -w \
       -I "$work/csrc" -isystem "$prefix/include" \
-      -o "$prefix/vllm-ptx/$name.ptx" "$work/csrc/$name.cu" ||
+      -o "$prefix/vllm-ptx/${name##*/}.ptx" "$work/csrc/$name.cu" ||
       medusa_die "nvcc could not compile vLLM's $name.cu"
   done
   rm -r "$work"
@@ -33,7 +36,10 @@ medusa_setup_vllm() {
   cc -shared -fPIC -o "$prefix/lib/libolder_torch.so" "$MEDUSA_VLLM_BENCH/older_torch.c"
   printf '%s\n' "$MEDUSA_VLLM_BENCH" 'import older_torch' >"$prefix/lib/python3.13/site-packages/medusa-vllm.pth"
   medusa_once "$prefix/conda-meta/medusa-kernels" "$version ${MEDUSA_VLLM_KERNELS[*]}" \
-    medusa_compile_vllm_kernels "$prefix" "$version"
+    medusa_compile_vllm_kernels "$prefix" "$version" "${MEDUSA_VLLM_KERNELS[@]}"
+  [[ -z ${MEDUSA_TEST_MATRIX:-} ]] ||
+    medusa_once "$prefix/conda-meta/medusa-matrix-kernels" "$version ${MEDUSA_VLLM_MATRIX_KERNELS[*]}" \
+      medusa_compile_vllm_kernels "$prefix" "$version" "${MEDUSA_VLLM_MATRIX_KERNELS[@]}"
 }
 
 medusa_install_stock_vllm() {

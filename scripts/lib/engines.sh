@@ -38,12 +38,13 @@ medusa_bench_engines() {
   exit
 }
 
-# medusa_test_engines [vllm | sglang] [parts | pod] [PYTEST OPTIONS...]
+# medusa_test_engines [vllm | sglang] [parts | pod | matrix] [PYTEST OPTIONS...]
 medusa_test_engines() {
   local engine engines=(vllm sglang) status=0
   if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
   case ${1:-} in
     parts) set -- -k 'test_shared or test_start_plan or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
+    matrix) export MEDUSA_TEST_MATRIX=1 && engines=(vllm) && set -- -k test_vllm_matrix "${@:2}" ;;
     pod) export MEDUSA_TEST_PODS=1 && set -- -k 'test_vllm_pods and qwen3' "${@:2}" ;;
   esac
   for engine in "${engines[@]}"; do

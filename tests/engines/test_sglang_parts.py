@@ -77,21 +77,12 @@ def test_the_kv_cache_keeps_its_size_while_that_fits(archive_folder, most_tokens
     assert line in done.stderr if line else "KV cache" not in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("change", "line"),
-    [
-        ("sglang.__version__ = '9.9'", "version 9.9 (unlike 1.0.1) has not been tested"),
-        (
-            "_seams.IN_LAUNCHER = {'sglang:renamed': ()}",
-            "this version has no sglang.renamed",
-        ),
-    ],
-)
-def test_another_release_starts_normally(archive_folder, change, line):
-    source = f"""
+def test_a_release_without_a_seam_starts_normally(archive_folder):
+    line = "this version has no sglang.renamed"
+    source = """
 import sglang
 from medusa_cuda.sglang import _seams, register
-{change}
+_seams.IN_LAUNCHER = {'sglang:renamed': ()}
 register()
 register()
 """
@@ -113,12 +104,16 @@ register()
         ({}, "SGLANG_SERVICE_NAME", False, None),
         ({"enable_lora": True}, "", False, "--enable-lora has not been tested"),
         ({"enable_lora": True}, "", True, None),
-        ({}, "SGLANG_ENABLE_GRAPH_POOL_BORROW", False, "SGLANG_ENABLE_GRAPH_POOL_BORROW has not been tested"),
+        ({}, "SGLANG_ENABLE_GRAPH_POOL_BORROW", False, None),
+        ({"enable_fp32_lm_head": True}, "", False, None),
+        ({"enable_hierarchical_cache": True}, "", False, "--enable-hierarchical-cache has not been tested"),
         ({"dp_size": 2}, "", True, "--dp-size is not supported"),
         ({"speculative_algorithm": "EAGLE"}, "", True, "--speculative-algorithm is not supported"),
     ],
 )
-def test_features_are_chosen_by_an_allow_list(monkeypatch, settings, variables, is_tried, reason):
+def test_only_features_that_answers_cannot_prove_are_declined(
+    monkeypatch, settings, variables, is_tried, reason
+):
     monkeypatch.setenv("MEDUSA_SGLANG_GIVEN_VARIABLES", variables)
     monkeypatch.setenv("MEDUSA_TRY_UNTESTED", str(int(is_tried)))
     found = _features.why_not_settings(ServerArgs(model_path="model", **settings))

@@ -35,18 +35,16 @@ def test_without_the_preload_nothing_heavy_is_imported():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
-def test_an_untested_version_is_left_alone():
+def test_an_untested_version_fails_a_capture_that_compares_nothing(tmp_path):
     code = (
         "import sys, vllm; vllm.__version__ = '0.99.0'; import medusa_cuda.vllm as p; p.register();"
-        "print('medusa_cuda.vllm._worker' in sys.modules)"
+        "print('medusa_cuda.vllm._worker' in sys.modules, flush=True)"
     )
-    command = [MEDUSA, "run", "none", "--", sys.executable, "-c", code]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert done.stdout == "False\n"
-    assert [line for line in done.stderr.splitlines() if "medusa:" in line] == [
-        "medusa: vLLM starts normally: version 0.99.0 (unlike 0.35.0) has not been tested with Medusa. "
-        "Set MEDUSA_TRY_UNTESTED=1 to try it anyway."
-    ]
+    command = [MEDUSA, "capture", "--no-check", "-o", tmp_path / "a", "--", sys.executable, "-c", code]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode != 0
+    assert "True" not in done.stdout
+    assert "version 0.99.0 has not been tested with Medusa. Set MEDUSA_TRY_UNTESTED=1" in done.stderr
 
 
 def test_config_has_no_places_or_names(model, tmp_path, monkeypatch):
@@ -131,18 +129,25 @@ def test_a_quantizations_list_of_names_has_no_order(model):
         ({"data_parallel_size": 2}, "data parallelism", False),
         ({"cpu_offload_gb": 1}, "offloading weights", False),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2", True),
-        ({"kv_cache_dtype": "fp8"}, "cache_dtype=fp8", True),
-        ({"load_format": "dummy"}, "load_format=dummy", True),
-        ({"linear_backend": "cutlass"}, "linear_backend=cutlass", True),
+        ({"enable_prompt_embeds": True}, "answers take only tokens", True),
     ],
 )
-def test_features_off_the_list_are_declined(model, monkeypatch, options, reason, can_be_tried):
+def test_features_that_answers_cannot_prove_are_declined(model, monkeypatch, options, reason, can_be_tried):
     from medusa_cuda.vllm import _support
 
     config = configure(model, **options)
     assert reason in _support.objection_to_config(config)
     monkeypatch.setenv("MEDUSA_TRY_UNTESTED", "1")
     assert (_support.objection_to_config(config) is None) == can_be_tried
+
+
+def test_what_answers_can_prove_is_only_noted(model, monkeypatch):
+    from medusa_cuda.engines import admission
+    from medusa_cuda.vllm import _support
+
+    monkeypatch.setattr(admission, "_noted", [])
+    assert _support.objection_to_config(configure(model, kv_cache_dtype="fp8", load_format="dummy")) is None
+    assert admission._noted == ["cache_config.cache_dtype=fp8", "load_config.load_format=dummy"]
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,21 @@ def test_stages_that_always_run_hide_neither_their_effects_nor_a_change(program,
     with starts.forking() as restore:
         assert restore().outcomes() == RESTORED | {"calibration": "always_runs", "decode/4": "always_runs"}
         assert restore("hook").outcomes()["decode/2"] == "condition_failed"
+
+
+def test_what_is_untested_restores_only_from_an_archive_that_proves_it(program, captured, restore):
+    start = restore("new")
+    assert "a slope has not been tested with Medusa, and the archive does not prove it" in start.log
+    assert (start.stages, start.results) == ([], restore().results)
+    assert restore("new", MEDUSA_TRY_UNTESTED="1").outcomes() == RESTORED
+
+    starts = program("third_engine.py", VERSION="2.0", **captured.variables)
+    starts.capture()
+    assert starts.restore().outcomes() == RESTORED
+    assert "version 2.1 has not been tested" in starts.restore(VERSION="2.1").log
+
+
+def test_a_capture_without_all_its_answers_proves_nothing(program, captured):
+    starts = program("third_engine.py", VERSION="2.0", MUTE="1", **captured.variables)
+    assert "later starts will not restore, because no answers prove version 2.0" in starts.capture().log
+    assert starts.restore().stages == []

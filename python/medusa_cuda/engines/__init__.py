@@ -2,6 +2,7 @@
 
 plugin        the skeleton: loading in each process, and one rank's start from its gate to `ready`
 gate          whether a plugin takes part in this start, and the line that says why not
+admission     lets a capture's answers prove what has never been run with Medusa
 identity      an engine's settings, variables and weights, as config
 host_state    what a forward pass changes in Python's objects
 patching      finds a seam, and puts a function around it

@@ -47,17 +47,18 @@ def give(
     gather: Gather = lambda failure: [failure],
     *,
     is_speaker: bool = True,
-) -> None:
-    """Runs `answers` and hands each in, if capture compares this start. Every rank calls it.
+) -> bool:
+    """Runs `answers` and hands each in, if capture compares this start. Returns whether they all ran.
 
-    Call it outside stages, once scratch is marked, and before the caches are saved. If a batch fails on any
-    rank, no rank hands in that answer or a later one, the speaker logs one line, and the start goes on.
+    Every rank calls it outside stages, once scratch is marked, and before the caches are saved. If a batch
+    fails on any rank, no rank hands in that answer or a later one, the speaker logs one line, and the start
+    goes on.
     """
     import medusa_cuda.torch as medusa
 
     if not medusa.begin_answers():
-        return
-    given = 0
+        return False
+    given = batches = 0
     while True:
         try:
             answer, failure = next(answers, None), None
@@ -66,6 +67,7 @@ def give(
         failure = next(filter(None, gather(failure)), None)
         if failure is not None or answer is None:
             break
+        batches += 1
         if answer.numbers:
             medusa.answer(answer.key, answer.numbers, eager=answer.is_eager)
             given += 1
@@ -74,3 +76,4 @@ def give(
     if failure is not None and is_speaker:
         which = f"only its first {given}" if given else "none of its"
         api.log(f"{engine} could not run a batch, so capture compares {which} answers: {failure}")
+    return failure is None and batches > 0

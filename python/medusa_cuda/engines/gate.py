@@ -31,10 +31,20 @@ def has_declined() -> bool:
 
 
 def untested(what: str) -> str | None:
-    """For something that may well work, but has not been run."""
+    """For something that may well work, but that has not been run and that no capture proves."""
     if is_on(TRY_UNTESTED):
         return None
     return f"{what} has not been tested with Medusa. Set {TRY_UNTESTED}=1 to try it anyway"
+
+
+def unprovable(what: str, cause: str) -> str | None:
+    """Like `untested`, and says why capture's answers cannot prove it."""
+    if is_on(TRY_UNTESTED):
+        return None
+    return (
+        f"{what} has not been tested with Medusa, and a capture cannot prove it, since {cause}. "
+        f"Set {TRY_UNTESTED}=1 to try it anyway"
+    )
 
 
 def untested_version(version: str, tested: Collection[str]) -> str | None:

@@ -13,7 +13,17 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from medusa_cuda import api
-from medusa_cuda.engines import answers, caches, gate, identity, last_release, quiet, standbys, timing
+from medusa_cuda.engines import (
+    admission,
+    answers,
+    caches,
+    gate,
+    identity,
+    last_release,
+    quiet,
+    standbys,
+    timing,
+)
 
 Objection = Callable[[], str | None]  # returns why the plugin cannot take part, or None
 
@@ -56,9 +66,11 @@ def is_wanted() -> bool:
 
 
 def fits(engine: Engine, seams: Mapping[str, Collection[str]]) -> bool:
-    """Returns whether the engine's version is tested and has these seams. Otherwise it declines the start."""
+    """Returns whether this version of the engine has these seams and may be used. If not, it declines."""
     version = importlib.import_module(engine.package).__version__
-    reason = gate.untested_version(version, engine.tested_versions) or gate.missing_seam(seams)
+    reason = gate.missing_seam(seams)
+    if reason is None and version.partition("+")[0] not in engine.tested_versions:
+        reason = admission.untested(f"version {version}")
     if reason is not None:
         gate.decline(engine.name, reason)
         return False
@@ -84,6 +96,8 @@ class Start:
     def admits(self, objection: Objection, *, is_same_on_all_ranks: bool = False) -> bool:
         """Returns true if no rank has an objection. Otherwise the plugin withdraws on every rank."""
         reason = gate.reason_from(objection)
+        if reason is None and self._caches is not None:  # so the archive can be read
+            reason = gate.reason_from(admission.unproved)
         if not is_same_on_all_ranks:
             reason = next(filter(None, self._gather(reason)), None)
         if reason is not None:
@@ -175,8 +189,11 @@ class Start:
     def answer(self, batches: Generator[answers.Answer, None, None]) -> None:
         """Call it when every graph is made and no request has run. Only a capture runs the batches."""
         self._steady.close()
-        if not gate.has_declined():
-            answers.give(self._engine.name, batches, self._gather, is_speaker=self._is_speaker())
+        if gate.has_declined():
+            return
+        is_speaker = self._is_speaker()
+        has_answered = answers.give(self._engine.name, batches, self._gather, is_speaker=is_speaker)
+        self.keep(admission.conditions(has_answered=has_answered, is_speaker=is_speaker))
 
     def finish(self) -> None:
         """Saves the caches and the model's fingerprint, and ends start-up."""

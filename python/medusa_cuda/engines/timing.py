@@ -77,8 +77,9 @@ class FirstToken:
 
         def on_output(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
             result = original(*arguments, **named)
-            if has_token(*arguments, **named):
-                self.token()
+            with contextlib.suppress(AttributeError, TypeError):  # another release's outputs may differ
+                if has_token(*arguments, **named):
+                    self.token()
             while self.is_reported and undoers:
                 undoers.pop()()
             return result

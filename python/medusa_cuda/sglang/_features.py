@@ -1,11 +1,14 @@
-"""Which starts the plugin takes part in. It decides by allow-lists, since a feature may keep state that a
-skipped forward pass would have made. The tables hold shell patterns."""
+"""Which starts the plugin takes part in. The tables hold shell patterns.
+
+A feature is refused if the plugin cannot restore it, or if capture's comparison would not see a fault in it.
+Anything else that has not been run is admitted by the answers of its own capture.
+"""
 
 import os
 from collections.abc import Iterator
 from typing import Any
 
-from medusa_cuda.engines import gate, identity, patching
+from medusa_cuda.engines import admission, gate, identity, patching
 from medusa_cuda.engines.identity import matches
 from medusa_cuda.sglang import _seams
 
@@ -27,7 +30,7 @@ IRRELEVANT_VARIABLES = (
     *("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION"),
 )
 
-# These change sizes, or choose among the paths that the plugin knows.
+# These need no answers. The lists are frozen, since an archive's answers prove anything else.
 _KNOWN_SETTINGS = (
     *("device", "dtype", "context_length", "json_model_override_args", "trust_remote_code", "page_size"),
     *("mem_fraction_static", "max_total_tokens", "max_running_requests", "max_prefill_tokens"),
@@ -40,6 +43,23 @@ _KNOWN_VARIABLES = ("SGLANG_FORCE_FUSED_OP_BACKEND", "SGLANG_*CUSTOM_ALL_REDUCE_
 _GIVEN_VARIABLES = "MEDUSA_SGLANG_GIVEN_VARIABLES"  # for the processes that the launcher starts
 _TESTED_MODELS = ("LlamaForCausalLM", "Qwen3ForCausalLM")
 _TESTED_ATTENTION = ("triton",)
+
+# With one of these, capture's answers would leave out a part of serving. They need MEDUSA_TRY_UNTESTED.
+_BEYOND_ANSWERS = {
+    "answers use no adapter": ("*lora*",),
+    "answers take only tokens": ("enable_multimodal", "*mm_*cache*", "mm_*", "encoder_*", "language_only"),
+    "answers are log-probabilities": ("is_embedding", "*return_*", "*hidden_state*", "dllm_*", "enable_mis"),
+    "answers do not sample as requests do": ("*watermark", "watermark_*", "enable_custom_logit_processor"),
+    "answers move nothing off the GPU": (
+        *("*offload*", "hicache_*", "*hierarchical*", "*hisparse*", "*lmcache*", "*flexkv*", "*linker*"),
+        *("*paged_experts*", "kt_*", "*engram*", "enable_unified_memory"),
+    ),
+    "weights change after the answers": ("*eplb*", "*weights_cpu_backup", "checkpoint_*", "rl_*"),
+    "answers have been given only by tensor-parallel workers on one host": (
+        *("*cp_*", "*_cp", "ep_*", "*_ep_*", "*deepep*", "*a2a*", "*dp_*", "use_ray", "*batch_overlap"),
+    ),
+    "ranks could wait for each other": ("*nvls", "*mscclpp", "*symm_mem", "*all*reduce_fusion_backend"),
+}
 
 # These cannot work, so they are not tried on request either.
 _UNSUPPORTED = {
@@ -90,6 +110,11 @@ def communicators() -> list[Any]:
     ]
 
 
+def _why_not(what: str, setting: str) -> str | None:
+    cause = next((cause for cause, patterns in _BEYOND_ANSWERS.items() if matches(setting, patterns)), None)
+    return admission.untested(what) if cause is None else gate.unprovable(what, cause)
+
+
 def why_not_settings(arguments: Any) -> str | None:
     """Before the model loads. All ranks have the same settings and variables, and so the same answer."""
     given = list(_given_settings(arguments))
@@ -109,22 +134,32 @@ def why_not_settings(arguments: Any) -> str | None:
             )
         if type(one).__name__ not in _KNOWN_COMMUNICATORS:
             return f"its communicator {type(one).__name__} is not supported"
-    unknown = [_flag(name) for name in given if not matches(name, IRRELEVANT_SETTINGS + _KNOWN_SETTINGS)]
-    unknown += (name for name in variables if not matches(name, IRRELEVANT_VARIABLES + _KNOWN_VARIABLES))
-    return gate.untested(" with ".join(unknown)) if unknown else None
+    flags = [name for name in given if not matches(name, IRRELEVANT_SETTINGS + _KNOWN_SETTINGS)]
+    others = [name for name in variables if not matches(name, IRRELEVANT_VARIABLES + _KNOWN_VARIABLES)]
+    reasons = [_why_not(_flag(name), name) for name in flags]
+    reasons += (_why_not(name, name.removeprefix("SGLANG_").lower()) for name in others)
+    return next(filter(None, reasons), None)
 
 
-def why_not_model(runner: Any) -> str | None:
-    """Once it has loaded, and SGLang has chosen what the user left open."""
+def _untested_in(runner: Any) -> Iterator[str]:
     if (model := type(runner.model).__name__) not in _TESTED_MODELS:
-        return gate.untested(f"model {model}")
+        yield f"model {model}"
     if runner.model_config.quantization is not None:
-        return gate.untested(f"quantization {runner.model_config.quantization}")
+        yield f"quantization {runner.model_config.quantization}"
     resolved = runner.server_args.resolved_dict()
     for phase in ("prefill", "decode"):
         backend = resolved[f"{phase}_attention_backend"] or resolved["attention_backend"]
         if backend not in _TESTED_ATTENTION:
-            return gate.untested(f"attention backend {backend}")
+            yield f"attention backend {backend}"
     if resolved["cuda_graph_config"]["prefill"]["backend"] == "full":
-        return gate.untested("--cuda-graph-backend-prefill full")
-    return None
+        yield "--cuda-graph-backend-prefill full"
+
+
+def why_not_model(runner: Any) -> str | None:
+    """Once it has loaded, and SGLang has chosen what the user left open."""
+    reasons = list(map(admission.untested, _untested_in(runner)))
+    if runner.model_config.is_multimodal:
+        reasons.append(gate.unprovable("a multimodal model", "answers take only tokens"))
+    if not runner.is_generation:
+        reasons.append(gate.unprovable("an embedding model", "answers are log-probabilities"))
+    return next(filter(None, reasons), None)

@@ -1,13 +1,13 @@
 """What the plugin relies on in vLLM, and which of its features may be restored.
 
-A skipped forward pass must leave nothing on the host that later code needs. That has been established only
-for what is listed here, so all else starts normally.
+A feature is refused if the plugin cannot restore it, or if capture's comparison would not see a fault in it.
+Anything else that has not been run is admitted by the answers of its own capture.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
-from medusa_cuda.engines import gate
+from medusa_cuda.engines import admission, gate
 
 REQUEST = "vllm.v1.engine.output_processor:OutputProcessor.add_request"
 OUTPUT = "vllm.v1.engine.output_processor:OutputProcessor.process_outputs"
@@ -70,30 +70,34 @@ _UNSUPPORTED = {
     "compilation_config.cudagraph_copy_inputs": "cudagraph_copy_inputs",
     "profiler_config.profiler": "profiling",
 }
-# The values that have been run. Any other needs MEDUSA_TRY_UNTESTED.
+# With another value, capture's answers would leave out a part of serving. It needs MEDUSA_TRY_UNTESTED.
+_ONE_HOST = "answers have been given only by tensor-parallel workers on one host"
+_BEYOND_ANSWERS: dict[str, tuple[tuple[object, ...], str]] = {
+    "model_config.runner_type": (("generate",), "answers are log-probabilities"),
+    "model_config.enable_prompt_embeds": ((False,), "answers take only tokens"),
+    "parallel_config.pipeline_parallel_size": ((1,), _ONE_HOST),
+    "parallel_config.prefill_context_parallel_size": ((1,), _ONE_HOST),
+    "parallel_config.decode_context_parallel_size": ((1,), _ONE_HOST),
+    "parallel_config.nnodes": ((1,), _ONE_HOST),
+    "parallel_config.distributed_executor_backend": (("uni", "mp"), _ONE_HOST),
+    "parallel_config.worker_cls": (("vllm.v1.worker.gpu_worker.Worker",), "another worker has other seams"),
+    "compilation_config.pass_config.fuse_allreduce_rms": ((False, None), "ranks could wait for each other"),
+    "kv_transfer_config": ((None,), "answers use no connector"),
+    "ec_transfer_config": ((None,), "answers use no connector"),
+    "weight_transfer_config": ((None,), "weights change after the answers"),
+    "watermark_config": ((None,), "answers have no watermark"),
+    "diffusion_config": ((None,), "answers do not denoise"),
+}
+# The values that need no answers. These lists are frozen, since an archive's answers prove any other.
 _TESTED: dict[str, tuple[object, ...]] = {
     "model_config.architecture": ("LlamaForCausalLM", "Qwen3ForCausalLM", "Gemma2ForCausalLM"),
-    "model_config.runner_type": ("generate",),
     "model_config.model_impl": ("auto",),
     "model_config.quantization": (None,),
-    "model_config.enable_prompt_embeds": (False,),
     "cache_config.cache_dtype": ("auto",),
     "cache_config.kv_sharing_fast_prefill": (False,),
     "load_config.load_format": ("auto", "hf", "safetensors"),
-    "parallel_config.pipeline_parallel_size": (1,),
-    "parallel_config.prefill_context_parallel_size": (1,),
-    "parallel_config.decode_context_parallel_size": (1,),
-    "parallel_config.nnodes": (1,),
-    "parallel_config.distributed_executor_backend": ("uni", "mp"),
-    "parallel_config.worker_cls": ("vllm.v1.worker.gpu_worker.Worker",),
-    "compilation_config.pass_config.fuse_allreduce_rms": (False, None),
     "kernel_config.linear_backend": ("auto",),
     "kernel_config.monokernel": (False,),
-    "kv_transfer_config": (None,),
-    "ec_transfer_config": (None,),
-    "weight_transfer_config": (None,),
-    "watermark_config": (None,),
-    "diffusion_config": (None,),
     "engram_config": (None,),
 }
 _TESTED_ATTENTION = ("FLASH_ATTN", "TRITON_ATTN")
@@ -111,6 +115,10 @@ def _setting(config: Any, path: str) -> Any:
     for name in path.split("."):
         config = getattr(config, name)
     return config
+
+
+def _named(path: str, value: object) -> str:
+    return f"{path}={value}" if isinstance(value, (str, int)) else path
 
 
 def _config_objections(config: Any) -> Iterator[str | None]:
@@ -134,9 +142,12 @@ def _config_objections(config: Any) -> Iterator[str | None]:
         features.add("VLLM_ENABLE_STARTUP_PLAN")
     if features:
         yield f"Medusa does not support {' or '.join(sorted(features))}"
+    for path, (usual, cause) in _BEYOND_ANSWERS.items():
+        if (value := _setting(config, path)) not in usual:
+            yield gate.unprovable(_named(path, value), cause)
     for path, tested in _TESTED.items():
         if (value := _setting(config, path)) not in tested:
-            yield gate.untested(f"{path}={value}" if isinstance(value, (str, int)) else path)
+            yield admission.untested(_named(path, value))
 
 
 def _model_objections(config: Any) -> Iterator[str | None]:
@@ -145,9 +156,9 @@ def _model_objections(config: Any) -> Iterator[str | None]:
     for layer in config.compilation_config.static_forward_context.values():
         name = layer.get_attn_backend().get_name() if hasattr(layer, "get_attn_backend") else None
         if name not in _TESTED_ATTENTION:
-            yield gate.untested(f"attention backend {name}" if name else f"layer {type(layer).__name__}")
+            yield admission.untested(f"attention backend {name}" if name else f"layer {type(layer).__name__}")
         elif (version := getattr(layer.impl, "vllm_flash_attn_version", None)) not in _FLASH_VERSIONS:
-            yield gate.untested(f"FlashAttention {version}")
+            yield admission.untested(f"FlashAttention {version}")
     for name, variable in _OTHER_ALL_REDUCES.items():
         other = getattr(get_tp_group().device_communicator, name, None)
         if other is not None and not getattr(other, "disabled", False):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from medusa_cuda.engines import gate, plugin
+from medusa_cuda.engines import gate, identity, plugin
 from medusa_cuda.engines.patching import wrap, wrap_seam, wrapped
 from medusa_cuda.vllm import _caches, _config, _support
 
@@ -61,16 +61,21 @@ class _Worker:
         result = original()
         self._caches = _caches.find()
         self._start.restore_caches(self._caches)
-        self._start.until_finished(wrap(self._worker, "load_model", self._load_model))
+        if self._start.admits(lambda: None):  # the archive can now say what its capture proved
+            self._start.until_finished(wrap(self._worker, "load_model", self._load_model))
         return result
 
     def _take_model(self, files: list[str]) -> str | None:
         runner = self._worker.model_runner
         if (reason := _support.objection_to_model(self._worker.vllm_config)) is not None:
             return reason
-        if not files and self._worker.load_config.load_format != "dummy":
+        # A loader that does not tell is taken to have read the model's folder.
+        weights = [*files] or [*map(str, identity.weight_files(self._worker.model_config.model))]
+        if not weights and self._worker.load_config.load_format != "dummy":
             return "its loader does not tell which files the weights come from"
-        return self._start.take_model(self._settings, files, runner.get_model(), inputs=runner.input_buffers)
+        return self._start.take_model(
+            self._settings, weights, runner.get_model(), inputs=runner.input_buffers
+        )
 
     def _load_model(self, original: Any, **named: Any) -> None:
         from vllm.model_executor.model_loader.default_loader import DefaultModelLoader

@@ -1,6 +1,6 @@
 """A small engine that knows nothing of Medusa, and a whole plugin for it.
 
-Tests set VARIANT, FIRST_RUNS and CALIBRATES to disturb it.
+Tests set VARIANT, VERSION, FIRST_RUNS, CALIBRATES and MUTE to disturb it.
 """
 
 import gc
@@ -12,9 +12,9 @@ import torch
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
-from medusa_cuda.engines import answers, caches, host_state, identity, patching, plugin
+from medusa_cuda.engines import admission, answers, caches, host_state, identity, patching, plugin
 
-__version__ = "1.0"
+__version__ = os.environ.get("VERSION", "1.0")
 VARIANT = os.environ["VARIANT"]
 
 
@@ -68,7 +68,10 @@ def register():
         original(engine)
         table = identity.settings("third", engine.settings, omit=["*.port"])
         settings = plugin.Settings(table, secrets=identity.secrets(table))
-        if start.admits(lambda: start.take_model(settings, [], engine.model, inputs=engine.inputs)):
+        is_tried = start.admits(lambda: admission.untested("a slope") if VARIANT == "new" else None)
+        if is_tried and start.admits(
+            lambda: start.take_model(settings, [], engine.model, inputs=engine.inputs)
+        ):
             start.until_finished(
                 patching.wrap(engine, "capture_one", lambda one, size: capture_one(one, engine, size)),
                 patching.wrap(engine, "capture_all", lambda loop: capture_all(loop, engine)),
@@ -89,7 +92,8 @@ def register():
             medusa.value("calibration", lambda: setattr(engine.model[1], "negative_slope", 0.3))
         with start.capturing():
             original()
-        start.answer(answers.Answer(f"decode/{size}", engine.run(size)) for size in engine.graphs)
+        sizes = [*engine.graphs, *([3] if os.environ.get("MUTE") else [])]  # which has no graph
+        start.answer(answers.Answer(f"decode/{size}", engine.run(size)) for size in sizes)
         start.finish()
 
     patching.wrap_seam("__main__:Engine.load", load)

@@ -1,0 +1,48 @@
+"""Admits what has never been run with Medusa, such as a new model or release, if its own capture proved it.
+
+A plugin notes each such thing. A capture whose answers all ran saves the list of them. A later start takes
+part only if all that it has noted is on its archive's list.
+"""
+
+import json
+
+from medusa_cuda import api
+from medusa_cuda.engines import caches, gate
+
+_KEY = "plugin#proved"
+_noted: list[str] = []
+
+
+def untested(what: str) -> str | None:
+    """Notes something that capture's answers can prove. It is an objection only to a capture with no check.
+
+    `what` goes into the archive and into the log, and must be the same text in every start.
+    """
+    if api.get_mode() == api.Mode.RECORD and gate.is_on("MEDUSA_NO_CHECK"):
+        return gate.untested(what)
+    if what not in _noted:
+        _noted.append(what)
+    return None
+
+
+def unproved() -> str | None:
+    """Returns an objection if the archive lacks a proof. Call it once a CUDA context is current."""
+    if not _noted or caches.is_new_archive() or api.get_mode() == api.Mode.CHECK:
+        return None
+    proved = json.loads(api.get_condition(_KEY) or "[]")
+    lacking = next((what for what in _noted if what not in proved), None)
+    if lacking is None or gate.is_on(gate.TRY_UNTESTED):
+        return None
+    return (
+        f"{lacking} has not been tested with Medusa, and the archive does not prove it. "
+        f"Run `medusa capture` with this command, or set {gate.TRY_UNTESTED}=1 to try it anyway"
+    )
+
+
+def conditions(*, has_answered: bool, is_speaker: bool) -> dict[str, bytes]:
+    """Returns what the last stage of a recording start must save."""
+    if has_answered:
+        return {_KEY: json.dumps(_noted).encode()}
+    if _noted and is_speaker and caches.is_new_archive() and not gate.is_on(gate.TRY_UNTESTED):
+        api.log(f"warning: later starts will not restore, because no answers prove {_noted[0]}.")
+    return {}
