@@ -39,10 +39,9 @@ def unproved() -> str | None:
     )
 
 
-def conditions(*, has_answered: bool, is_speaker: bool) -> dict[str, bytes]:
+def conditions(*, has_answered: bool, is_speaker: bool) -> dict[str, bytes | None]:
     """Returns what the last stage of a recording start must save."""
-    if has_answered:
-        return {_KEY: json.dumps(_noted).encode()}
-    if _noted and is_speaker and caches.is_new_archive() and not gate.is_on(gate.TRY_UNTESTED):
+    is_lost = _noted and not has_answered and caches.is_new_archive() and not gate.is_on(gate.TRY_UNTESTED)
+    if is_lost and is_speaker:
         api.log(f"warning: later starts will not restore, because no answers prove {_noted[0]}.")
-    return {}
+    return {_KEY: json.dumps(_noted).encode() if has_answered else None}

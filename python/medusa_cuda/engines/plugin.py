@@ -176,9 +176,16 @@ class Start:
             pass
         self.keep(early.conditions())
 
-    def keep(self, conditions: Mapping[str, bytes]) -> None:
-        """Saves these with the last stage, so that a later start can read them at any time."""
-        self._conditions.update(conditions)
+    def keep(self, conditions: Mapping[str, bytes | None]) -> None:
+        """Saves those that are not None with the last stage, so that a later start can read them at any time.
+
+        `medusa verify` expects the archive's own set of keys, so there each is taken from the archive.
+        """
+        if api.get_mode() != api.Mode.RECORD:
+            return
+        for key, own in conditions.items():
+            if (data := own if caches.is_new_archive() else api.get_condition(key)) is not None:
+                self._conditions[key] = data
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:

@@ -60,10 +60,10 @@ class Ahead:
         )
         self._first_path: str | None = None
 
-    def conditions(self) -> dict[str, bytes]:
+    def conditions(self) -> dict[str, bytes | None]:
         """Returns what the last stage of a recording start must save."""
         path = self._first_path
-        return {} if path is None else {_KEY: os.fsencode(os.path.relpath(path, envs.VLLM_CACHE_ROOT))}
+        return {_KEY: None if path is None else os.fsencode(os.path.relpath(path, envs.VLLM_CACHE_ROOT))}
 
     def load(self, model: Any, place_caches: Callable[[], None]) -> None:
         """Whatever fails here is tried again at its usual time, and is reported then."""

@@ -45,9 +45,9 @@ class Compiler:
         data = api.get_condition(_KEY)
         return None if data is None else _traced.Loader(_traced.Trace.from_plain(pickle.loads(data)))
 
-    def conditions(self) -> dict[str, bytes]:
+    def conditions(self) -> dict[str, bytes | None]:
         """Returns what the last stage of a recording start must save."""
-        return {} if self._saved is None else {_KEY: self._saved}
+        return {_KEY: self._saved}
 
     def compile(self, forward_pass: Callable[[], object]) -> None:
         # The stage does nothing. It restores only if the machine, settings and model are as at capture.
