@@ -174,7 +174,8 @@ class Caches:
         self._folders[differing.cache] = (
             os.path.join(own, _IN_TRITON_HOME) if variable == "TRITON_HOME" else own
         )
-        api.log(f"{found}, so this start keeps that cache in {own}.")
+        if api.get_mode() != api.Mode.CHECK:  # whose folders are capture's own
+            api.log(f"{found}, so this start keeps that cache in {own}.")
 
     def restore(self) -> None:
         """Call it once a CUDA context is current, before the engine compiles anything."""
