@@ -232,7 +232,7 @@ def test_other_weights_start_normally(server, normal, make_model):
     assert start.answers != normal.answers
 
 
-def test_an_untested_feature_starts_normally(server, normal):
+def test_a_feature_that_answers_cannot_prove_starts_normally(server, normal):
     start = server.restore(*SEED, "--enable-custom-logit-processor")
     assert (
         len(start.lines("SGLang starts normally: --enable-custom-logit-processor has not been tested")) == 1

@@ -13,7 +13,8 @@ from medusa_cuda.torch import _clock, _paths
 State = dict[tuple[_paths.Path, str], dict[object, object]]
 
 _ITSELF = "itself"  # in place of a kind of step, for what an object holds besides members
-_OWN_RECORDS = ("medusa_cuda.torch._pools",)  # earlier graphs lead to these
+# Earlier graphs lead to the first. The second are operators, which look up their overloads at first use.
+_SKIPPED = ("medusa_cuda.torch._pools", "torch._ops")
 _MOST_ELEMENTS = 4096  # of a tensor on the host, for its contents to be compared
 _SCALARS = frozenset(_paths.SCALARS)
 
@@ -57,7 +58,7 @@ def take(roots: Mapping[str, object]) -> State:
     with _clock.examining():
         return {
             (path, how): {key: one if is_value[type(one)] else type(one) for key, one in members}
-            for path, thing in _paths.walk(roots, skipping=_OWN_RECORDS)
+            for path, thing in _paths.walk(roots, skipping=_SKIPPED)
             if type(thing) not in _paths.CONTAINERS or thing
             for how, members in _members(thing)
         }
