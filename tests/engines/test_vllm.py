@@ -216,6 +216,13 @@ def test_a_cache_with_another_tuning_is_left_as_it_is(default, tmp_path):
     assert start.answers == default.normal.answers
 
 
+def test_a_change_to_code_that_only_dynamo_reads_is_a_miss(default, tmp_path):
+    start = default.server.restore(DISTURB_SOURCE=tmp_path, DISTURB_WATCH=1, **empty_home(tmp_path))
+    assert start.lines("the source of vllm.model_executor.layers.utils has changed")
+    assert steps(start)[0] == "weights"
+    assert "restored" not in start.outcomes().values()
+
+
 def test_a_hook_that_another_plugin_adds_to_the_model_is_a_miss(default):
     start = default.server.restore(DISTURB_HOOK=1, DISTURB_WATCH=1)
     assert steps(start)[-2:] == ["trace", "forward"]

@@ -59,6 +59,7 @@ class Ahead:
             None  # what vLLM must ask for, and the function that it gets
         )
         self._first_path: str | None = None
+        self._has_unused_function = False
 
     def conditions(self) -> dict[str, bytes | None]:
         """Returns what the last stage of a recording start must save."""
@@ -72,6 +73,8 @@ class Ahead:
             return
         began = time.perf_counter()
         with contextlib.suppress(Exception), _caches_put_back(), set_default_torch_dtype(self._usual_type):
+            if not self._compiler.would_compile_the_same():
+                return
             place_caches()
             if self._compiler.archived is not None:
                 self._compiler.archived.load_kernels(compiled[0])
@@ -84,6 +87,7 @@ class Ahead:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(path.parents[1] / "inductor_cache")
         config = module.compilation_config
         traced_files = set(config.traced_files)
+        self._has_unused_function = path.exists()
         try:
             self._loaded = _request(module, path), _load_from_cache(module, str(path))
         finally:
@@ -93,8 +97,18 @@ class Ahead:
         """It takes the place of vLLM's own loading of a model that was compiled ahead of time."""
         self._first_path = self._first_path or path
         (request, loaded), self._loaded = self._loaded or (None, None), None
-        return (
-            loaded
-            if loaded is not None and request == _request(module, Path(path))
-            else original(module, path)
-        )
+        if loaded is None or request != _request(module, Path(path)):
+            return original(module, path)
+        self._has_unused_function = False
+        return loaded
+
+    def check_all_was_used(self) -> None:
+        """A graph restores only if its kernels are loaded, which shows that the model still uses them.
+
+        Kernels that only this class has loaded would pass that check wrongly.
+        """
+        trace = self._compiler.archived
+        if self._has_unused_function or (trace is not None and trace.has_unused_kernels()):
+            api.fail_later_stages(
+                "vLLM has compiled the model again, as it does if the model's path has changed"
+            )

@@ -19,13 +19,14 @@ FRONT_SEAMS: dict[str, tuple[str, ...]] = {
 _ALL_REDUCE = "vllm.distributed.device_communicators.custom_all_reduce:CustomAllreduce"
 LOAD_ARTIFACTS = "vllm.compilation.caching:StandaloneCompiledArtifacts.load_all"
 BACKEND = "vllm.compilation.backends:VllmBackend.__call__"
+COMPILER_FACTORS = "vllm.compilation.compiler_interface:get_inductor_factors"
 IS_COMPILED = "vllm.v1.worker.gpu.cudagraph_utils:has_compiled_submodule"
 LOAD_FUNCTION = "vllm.compilation.decorators:_try_load_aot_compiled_fn"
 MEASURE = "vllm.v1.worker.gpu_worker:memory_profiling"
 RUN_PIECE = "vllm.compilation.piecewise_backend:PiecewiseBackend.__call__"
 TRACE = "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__call__"
 WORKER_SEAMS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys((LOAD_ARTIFACTS, BACKEND, IS_COMPILED, MEASURE, RUN_PIECE, TRACE), ()),
+    **dict.fromkeys((LOAD_ARTIFACTS, BACKEND, COMPILER_FACTORS, IS_COMPILED, MEASURE, RUN_PIECE, TRACE), ()),
     LOAD_FUNCTION: ("model", "aot_compilation_path"),
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader.load_weights": ("model",),
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner._dummy_run": ("is_profile",),

@@ -10,61 +10,26 @@ import builtins
 import importlib
 import marshal
 import os
-import re
 import sys
 import tempfile
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from vllm import envs
-from vllm.compilation import backends, caching, codegen, piecewise_backend
+from vllm.compilation import backends, codegen, piecewise_backend
 from vllm.compilation.compiler_interface import is_compile_cache_enabled
 
 from medusa_cuda.torch import _sources
-from medusa_cuda.torch._values import digest
 
 _COMPILED_FUNCTION = "__compiled_fn"  # Dynamo's name for the backend's result begins with this
 _COMPILERS = ("torch", "triton", "sympy", "mpmath", "networkx", "functorch", "vllm.compilation")
-# Traced code is not run, so nothing sees which variables it reads. Any such text in its source may name one.
-_VARIABLE = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[(\[]\s*["'](\w+)["']""")
 
 
 class UnusableError(Exception):
     """Says why a trace cannot be saved or loaded."""
-
-
-class Basis(NamedTuple):
-    """What a trace rests on, besides the model's Python objects and the settings."""
-
-    key: list[str]  # under which vLLM would cache the model
-    files: dict[str, str | None]  # the digest of each source file that was traced
-    variables: dict[str, str]  # the digest of each environment variable that those files name
-
-    @staticmethod
-    def key_of(config: Any) -> list[str]:
-        return [digest(str(factor)) for factor in caching.aot_compile_hash_factors(config)]
-
-    @classmethod
-    def of(cls, key: list[str], paths: Iterable[str]) -> "Basis":
-        readable = sorted(path for path in paths if _sources.file_digest(path) is not None)
-        names = {name.decode() for path in readable for name in _VARIABLE.findall(Path(path).read_bytes())}
-        files = {path: _sources.file_digest(path) for path in readable}
-        return cls(key, files, {name: digest(repr(os.environ.get(name))) for name in sorted(names)})
-
-    def check(self, config: Any) -> None:
-        for path, was in self.files.items():
-            if _sources.file_digest(path) != was:
-                raise UnusableError(f"{path} is not as it was at capture")
-        for name, was in self.variables.items():
-            if digest(repr(os.environ.get(name))) != was:
-                raise UnusableError(f"environment variable {name} has changed since capture")
-        if self.key != self.key_of(config):
-            raise UnusableError(
-                "vLLM's key for its compile cache has changed, as it does with the model's path"
-            )
 
 
 class _Piece(NamedTuple):
@@ -128,11 +93,10 @@ def _added_globals(module: Any, earlier: Collection[str]) -> dict[str, str]:
 
 
 class Trace(NamedTuple):
-    basis: Basis
     imports: list[str]  # tracing runs the imports in the traced functions, which may register operators
     bytecode: bytes
     added_globals: dict[str, str]
-    cache_folder: str  # relative to vLLM's root, unless it is outside
+    cache_folder: str | None  # relative to vLLM's root, or None if the user had chosen one outside
     source: str
     source_names: list[str]
     source_constants: list[Any]
@@ -141,25 +105,31 @@ class Trace(NamedTuple):
 
     def plain(self) -> tuple[Any, ...]:
         """Returns it without this file's classes, which are then free to move."""
-        return tuple(self._replace(basis=tuple(self.basis), pieces=list(map(tuple, self.pieces))))  # type: ignore[arg-type]
+        return tuple(self._replace(pieces=list(map(tuple, self.pieces))))  # type: ignore[arg-type]
 
     @classmethod
     def from_plain(cls, fields: tuple[Any, ...]) -> "Trace":
         read = cls(*fields)
-        return read._replace(basis=Basis(*read.basis), pieces=[_Piece(*one) for one in read.pieces])
+        return read._replace(pieces=[_Piece(*one) for one in read.pieces])
 
 
 class Loader:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._artifacts: list[Any] = []
+        self._is_used = False
+
+    def has_unused_kernels(self) -> bool:
+        return bool(self._artifacts) and not self._is_used
 
     def _use_cache_folder(self, backend: Any) -> tuple[str, str]:
         """Points the compilers' caches where vLLM does. Returns the model's folder and this rank's."""
         ranks = backend.vllm_config.parallel_config
-        folder = backend.compilation_config.cache_dir or os.path.join(
-            envs.VLLM_CACHE_ROOT, self._trace.cache_folder
-        )
+        folder, at_capture = backend.compilation_config.cache_dir, self._trace.cache_folder
+        if not folder:
+            if at_capture is None:
+                raise UnusableError("the capture had a cache_dir of its own, and this start has none")
+            folder = os.path.join(envs.VLLM_CACHE_ROOT, at_capture)
         own = os.path.join(folder, f"rank_{ranks.rank}_{ranks.data_parallel_index}", backend.prefix)
         is_off = not is_compile_cache_enabled(backend.inductor_config)
         backend.compiler_manager.initialize_cache(own, is_off, backend.prefix)
@@ -170,7 +140,8 @@ class Loader:
         prefix = module._compile_prefix or module._compile_tag
         backend = backends.VllmBackend(module.vllm_config, prefix, use_aot_compile=False)
         self._folders = self._use_cache_folder(backend)
-        self._artifacts = self._artifacts or list(map(_load_artifact, self._trace.artifacts))
+        for data in self._trace.artifacts[len(self._artifacts) :]:
+            self._artifacts.append(_load_artifact(data))
         return backend
 
     def _compiled_function(self, backend: Any) -> Any:
@@ -196,7 +167,6 @@ class Loader:
 
     def load_into(self, module: Any) -> None:
         """Afterwards the module is compiled. If this raises, vLLM can still compile it as usual."""
-        self._trace.basis.check(module.vllm_config)
         for name in self._trace.imports:
             importlib.import_module(name)
         code: types.CodeType = marshal.loads(self._trace.bytecode)
@@ -212,6 +182,7 @@ class Loader:
         )
         module.compilation_config.cache_dir, module.compilation_config.local_cache_dir = self._folders
         module._compiled_bytecode, module.compiled = code, True
+        self._is_used = True
 
 
 class Tracing:
@@ -219,13 +190,11 @@ class Tracing:
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        self._key = Basis.key_of(module.vllm_config)
         self._earlier_globals = set(_globals_of(module))
         self._earlier_modules = set(sys.modules)
         self._result: Any = None
 
     def backend(self, original: Any, backend: Any, *arguments: Any, **named: Any) -> Any:
-        self._files = list(map(str, backend.compilation_config.traced_files))
         new = (name for name in list(sys.modules) if name not in self._earlier_modules)
         self._imports = [
             name for name in new if _sources.loaded_file(name) and not name.startswith(_COMPILERS)
@@ -237,17 +206,12 @@ class Tracing:
         module, result = self._module, self._result
         if result is None or getattr(module, "_compiled_bytecode", None) is None:
             raise UnusableError("vLLM has not kept Dynamo's bytecode")
-        folder = Path(module.compilation_config.cache_dir)
+        folder, root = Path(module.compilation_config.cache_dir), envs.VLLM_CACHE_ROOT
         return Trace(
-            Basis.of(self._key, self._files),
             self._imports,
             marshal.dumps(module._compiled_bytecode),
             _added_globals(module, self._earlier_globals),
-            str(
-                folder.relative_to(envs.VLLM_CACHE_ROOT)
-                if folder.is_relative_to(envs.VLLM_CACHE_ROOT)
-                else folder
-            ),
+            os.path.relpath(folder, root) if folder.is_relative_to(root) else None,
             result.execution_code,
             result.submod_names,
             result.consts,

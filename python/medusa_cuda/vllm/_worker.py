@@ -1,7 +1,7 @@
 """Follows a worker through its start, and decides whether Medusa takes part."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from medusa_cuda.engines import gate, identity, plugin
@@ -86,6 +86,7 @@ class _Worker:
         self._graphs = _graphs.Graphs(runner, self._start.capturing)
         compiler = _compiling.Compiler(runner)
         ahead = _ahead.Ahead(compiler)
+        self._has_early_stages = self._start.has_early_stages()
         files: list[str] = []
 
         def note_files(prepare: Any, *arguments: Any, **options: Any) -> Any:
@@ -94,7 +95,7 @@ class _Worker:
             return found
 
         def load_weights(load: Any, loader: Any, model: Any, *arguments: Any, **options: Any) -> Any:
-            if _ahead.is_wanted() and self._start.has_early_stages():
+            if _ahead.is_wanted() and self._has_early_stages:
                 ahead.load(model, lambda: _caches.settle_triton(self._caches, model))
             return load(loader, model, *arguments, **options)
 
@@ -120,11 +121,15 @@ class _Worker:
         """Makes stages of compiling and of the profiling pass, unless the archive was made without those."""
         from medusa_cuda.vllm import _profiling
 
-        if not self._start.has_early_stages():
+        def prepare(forward_pass: Callable[[], object]) -> None:
+            compiler.compile(forward_pass)
+            ahead.check_all_was_used()
+
+        if not self._has_early_stages:
             yield
             return
         self._start.compare_model()
-        with _profiling.Pass(self._worker.model_runner, compiler.compile).as_stage():
+        with _profiling.Pass(self._worker.model_runner, prepare).as_stage():
             yield
         self._start.keep(compiler.conditions() | ahead.conditions())
         self._caches.count_seconds(compiler.seconds)

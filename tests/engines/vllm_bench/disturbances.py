@@ -25,6 +25,8 @@ def register():
         _time_the_loop()
     if os.environ.get("DISTURB_ARTIFACTS"):
         _spoil_artifacts()
+    if folder := os.environ.get("DISTURB_SOURCE"):
+        _overlay_traced_module(Path(folder))
     if size := os.environ.get("DISTURB_MEMORY"):
         _hold_memory(int(size))
     if os.environ.get("DISTURB_TUNER"):
@@ -111,6 +113,14 @@ def _spoil_artifacts():
         raise EOFError
 
     CompiledArtifact.load = load
+
+
+def _overlay_traced_module(folder):
+    """As if an edited copy of a module of the compiled model had been imported from another folder."""
+    from vllm.model_executor.layers import utils
+
+    (folder / "utils.py").write_text(Path(utils.__file__).read_text() + "# edited\n")
+    utils.__file__ = str(folder / "utils.py")
 
 
 def _hook_the_model():
