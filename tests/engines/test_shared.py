@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 import types
+from pathlib import Path
 
 import pytest
 from conftest import MEDUSA
@@ -351,3 +352,13 @@ def test_answers_end_where_any_rank_fails(
     assert events == ["cleaned up"] * is_wanted
     expected = f"medusa: engine could not run a batch, so capture compares {line}\n" if line else ""
     assert capfd.readouterr().err == expected
+
+
+def test_a_restore_writes_through_no_link(library, tuned, tmp_path):
+    tuned("vllm")
+    (tmp_path / "pod").mkdir()
+    (tmp_path / "pod/choice").symlink_to(tmp_path / "elsewhere")
+    caches.Caches({"vllm": str(tmp_path / "pod")}).restore()
+    assert (tmp_path / "pod/choice").is_symlink()
+    assert not (tmp_path / "elsewhere").exists()
+    assert (Path(os.environ["VLLM_CACHE_ROOT"]) / "choice").read_text() == "the capture's"

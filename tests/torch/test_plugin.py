@@ -61,7 +61,7 @@ def test_stages_that_always_run_hide_neither_their_effects_nor_a_change(program,
 
 def test_what_is_untested_restores_only_from_an_archive_that_proves_it(program, captured, restore):
     start = restore("new")
-    assert "a slope has not been tested with Medusa, and the archive does not prove it" in start.log
+    assert "a slope has not been tested with Medusa, and no archive for this machine proves it" in start.log
     assert (start.stages, start.results) == ([], restore().results)
     assert restore("new", MEDUSA_TRY_UNTESTED="1").outcomes() == RESTORED
 

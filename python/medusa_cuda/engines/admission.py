@@ -34,7 +34,7 @@ def unproved() -> str | None:
     if lacking is None or gate.is_on(gate.TRY_UNTESTED):
         return None
     return (
-        f"{lacking} has not been tested with Medusa, and the archive does not prove it. "
+        f"{lacking} has not been tested with Medusa, and no archive for this machine proves it. "
         f"Run `medusa capture` with this command, or set {gate.TRY_UNTESTED}=1 to try it anyway"
     )
 

@@ -48,7 +48,8 @@ def give(
     *,
     is_speaker: bool = True,
 ) -> bool:
-    """Runs `answers` and hands each in, if capture compares this start. Returns whether they all ran.
+    """Runs `answers` and hands each in, if capture compares this start. Returns whether they can prove
+    anything: all ran, and on some rank one had a finite number.
 
     Every rank calls it outside stages, once scratch is marked, and before the caches are saved. If a batch
     fails on any rank, no rank hands in that answer or a later one, the speaker logs one line, and the start
@@ -58,7 +59,7 @@ def give(
 
     if not medusa.begin_answers():
         return False
-    given = batches = 0
+    given, has_number = 0, False
     while True:
         try:
             answer, failure = next(answers, None), None
@@ -67,7 +68,7 @@ def give(
         failure = next(filter(None, gather(failure)), None)
         if failure is not None or answer is None:
             break
-        batches += 1
+        has_number = has_number or any(map(math.isfinite, answer.numbers))
         if answer.numbers:
             medusa.answer(answer.key, answer.numbers, eager=answer.is_eager)
             given += 1
@@ -76,4 +77,4 @@ def give(
     if failure is not None and is_speaker:
         which = f"only its first {given}" if given else "none of its"
         api.log(f"{engine} could not run a batch, so capture compares {which} answers: {failure}")
-    return failure is None and batches > 0
+    return failure is None and any(gather("yes" if has_number else None))

@@ -29,14 +29,20 @@ class File(NamedTuple):
         listed = json.loads(self.data)["child_paths"]
         return json.dumps({"child_paths": {one: str(path.parent / one) for one in listed}}).encode()
 
+    def _meets_link(self, folder: str) -> bool:
+        name = Path(self.name)
+        return any(Path(folder, one).is_symlink() for one in (name, *name.parents[:-1]))
+
     def differs_in(self, folder: str) -> bool:
-        """Returns whether the folder has another file of this name."""
+        """Returns whether the folder has another file of this name, or a link in the way of a new one."""
         path = Path(folder, self.name)
-        return path.exists() and path.read_bytes() != self._contents_at(path)
+        return path.read_bytes() != self._contents_at(path) if path.exists() else self._meets_link(folder)
 
     def write(self, folder: str) -> None:
         """The file appears whole, since ranks and replicas share these folders."""
         path = Path(folder, self.name)
+        if self._meets_link(folder):
+            raise ValueError(f"a link leads {path} out of its cache")
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
         partial.write_bytes(self._contents_at(path))

@@ -96,8 +96,9 @@ class Start:
     def admits(self, objection: Objection, *, is_same_on_all_ranks: bool = False) -> bool:
         """Returns true if no rank has an objection. Otherwise the plugin withdraws on every rank."""
         reason = gate.reason_from(objection)
-        if reason is None and self._caches is not None:  # so the archive can be read
-            reason = gate.reason_from(admission.unproved)
+        if reason is None and self._caches is not None:
+            # The archive can be read by now. One rank may have found an archive where another has not.
+            reason, is_same_on_all_ranks = gate.reason_from(admission.unproved), False
         if not is_same_on_all_ranks:
             reason = next(filter(None, self._gather(reason)), None)
         if reason is not None:
@@ -166,8 +167,9 @@ class Start:
         return None
 
     def has_early_stages(self) -> bool:
-        """Returns false if the archive was made without `compare_model` and the stages that need it."""
-        return caches.is_new_archive() or api.get_condition(_EARLY_KEY) is not None
+        """Returns whether any rank's archive has the stages of `compare_model`. Every rank calls it."""
+        has_them = caches.is_new_archive() or api.get_condition(_EARLY_KEY) is not None
+        return any(self._gather("yes" if has_them else None))
 
     def compare_model(self) -> None:
         """For a plugin that skips work before the capture loop. If the model has changed, all stages miss."""
