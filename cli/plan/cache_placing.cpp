@@ -135,11 +135,15 @@ void place_cache(const chunk_source& source, const cache_record& cache,
 // A program reads its start cache while it starts, and one that has run for this long is past that.
 constexpr std::chrono::days time_to_keep_start_caches(7);
 
-// Each start sets the time of modification of its own folder.
+// Each start sets the time of modification of its own folder, whose name is a digest.
 void remove_unused_start_caches(const std::string& parent) {
   const auto long_ago = fs::file_time_type::clock::now() - time_to_keep_start_caches;
   std::error_code problem;
   for (const fs::directory_entry& each : fs::directory_iterator(parent, problem)) {
+    const std::string name = each.path().filename();
+    if (name.size() != digest().hex().size() ||
+        name.find_first_not_of("0123456789abcdef") != std::string::npos)
+      continue;
     if (const auto used = each.last_write_time(problem); !problem && used < long_ago)
       fs::remove_all(each.path(), problem);
   }

@@ -128,12 +128,16 @@ TEST_F(start_cache, a_new_one_removes_those_that_no_start_has_used_for_a_week) {
   const std::string old = unpack("old");
   const std::string recent = unpack("recent");
   const std::string used_again = unpack("used-again");
+  const std::string foreign = fs::path(old).replace_filename("notes");
+  fs::create_directory(foreign);
+  age(foreign, 8);
   age(old, 8);
   age(recent, 6);
   age(used_again, 8);
   ASSERT_TRUE(succeeds(in_pod("true")));
   EXPECT_TRUE(fs::exists(unpack("new") + "/new"));
   EXPECT_FALSE(fs::exists(old));
+  EXPECT_TRUE(fs::exists(foreign));
   EXPECT_TRUE(fs::exists(recent + "/recent"));
   EXPECT_TRUE(fs::exists(used_again + "/used-again"));
 }
