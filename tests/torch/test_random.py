@@ -65,3 +65,14 @@ def test_a_generator_may_have_its_seed_from_an_earlier_graph(program):
 
 def test_with_no_fixed_seed_no_start_gets_the_numbers_that_warm_ups_left_at_capture(captured, restore):
     assert not_restored(restore("unseeded")) == {"walks": "condition_failed", "hidden": "earlier_miss"}
+
+
+def test_what_random_numbers_depend_on_is_a_condition(program):
+    starts = program("random_leftovers.py")
+    starts.capture()
+    with starts.forking() as restore:
+        assert restore().outcomes() == {"seeds": "always_runs", "chosen": "restored", "leaves": "restored"}
+        assert "the generator is not as it was at capture" in restore("other seed").message("leaves")
+        own = restore("own")
+    assert own.outcomes()["chosen"] == "condition_failed"
+    assert own.results == starts.normal("own").results

@@ -1,6 +1,7 @@
 """Finds out, in a recording start, what a stage and its graphs do with PyTorch's generators."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from medusa_cuda.torch._paths import Inventory
 from medusa_cuda.torch._random import Draw
 from medusa_cuda.torch._results import UnsaveableError
 
+_SEEDING = torch.cuda.random.__file__
 _MARK = 0x6D65_6475_7361 << 12  # seeds and offsets from here up are in no other block
 
 
@@ -28,7 +30,7 @@ class Generators:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory = inventory
         device, default = torch.cuda.current_device(), _random.default_generator()
-        reached = [(path, one) for path, one in inventory.generators if one is not default]
+        reached = list(inventory.generators)  # a path to the default one may lead to another in a later start
         # Only the current device's generators can serve the stage's graphs.
         local = [((), default), *((path, one) for path, one in reached if _random.device_of(one) == device)]
         self._paths, self._local = [path for path, _ in local], [one for _, one in local]
@@ -47,8 +49,11 @@ class Generators:
         """Returns how far the stage has moved each offset. The first is that of the GPU's generator."""
         return [one.get_offset() - offset for one, offset in zip(self._states, self._offsets, strict=True)]
 
-    def check(self) -> None:
-        """Refuses what a restore cannot do to a generator."""
+    def check(self, ran: Iterable[CodeType]) -> None:
+        """Refuses what a restore cannot do to a generator. `ran` is the code that the stage has run."""
+        # A generator does not show that it was given the seed that it had already.
+        if any(code.co_name.startswith("manual_seed") and code.co_filename == _SEEDING for code in ran):
+            raise UnsaveableError(f"it seeds {self._name(0)}")
         kin, count = _random.kinship([*self._states, *self._local]), len(self._local)
         for place, advance in enumerate(self.advances()):
             if self._states[place].initial_seed() != self._seeds[place] or advance < 0:
@@ -67,9 +72,13 @@ class Generators:
         *,
         warm_ups: int | None,
         has_written: bool,
+        may_have_written: bool,
     ) -> _random.Saved | None:
-        """Returns None if no graph draws. `layouts` are from before and after the stage, `used` is what its
-        graphs point at, and `has_written` says whether it has written earlier tensors but for scratch."""
+        """Returns None if no graph draws, and no number that the stage drew is known to be in a tensor.
+
+        `layouts` are from before and after the stage, and `used` is what its graphs point at. The last two
+        arguments say whether it has written earlier tensors but for scratch, and whether it could have.
+        """
         before, after = layouts
         blocks = [one for one in after.blocks_used(used) if could_be_seed(one, self._inventory)]
         new = {one.address for one in blocks if before.blocks.get(one.address) != one}
@@ -81,7 +90,7 @@ class Generators:
         for place, advance in enumerate(advances):
             if advance and kin[place] not in (0, *drawn):
                 raise UnsaveableError(f"it draws random numbers from {self._name(place)}, and no graph does")
-        if not drawn:
+        if not drawn and not (has_written and any(advances)):
             return None
         new &= {address for of_graph in draws for one in of_graph for address in one[2:]}
         for address in new:
@@ -96,7 +105,7 @@ class Generators:
             [[one._replace(generator=places.index(one.generator)) for one in of_graph] for of_graph in draws],
             sorted(new),
             warm_ups,
-            start if has_written and any(advances) else None,
+            start if (has_written or may_have_written) and any(advances) else None,
         )
 
     @staticmethod

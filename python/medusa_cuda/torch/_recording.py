@@ -71,15 +71,16 @@ class Recording:
         return [0 if tensor is None or tensor.is_inference() else tensor._version for tensor in tensors]
 
     def _has_written(self) -> bool:
-        """Whether PyTorch's operators may have written an earlier tensor that is not scratch."""
+        """Whether PyTorch's operators have written an earlier tensor that is not scratch."""
         counts = zip(self._inventory.tensors, self._writes_at_begin, self._count_writes(), strict=True)
-        for one, first, last in counts:
-            if (tensor := one.tensor()) is None or _scratch.is_scratch(tensor):
-                continue
-            # PyTorch does not count the writes to an inference tensor.
-            if first != last or (tensor.is_inference() and not isinstance(tensor, torch.nn.Parameter)):
-                return True
-        return False
+        written = (one.tensor() for one, first, last in counts if first != last)
+        return any(one is not None and not _scratch.is_scratch(one) for one in written)
+
+    def _may_have_written(self) -> bool:
+        """PyTorch does not count the writes to an inference tensor."""
+        tensors = (one.tensor() for one in self._inventory.tensors)
+        unseen = (one for one in tensors if one is not None and one.is_inference())
+        return any(not isinstance(one, torch.nn.Parameter) and not _scratch.is_scratch(one) for one in unseen)
 
     def note_warmed_up(self) -> None:
         self._writes_after_warm_up = self._count_writes()
@@ -113,7 +114,7 @@ class Recording:
         # Those of a seed's size are checked once it is known what the graphs draw.
         self._check_for_escapes([block for block in added if block.size != _random.SEED_BYTES])
         self._check_earlier_tensors(after)
-        self._generators.check()
+        self._generators.check(self._watch.trace.codes if self._watch else ())
         self._check_switches()
 
         writer = _results.Writer(self._inventory, self._before, after)
@@ -129,6 +130,7 @@ class Recording:
             used,
             warm_ups=self._warm_ups,
             has_written=self._has_written(),
+            may_have_written=self._may_have_written(),
         )
         seed_blocks = random.new_blocks if random else []
         self._check_for_escapes([block for block in added if block.address not in seed_blocks])

@@ -86,6 +86,7 @@ replay_all()
 if VARIANT != "none captured":  # this graph shares the generator's seed with the restored ones
     graphs["later"] = captured(lambda: rand(own), own, pool=None)
 del graphs["own"]
+torch.cuda.synchronize()  # a capture fills the seed on its own stream, which would race with the replays
 torch.manual_seed(2**63 + 1)
 own.manual_seed(8).set_offset(400)
 with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
