@@ -44,7 +44,7 @@ def test_random_contents_in_fresh_memory_make_no_stage_run(program):
 def test_an_archive_of_the_last_release_restores(program):
     release = Path(os.environ["MEDUSA_LAST_RELEASE"])
     # That release could take a number for a pointer into memory at a low address, and then saved no stage.
-    quirks = "-low-pinned-memory,-low-pools"
+    quirks = "-known-driver-region,-low-pinned-memory,-low-pools"
     starts = program("outputs.py", MEDUSA_EMULATOR_DEVICES="2", MEDUSA_EMULATOR_QUIRKS=quirks)
     captured = starts.capture(medusa=release / "bin/medusa", PYTHONPATH=str(release / "python"))
     start = starts.restore()
