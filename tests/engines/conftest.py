@@ -20,6 +20,8 @@ PATIENCE = 1800
 VOCABULARY = 256
 PODS = int(os.environ.get("MEDUSA_TEST_PODS", 10))
 LOCAL = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+# The last release could take a number for a pointer into memory at a low address, and then saved no graph.
+HIGH_ADDRESSES = {"MEDUSA_EMULATOR_QUIRKS": "-known-driver-region,-low-pinned-memory,-low-pools"}
 MODELS = {
     "llama": {},
     "qwen3": {

@@ -216,7 +216,7 @@ def test_a_warm_capture_records_once(server, watch, tmp_path):
 def test_an_archive_of_the_last_release_restores(serve, server, normal):
     """It keeps its home, because that release did not carry Triton's helper library."""
     release = Path(os.environ["MEDUSA_LAST_RELEASE"])
-    old = serve(SERVE, HOME=server.variables["HOME"])
+    old = serve(SERVE, HOME=server.variables["HOME"], **conftest.HIGH_ADDRESSES)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(conftest, "MEDUSA", release / "bin/medusa")
         old.capture(options=["--no-check"], PYTHONPATH=release / "python")

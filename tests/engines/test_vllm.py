@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 import on_emulator
 import pytest
-from conftest import MEDUSA, MODELS
+from conftest import HIGH_ADDRESSES, MEDUSA, MODELS
 
 PREFIX = Path(sys.prefix)
 BENCH = on_emulator.VARIABLES | {
@@ -142,7 +142,7 @@ def test_a_fault_that_only_an_answer_shows_makes_its_stage_run(default):
 @pytest.mark.skipif("MEDUSA_LAST_RELEASE" not in os.environ, reason="scripts/test release provides it")
 def test_an_archive_of_the_last_release_restores(default, serve, tmp_path):
     release = Path(os.environ["MEDUSA_LAST_RELEASE"])
-    server = serve((default.server.folder / "model").resolve(), **default.server.variables)
+    server = serve((default.server.folder / "model").resolve(), **default.server.variables | HIGH_ADDRESSES)
     capture = ["capture", "--no-check", "-o", server.archive]
     old = server.until_exit(capture, medusa=release / "bin/medusa", PYTHONPATH=release / "python")
     assert old.status == 0, old.log[-8000:]
