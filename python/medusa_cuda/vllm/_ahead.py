@@ -55,9 +55,8 @@ class Ahead:
     def __init__(self, compiler: _compiling.Compiler) -> None:
         self._compiler = compiler
         self._usual_type = torch.get_default_dtype()  # vLLM changes it while it loads the weights
-        self._loaded: tuple[object, Any] | None = (
-            None  # what vLLM must ask for, and the function that it gets
-        )
+        # What vLLM must ask for, and the function that it then gets.
+        self._loaded: tuple[object, Any] | None = None
         self._first_path: str | None = None
         self._has_unused_function = False
 

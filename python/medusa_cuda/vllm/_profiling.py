@@ -31,9 +31,8 @@ class Pass:
         self._runner = runner
         self._prepare = prepare
         self._peak = 0  # of the tensors that the skipped pass made and freed
-        self._untaken = (
-            0  # what the skipped pass took for good, such as its kernels' code, and this start has not
-        )
+        # What the skipped pass took for good, such as its kernels' code, and this start has not taken yet.
+        self._untaken = 0
 
     @contextlib.contextmanager
     def as_stage(self) -> Iterator[None]:
