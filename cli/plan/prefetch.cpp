@@ -7,7 +7,10 @@
 
 #include <algorithm>
 #include <atomic>
+#include <latch>
+#include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "support/file.hpp"
@@ -117,11 +120,21 @@ std::uint64_t prefetch(const std::vector<read_file_record>& reads, std::uint64_t
       }
     }
   };
-  {
-    std::vector<std::jthread> others;
-    for (int i = 1; i < thread_count; ++i) others.emplace_back(work);
-    work();
+  // The threads are detached, because the process is ended as soon as the program is, whatever they are
+  // doing.
+  const auto finished = std::make_shared<std::latch>(thread_count - 1);
+  for (int i = 1; i < thread_count; ++i) {
+    try {
+      std::thread([work, finished] {
+        work();
+        finished->count_down();
+      }).detach();
+    } catch (const std::system_error&) {  // the other threads do its share
+      finished->count_down();
+    }
   }
+  work();
+  finished->wait();
   return total;
 }
 
