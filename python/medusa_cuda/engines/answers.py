@@ -48,8 +48,9 @@ def give(
     *,
     is_speaker: bool = True,
 ) -> bool:
-    """Runs `answers` and hands each in, if capture compares this start. Returns whether they can prove
-    anything: all ran, and on some rank one had a finite number.
+    """Runs `answers` and hands each in, if capture compares this start.
+
+    Returns true if every batch ran, and some rank's answers held a finite number.
 
     Every rank calls it outside stages, once scratch is marked, and before the caches are saved. If a batch
     fails on any rank, no rank hands in that answer or a later one, the speaker logs one line, and the start

@@ -174,7 +174,7 @@ class Caches:
         self._folders[differing.cache] = (
             os.path.join(own, _IN_TRITON_HOME) if variable == "TRITON_HOME" else own
         )
-        if api.get_mode() != api.Mode.CHECK:  # whose folders are capture's own
+        if api.get_mode() != api.Mode.CHECK:  # a checking start's caches are not the user's
             api.log(f"{found}, so this start keeps that cache in {own}.")
 
     def restore(self) -> None:

@@ -179,9 +179,9 @@ class Start:
         self.keep(early.conditions())
 
     def keep(self, conditions: Mapping[str, bytes | None]) -> None:
-        """Saves those that are not None with the last stage, so that a later start can read them at any time.
+        """Saves the conditions that are not None with the last stage. Later starts can read them at once.
 
-        `medusa verify` expects the archive's own set of keys, so there each is taken from the archive.
+        `medusa verify` expects the archive's own set of keys, so under it each condition is the archive's.
         """
         if api.get_mode() != api.Mode.RECORD:
             return

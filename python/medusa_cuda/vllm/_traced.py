@@ -104,7 +104,7 @@ class Trace(NamedTuple):
     artifacts: list[bytes]
 
     def plain(self) -> tuple[Any, ...]:
-        """Returns it without this file's classes, which are then free to move."""
+        """Returns the trace as built-in types, so that an archive names no class of this file."""
         return tuple(self._replace(pieces=list(map(tuple, self.pieces))))  # type: ignore[arg-type]
 
     @classmethod
@@ -186,7 +186,7 @@ class Loader:
 
 
 class Tracing:
-    """Follows the tracing of one module. Make it just before, and put `backend` around vLLM's backend."""
+    """Follows the tracing of one module. Create this first, and wrap vLLM's backend with `backend`."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
