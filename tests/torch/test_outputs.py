@@ -51,3 +51,12 @@ def test_an_archive_of_the_last_release_restores(program):
     assert set(start.outcomes().values()) == {"restored"}, start.stages
     assert start.results[0]["called"] == []
     assert start.results[0]["shown"] == captured.results[0]["shown"]
+
+
+def test_functions_between_pieces_restore_and_share_what_the_originals_shared(program):
+    starts = program("breakable.py")
+    assert "its result refers to a list that the program also keeps" in starts.capture().log
+    start = starts.restore()
+    expected = {"method": 16, "static method": 6, "own list": 20, "variable": 24, "shared list": 28}
+    assert start.results == [{name: [value] * 2 for name, value in expected.items()}]
+    assert start.outcomes() == dict.fromkeys(expected, "restored") | {"shared list": "always_runs"}

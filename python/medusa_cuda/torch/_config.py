@@ -144,6 +144,7 @@ def declare(*, hides_values: bool) -> None:
 
 
 _SWITCHES: dict[str, Callable[[], object]] = {
+    "Python's bytecode": lambda: sys.implementation.cache_tag,  # a stage's result may hold some
     "grad mode": torch.is_grad_enabled,
     "inference mode": torch.is_inference_mode_enabled,
     "autocast": lambda: torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),

@@ -9,6 +9,7 @@ import dis
 import enum
 import functools
 import hashlib
+import importlib
 import itertools
 import operator
 import re
@@ -126,8 +127,8 @@ def _methods(kind: Any) -> list[Step]:
     return [("method", name) for name in _METHODS if type(_method(kind, name)) is types.FunctionType]
 
 
-def _is_plain_key(key: object) -> bool:
-    return type(key) in SCALARS or (type(key) is tuple and all(map(_is_plain_key, key)))
+def is_plain_key(key: object) -> bool:
+    return type(key) in SCALARS or (type(key) is tuple and all(map(is_plain_key, key)))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -166,7 +167,7 @@ def _members(thing: Any, opaque: Mapping[type, bool], *, is_root: bool) -> list[
         found = [(step, take(thing, step)) for step in steps]
     elif issubclass(kind, dict):
         found = [
-            (("key", key) if type(key) is str or _is_plain_key(key) else ("place", place), item)
+            (("key", key) if type(key) is str or is_plain_key(key) else ("place", place), item)
             for place, (key, item) in enumerate(list(dict.items(thing)))
             if not opaque[type(item)]
         ]
@@ -184,6 +185,13 @@ def _members(thing: Any, opaque: Mapping[type, bool], *, is_root: bool) -> list[
     return found
 
 
+def contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
 def take(thing: Any, step: Step) -> object:
     how, key = step
     try:
@@ -195,7 +203,7 @@ def take(thing: Any, step: Step) -> object:
             case "key digest":
                 items = list(dict.items(thing))
                 return next(
-                    (one for its, one in items if _is_plain_key(its) and _key_digest(its) == key), MISSING
+                    (one for its, one in items if is_plain_key(its) and _key_digest(its) == key), MISSING
                 )
             case "index":
                 return (list if issubclass(type(thing), list) else tuple).__getitem__(thing, key)
@@ -207,11 +215,20 @@ def take(thing: Any, step: Step) -> object:
                 return _method(type(thing), key)
             case "cell":
                 return thing.__closure__[thing.__code__.co_freevars.index(key)].cell_contents
+            case "closure":  # the variable itself, and not its value
+                return thing.__closure__[thing.__code__.co_freevars.index(key)]
+            case "module":
+                is_script = key == "__mp_main__"  # multiprocessing imports the script under this name
+                return importlib.import_module("__main__" if is_script else key)
+            case "wrapped":  # by staticmethod or classmethod
+                return thing.__func__
+            case "member":  # of a module or a class
+                return vars(thing)[key]
             case "global":
                 return thing.__globals__[key]
             case _:
                 return thing[key]  # a root
-    except (AttributeError, LookupError, TypeError, ValueError):
+    except (AttributeError, ImportError, LookupError, TypeError, ValueError):
         return MISSING
 
 
@@ -294,12 +311,12 @@ def describe(path: Path, *, shows_all_keys: bool = False) -> str:
     for how, key in path if shows_all_keys else without_secrets(path):
         if how == "key digest":
             text += f"[key {key[:8]}]"
-        elif how in ("root", "cell", "global") or key == "__self__":
+        elif how in ("root", "cell", "closure", "global", "module") or key == "__self__":
             text = "self" if key == "__self__" else key
         elif how == "attribute" and key in ("_modules", "_parameters", "_buffers"):
             in_module_table = True
             continue
-        elif how in ("attribute", "slot", "method") or in_module_table:
+        elif how in ("attribute", "slot", "method", "member", "wrapped") or in_module_table:
             text += f".{key}"
         else:
             text += f"[{key!r}]" if how != "place" else f"[item {key}]"
@@ -331,6 +348,9 @@ class Inventory:
                 self.tensors.append(ReachableTensor(path, view, weakref.ref(thing)))
             elif type(thing) is torch.Generator:
                 self.generators.append((path, thing))
+            elif type(thing) is types.FunctionType:
+                for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
+                    self._paths.setdefault(id(cell), (*path, ("closure", name)))
 
     def path_of(self, thing: object) -> Path | None:
         """If `thing` was reachable, and is still in the same place."""

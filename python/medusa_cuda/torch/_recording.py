@@ -20,6 +20,8 @@ from medusa_cuda.torch import (
     _record,
     _results,
     _scratch,
+    _series,
+    _sharing,
     _tracking,
 )
 from medusa_cuda.torch._layout import Block, Layout
@@ -119,6 +121,13 @@ class Recording:
 
         writer = _results.Writer(self._inventory, self._before, after)
         result = writer.write(holder[0])
+        # Plain results may copy a shared object, as they always could. Code cannot do with a copy.
+        is_exclusive = writer.has_closures or _series.chosen is not None
+        if is_exclusive and (kind := _sharing.shared_type(holder, writer.copied)) is not None:
+            raise UnsaveableError(
+                f"its result refers to a {kind} that the program also keeps, where no path leads to it. "
+                "Give its owner to medusa.track"
+            )
         generations = {tuple(pool.generation) for pool in pools}
         for number, graph in enumerate(writer.graphs):
             graph.save(key_of(number))

@@ -1,7 +1,7 @@
 """What a stage returns: plain data and nested containers, with tensors and graphs at any depth.
 
 It is pickled. A tensor is saved as a view of an address, with no contents, and an object that was there
-before the stage as its path.
+before the stage as its path. `_functions` says how a function is saved.
 """
 
 import bisect
@@ -10,17 +10,18 @@ import io
 import operator
 import pickle
 import sys
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from medusa_cuda.torch import _paths
+from medusa_cuda.torch import _functions, _paths
 from medusa_cuda.torch._graphs import CapturedGraph
 from medusa_cuda.torch._layout import Block, Layout, RestoredBlock
 from medusa_cuda.torch._paths import Inventory, Path, Roots
 
-_BY_VALUE = (tuple, frozenset, type, type(len), type(lambda: None))
+_BY_VALUE = (tuple, frozenset, type, type(len))
 _address_of = operator.attrgetter("view.address")
 
 
@@ -61,10 +62,13 @@ class Writer(pickle.Pickler):
         self._objects: list[tuple[Path, str]] = []
         self.graphs: list[CapturedGraph] = []
         self.storages: list[torch.UntypedStorage] = []
+        self.copied: set[int] = set()  # the ids of the objects that are saved by value
+        self.has_closures = False
 
     def write(self, result: object) -> Saved:
         try:
             self.dump(result)
+            self.copied = {identity for identity, (_, reference) in self._seen.items() if reference is None}
         except (pickle.PicklingError, AttributeError, TypeError, RecursionError) as error:
             raise UnsaveableError(f"its result cannot be pickled: {error}") from None
         finally:
@@ -81,8 +85,17 @@ class Writer(pickle.Pickler):
             self._seen[id(thing)] = (thing, found and (len(self._seen), *found))
         return self._seen[id(thing)][1]
 
+    def reducer_override(self, thing: Any) -> Any:
+        reduced = _functions.reduced(thing)
+        self.has_closures |= reduced is not NotImplemented
+        return reduced
+
     def _reference(self, thing: Any) -> tuple[Any, ...] | None:
-        if (path := self._inventory.path_of(thing)) is not None:
+        if type(thing) is types.FunctionType and thing in _functions.OWN:
+            return None
+        has_name = isinstance(thing, (types.FunctionType, types.ModuleType))
+        path = (_functions.path_by_name(thing) if has_name else None) or self._inventory.path_of(thing)
+        if path is not None:
             self._objects.append((_paths.without_secrets(path), type(thing).__qualname__))
             return ("object", len(self._objects) - 1)
         if isinstance(thing, CapturedGraph) and thing.medusa_pool is not None:
