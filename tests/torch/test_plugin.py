@@ -75,3 +75,22 @@ def test_a_capture_without_all_its_answers_proves_nothing(program, captured):
     starts = program("third_engine.py", VERSION="2.0", MUTE="1", **captured.variables)
     assert "later starts will not restore, because no answers prove version 2.0" in starts.capture().log
     assert starts.restore().stages == []
+
+
+def test_what_a_pass_stores_is_restored_and_any_other_change_makes_it_run(program):
+    starts = program("stateful_engine.py")
+    log = starts.capture().log
+    start = starts.restore()
+    assert start.results == starts.normal().results
+    running = {
+        "first warm-up": "model.calls",
+        "set": "model.seen",
+        "host tensor": "model.lengths",
+        "removal": "model.log",
+        "pointer": "model.handle",
+    }
+    assert {name: one for name, one in start.outcomes().items() if one != "restored"} == dict.fromkeys(
+        running, "always_runs"
+    )
+    for name, path in running.items():
+        assert f'"{name}" always runs: its forward pass changes {path}' in log

@@ -5,6 +5,8 @@ gate          whether a plugin takes part in this start, and the line that says 
 admission     lets a capture's answers prove what has never been run with Medusa
 identity      an engine's settings, variables and weights, as config
 host_state    what a forward pass changes in Python's objects
+module_state  the global variables among those
+stores        a stage that restores such changes
 patching      finds a seam, and puts a function around it
 caches        carries compile caches in the archive
 carried       the files of those caches, and how one is put in place
@@ -16,5 +18,5 @@ quiet         mutes an engine that `medusa capture` is stopping
 timing        readiness, and the whole process's time to its first token
 last_release  the rules under which archives of release 502fec1 restore
 
-Importing any of these but host_state does not import PyTorch.
+Importing any of these but host_state, module_state and stores does not import PyTorch.
 """

@@ -127,12 +127,14 @@ class Start:
     @functools.cached_property
     def _series(self) -> Any:
         """The fingerprint that this start's stages share, or None for an archive of the last release."""
+        from medusa_cuda.engines import module_state
         from medusa_cuda.torch import _paths, _series
 
         if last_release.wrote_the_archive():
             last_release.follow_its_rules()
         else:
             _paths.skipped_packages = (*_PYTORCH_COMPILERS, *self._engine.compiler_packages)
+            module_state.skipped_packages = self._engine.settings_packages
             _series.chosen = self._new_series()
         return _series.chosen
 

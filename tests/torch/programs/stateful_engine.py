@@ -1,0 +1,112 @@
+"""An engine whose forward passes leave each kind of state on the host. Each kind has a stage of its own."""
+
+import gc
+import json
+import types
+
+import torch
+
+from medusa_cuda.engines import answers, caches, plugin, stores
+
+passes = 0
+plans = {}
+
+
+class Model(torch.nn.Module):
+    instances = 0
+
+    def __init__(self):
+        super().__init__()
+        self.inputs = torch.ones(4, device="cuda")
+        self.metadata = self.first_metadata = types.SimpleNamespace(splits=1)
+        self.log, self.by_shape, self.seen = [], {}, set()
+        self.lengths = torch.zeros(2)
+        self.calls, self.view, self.handle = 0, self.inputs[:1], 0
+
+    def forward(self, kind):
+        global passes
+        output = self.inputs * 2
+        match kind:
+            case "attribute" | "first warm-up" | "second warm-up":
+                self.calls += 1
+            case "global":
+                passes += 1
+                plans[4, 1] = "plan"
+            case "class":
+                Model.instances += 1
+            case "containers":
+                self.log += ["a", "b"]
+                self.by_shape[output.shape] = {"rows": 4}
+            case "object":
+                self.metadata = types.SimpleNamespace(splits=2, owner=self)
+            case "tensors":
+                self.view, self.hidden = self.inputs[:3], self.inputs + 5
+            case "set":
+                self.seen.add(kind)
+            case "host tensor":
+                self.lengths += 1
+            case "removal":
+                self.log.pop()
+            case "pointer":
+                self.handle = 1 << 40
+        return output
+
+
+def capture(kind):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = model(kind)
+    graphs[kind] = graph, output
+
+
+def run(kind):
+    graph, output = graphs[kind]
+    graph.replay()
+    return output.tolist()
+
+
+def warm_up(kind):
+    model(kind)
+
+
+KINDS = (
+    "attribute",
+    "global",
+    "class",
+    "containers",
+    "object",
+    "tensors",
+    "set",
+    "host tensor",
+    "removal",
+    "pointer",
+)
+gc.freeze()
+model, graphs = Model(), {}
+if plugin.is_wanted():
+    start = plugin.Start(
+        plugin.Engine("Stateful", "__main__", [], [], [], ()), lambda own: [own], lambda: True
+    )
+    start.restore_caches(caches.Caches({}, {}))
+    start.take_model(plugin.Settings({}), [], model)
+    roots = {"model": model, "graphs": graphs}
+    with start.capturing():
+        for name in ("first warm-up", "second warm-up"):
+            stores.stage(name, lambda name=name: warm_up(name), roots, is_warm_up=True)
+        for name in KINDS:
+            stores.stage(name, lambda name=name: capture(name), roots)
+    start.answer(answers.Answer(name, run(name)) for name in KINDS)
+    start.finish()
+else:
+    warm_up("first warm-up")
+    warm_up("second warm-up")
+    for name in KINDS:
+        capture(name)
+state = {
+    "outputs": [run(name) for name in KINDS],
+    "numbers": [model.calls, passes, Model.instances, model.handle, model.lengths.tolist()],
+    "containers": repr((plans, model.log, model.by_shape, model.seen)),
+    "objects": [model.metadata.splits, model.metadata.owner is model, model.first_metadata.splits],
+    "tensors": [model.view.tolist(), model.hidden.tolist()],
+}
+print("result", json.dumps(state))
