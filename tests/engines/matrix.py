@@ -38,7 +38,7 @@ def _captures(calls):
 
 
 def check(engine, name, row, server, empty_home):
-    """`server` has the row's flags and variables. `empty_home` gives the variables of a HOME in that folder."""
+    """`server` has the row's flags and variables. `empty_home` gives the variables of a new HOME."""
     folder = server.folder
     result = Path(RESULTS, f"{engine} {importlib.metadata.version(engine)} {name}.json")
     architecture = json.loads((folder / "model/config.json").read_text())["architectures"][0]

@@ -147,9 +147,15 @@ class Start:
         return _series.Series(skipped, is_irrelevant, lambda: host_state.unchanged(self._roots), **options)
 
     def take_model(
-        self, settings: Settings, weight_files: Iterable[str | PathLike[str]], model: object, **inputs: object
+        self,
+        settings: Settings,
+        weight_files: Iterable[str | PathLike[str]],
+        model: object,
+        draft: object = None,
+        **inputs: object,
     ) -> str | None:
-        """Declares what the stages rest on, or returns an objection. `inputs` hold the graphs' input buffers.
+        """Declares what the stages rest on, or returns an objection. `inputs` hold the graphs' input buffers,
+        and `draft` is the second model of speculative decoding.
 
         From here until `answer`, timing cannot move the buffers that the engine makes on this thread.
         """
@@ -162,8 +168,9 @@ class Start:
             medusa.configure(config, weights=identity.weights(weight_files))
         except (OSError, ValueError) as error:
             return f"the weights cannot be identified: {error}"
-        medusa.track(model=model, **inputs)
-        self._roots, self._secrets = {"model": model}, settings.secrets
+        self._roots = {"model": model} | ({} if draft is None else {"draft": draft})
+        self._secrets = settings.secrets
+        medusa.track(**self._roots, **inputs)
         if self._series is not None:
             self._steady.enter_context(medusa.steady())
         return None

@@ -22,6 +22,7 @@ _MARK = "medusa_cuda: a result with stores"
 _LEAST_ADDRESS = 1 << 32  # a larger number may be a pointer to memory that only this process has
 
 _changed_before: set[Path] = set()  # by an earlier stage of this recording start
+_last_counts: list[Any] = []  # the last stage's stores of numbers and texts
 
 
 class _Store(NamedTuple):
@@ -151,8 +152,15 @@ def stage(
             stores = _taken_out(roots, before, is_warm_up=is_warm_up)
         return (_MARK, result, stores) if stores else result
 
-    result = medusa.stage(name, with_stores, **options)
+    result, stores = medusa.stage(name, with_stores, **options), []
     if type(result) is tuple and result and type(result[0]) is str and result[0] == _MARK:
         _, result, stores = result
         _make(stores)
+    _last_counts[:] = (one for one in stores if type(one[-1]) in _paths.SCALARS)
     return result  # type: ignore[no-any-return]
+
+
+def repeat(warm_up: Callable[[], object]) -> None:
+    """Runs the pass of the last stage, which was restored, and does not let its counters advance twice."""
+    warm_up()
+    _make(_last_counts)

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ class _Watch(threading.local):
 
 
 _watch = _Watch()
+_unbuilt: "weakref.WeakSet[RestoredGraph]" = weakref.WeakSet()
 
 
 class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
@@ -100,6 +102,7 @@ class RestoredGraph:
         self._pool: Pool | None = pool
         self._device = torch.cuda.current_device()
         self._has_been_launched = False
+        _unbuilt.add(self)
 
     def _live_pool(self) -> Pool:
         if self._pool is None:
@@ -142,3 +145,10 @@ class RestoredGraph:
 
     def reset(self) -> None:
         self._pool = None
+        _unbuilt.discard(self)
+
+
+def build_all() -> None:
+    """Builds every restored graph that the program still holds, so that each has taken its memory."""
+    while _unbuilt:
+        _unbuilt.pop().build()
