@@ -14,6 +14,11 @@ namespace {
 template <type Format>
 float element_at(u32 word, unsigned index) {
   if constexpr (Format == type::tf32) return std::bit_cast<float>(word & 0xffffe000);
+  if constexpr (Format == type::e5m2) return from_half((word >> (8 * index) & 0xff) << 8);
+  if constexpr (Format == type::e4m3) {  // it is a half with a smaller bias and no infinity
+    const u32 byte = word >> (8 * index);
+    return (byte & 0x7f) == 0x7f ? NAN : 256 * from_half((byte & 0x80) << 8 | (byte & 0x7f) << 7);
+  }
   const u32 half = word >> (16 * index);
   return Format == type::f16 ? from_half(half) : std::bit_cast<float>(half << 16);
 }
@@ -22,7 +27,7 @@ float element_at(u32 word, unsigned index) {
 // then for each piece of the inner dimension A's upper rows, A's lower rows and B's columns.
 template <type Format>
 struct multiply {
-  static constexpr unsigned per_word = Format == type::tf32 ? 1 : 2;
+  static constexpr unsigned per_word = 32 / bits_of(Format);
   using row = float __attribute__((vector_size(32)));  // the even columns, then the odd ones
   static constexpr std::size_t half_row = sizeof(row) / 2;
 
@@ -136,13 +141,23 @@ u64 narrow_to_halves(const modifiers& mode, const u64* x) {
   return half(x[0]) << 16 | half(x[1]);
 }
 
+handler multiplier(const decoder& d, type format) {
+  switch (format) {
+    case type::f16: return compiled_for<multiply<type::f16>>(d.level);
+    case type::bf16: return compiled_for<multiply<type::bf16>>(d.level);
+    case type::e4m3: return compiled_for<multiply<type::e4m3>>(d.level);
+    case type::e5m2: return compiled_for<multiply<type::e5m2>>(d.level);
+    default: return compiled_for<multiply<type::tf32>>(d.level);
+  }
+}
+
 void decode_multiply(decoder& d) {
-  const auto shape = d.take_any("m16n8k4 m16n8k8 m16n8k16");
+  const auto shape = d.take_any("m16n8k4 m16n8k8 m16n8k16 m16n8k32");
   if (!shape || d.take_any("sp sp::ordered_metadata")) d.unsupported();
   d.take_one("row");
   d.take_one("col");
   const type result = d.take_type("f32 f16");
-  const type format = d.take_type(result == type::f16 ? "f16" : "f16 bf16 tf32");
+  const type format = d.take_type(result == type::f16 ? "f16 e4m3 e5m2" : "f16 bf16 tf32 e4m3 e5m2");
   d.take_type(name_of(format));
   d.take_type(name_of(result));
   const unsigned pieces = (4U << *shape) * bits_of(format) / 128;
@@ -155,10 +170,7 @@ void decode_multiply(decoder& d) {
   for (std::size_t i = 0; i < pieces; ++i) inputs.insert(inputs.end(), {a[2 * i], a[2 * i + 1], b[i]});
   const std::vector<value> outputs = outputs_at(d, 0, halves ? 2 : 4);
   const std::vector<value> sums = halves ? temporaries(d, 4) : outputs;
-  const handler run = format == type::f16    ? compiled_for<multiply<type::f16>>(d.level)
-                      : format == type::bf16 ? compiled_for<multiply<type::bf16>>(d.level)
-                                             : compiled_for<multiply<type::tf32>>(d.level);
-  emit_for_warp(d, run, sums, inputs);
+  emit_for_warp(d, multiplier(d, format), sums, inputs);
   for (std::size_t i = 0; halves && i < 2; ++i)
     d.compute("cvt.rn.f16x2.f32", narrow_to_halves, outputs[i], {sums[2 * i + 1], sums[2 * i]});
 }

@@ -33,6 +33,9 @@ u32 encode(int number, std::string_view format) {
   const auto bits = std::bit_cast<u32>(static_cast<float>(number));
   if (format == "tf32") return bits | 0x1fff;  // the low bits do not count
   if (format == "bf16") return bits >> 16;
+  if (format == "e5m2") return encode(number, "f16") >> 8;
+  if (format == "e4m3" && number != 0)
+    return (bits >> 24 & 0x80) | ((bits & 0x7fffffff) - (120U << 23)) >> 20;
   if (format == "f16" && number != 0)
     return (bits >> 16 & 0x8000) | ((bits & 0x7fffffff) - (112U << 23)) >> 13;
   return bits;
@@ -49,26 +52,30 @@ struct product {
   std::string operands;  // C and D start at %x0, A at %x4 and B at %x8
 };
 
+int elements_per_word(const std::string& format) {
+  return format.starts_with('e') ? 4 : format.ends_with("16") ? 2 : 1;
+}
+
 void place(u32* registers, int index, int number, const std::string& format) {
-  const int per_word = format.ends_with("16") ? 2 : 1;
-  registers[index / per_word] |= encode(number, format) << (16 * (index % per_word));
+  const int per_word = elements_per_word(format);
+  registers[index / per_word] |= encode(number, format) << (32 / per_word * (index % per_word));
 }
 
 // With `multiplied`, the accumulators hold the result.
 std::vector<thread_registers> fragments(const product& form, bool multiplied) {
   std::vector<thread_registers> lanes(32);
-  const bool wide = form.format == "tf32";
+  const int per_word = elements_per_word(form.format);
   for (int lane = 0; lane < 32; ++lane) {
     const int group = lane >> 2;
     const int member = lane % 4;
     u32* const x = lanes[lane].data();
+    const auto inner = [&](int i, int piece) { return (4 * piece + member) * per_word + i % per_word; };
     for (int i = 0; i < form.depth / 2; ++i) {
-      const int number = wide ? a_at(group + 8 * (i & 1), member + 4 * (i >> 1))
-                              : a_at(group + 4 * (i & 2), member * 2 + (i & 1) + 2 * (i & 4));
-      place(x + 4, i, number, form.format);
+      const int word = i / per_word;
+      place(x + 4, i, a_at(group + 8 * (word % 2), inner(i, word / 2)), form.format);
     }
     for (int i = 0; i < form.depth / 4; ++i)
-      place(x + 8, i, b_at(wide ? member + 4 * i : member * 2 + (i & 1) + 4 * (i & 2), group), form.format);
+      place(x + 8, i, b_at(inner(i, i / per_word), group), form.format);
     for (int i = 0; i < 4; ++i) {
       const int row = group + 4 * (i & 2);
       const int column = member * 2 + (i & 1);
@@ -90,6 +97,9 @@ TEST(matrix, products_are_right_at_every_vector_level) {
       {8, "bf16", "f32", shallow},
       {8, "tf32", "f32", deep},
       {4, "tf32", "f32", shallow},
+      {32, "e4m3", "f32", deep},
+      {16, "e4m3", "f32", shallow},
+      {32, "e5m2", "f32", deep},
       {16, "f16", "f16", "{%x0, %x1}, {%x4, %x5, %x6, %x7}, {%x8, %x9}, {%x0, %x1};"},
   };
   for (const char* name : {"scalar", "baseline", "avx2", "avx512"}) {
