@@ -154,11 +154,14 @@ class Client:
             return response.read().decode()
 
     def post(self, path, **body):
+        return json.loads(self.send(path, **body))
+
+    def send(self, path, **body):
         request = urllib.request.Request(
             self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
         with _opener.open(request, timeout=PATIENCE) as response:
-            return json.load(response)
+            return response.read()
 
     def complete(self, prompt, **options):
         """Each choice's tokens and their log-probabilities."""

@@ -18,6 +18,7 @@ SHAPE = {
     "initializer_range": 0.13,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
+ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
 GROUP = 64  # inputs that share a scale in a model of 4 bits
 
 

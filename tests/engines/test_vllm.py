@@ -252,14 +252,15 @@ def test_a_pass_that_changes_the_model_always_runs(default):
 
 def test_an_unsupported_feature_starts_normally_and_ends_a_capture(default):
     start = default.server.restore("--profiler-config", '{"profiler": "cuda"}')
-    assert start.lines("normally") == ["vLLM starts normally: Medusa does not support profiling."]
+    (line,) = start.lines("normally")
+    assert line.startswith("vLLM starts normally: Medusa does not support profiling, since")
     assert start.stages == ()
     assert start.answers == default.normal.answers
 
-    refused = default.server.until_exit(["capture", "-o", "none.medusa"], "--enable-lora")
+    refused = default.server.until_exit(["capture", "-o", "none.medusa"], "--enable-sleep-mode")
     assert refused.status != 0
-    assert refused.lines("Medusa does not support LoRA")
-    assert "does not support LoRA" in refused.lines("capture failed")[0]
+    assert refused.lines("Medusa does not support sleep mode")
+    assert "does not support sleep mode" in refused.lines("capture failed")[0]
     assert not (default.server.folder / "none.medusa").exists()
 
 

@@ -1,83 +1,107 @@
-"""Models and features that the plugin has no code for. Each is admitted by the answers of its own capture.
-
-A row captures from empty caches and restores with an empty HOME.
-"""
+"""vLLM's rows of the matrix. Each is admitted by the answers of its own capture."""
 
 import json
-import os
-from typing import NamedTuple
+import sys
+from pathlib import Path
 
+import matrix
+import models
 import pytest
-from conftest import write_model
-from test_vllm import GRAPHS, empty_home, serve  # noqa: F401
+import vision_model
+from matrix import Row
+from models import generate
+from test_vllm import BENCH, PREFIX, SMALL, ask, empty_home
 
-pytestmark = pytest.mark.skipif("MEDUSA_TEST_MATRIX" not in os.environ, reason="scripts/test engines matrix")
-SHAPE = {
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 128,
-    "vocab_size": 256,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-    "pad_token_id": 2,
-    "initializer_range": 0.13,
-}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
+pytestmark = matrix.only_on_request
+OFFLINE = "offline"
 
 
-class Row(NamedTuple):
-    model_type: str
-    config: dict = {}  # noqa: RUF012
-    flags: tuple = ()
-    change: object = None  # takes the model's folder
+def speculating(**settings):
+    return "--speculative-config", json.dumps(settings | {"num_speculative_tokens": 2})
 
 
-def quantize_with_awq(folder):
-    """Replaces each projection by random 4-bit numbers in AWQ's layout."""
-    import torch
-    from safetensors.torch import load_file, save_file
+def with_fp8_and_eagle(folder):
+    models.eagle3(folder.with_name("draft"), target_layers=[0, 1, 2])
+    return models.with_fp8(generate(folder, "llama", num_hidden_layers=3))
 
-    tensors, group = load_file(folder / "model.safetensors"), 64
-    for name in [name for name in tensors if name.endswith("_proj.weight")]:
-        (outputs, inputs), layer = tensors.pop(name).shape, name.removesuffix("weight")
-        for part, rows in (("qweight", inputs), ("qzeros", inputs // group)):
-            tensors[layer + part] = torch.randint(-(2**31), 2**31, (rows, outputs // 8), dtype=torch.int32)
-        tensors[layer + "scales"] = torch.full((inputs // group, outputs), 0.02, dtype=torch.float16)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    awq = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True, "version": "gemm"}
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": awq}))
+
+def with_awq_and_adapters(folder):
+    models.adapter(folder.with_name("first"), seed=1)
+    models.adapter(folder.with_name("later"), seed=2)
+    return models.with_awq(generate(folder, "qwen3", head_dim=64))
+
+
+def ask_adapters(client):
+    client.send("/v1/load_lora_adapter", lora_name="later", lora_path="later")
+    prompts = ([5, 6, 7, 8, 9], [30, 31], list(range(40, 52)))
+    return [client.complete(prompt, model=name) for name in ("first", "later") for prompt in prompts]
+
+
+def ask_for_drafts(client):
+    """A prompt that repeats itself gives n-grams to propose."""
+    answer = client.complete([3, 4, 5, 6] * 3 + [3], max_tokens=12)
+    counts = [
+        line for line in client.get("/metrics").splitlines() if "spec_decode_num_draft_tokens_total{" in line
+    ]
+    assert float(counts[0].split()[-1]) > 0
+    return [answer]
 
 
 ROWS = {
-    "experts": Row("qwen3_moe", EXPERTS),
-    "awq": Row("mistral", flags=("--linear-backend", "triton"), change=quantize_with_awq),
-    "streaming-loader": Row("phi3", flags=("--load-format", "runai_streamer")),
+    "experts": Row("A mixture of experts", lambda folder: generate(folder, "qwen3_moe", **models.EXPERTS)),
+    "vision-hybrid": Row(
+        "Breakable graphs; a multimodal model, with images; linear attention; experts; speculation with MTP",
+        vision_model.write,
+        speculating(method="mtp"),
+        ask=lambda client: [*vision_model.ask(client), *ask_for_drafts(client)],
+        shows=("Breakable CUDA graph enabled",),
+    ),
+    "gptq-ngram": Row(
+        "GPTQ; speculation with n-grams",
+        lambda folder: models.with_gptq(generate(folder, "qwen3", head_dim=64)),
+        speculating(method="ngram", prompt_lookup_max=2, prompt_lookup_min=1),
+        ask=ask_for_drafts,
+    ),
+    "fp8-eagle": Row(
+        "FP8 weights; an FP8 cache; speculation with an EAGLE-3 draft",
+        with_fp8_and_eagle,
+        (
+            "--linear-backend",
+            "triton",
+            "--kv-cache-dtype",
+            "fp8",
+            *speculating(method="eagle3", model="draft"),
+        ),
+        ask=ask_for_drafts,
+    ),
+    "awq-lora": Row(
+        "AWQ; LoRA, with one adapter that is loaded after the restore",
+        with_awq_and_adapters,
+        ("--enable-lora", "--lora-modules", "first=first"),
+        {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1},
+        ask_adapters,
+    ),
+    OFFLINE: Row(
+        "The offline class `LLM`; a fast loader; vLLM's start-up plan",
+        lambda folder: generate(folder, "phi3"),
+        ("--load-format", "runai_streamer"),
+        {"VLLM_ENABLE_STARTUP_PLAN": 1},
+        shows=("LLM() is ready", "Applying persisted startup plan"),
+    ),
 }
 
 
-def write_row(folder, row):
-    import torch
-    import transformers
-
-    write_model(folder)  # for its tokenizer
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(row.model_type, **SHAPE | row.config)
-    transformers.AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
-    if row.change:
-        row.change(folder)
-    return folder
+def server_for(name, make_server):
+    row = ROWS[name]
+    offline = [sys.executable, Path(__file__).with_name("offline_vllm.py"), "--model"]
+    command = [*(offline if name == OFFLINE else [PREFIX / "bin/vllm", "serve"]), "model", *SMALL, *row.flags]
+    return make_server(
+        command, lambda client: ask(client) + (row.ask(client) if row.ask else []), **BENCH | row.variables
+    )
 
 
-@pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-def test_a_row_restores_and_answers_as_a_normal_start(serve, row, tmp_path):  # noqa: F811
-    server = serve(write_row(tmp_path / "model", row), *row.flags, **empty_home(tmp_path / "home"))
-    assert server.capture().lines("warning") == []
-    start = server.restore(**empty_home(tmp_path / "pod"))
-    restored = [stage["graphs"] for stage in start.stages[0].values() if stage["outcome"] == "restored"]
-    assert sum(restored) >= 0.9 * sum(GRAPHS.values()), start.outcomes()
-    assert len({str(answer) for answer in start.answers}) == len(start.answers)
-    assert start.answers == server.normal().answers
+@pytest.mark.parametrize("name", ROWS)
+def test_a_row_restores_and_answers_as_a_normal_start(name, make_server):
+    server = server_for(name, make_server)
+    ROWS[name].write(server.folder / "model")
+    matrix.check("vllm", name, ROWS[name], server, empty_home)

@@ -123,11 +123,8 @@ def test_a_quantizations_list_of_names_has_no_order(model):
 @pytest.mark.parametrize(
     ("options", "reason", "can_be_tried"),
     [
-        ({"enable_lora": True}, "LoRA", False),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative", False),
         ({"enable_sleep_mode": True}, "sleep mode", False),
         ({"data_parallel_size": 2}, "data parallelism", False),
-        ({"cpu_offload_gb": 1}, "offloading weights", False),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2", True),
         ({"enable_prompt_embeds": True}, "answers take only tokens", True),
     ],
@@ -141,24 +138,29 @@ def test_features_that_answers_cannot_prove_are_declined(model, monkeypatch, opt
     assert (_support.objection_to_config(config) is None) == can_be_tried
 
 
-def test_what_answers_can_prove_is_only_noted(model, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "variable", "noted"),
+    [
+        ({"kv_cache_dtype": "fp8"}, None, "cache_config.cache_dtype=fp8"),
+        ({"enable_lora": True}, None, "lora_config"),
+        (
+            {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+            None,
+            "speculative_config",
+        ),
+        ({}, "VLLM_USE_BREAKABLE_CUDAGRAPH", "capturing breakable graphs"),
+        ({}, "VLLM_ENABLE_STARTUP_PLAN", "VLLM_ENABLE_STARTUP_PLAN"),
+    ],
+)
+def test_what_answers_can_prove_is_only_noted(model, monkeypatch, options, variable, noted):
     from medusa_cuda.engines import admission
     from medusa_cuda.vllm import _support
 
     monkeypatch.setattr(admission, "_noted", [])
-    assert _support.objection_to_config(configure(model, kv_cache_dtype="fp8", load_format="dummy")) is None
-    assert admission._noted == ["cache_config.cache_dtype=fp8", "load_config.load_format=dummy"]
-
-
-@pytest.mark.parametrize(
-    ("variable", "reason"),
-    [("VLLM_USE_BREAKABLE_CUDAGRAPH", "breakable"), ("VLLM_ENABLE_STARTUP_PLAN", "STARTUP_PLAN")],
-)
-def test_features_that_a_variable_turns_on_are_declined(model, monkeypatch, variable, reason):
-    from medusa_cuda.vllm import _support
-
-    monkeypatch.setenv(variable, "1")
-    assert reason in _support.objection_to_config(configure(model))
+    if variable:
+        monkeypatch.setenv(variable, "1")
+    assert _support.objection_to_config(configure(model, **options)) is None
+    assert admission._noted == [noted]
 
 
 def test_a_missing_seam_is_declined(model, monkeypatch):

@@ -73,7 +73,7 @@ def _find(roots: Mapping[str, object], before: State, after: State) -> dict[Path
             (one for one in prefixes if before.identities.get(one) != after.identities.get(one)), None
         )
         if path is None and changed in after.identities:  # the object itself has changed
-            holder = _paths.resolve(roots, changed)
+            holder: Any = _paths.resolve(roots, changed)
             for one in _additions(before, changed, holder):
                 is_plain = _paths.is_plain_key(one.key)
                 step = (one.how, one.key) if is_plain else ("place", list(holder).index(one.key))

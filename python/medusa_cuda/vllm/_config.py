@@ -10,6 +10,7 @@ _NAMES_AND_PLACES = """
     model_config.hf_config_path model_config.hf_token model_config.allowed_* model_config.revision
     model_config.generation_config model_config.override_generation_config
     model_config.hf*_config._name_or_path model_config.hf*_config._commit_hash
+    model_config.multimodal_config.*_buffer_name model_config.multimodal_config.media_io_kwargs
     load_config.download_dir load_config.use_tqdm_on_load load_config.safetensors_*
     parallel_config.*_ip parallel_config.*_port parallel_config.*_port_list parallel_config.master_addr
     parallel_config.*_timeout_seconds parallel_config.numa_* parallel_config._numa_* parallel_config.ray_*
@@ -20,6 +21,12 @@ _NAMES_AND_PLACES = """
     profiler_config *_events_config structured_outputs_config reasoning_config
     *_transfer_config.engine_id *_transfer_config.*_ip *_transfer_config.*_port
 """
+# Speculative decoding keeps settings of the same kinds for its target and for its draft.
+_UNCOMPARED = [
+    *_NAMES_AND_PLACES.split(),
+    *(f"speculative_config.*_{one}" for one in _NAMES_AND_PLACES.split() if "." in one),
+    *("speculative_config.model", "speculative_config.revision", "lora_config.default_mm_loras"),
+]
 # These decide only what is measured, or which requests the scheduler admits and when.
 _METRICS_AND_QUEUES = """
     observability_config.*metrics* observability_config.*_buckets observability_config.collect_*
@@ -57,7 +64,7 @@ def of(config: Any) -> plugin.Settings:
     table = {"vLLM": vllm.__version__} | identity.variables(ENGINE.variables, ENGINE.irrelevant_variables)
     table |= {package: version for package, version in identity.versions(_PACKAGES).items() if version}
     for name in config.__dataclass_fields__:
-        table |= identity.settings(name, getattr(config, name), _NAMES_AND_PLACES.split())
+        table |= identity.settings(name, getattr(config, name), _UNCOMPARED)
     # A quantization's own text may leave out fields, and may list names in the order of a set.
     omitted = (*_METRICS_AND_QUEUES.split(), "quant_config")
     compared = {name: text for name, text in table.items() if not identity.matches(name, omitted)}

@@ -1,4 +1,4 @@
-"""Full and piecewise graphs.
+"""Full, piecewise and breakable graphs, of the model and of its draft.
 
 vLLM's own loop runs at every start, and prepares each batch's inputs and attention metadata, which leaves
 state that serving needs. Only the forward passes that it then calls are stages: a warm-up and a capture.
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphWrapper
 from vllm.compilation.counter import compilation_counter
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.config import CUDAGraphMode
@@ -18,24 +19,27 @@ from vllm.v1.worker.gpu import cudagraph_utils
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
-from medusa_cuda.engines import host_state
+from medusa_cuda.engines import stores
 from medusa_cuda.engines.patching import wrap, wrapped
+from medusa_cuda.torch import _paths
 from medusa_cuda.torch._lazy_state import side_stream
 from medusa_cuda.vllm import _all_reduce, _kernels
 
 Forward = Callable[[Any], None]
 
+_OUTPUTS = ("hidden_states", "aux_hidden_states")  # the first warm-up makes them, and each graph fills them
 
-def _name(batch: Any) -> str:
+
+def name_of(batch: Any) -> str:
     requests = "" if batch.num_reqs is None else f"x{batch.num_reqs}"
-    return f"{batch.cg_mode.name.lower()}/{batch.num_tokens}{requests}"
+    adapters = f"/lora{batch.num_active_loras}" if batch.num_active_loras else ""
+    return f"{batch.cg_mode.name.lower()}/{batch.num_tokens}{requests}{adapters}"
 
 
-@contextlib.contextmanager
-def _leaving_no_trace(forward: Forward) -> Iterator[None]:
-    """Makes the open stage always run if its pass loads a kernel, or changes an object like the model."""
-    with host_state.unchanged({"the forward pass": forward}), _kernels.kept():
-        yield
+def _entries_of(piece: Any) -> dict[Any, Any]:
+    """Returns the table in which a wrapper keeps its graph for each batch."""
+    is_breakable = isinstance(piece, BreakableCUDAGraphWrapper)
+    return piece.entries if is_breakable else piece.concrete_cudagraph_entries  # type: ignore[no-any-return]
 
 
 def _on_side_stream(original: Any, device: Any, stream: Any = None) -> Any:
@@ -53,14 +57,17 @@ class Graphs:
     def __init__(self, runner: Any, capturing: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
         self._runner = runner
         self._capturing = capturing
-        self._pieces: list[weakref.ref[Any]] = []  # of the compiled model, in an order that repeats
-        self._restored: list[medusa.RestoredGraph] = []
+        # The wrappers of a compiled model's pieces and of breakable models, in an order that repeats.
+        self._pieces: list[weakref.ref[Any]] = []
+        self.managers: dict[str, Any] = {}  # each has a loop. The key is what its stages' names begin with.
+        self._prefix = ""
         self._full: dict[Any, Any] = {}
         self._deferred: Callable[[Any], Any] | None = None
         self._last_warm_up: Forward | None = None
         self._was_warm_up_skipped = False
         self._undo = [
             wrap(CUDAGraphWrapper, "__init__", self._note_piece),
+            wrap(BreakableCUDAGraphWrapper, "__init__", self._note_piece),
             wrap(cudagraph_utils, "graph_capture", _on_side_stream),
         ]
 
@@ -87,14 +94,18 @@ class Graphs:
     def withdraw(self) -> None:
         while self._undo:
             self._undo.pop()()
-        self._restored.clear()
 
-    def build_all(self) -> None:
-        for graph in self._restored:
-            graph.build()
+    def _prefix_for(self, manager: Any) -> str:
+        if manager is self._runner.cudagraph_manager:
+            return ""
+        held = (name for name, one in _paths.attributes(self._runner.speculator).items() if one is manager)
+        name = next(held, None)
+        return f"inner{len(self.managers)}/" if name is None else f"draft-{name.partition('_')[0]}/"
 
     def _capture(self, original: Any, manager: Any, create_forward_fn: Any, *more: Any, **named: Any) -> None:
         medusa.configure(pieces=len(self._live_pieces()))
+        self._prefix = self._prefix_for(manager)
+        self.managers[self._prefix] = manager
         cuda_graph = torch.cuda.graph
         times_prepared: dict[Any, int] = {}
 
@@ -139,12 +150,13 @@ class Graphs:
 
     def _warm_up(self, manager: Any, batch: Any, forward: Forward) -> None:
         def warm_up() -> None:
-            with _leaving_no_trace(forward):
+            with _kernels.kept():
                 forward(CUDAGraphMode.NONE)
 
-        medusa.stage(f"warm-up/{_name(batch)}", warm_up)
+        name = f"warm-up/{self._prefix}{name_of(batch)}"
+        stores.stage(name, warm_up, {"the forward pass": forward}, is_warm_up=True)
         self._last_warm_up, self._was_warm_up_skipped = forward, _was_restored()
-        medusa.scratch(manager.hidden_states)  # the first warm-up makes it, and each graph fills it
+        medusa.scratch([getattr(manager, name, None) for name in _OUTPUTS])
 
     def _stage(self, manager: Any, batch: Any, forward: Forward, work: Callable[[], Any]) -> tuple[Any, bool]:
         """Returns what `work` does, and whether that was restored."""
@@ -152,14 +164,16 @@ class Graphs:
         def capture() -> tuple[Any, int]:
             self._table.catch_up()
             if self._last_warm_up is not None and self._was_warm_up_skipped:
-                self._last_warm_up(CUDAGraphMode.NONE)  # libraries cannot set themselves up under capture
-            with _leaving_no_trace(forward):
+                # Libraries cannot set themselves up under capture.
+                stores.repeat(functools.partial(self._last_warm_up, CUDAGraphMode.NONE))
+            with _kernels.kept():
                 result = work()
             return result, self._table.register()
 
         # A piece cannot run without the attention before it, so only answers check what pieces compute.
         is_whole = batch.cg_mode == CUDAGraphMode.FULL
-        result, rows = medusa.stage(_name(batch), capture, pool=manager.pool, replayable=is_whole)
+        name, roots = self._prefix + name_of(batch), {"the forward pass": forward}
+        result, rows = stores.stage(name, capture, roots, pool=manager.pool, replayable=is_whole)
         self._last_warm_up = None
         is_restored = _was_restored()
         if is_restored:
@@ -173,30 +187,28 @@ class Graphs:
                 forward(CUDAGraphMode.FULL)
             return graph
 
-        self._full[batch], is_restored = self._stage(manager, batch, forward, work)
-        if is_restored:
-            self._restored.append(self._full[batch])
+        self._full[batch], _ = self._stage(manager, batch, forward, work)
 
     def _live_pieces(self) -> list[Any]:
         return [piece for reference in self._pieces if (piece := reference()) is not None]
 
     def _capture_pieces(self, manager: Any, batch: Any, forward: Forward) -> None:
-        def work() -> list[list[Any]]:
-            tables = [piece.concrete_cudagraph_entries for piece in self._live_pieces()]
+        def work() -> list[Any]:
+            tables = list(map(_entries_of, self._live_pieces()))
             earlier = [set(table) for table in tables]
             forward(CUDAGraphMode.PIECEWISE)
             if len(self._live_pieces()) != len(tables):
                 api.always_run("it compiles more pieces of the model")
             # The result must be all that keeps them, until the stage has ended.
             return [
-                [table.pop(key) for key in list(table) if key not in keys]
+                {key: table.pop(key) for key in list(table) if key not in keys}
                 for table, keys in zip(tables, earlier, strict=True)
             ]
 
         entries, is_restored = self._stage(manager, batch, forward, work)
-        for piece, its_entries in zip(self._live_pieces(), entries, strict=False):
-            for entry in its_entries:
-                piece.concrete_cudagraph_entries[entry.batch_descriptor] = entry
-                if is_restored:
-                    self._restored.append(entry.cudagraph)
-                    compilation_counter.num_cudagraph_captured += 1
+        for piece, added in zip(self._live_pieces(), entries, strict=False):
+            # Archives of release 502fec1 have lists of entries.
+            table = added if isinstance(added, dict) else {one.batch_descriptor: one for one in added}
+            _entries_of(piece).update(table)
+            if is_restored and isinstance(piece, CUDAGraphWrapper):
+                compilation_counter.num_cudagraph_captured += len(table)

@@ -7,6 +7,7 @@ from typing import Any
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.engines.patching import wrap, wrapped
+from medusa_cuda.torch import _graphs
 from medusa_cuda.vllm import _all_reduce, _kernels
 
 _SIZE = "kv-cache-size"
@@ -62,12 +63,12 @@ def _graph_estimate(run: Callable[[], int], runner: Any) -> int:
 
 
 @contextlib.contextmanager
-def measuring_after(build_graphs: Callable[[], None]) -> Iterator[None]:
+def measuring_after_graphs() -> Iterator[None]:
     """An extensible cache takes all the memory that is left, so restored graphs must have taken theirs."""
     from vllm.v1.worker import gpu_worker
 
     def measure(original: Any, *arguments: Any, **named: Any) -> Any:
-        build_graphs()
+        _graphs.build_all()
         return original(*arguments, **named)
 
     with wrapped(gpu_worker, "measure_kv_cache_blocks", measure):

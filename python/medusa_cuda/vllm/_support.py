@@ -39,6 +39,8 @@ WORKER_SEAMS: dict[str, tuple[str, ...]] = {
     "vllm.v1.worker.gpu.cudagraph_utils:graph_capture": ("device", "stream"),
     "vllm.v1.worker.gpu_worker:measure_kv_cache_blocks": (),
     "vllm.compilation.cuda_graph:CUDAGraphWrapper": ("runnable",),
+    "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphWrapper": ("runnable",),
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.get_draft_model": (),
     "vllm.compilation.cuda_graph:CUDAGraphEntry": ("cudagraph", "output"),
     "vllm.compilation.counter:compilation_counter.num_cudagraph_captured": (),
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights": (),
@@ -49,33 +51,30 @@ WORKER_SEAMS: dict[str, tuple[str, ...]] = {
     "triton:knobs.runtime.jit_post_compile_hook": (),
 }
 
-# Each of these changes what a forward pass or the capture loop does on the host.
+# The plugin cannot restore with these. Each has the feature's name and the reason.
+_OWN_MEMORY = "it maps device memory itself"
+_OTHER_RANKS = "its ranks do not capture in step"
 _UNSUPPORTED = {
-    "lora_config": "LoRA",
-    "speculative_config": "speculative decoding",
-    "model_config.is_multimodal_model": "a multimodal model",
-    "model_config.is_hybrid": "a hybrid model",
-    "model_config.is_attention_free": "a model without attention",
-    "model_config.is_encoder_decoder": "an encoder-decoder model",
-    "model_config.enable_sleep_mode": "sleep mode",
-    "model_config.enable_cumem_allocator": "the cuMem allocator",
-    "model_config.checkpoint_prepare_on_startup": "process checkpointing",
-    "parallel_config.enable_expert_parallel": "expert parallelism",
-    "parallel_config.enable_elastic_ep": "elastic expert parallelism",
-    "parallel_config.enable_eplb": "expert load balancing",
-    "parallel_config.use_ubatching": "microbatching",
-    "offload_config.uva.cpu_offload_gb": "offloading weights",
-    "offload_config.prefetch.offload_group_size": "offloading weights",
-    "aux_output_config.enabled": "returning routed experts",
-    "compilation_config.use_inductor_graph_partition": "Inductor's graph partition",
-    "compilation_config.cudagraph_copy_inputs": "cudagraph_copy_inputs",
-    "profiler_config.profiler": "profiling",
+    "model_config.enable_sleep_mode": ("sleep mode", _OWN_MEMORY),
+    "model_config.enable_cumem_allocator": ("the cuMem allocator", _OWN_MEMORY),
+    "model_config.checkpoint_prepare_on_startup": ("process checkpointing", "it saves the process itself"),
+    "parallel_config.enable_expert_parallel": (
+        "expert parallelism",
+        "its exchanges keep state outside graphs",
+    ),
+    "parallel_config.enable_elastic_ep": ("elastic expert parallelism", "its ranks change"),
+    "parallel_config.enable_eplb": ("expert load balancing", "it moves weights after the answers"),
+    "parallel_config.use_ubatching": ("microbatching", "it captures on several threads"),
+    "offload_config.prefetch.offload_group_size": ("prefetching weights", "its copies span the passes"),
+    "profiler_config.profiler": ("profiling", "a restore has no capture to profile"),
 }
 # With another value, capture's answers would leave out a part of serving. It needs MEDUSA_TRY_UNTESTED.
 _ONE_HOST = "answers have been given only by tensor-parallel workers on one host"
 _BEYOND_ANSWERS: dict[str, tuple[tuple[object, ...], str]] = {
     "model_config.runner_type": (("generate",), "answers are log-probabilities"),
     "model_config.enable_prompt_embeds": ((False,), "answers take only tokens"),
+    "model_config.is_encoder_decoder": ((False,), "answers give an encoder no input"),
+    "aux_output_config.enabled": ((False,), "answers do not include the routed experts"),
     "parallel_config.pipeline_parallel_size": ((1,), _ONE_HOST),
     "parallel_config.prefill_context_parallel_size": ((1,), _ONE_HOST),
     "parallel_config.decode_context_parallel_size": ((1,), _ONE_HOST),
@@ -100,6 +99,15 @@ _TESTED: dict[str, tuple[object, ...]] = {
     "kernel_config.linear_backend": ("auto",),
     "kernel_config.monokernel": (False,),
     "engram_config": (None,),
+    "lora_config": (None,),
+    "speculative_config": (None,),
+    "model_config.enforce_eager": (False,),
+    "model_config.is_multimodal_model": (False,),
+    "model_config.is_hybrid": (False,),
+    "model_config.is_attention_free": (False,),
+    "offload_config.uva.cpu_offload_gb": (0,),
+    "compilation_config.use_inductor_graph_partition": (False, None),
+    "compilation_config.cudagraph_copy_inputs": (False,),
 }
 _TESTED_ATTENTION = ("FLASH_ATTN", "TRITON_ATTN")
 # Version 3 has not been run. The state that it adds is scheduler metadata, which no forward pass makes.
@@ -130,19 +138,17 @@ def _config_objections(config: Any) -> Iterator[str | None]:
     if not current_platform.is_cuda():
         yield "Medusa needs an NVIDIA GPU"
     yield gate.missing_seam(WORKER_SEAMS)
-    if config.model_config.enforce_eager:
-        yield "with --enforce-eager it captures no graphs"
-    features = {feature for path, feature in _UNSUPPORTED.items() if _setting(config, path)}
+    refused = [one for path, one in _UNSUPPORTED.items() if _setting(config, path)]
     if config.parallel_config.data_parallel_size > 1:
-        features.add("data parallelism")
-    if is_breakable_cudagraph_enabled(config.compilation_config):
-        features.add("breakable CUDA graphs")
+        refused.append(("data parallelism", _OTHER_RANKS))
     if envs.VLLM_USE_NCCL_SYMM_MEM:
-        features.add("NCCL's symmetric memory")
-    if envs.VLLM_ENABLE_STARTUP_PLAN:  # it would be saved before restored graphs have taken their memory
-        features.add("VLLM_ENABLE_STARTUP_PLAN")
-    if features:
-        yield f"Medusa does not support {' or '.join(sorted(features))}"
+        refused.append(("NCCL's symmetric memory", "it registers the graphs' memory with NCCL"))
+    for feature, cause in refused:
+        yield f"Medusa does not support {feature}, since {cause}"
+    if is_breakable_cudagraph_enabled(config.compilation_config):
+        yield admission.untested("capturing breakable graphs")
+    if envs.VLLM_ENABLE_STARTUP_PLAN:
+        yield admission.untested("VLLM_ENABLE_STARTUP_PLAN")
     for path, (usual, cause) in _BEYOND_ANSWERS.items():
         if (value := _setting(config, path)) not in usual:
             yield gate.unprovable(_named(path, value), cause)

@@ -70,11 +70,16 @@ class _Worker:
         if (reason := _support.objection_to_model(self._worker.vllm_config)) is not None:
             return reason
         # A loader that does not tell is taken to have read the model's folder.
-        weights = [*files] or [*map(str, identity.weight_files(self._worker.model_config.model))]
+        draft = runner.get_draft_model()
+        models = [
+            self._worker.model_config,
+            *([] if draft is None else [runner.speculative_config.draft_model_config]),
+        ]
+        weights = [*files] or [str(path) for one in models for path in identity.weight_files(one.model)]
         if not weights and self._worker.load_config.load_format != "dummy":
             return "its loader does not tell which files the weights come from"
         return self._start.take_model(
-            self._settings, weights, runner.get_model(), inputs=runner.input_buffers
+            self._settings, weights, runner.get_model(), draft, inputs=runner.input_buffers
         )
 
     def _load_model(self, original: Any, **named: Any) -> None:
@@ -95,7 +100,8 @@ class _Worker:
             return found
 
         def load_weights(load: Any, loader: Any, model: Any, *arguments: Any, **options: Any) -> Any:
-            if _ahead.is_wanted() and self._has_early_stages:
+            is_first = not files  # a draft is loaded after its target
+            if is_first and _ahead.is_wanted() and self._has_early_stages:
                 ahead.load(model, lambda: _caches.settle_triton(self._caches, model))
             return load(loader, model, *arguments, **options)
 
@@ -137,8 +143,9 @@ class _Worker:
     def _warm_up_and_capture(self, original: Any) -> Any:
         from medusa_cuda.vllm import _answers, _memory
 
-        with self._graphs.in_stages(), _memory.measuring_after(self._graphs.build_all):
+        with self._graphs.in_stages(), _memory.measuring_after_graphs():
             result = original()
-        self._start.answer(_answers.batches(self._worker, result.num_kv_blocks))
+        self._start.answer(_answers.batches(self._worker, self._graphs.managers, result.num_kv_blocks))
+        self._graphs.managers.clear()
         self._start.finish()
         return result
