@@ -7,23 +7,28 @@ MEDUSA_VLLM_REQUIREMENTS=$MEDUSA_ROOT/scripts/lib/engines-vllm-requirements.txt
 # The wheel has these kernels only as machine code, so they are compiled from the same release's source.
 MEDUSA_VLLM_KERNELS=(cache_kernels custom_all_reduce vocab_parallel_embedding_kernels)
 # Only the matrix of models needs these.
-MEDUSA_VLLM_MATRIX_KERNELS=(activation_kernels moe/moe_align_sum_kernels moe/topk_softmax_kernels)
+MEDUSA_VLLM_MATRIX_KERNELS=(activation_kernels layernorm_kernels pos_encoding_kernels
+  moe/{moe_align_sum,topk_softmax}_kernels quantization/marlin/{awq,gptq}_marlin_repack
+  quantization/w8a8/fp8/{common,per_token_group_quant})
+# The matrix runs on these too.
+# shellcheck disable=SC2034  # engines.sh reads it
+MEDUSA_VLLM_OTHER_RELEASES=(0.36.0)
 
 medusa_vllm_version() { sed -n 's/^vllm==//p' "$MEDUSA_VLLM_REQUIREMENTS"; }
 
-# medusa_compile_vllm_kernels PREFIX VERSION KERNEL...
+# medusa_compile_vllm_kernels PREFIX FOLDER VERSION KERNEL...
 medusa_compile_vllm_kernels() {
-  local prefix=$1 version=$2 name work=$1/vllm-source
+  local prefix=$1 output=$2/vllm-ptx version=$3 name work=$2/vllm-source
   medusa_say "Compiling kernels of vLLM $version to PTX"
-  mkdir -p "$work" "$prefix/vllm-ptx"
+  mkdir -p "$work" "$output"
   VLLM_VERSION_OVERRIDE=$version VLLM_TARGET_DEVICE=empty "$prefix/bin/python" -m pip download --quiet \
     --disable-pip-version-check --no-deps --no-binary vllm --no-build-isolation --dest "$work" "vllm==$version" >&2 ||
     medusa_die "pip could not fetch the source of vLLM $version"
   tar -xzf "$work/vllm-$version.tar.gz" -C "$work" --strip-components 1 "vllm-$version/csrc"
-  for name in "${@:3}"; do
-    "$MEDUSA_NVCC" -ptx -arch compute_80 -std=c++20 --expt-relaxed-constexpr -DUSE_CUDA -DENABLE_FP8 -w \
-      -I "$work/csrc" -isystem "$prefix/include" \
-      -o "$prefix/vllm-ptx/${name##*/}.ptx" "$work/csrc/$name.cu" ||
+  for name in "${@:4}"; do
+    "$MEDUSA_NVCC" -ptx -arch compute_80 -std=c++20 --expt-relaxed-constexpr --extended-lambda -w \
+      -DUSE_CUDA -DENABLE_FP8 -I "$work/csrc" -isystem "$prefix/include" \
+      -o "$output/${name##*/}.ptx" "$work/csrc/$name.cu" ||
       medusa_die "nvcc could not compile vLLM's $name.cu"
   done
   rm -r "$work"
@@ -36,10 +41,15 @@ medusa_setup_vllm() {
   cc -shared -fPIC -o "$prefix/lib/libolder_torch.so" "$MEDUSA_VLLM_BENCH/older_torch.c"
   printf '%s\n' "$MEDUSA_VLLM_BENCH" 'import older_torch' >"$prefix/lib/python3.13/site-packages/medusa-vllm.pth"
   medusa_once "$prefix/conda-meta/medusa-kernels" "$version ${MEDUSA_VLLM_KERNELS[*]}" \
-    medusa_compile_vllm_kernels "$prefix" "$version" "${MEDUSA_VLLM_KERNELS[@]}"
+    medusa_compile_vllm_kernels "$prefix" "$prefix" "$version" "${MEDUSA_VLLM_KERNELS[@]}"
   [[ -z ${MEDUSA_TEST_MATRIX:-} ]] ||
     medusa_once "$prefix/conda-meta/medusa-matrix-kernels" "$version ${MEDUSA_VLLM_MATRIX_KERNELS[*]}" \
-      medusa_compile_vllm_kernels "$prefix" "$version" "${MEDUSA_VLLM_MATRIX_KERNELS[@]}"
+      medusa_compile_vllm_kernels "$prefix" "$prefix" "$version" "${MEDUSA_VLLM_MATRIX_KERNELS[@]}"
+}
+
+# medusa_complete_vllm_release PREFIX FOLDER VERSION
+medusa_complete_vllm_release() {
+  medusa_compile_vllm_kernels "$@" "${MEDUSA_VLLM_KERNELS[@]}" "${MEDUSA_VLLM_MATRIX_KERNELS[@]}"
 }
 
 medusa_install_stock_vllm() {

@@ -38,21 +38,54 @@ medusa_bench_engines() {
   exit
 }
 
+# Installs the release $2 of the engine $1 into the folder $3, to lie over the engine's environment.
+medusa_install_release() {
+  local prefix=$MEDUSA_BUILD_DIR/$1
+  medusa_say "Installing $1 $2 into $3"
+  "$prefix/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-compile \
+    --no-deps --upgrade --target "$3" "$1==$2" >&2 || medusa_die "pip could not install $1 $2"
+  if [[ $1 == vllm ]]; then medusa_complete_vllm_release "$prefix" "$3" "$2"; fi
+}
+
+# medusa_pytest_engine ENGINE [PYTEST OPTIONS...]
+medusa_pytest_engine() {
+  "$MEDUSA_BUILD_DIR/$1/bin/python" -m pytest \
+    --override-ini testpaths="tests/engines/test_$1*.py tests/engines/test_shared.py tests/engines/test_start_plan.py" \
+    --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "${@:2}"
+}
+
+# Runs the matrix of the engine $1 on each of its releases, and rewrites the table in the docs.
+medusa_test_matrix() {
+  local engine=$1 release folder status=0
+  local -n releases=MEDUSA_${engine^^}_OTHER_RELEASES
+  set -- "$engine" "tests/engines/test_${engine}_matrix.py" "${@:2}"
+  mkdir -p "$MEDUSA_TEST_MATRIX"
+  medusa_pytest_engine "$@" || status=$?
+  for release in "${releases[@]}"; do
+    folder=$MEDUSA_BUILD_DIR/$engine/releases/$release
+    medusa_once "$folder/medusa-installed" "$release" medusa_install_release "$engine" "$release" "$folder"
+    MEDUSA_TEST_RELEASE=$folder PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} medusa_pytest_engine "$@" || status=$?
+  done
+  "$MEDUSA_BUILD_DIR/$engine/bin/python" tests/engines/matrix.py "$MEDUSA_TEST_MATRIX" docs/models.md || status=$?
+  return "$status"
+}
+
 # medusa_test_engines [vllm | sglang] [parts | pod | matrix] [PYTEST OPTIONS...]
 medusa_test_engines() {
-  local engine engines=(vllm sglang) status=0
+  local engine engines=(vllm sglang) run=medusa_pytest_engine status=0
   if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
   case ${1:-} in
     parts) set -- -k 'test_shared or test_start_plan or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
-    matrix) export MEDUSA_TEST_MATRIX=1 && engines=(vllm) && set -- -k test_vllm_matrix "${@:2}" ;;
     pod) export MEDUSA_TEST_PODS=1 && set -- -k 'test_vllm_pods and qwen3' "${@:2}" ;;
+    matrix)
+      MEDUSA_TEST_MATRIX=$(realpath -m "$MEDUSA_BUILD_DIR")/matrix
+      export MEDUSA_TEST_MATRIX && run=medusa_test_matrix && shift
+      ;;
   esac
   for engine in "${engines[@]}"; do
     medusa_prepare_engine "$engine"
     cd "$MEDUSA_ROOT" || exit
-    "$MEDUSA_BUILD_DIR/$engine/bin/python" -m pytest \
-      --override-ini testpaths="tests/engines/test_$engine*.py tests/engines/test_shared.py tests/engines/test_start_plan.py" \
-      --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "$@" || status=$?
+    "$run" "$engine" "$@" || status=$?
   done
   exit "$status"
 }

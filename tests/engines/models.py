@@ -139,7 +139,6 @@ def eagle3(folder, target_layers):
             tensors[f"midlayer.self_attn.{name}_proj.weight"] = torch.randn(width, 2 * width).half() / 10
         tensors["midlayer.hidden_norm.weight"] = torch.ones(width).half()
         tensors["fc.weight"] = torch.randn(width, 3 * width).half() / 10
-        tensors["d2t"] = torch.zeros(SHAPE["vocab_size"], dtype=torch.int64)
 
     return edit(
         generate(folder, "llama", seed=2, num_hidden_layers=1),

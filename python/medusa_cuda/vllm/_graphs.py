@@ -62,6 +62,7 @@ class Graphs:
         self.managers: dict[str, Any] = {}  # each has a loop. The key is what its stages' names begin with.
         self._prefix = ""
         self._full: dict[Any, Any] = {}
+        self._until_the_pass = contextlib.ExitStack()
         self._deferred: Callable[[Any], Any] | None = None
         self._last_warm_up: Forward | None = None
         self._was_warm_up_skipped = False
@@ -106,37 +107,28 @@ class Graphs:
         medusa.configure(pieces=len(self._live_pieces()))
         self._prefix = self._prefix_for(manager)
         self.managers[self._prefix] = manager
-        cuda_graph = torch.cuda.graph
-        times_prepared: dict[Any, int] = {}
 
         def prepare(batch: Any) -> Forward:
+            self._until_the_pass.close()
             forward = create_forward_fn(batch)
-            times_prepared[batch] = times_prepared.get(batch, 0) + 1
-            if batch.cg_mode == CUDAGraphMode.FULL and times_prepared[batch] == 2:
-                self._defer_next_capture()
+            if batch.cg_mode == CUDAGraphMode.FULL:
+                self._until_the_pass.enter_context(wrapped(torch.cuda, "graph", self._defer))
             return functools.partial(self._forward, manager, batch, forward)
 
-        try:
-            with self._capturing():
-                original(manager, prepare, *more, **named)
-        finally:
-            torch.cuda.graph = cuda_graph
+        with self._capturing(), self._until_the_pass:
+            original(manager, prepare, *more, **named)
         self._table.catch_up()
         manager.graphs.update(self._full)
         self._full.clear()
 
-    def _defer_next_capture(self) -> None:
+    def _defer(self, original: Any, _graph: Any, *arguments: Any, **named: Any) -> Any:
         """The loop calls a full graph's forward pass inside `with torch.cuda.graph(...)`. A stage cannot
         begin there, so that block does nothing, and the stage enters it with the same arguments."""
-
-        def defer(original: Any, _graph: Any, *arguments: Any, **named: Any) -> Any:
-            undo()
-            self._deferred = lambda graph: original(graph, *arguments, **named)
-            return contextlib.nullcontext()
-
-        undo = wrap(torch.cuda, "graph", defer)
+        self._deferred = lambda graph: original(graph, *arguments, **named)
+        return contextlib.nullcontext()
 
     def _forward(self, manager: Any, batch: Any, forward: Forward, mode: Any) -> None:
+        self._until_the_pass.close()
         if mode == CUDAGraphMode.NONE:
             self._warm_up(manager, batch, forward)
         elif mode == CUDAGraphMode.PIECEWISE:

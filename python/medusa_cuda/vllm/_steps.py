@@ -175,4 +175,5 @@ class Steps:
             torch.accelerator.synchronize()
             if cache is not None:
                 cache.commit(committed, shrink=True)
-                runner.block_tables.clear_input_block_tables()  # they name blocks that are unmapped now
+                for table in runner.block_tables.input_block_tables:  # they name blocks that are unmapped now
+                    table.zero_()

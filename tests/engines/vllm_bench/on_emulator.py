@@ -1,5 +1,6 @@
 """The variables with which vLLM runs on the emulator, for the tests and for scripts/demo-vllm."""
 
+import os
 import sys
 
 VARIABLES = {
@@ -10,5 +11,5 @@ VARIABLES = {
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "TRITON_LIBCUDA_PATH": f"{sys.prefix}/lib",
     "TRITON_PTXAS_BLACKWELL_PATH": f"{sys.prefix}/bin/ptxas",
-    "MEDUSA_EMULATOR_PTX_DIRECTORY": f"{sys.prefix}/vllm-ptx",
+    "MEDUSA_EMULATOR_PTX_DIRECTORY": os.environ.get("MEDUSA_TEST_RELEASE", sys.prefix) + "/vllm-ptx",
 }
