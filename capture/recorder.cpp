@@ -89,6 +89,8 @@ std::optional<std::string> recorder::condition(std::uint32_t number, const std::
   return verified_condition(plan(), process_, number, key);
 }
 
+bool recorder::is_noise(const std::string& name) { return is_verified_noise(plan(), process_, name); }
+
 void recorder::open_journal() {
   if (journal_) return;
   journal_.emplace(folder_);

@@ -31,6 +31,8 @@ class recorder {
   // ---- The caller holds the API lock
   // Under `medusa verify`, returns the archive's condition `key` for the stage with this number.
   [[nodiscard]] std::optional<std::string> condition(std::uint32_t number, const std::string& key);
+  // Under `medusa verify`, returns whether the archive has `name` as noise.
+  [[nodiscard]] bool is_noise(const std::string& name);
   void begin_stage(const std::string& name, std::uint32_t number, const void* caller);
   // Null if no stage is open, or if recording has failed.
   [[nodiscard]] stage_recorder* open_stage() { return stage_ ? &*stage_ : nullptr; }

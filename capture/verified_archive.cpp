@@ -19,20 +19,39 @@ std::optional<std::string> condition_in(const archive& file, const rank_record& 
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<std::string> verified_condition(const evidence_plan& plan, process_state& process,
-                                              std::uint32_t number, const std::string& key) {
+// Calls `read` with the archive for this machine and rank, if there is one.
+template <class Read>
+void with_archive(const evidence_plan& plan, process_state& process, Read read) {
   if (plan.verified_archives.empty() || (!process.devices.current() && !process.devices.has_context(0)))
-    return std::nullopt;
+    return;
   for (const archive_path& one : plan.verified_archives) {
     const archive file(one.path);
     const std::vector<rank_record>& ranks = file.index().ranks;
     const auto rank = std::ranges::find(ranks, process.declared.ranks.rank, &rank_record::rank);
-    if (file.index().machine == process.machine() && rank != ranks.end())
-      return condition_in(file, *rank, number, key);
+    if (file.index().machine == process.machine() && rank != ranks.end()) {
+      read(file, *rank);
+      return;
+    }
   }
-  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<std::string> verified_condition(const evidence_plan& plan, process_state& process,
+                                              std::uint32_t number, const std::string& key) {
+  std::optional<std::string> found;
+  with_archive(plan, process, [&](const archive& file, const rank_record& rank) {
+    found = condition_in(file, rank, number, key);
+  });
+  return found;
+}
+
+bool is_verified_noise(const evidence_plan& plan, process_state& process, const std::string& name) {
+  bool is_noise = false;
+  with_archive(plan, process, [&](const archive& file, const rank_record&) {
+    is_noise = std::ranges::count(file.index().evidence.noisy_values, noisy_value{name}) != 0;
+  });
+  return is_noise;
 }
 
 }  // namespace medusa

@@ -14,4 +14,8 @@ namespace medusa {
 [[nodiscard]] std::optional<std::string> verified_condition(const evidence_plan& plan, process_state& process,
                                                             std::uint32_t number, const std::string& key);
 
+// Returns whether the capture of that archive found the host value `name` to be noise.
+[[nodiscard]] bool is_verified_noise(const evidence_plan& plan, process_state& process,
+                                     const std::string& name);
+
 }  // namespace medusa

@@ -46,6 +46,11 @@ std::string_view recording_session::next_condition(const std::string& key) {
   return condition_ ? std::string_view(*condition_) : active_session::next_condition(key);
 }
 
+bool recording_session::is_noise(const std::string& name) {
+  const api_lock lock = lock_between_stages();
+  return recorder_.is_noise(name);
+}
+
 // A put with a key that is taken fails. The stage hears of it first, since the program may ignore the status.
 void recording_session::put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags) {
   const api_lock lock = lock_in_own_stage();

@@ -17,6 +17,7 @@ class recording_session final : public active_session {
   [[nodiscard]] medusa_mode start_mode() const override { return MEDUSA_MODE_RECORD; }
   void name_buffer(const std::string& name, range addresses) override;
   [[nodiscard]] std::string_view next_condition(const std::string& key) override;
+  [[nodiscard]] bool is_noise(const std::string& name) override;
   void put_graph(const std::string& key, CUgraph graph, std::uint64_t instantiate_flags) override;
   void put_value(const std::string& key, std::string_view bytes) override;
   void put_condition(const std::string& key, std::string_view bytes) override;

@@ -33,6 +33,11 @@ def test_a_change_to_the_model_is_a_miss(restore):
     assert "model.1.negative_slope has changed" in restore("slope").message("decode/4")
 
 
+def test_only_a_setting_that_differed_at_capture_may_differ(captured, restore):
+    assert captured.evidence()["noisy_values"] == ["setting:third.buffer"]
+    assert "third.backend" in restore("backend").message("decode/4")
+
+
 def test_an_objection_gives_a_normal_start(restore):
     start = restore("lora")
     assert "Third starts normally: Medusa does not support LoRA." in start.log

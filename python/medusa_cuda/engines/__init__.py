@@ -4,6 +4,7 @@ plugin        the skeleton: loading in each process, and one rank's start from i
 gate          whether a plugin takes part in this start, and the line that says why not
 admission     lets a capture's answers prove what has never been run with Medusa
 identity      an engine's settings, variables and weights, as config
+random_names  finds the settings that are new in every start
 host_state    what a forward pass changes in Python's objects
 module_state  the global variables among those
 stores        a stage that restores such changes
@@ -18,5 +19,5 @@ quiet         mutes an engine that `medusa capture` is stopping
 timing        readiness, and the whole process's time to its first token
 last_release  the rules under which archives of release 502fec1 restore
 
-Importing any of these but host_state, module_state and stores does not import PyTorch.
+Importing any of these does not import PyTorch, apart from host_state, module_state, stores and random_names.
 """

@@ -160,10 +160,13 @@ class Start:
         From here until `answer`, timing cannot move the buffers that the engine makes on this thread.
         """
         import medusa_cuda.torch as medusa
+        from medusa_cuda.engines import random_names
 
         config = settings.compared
         if self._series is None:
             config = last_release.config(self._engine.name, settings.at_last_release or config)
+        else:
+            self.keep(random_names.leave_out(config))
         try:
             medusa.configure(config, weights=identity.weights(weight_files))
         except (OSError, ValueError) as error:

@@ -28,6 +28,7 @@ _declared: dict[str, tuple[str, bool]] = {}
 _wanted: dict[str, str] = {}
 _given: set[str] = set()  # to `configure` since the last stage
 _is_configured = False
+archived_digests: dict[str, str] = {}  # the library is given these for the settings that may differ
 
 
 def _as_json(thing: object) -> object:
@@ -126,6 +127,15 @@ def _hidden_run(run: re.Match[str]) -> str:
     return f"<{_values.digest(run[0])[:8]}>"
 
 
+def shown(name: str) -> str:
+    """Returns a setting's name without any part that could be a secret."""
+    return _RANDOM_RUN.sub(_hidden_run, name)
+
+
+def digest_of(setting: object) -> str:
+    return _values.digest(_text(setting))
+
+
 def declare(*, hides_values: bool) -> None:
     """Tells the library, before a stage. Settings and arguments may be secrets, so it can give digests."""
     _wanted["medusa_cuda format"] = _FORMAT
@@ -138,8 +148,8 @@ def declare(*, hides_values: bool) -> None:
         is_given = key.startswith("setting ") or (key == "arguments" and not _is_configured)
         if _declared.get(key) != (value, hides_values):
             is_hidden = hides_values and is_given and not _is_plain(key, value)
-            shown = _RANDOM_RUN.sub(_hidden_run, key) if hides_values and is_given else key
-            api.set_config(shown, f"digest {_values.digest(value)}" if is_hidden else value)
+            text = f"digest {archived_digests.get(key) or _values.digest(value)}" if is_hidden else value
+            api.set_config(shown(key) if hides_values and is_given else key, text)
             _declared[key] = value, hides_values
 
 

@@ -6,6 +6,7 @@ Tests set VARIANT, VERSION, FIRST_RUNS, CALIBRATES and MUTE to disturb it.
 import gc
 import json
 import os
+import uuid
 from pathlib import Path
 
 import torch
@@ -21,6 +22,8 @@ VARIANT = os.environ["VARIANT"]
 class Engine:
     def __init__(self):
         self.settings = {"sizes": [4, 2], "port": os.getpid(), "api_key": os.environ["API_KEY"]}
+        self.settings["buffer"] = f"buffer-{uuid.uuid4()}"
+        self.settings["backend"] = "other-backend" if VARIANT == "backend" else "usual-backend"
         self.settings["lora"] = VARIANT == "lora"
         self.inputs = torch.ones(4, 8, device="cuda")
         self.graphs = {}
@@ -35,7 +38,7 @@ class Engine:
         self.model[1].negative_slope = 0.5 if VARIANT == "slope" else 0.1
         if VARIANT == "hook":
             self.model.register_forward_hook(lambda _module, _inputs, output: output * 2)
-        Path(os.environ["THIRD_CACHE"], "settings.json").write_text(json.dumps(self.settings))
+        Path(os.environ["THIRD_CACHE"], "settings.json").write_text(self.settings["api_key"])
         Path(os.environ["THIRD_CACHE"], "kernel").write_text("compiled")
 
     def capture_all(self):
