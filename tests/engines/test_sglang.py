@@ -22,7 +22,7 @@ NEW_STORE = ["sh", "-c", 'SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE="file://$PWD/s
 LAUNCH_SERVER = [sys.executable, "-m", "sglang.launch_server"]
 SERVE = [PREFIX / "bin/sglang", "serve"]
 SETTINGS = [
-    *("--attention-backend", "triton", "--sampling-backend", "pytorch", "--grammar-backend", "none"),
+    *("--sampling-backend", "pytorch", "--grammar-backend", "none"),
     *("--cuda-graph-bs-decode", "2", "5", "6", "8", "--cuda-graph-bs-prefill", "16", "--nccl-port", "1"),
     *("--max-running-requests", "8", "--mem-fraction-static", "0.3", "--max-total-tokens", "1024"),
 ]
@@ -48,20 +48,30 @@ BENCH = dict.fromkeys(CACHE_VARIABLES) | {
 }
 ALL_RESTORED = {
     "kv-cache": "restored",
+    "warm-up/prefill": "always_runs",
+    "prefill/16": "restored",
+    "warm-up/decode": "always_runs",
+    **{f"decode/{size}": "restored" for size in (8, 6, 5, 2)},
+    "compile-caches": "restored",
+}
+AT_LAST_RELEASE = {
+    "kv-cache": "restored",
     "prefill": "always_runs",
     "decode/8": "always_runs",
-    "decode/6": "restored",
-    "decode/5": "restored",
-    "decode/2": "restored",
+    **{f"decode/{size}": "restored" for size in (6, 5, 2)},
     "compile-caches": "restored",
 }
 
 
-def ask(client):
-    """Each size of decode graph, a padded one, a prefill with and without a graph, and random sampling."""
+def ask_greedily(client):
+    """Each size of decode graph, a padded one, and a prefill with and without a graph."""
     short = [[first, first + 50] for first in range(10, 30)]
     batches = [short[:2], short[2:7], short[7:13], short[13:], [list(range(100, 130))]]
-    return [*map(client.complete, batches), client.complete([[90, 91]], temperature=1)]
+    return list(map(client.complete, batches))
+
+
+def ask(client):
+    return [*ask_greedily(client), client.complete([[90, 91]], temperature=1)]
 
 
 def replayed_sizes(start):
@@ -150,7 +160,7 @@ def normal(server):
 
 def assert_answers_reached_every_graph(server, ranks):
     evidence = json.loads(server.inspect())["evidence"]
-    assert evidence["graphs_reached_by_answers"] == evidence["graphs"] == 3 * ranks
+    assert evidence["graphs_reached_by_answers"] == evidence["graphs"] == 7 * ranks  # prefill has 3 segments
     assert evidence["answers"] >= 6 * ranks  # four for decode graphs, one for prefill's, and an eager one
     assert evidence["memory_bytes"] > 500_000  # the weights alone
     assert evidence["starts"] <= 3
@@ -221,7 +231,7 @@ def test_an_archive_of_the_last_release_restores(serve, server, normal):
         patch.setattr(conftest, "MEDUSA", release / "bin/medusa")
         old.capture(options=["--no-check"], PYTHONPATH=release / "python")
     start = old.restore(*SEED)
-    assert start.outcomes() == ALL_RESTORED
+    assert start.outcomes() == AT_LAST_RELEASE
     assert start.answers == normal.answers
 
 
@@ -271,7 +281,35 @@ identity.weights = weights
 
 def sitecustomize(folder, source):
     (folder / "sitecustomize.py").write_text(source)
-    return folder
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+# A pass of six tokens makes a factor that every later pass uses. No archive can hold the lock beside it.
+LEAVES_STATE = """
+import sys, threading
+
+def leave_state(event, arguments):
+    llama = sys.modules.get("sglang.srt.models.llama")
+    if event != "import" or not hasattr(llama, "EntryClass") or hasattr(llama.LlamaMLP, "left"):
+        return
+
+    def forward(self, x, *more, original=llama.LlamaMLP.forward, **named):
+        if len(x) == 6 and self.left is None:
+            self.left = threading.Lock(), 1.5
+        return original(self, x * self.left[1] if self.left else x, *more, **named)
+
+    llama.LlamaMLP.left, llama.LlamaMLP.forward = None, forward
+
+sys.addaudithook(leave_state)
+"""
+
+
+def test_a_pass_that_leaves_state_always_runs_and_the_others_restore(serve, server, normal, tmp_path):
+    odd = serve(SERVE, HOME=server.variables["HOME"], PYTHONPATH=sitecustomize(tmp_path, LEAVES_STATE))
+    assert len(odd.capture().lines('stage "decode/6" always runs')) == 1
+    start = odd.restore(*SEED)
+    assert start.outcomes() == ALL_RESTORED | {"decode/6": "always_runs"}
+    assert start.answers == odd.normal(*SEED).answers != normal.answers
 
 
 @pytest.fixture(scope="module", params=["custom", "nccl"])

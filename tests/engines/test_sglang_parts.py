@@ -102,13 +102,12 @@ register()
     [
         ({"port": 1, "api_key": "k", "tp_size": 2, "random_seed": 3}, "SGLANG_HOST_IP", False, None),
         ({}, "SGLANG_SERVICE_NAME", False, None),
-        ({"enable_lora": True}, "", False, "--enable-lora has not been tested"),
-        ({"enable_lora": True}, "", True, None),
+        ({"enable_lora": True, "speculative_algorithm": "EAGLE"}, "", False, None),
         ({}, "SGLANG_ENABLE_GRAPH_POOL_BORROW", False, None),
         ({"enable_fp32_lm_head": True}, "", False, None),
         ({"enable_hierarchical_cache": True}, "", False, "--enable-hierarchical-cache has not been tested"),
+        ({"enable_hierarchical_cache": True}, "", True, None),
         ({"dp_size": 2}, "", True, "--dp-size is not supported"),
-        ({"speculative_algorithm": "EAGLE"}, "", True, "--speculative-algorithm is not supported"),
     ],
 )
 def test_only_features_that_answers_cannot_prove_are_declined(
@@ -121,8 +120,16 @@ def test_only_features_that_answers_cannot_prove_are_declined(
 
 
 def test_the_seams_are_there(monkeypatch):
-    for_answers = {_seams.MAKE_REQUESTS: ("custom_inputs",), _seams.PREFILL: (), _seams.DECODE: ()}
-    assert gate.missing_seam(_seams.IN_LAUNCHER | for_answers) is None
+    for_answers = (
+        _seams.TOKENIZED,
+        _seams.SAMPLING,
+        _seams.ADAPTER,
+        _seams.RECEIVE,
+        _seams.SEND,
+        _seams.FORWARD,
+    )
+    optional = dict.fromkeys((*for_answers, _seams.LORA_BUFFERS, _seams.SERVER_UP[-1]), ())
+    assert gate.missing_seam(_seams.IN_LAUNCHER | optional) is None
     assert _seams.missing_in_scheduler() is None
     monkeypatch.setitem(_seams._ATTRIBUTES, _seams.FULL_BACKEND, ("_renamed",))
     assert _seams.missing_in_scheduler() == "this version's FullCudaGraphBackend has no attribute _renamed"
@@ -174,9 +181,6 @@ def test_decode_answers_stay_within_the_limits(size):
         # Prompts are shortened before a request is dropped, since the count chooses the graph.
         fitting = limits.pages // limits.pages_for(1 + _batches.DECODE_STEPS)
         assert len(lengths) == min(size, limits.requests, fitting)
-        passes = [lengths[rows] for rows in _batches.passes(lengths, limits)]
-        assert list(itertools.chain(*passes)) == lengths
-        assert all(0 < sum(one) <= limits.prefill_tokens for one in passes)
 
 
 @pytest.mark.parametrize("tokens", [4, 48, 8192])

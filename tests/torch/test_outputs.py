@@ -58,5 +58,6 @@ def test_functions_between_pieces_restore_and_share_what_the_originals_shared(pr
     assert "its result refers to a list that the program also keeps" in starts.capture().log
     start = starts.restore()
     expected = {"method": 16, "static method": 6, "own list": 20, "variable": 24, "shared list": 28}
+    expected["helper"] = 18
     assert start.results == [{name: [value] * 2 for name, value in expected.items()}]
     assert start.outcomes() == dict.fromkeys(expected, "restored") | {"shared list": "always_runs"}

@@ -207,6 +207,14 @@ class Start:
         with self._series.running(self._roots) if self._series is not None else contextlib.nullcontext():
             yield
 
+    def take_state(self) -> None:
+        """Call it when every graph is made, if `answer` comes later. Capture compares memory as it is now."""
+        import medusa_cuda.torch as medusa
+
+        self._steady.close()
+        if not gate.has_declined():
+            medusa.begin_answers()
+
     def answer(self, batches: Generator[answers.Answer, None, None]) -> None:
         """Call it when every graph is made and no request has run. Only a capture runs the batches."""
         self._steady.close()

@@ -1,22 +1,22 @@
-"""The answers that `medusa capture` compares: one batch for each graph, and one that uses no graph.
+"""The answers that `medusa capture` compares: one batch for each size of graph, and one that uses no graph.
 
-The batches go through the scheduler's own model runner, by the functions of SGLang's one-batch benchmark.
-They run before the scheduler has a prefix cache or an event loop, so no request can join or reorder them.
-Each decode step is given a fixed token, and not the sampled one, so that noise in one step cannot change the
-input of the next.
+The batches go through the scheduler's own event loop, so they use whatever serving does, such as a draft
+model. They run before the scheduler tells the server that it is there, so no request can join them.
 """
 
+import array
 import contextlib
 import itertools
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from medusa_cuda.engines import answers, patching
-from medusa_cuda.sglang import _batches, _seams
+from medusa_cuda.sglang import _batches, _lora, _seams
 
 _EAGER_REQUESTS = 3
+_CERTAIN = 100.0  # the largest bias that a request may give to a token
 
 
 def _limits(scheduler: Any) -> _batches.Limits:
@@ -24,8 +24,8 @@ def _limits(scheduler: Any) -> _batches.Limits:
     chunk = scheduler.server_args.resolved_dict()["chunked_prefill_size"]
     is_chunked = chunk is not None and chunk > 0
     return _batches.Limits(
-        requests=scheduler.max_running_requests,
-        prompt_tokens=scheduler.max_req_input_len,
+        requests=min(scheduler.max_running_requests, scheduler.max_queued_requests or 1 << 30),
+        prompt_tokens=scheduler.max_req_input_len - 1,
         prefill_tokens=min(scheduler.max_prefill_tokens, chunk)
         if is_chunked
         else scheduler.max_prefill_tokens,
@@ -34,87 +34,132 @@ def _limits(scheduler: Any) -> _batches.Limits:
     )
 
 
-def _log_probabilities(logits: torch.Tensor, tokens: Sequence[int]) -> list[float]:
-    """Returns that of one token for each row. Each depends on all of its row's logits."""
-    columns = torch.tensor(tokens, device=logits.device).unsqueeze(1)
-    return list(torch.log_softmax(logits.float(), dim=1).gather(1, columns).flatten().tolist())
-
-
-@contextlib.contextmanager
-def _without_graphs(runner: Any) -> Iterator[None]:
-    graphs = runner.prefill_cuda_graph_runner, runner.decode_cuda_graph_runner
-    runner.prefill_cuda_graph_runner = runner.decode_cuda_graph_runner = None
-    try:
-        yield
-    finally:
-        runner.prefill_cuda_graph_runner, runner.decode_cuda_graph_runner = graphs
+def _log_probabilities(logits: torch.Tensor) -> torch.Tensor:
+    """Returns that of one fixed token for each row. Each depends on all of its row's logits."""
+    rows, vocabulary = logits.shape
+    columns = torch.tensor(answers.tokens(0, rows, vocabulary), dtype=torch.int64, device=logits.device)
+    return torch.log_softmax(logits.float(), dim=1).gather(1, columns.unsqueeze(1)).flatten()
 
 
 class _Stepper:
-    """Runs one batch at a time, and leaves the runner's pools empty after each."""
+    """Serves one batch of requests at a time, and leaves the scheduler's caches empty after each."""
 
-    def __init__(self, runner: Any, limits: _batches.Limits) -> None:
-        self._runner = runner
-        self._limits = limits
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
         self._sequence_numbers = itertools.count()
+        self._arriving: list[Any] = []
+        self._requests: list[Any] = []
+        self._numbers: list[torch.Tensor] = []
 
-    def run(self, lengths: Sequence[int], decode_steps: int = 0) -> list[float]:
-        """Returns the log-probability of each sequence's next token, after its prompt and after each step."""
-        vocabulary = self._runner.model_config.vocab_size
-        sequences = [
-            answers.tokens(next(self._sequence_numbers), length + decode_steps + 1, vocabulary)
-            for length in lengths
-        ]
-        prompts = [one[:length] for one, length in zip(sequences, lengths, strict=True)]
-        following = [
-            [one[length + step] for one, length in zip(sequences, lengths, strict=True)]
-            for step in range(decode_steps + 1)
-        ]
-        # Serving uses this stream too, so it can reuse what these passes allocate.
-        with torch.cuda.stream(self._runner.forward_stream):
-            try:
-                batch, numbers = self._prefill(prompts, following[0])
-                for given, expected in itertools.pairwise(following):
-                    tokens = torch.tensor(given, device=self._runner.device)
-                    _, logits = patching.find(_seams.DECODE)(tokens, batch, self._runner)
-                    numbers += _log_probabilities(logits, expected)
-            finally:
-                self._clear()
-        return numbers
-
-    def _prefill(self, prompts: list[list[int]], expected: Sequence[int]) -> tuple[Any, list[float]]:
-        requests = patching.find(_seams.MAKE_REQUESTS)(
-            len(prompts), input_len=None, custom_inputs=prompts, output_len=_batches.DECODE_STEPS + 1
+    def _request(self, length: int, decode_steps: int, adapter: str | None) -> Any:
+        number = next(self._sequence_numbers)
+        *prompt, following = answers.tokens(number, length + 1, self._scheduler.model_config.vocab_size)
+        # Each step is made to choose a fixed token, so that noise in one cannot change the input of the next.
+        # A speculating server is left to choose, since a draft must be able to be right.
+        bias = {str(following): _CERTAIN} if self._scheduler.spec_algorithm.is_none() else None
+        sampling = patching.find(_seams.SAMPLING)(
+            temperature=0, max_new_tokens=decode_steps + 1, ignore_eos=True, logit_bias=bias
         )
-        whole, numbers = None, []
-        for rows in _batches.passes([len(one) for one in prompts], self._limits):
-            _, logits, batch = patching.find(_seams.PREFILL)(requests[rows], self._runner)
-            numbers += _log_probabilities(logits, expected[rows])
-            if whole is None:
-                whole = batch
-            else:
-                whole.merge_batch(batch)
-        return whole, numbers
+        sampling.normalize(self._scheduler.tokenizer)
+        return patching.find(_seams.TOKENIZED)(
+            rid=f"medusa-{number}",
+            input_ids=array.array("q", prompt),
+            sampling_params=sampling,
+            lora_id=adapter,
+            return_logprob=False,
+            logprob_start_len=-1,
+            top_logprobs_num=0,
+            stream=False,
+            **dict.fromkeys(
+                ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
+            ),
+        )
 
-    def _clear(self) -> None:
-        self._runner.req_to_token_pool.clear()
-        self._runner.token_to_kv_pool_allocator.clear()
-        # The scheduler would take an event left here for that of its own first batch, and wait too little.
-        self._runner.shared_read_done_event = None
+    def _receive(self, *_: object, **__: object) -> list[Any]:
+        arriving, self._arriving = self._arriving, []
+        return arriving
+
+    def _queue(self, original: Callable[..., None], request: Any, *arguments: Any, **named: Any) -> None:
+        self._requests.append(request)
+        original(request, *arguments, **named)
+
+    def _forward(
+        self, original: Callable[..., Any], runner: Any, batch: Any, *more: Any, **named: Any
+    ) -> Any:
+        """With speculation, the rows that the target verifies depend on what the draft's graphs proposed."""
+        tokens = batch.input_ids.clone()
+        output = original(runner, batch, *more, **named)
+        logits = getattr(output.logits_output, "next_token_logits", None)
+        self._numbers.append(_log_probabilities(logits) if isinstance(logits, torch.Tensor) else tokens)
+        return output
+
+    def _idle(self, _original: object) -> None:
+        self._scheduler.gracefully_exit = self._scheduler.is_fully_idle()
+
+    def run(self, lengths: Sequence[int], decode_steps: int, adapter: str | None) -> list[float]:
+        """Returns a log-probability for each row of each forward pass. Every other request has no adapter."""
+        scheduler = self._scheduler
+        # A server with one slot for adapters cannot mix them with the base model in a batch.
+        is_mixed = adapter is not None and scheduler.tp_worker.model_runner.lora_manager.validate_lora_batch(
+            {adapter, None}
+        )
+        self._arriving = [
+            self._request(length, decode_steps, None if is_mixed and row % 2 else adapter)
+            for row, length in enumerate(lengths)
+        ]
+        self._requests, self._numbers = [], []
+        with contextlib.ExitStack() as undo:
+            undo.callback(setattr, scheduler, "gracefully_exit", False)
+            undo.callback(patching.wrap_seam(_seams.RECEIVE, self._receive))
+            undo.callback(patching.wrap_seam(_seams.SEND, lambda *_, **__: None))
+            undo.callback(patching.wrap_seam(_seams.FORWARD, self._forward))
+            undo.callback(patching.wrap(scheduler, "_add_request_to_queue", self._queue))
+            undo.callback(patching.wrap(scheduler, "on_idle", self._idle))
+            scheduler.run_event_loop()
         torch.cuda.synchronize()
+        scheduler.flush_cache(empty_cache=False)
+        unserved = [one for one in self._requests if len(one.output_ids) <= decode_steps]
+        if unserved or len(self._requests) < len(lengths):
+            raise RuntimeError(
+                f"a request was not served: {[one.finished_reason.to_json() for one in unserved[:1]]}"
+            )
+        return [float(number) for numbers in self._numbers for number in numbers.tolist()]
 
 
-def of(scheduler: Any) -> Generator[answers.Answer, None, None]:
-    """Runs nothing until it is iterated. Every rank runs the same batches."""
-    runner, limits = scheduler.tp_worker.model_runner, _limits(scheduler)
-    stepper = _Stepper(runner, limits)
-    torch.cuda.synchronize()
-    # The largest shape and the eager passes come last. They could make up for what a restore had left out.
-    for size in sorted(getattr(runner.decode_cuda_graph_runner, "capture_bs", ())):
-        numbers = stepper.run(_batches.for_decode(size, limits), _batches.DECODE_STEPS)
-        yield answers.Answer(f"decode/{size}", numbers)
-    for size in sorted(getattr(runner.prefill_cuda_graph_runner, "capture_num_tokens", ())):
-        yield answers.Answer(f"prefill/{size}", stepper.run(_batches.for_prefill(size, limits)))
-    with _without_graphs(runner):
-        numbers = stepper.run(_batches.for_decode(_EAGER_REQUESTS, limits), _batches.DECODE_STEPS)
-    yield answers.Answer("eager", numbers, is_eager=True)
+@contextlib.contextmanager
+def _without_graphs(graph_runners: Collection[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for one in graph_runners:
+            undo.enter_context(patching.wrapped(one, "can_run_graph", lambda *_, **__: False))
+        yield
+
+
+def of(
+    scheduler: Any, prefill: Collection[Any], decode: Collection[Any]
+) -> Generator[answers.Answer, None, None]:
+    """Takes SGLang's graph runners. Nothing runs until it is iterated. Every rank runs the same batches."""
+    limits, stepper = _limits(scheduler), _Stepper(scheduler)
+
+    def batches(adapter: str | None) -> Iterator[answers.Answer]:
+        suffix = "" if adapter is None else "/lora"
+        # The largest shape and the eager passes come last. They could make up for what a restore left out.
+        for size in sorted({size for one in decode for size in one.capture_bs}):
+            numbers = stepper.run(_batches.for_decode(size, limits), _batches.DECODE_STEPS, adapter)
+            yield answers.Answer(f"decode/{size}{suffix}", numbers)
+        for size in sorted({size for one in prefill for size in one.capture_num_tokens}):
+            numbers = stepper.run(_batches.for_prefill(size, limits), 0, adapter)
+            yield answers.Answer(f"prefill/{size}{suffix}", numbers)
+
+    def eager(adapter: str | None) -> answers.Answer:
+        with _without_graphs([*prefill, *decode]):
+            numbers = stepper.run(
+                _batches.for_decode(_EAGER_REQUESTS, limits), _batches.DECODE_STEPS, adapter
+            )
+        return answers.Answer("eager" if adapter is None else "eager/lora", numbers, is_eager=True)
+
+    yield from batches(None)
+    if scheduler.enable_lora:
+        with _lora.adapter(scheduler.tp_worker.model_runner.lora_manager) as adapter:
+            yield from batches(adapter)
+            yield eager(adapter)
+    yield eager(None)

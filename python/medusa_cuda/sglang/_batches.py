@@ -1,6 +1,5 @@
 """Chooses the prompts' lengths for the batches that give answers, within the limits that the user has set."""
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 # The second step reads what the first one wrote, and shows whether a graph can be replayed again.
@@ -11,7 +10,7 @@ _LONG_PROMPT = 300
 
 class Limits(NamedTuple):
     requests: int  # that can run at once
-    prompt_tokens: int  # of one request, which leaves room for the decode steps
+    prompt_tokens: int  # of one request
     prefill_tokens: int  # of one forward pass
     pages: int  # of the KV cache
     page_tokens: int
@@ -48,14 +47,3 @@ def for_prefill(tokens: int, limits: Limits) -> list[int]:
         left -= lengths[-1]
         pages -= limits.pages_for(lengths[-1])
     return lengths
-
-
-def passes(lengths: Sequence[int], limits: Limits) -> Iterator[slice]:
-    """Divides a batch's prompts, in order, among as few prefill passes as can take them."""
-    first = tokens = 0
-    for row, length in enumerate(lengths):
-        if tokens + length > limits.prefill_tokens:
-            yield slice(first, row)
-            first, tokens = row, 0
-        tokens += length
-    yield slice(first, len(lengths))

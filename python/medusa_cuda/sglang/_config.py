@@ -1,7 +1,7 @@
 """SGLang's settings, variables, libraries and weights, as config."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ _PACKAGES = (
     "transformers",
     "triton",
 )
+_DRAFT_LOCATION = ("speculative_draft_model_path", "speculative_draft_model_revision")
 ENGINE = plugin.Engine(
     name="SGLang",
     package="sglang",
@@ -38,12 +39,12 @@ ENGINE = plugin.Engine(
 def weight_files(runner: Any) -> Iterator[Path]:
     """Raises FileNotFoundError if there are none."""
     settings = runner.server_args.resolved_dict()
-    path = settings["model_path"]
+    path = runner.model_config.model_path
     if not os.path.exists(path):  # the name of a model on the Hub, which SGLang has downloaded by now
         from huggingface_hub import try_to_load_from_cache
 
         for cache in (settings["download_dir"], None):
-            found = try_to_load_from_cache(path, "config.json", cache, settings["revision"])
+            found = try_to_load_from_cache(path, "config.json", cache, runner.model_config.revision)
             if isinstance(found, str) and identity.weight_files(Path(found).parent):
                 path = Path(found).parent
                 break
@@ -60,8 +61,16 @@ def _communicators() -> list[str]:
     )
 
 
-def of(runner: Any) -> plugin.Settings:
+def _of_draft(name: str, runner: Any) -> dict[str, str]:
+    quantization = identity.public_fields(getattr(runner.model, "quant_config", None))
+    config = identity.settings(name, runner.model_config.hf_config, ["*._name_or_path"])
+    return config | identity.settings(f"{name}'s quant_config", quantization)
+
+
+def of(runner: Any, drafts: Sequence[Any]) -> plugin.Settings:
     settings = runner.server_args.resolved_dict()
+    # A draft may be in any folder, as the model may. Its config and its weights are compared.
+    settings = settings | {name: "given" for name in _DRAFT_LOCATION if settings.get(name)}
     config = {
         f"version of {name}": one or "not installed" for name, one in identity.versions(_PACKAGES).items()
     }
@@ -69,6 +78,8 @@ def of(runner: Any) -> plugin.Settings:
         "sglang", settings, [f"sglang.{one}" for one in _features.IRRELEVANT_SETTINGS]
     )
     config |= identity.settings("model", runner.model_config.hf_config, ["*._name_or_path"])
+    for number, draft in enumerate(drafts):
+        config |= _of_draft(f"draft {number}", draft)
     config["communicators"] = ", ".join(_communicators())
     config |= identity.variables(ENGINE.variables, ENGINE.irrelevant_variables)
     quantization = identity.public_fields(getattr(runner.model, "quant_config", None))

@@ -5,7 +5,7 @@ Anything else that has not been run is admitted by the answers of its own captur
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from medusa_cuda.engines import admission, gate, identity, patching
@@ -46,8 +46,7 @@ _TESTED_ATTENTION = ("triton",)
 
 # With one of these, capture's answers would leave out a part of serving. They need MEDUSA_TRY_UNTESTED.
 _BEYOND_ANSWERS = {
-    "answers use no adapter": ("*lora*",),
-    "answers take only tokens": ("enable_multimodal", "*mm_*cache*", "mm_*", "encoder_*", "language_only"),
+    "answers do not use an encoder on another server": ("encoder_*", "language_only"),
     "answers are log-probabilities": ("is_embedding", "*return_*", "*hidden_state*", "dllm_*", "enable_mis"),
     "answers do not sample as requests do": ("*watermark", "watermark_*", "enable_custom_logit_processor"),
     "answers move nothing off the GPU": (
@@ -68,7 +67,6 @@ _UNSUPPORTED = {
     "pp_size": "its ranks do not finish requests together",
     "nnodes": "the hosts could decide differently",
     "disaggregation_mode": "its warm-up takes another path",
-    "speculative_algorithm": "it has several models and runners",
     "elastic_ep_backend": "its ranks change",
     "enable_memory_saver": "it places device memory itself",
     "enable_symm_mem": "it registers the graphs' memory with NCCL",
@@ -108,6 +106,12 @@ def communicators() -> list[Any]:
         for one in members
         if one is not None and (not getattr(one, "disabled", False) or getattr(one, "available", False))
     ]
+
+
+def all_reduces() -> list[Any]:
+    """Under capture, each call that reads its peers' inputs takes the next row of a table of pointers, and
+    notes its input. After the last graph, SGLang exchanges those inputs and fills the rows."""
+    return [one for one in communicators() if type(one).__name__ == _seams.ALL_REDUCE]
 
 
 def _why_not(what: str, setting: str) -> str | None:
@@ -155,11 +159,10 @@ def _untested_in(runner: Any) -> Iterator[str]:
         yield "--cuda-graph-backend-prefill full"
 
 
-def why_not_model(runner: Any) -> str | None:
-    """Once it has loaded, and SGLang has chosen what the user left open."""
+def why_not_model(runner: Any, drafts: Iterable[Any]) -> str | None:
+    """Once the models have loaded, and SGLang has chosen what the user left open."""
     reasons = list(map(admission.untested, _untested_in(runner)))
-    if runner.model_config.is_multimodal:
-        reasons.append(gate.unprovable("a multimodal model", "answers take only tokens"))
+    reasons += (admission.untested(f"draft model {type(one.model).__name__}") for one in drafts)
     if not runner.is_generation:
         reasons.append(gate.unprovable("an embedding model", "answers are log-probabilities"))
     return next(filter(None, reasons), None)

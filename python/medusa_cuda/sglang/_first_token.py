@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from medusa_cuda.engines import patching, timing
+from medusa_cuda.engines import gate, patching, timing
 from medusa_cuda.sglang import _config, _seams
 
 
@@ -18,4 +18,7 @@ def _server_up(original: Callable[..., Any], *arguments: Any, **named: Any) -> A
 
 
 def install() -> None:
-    patching.wrap_seam(_seams.SERVER_UP, _server_up)
+    """A version without such a seam merely logs no time."""
+    seam = next((one for one in _seams.SERVER_UP if gate.missing_seam({one: ()}) is None), None)
+    if seam is not None:
+        patching.wrap_seam(seam, _server_up)

@@ -1,7 +1,7 @@
-"""One stage for each shape that SGLang captures as a full graph.
+"""The stages of archives that were made before breakable graphs could be saved. They are frozen.
 
-Its own loop still prepares the batch and the attention metadata. Only `capture_one` is skipped: two forward
-passes to warm up, and one to capture.
+Those archives restore only decode graphs, and not the largest. They name this module and the variables of its
+functions, so neither can be renamed. `_stages` makes the stages of a new archive.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,6 @@ import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.engines import host_state, patching
 from medusa_cuda.sglang import _features, _seams
-
-
-def _all_reduces() -> list[Any]:
-    """Under capture, each call that reads its peers' inputs takes the next row of a table of pointers, and
-    notes its input. After the last graph, SGLang exchanges those inputs and fills the rows."""
-    return [one for one in _features.communicators() if type(one).__name__ == _seams.ALL_REDUCE]
 
 
 def _name(runner: Any, shape_key: Any = None) -> str:
@@ -39,7 +33,7 @@ def _prepare(backend: Any) -> None:
         backend._output_buffer,
     )
     # Their counters advance with each call, and a restore skips the same calls on every rank.
-    for one in _all_reduces():
+    for one in _features.all_reduces():
         workspace = one._lease._workspace
         medusa.scratch(workspace.control.epoch, workspace.control.semaphores[one.rank])
     # Graphs record it, and the scheduler waits for it before it overwrites their inputs.
@@ -50,7 +44,7 @@ def _prepare(backend: Any) -> None:
 def _capture_or_restore(
     backend: Any, shape_key: Any, capture_inputs: Any, capture: Callable[[], None]
 ) -> None:
-    all_reduces = _all_reduces()
+    all_reduces = _features.all_reduces()
     rows = [one._num_registered_rows + len(one._pending_graph_inputs) for one in all_reduces]
     medusa.configure({"next rows of the all-reduce's tables": rows})
     roots = {"backend": backend, "context": patching.find(_seams.CONTEXT)()}
@@ -114,7 +108,9 @@ class Graphs:
         def capture() -> None:
             original(backend, shape_key, forward_fn, capture_inputs=capture_inputs, **named)
 
-        if backend._graphs:
+        if type(backend) is not patching.find(_seams.FULL_BACKEND):
+            capture()
+        elif backend._graphs:
             self._has_skippable = True
             _capture_or_restore(backend, shape_key, capture_inputs, capture)
         else:

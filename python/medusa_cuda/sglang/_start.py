@@ -1,13 +1,27 @@
 """A scheduler's start, from making its communicators to the end of its first request."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import medusa_cuda.torch  # noqa: F401  # from here on, it follows the ranks of torch.distributed
-from medusa_cuda.engines import patching, plugin
-from medusa_cuda.sglang import _answers, _caches, _config, _features, _graphs, _kv_cache, _seams
+from medusa_cuda import api
+from medusa_cuda.engines import caches, gate, patching, plugin
+from medusa_cuda.sglang import (
+    _answers,
+    _caches,
+    _config,
+    _features,
+    _graphs,
+    _kv_cache,
+    _lora,
+    _seams,
+    _stages,
+)
+
+_HAS_ALL_GRAPHS = "sglang#all-graphs"  # an archive without this condition has the stages of `_graphs`
 
 
 def _is_speaker() -> bool:
@@ -19,13 +33,23 @@ def _gather(reason: str | None) -> list[str | None]:
     return list(patching.find(_seams.WORLD)().all_gather_object(reason))
 
 
+def _has_older_archive() -> bool:
+    """Every rank calls it, and gets the same answer."""
+    is_older = api.get_condition(caches.FILES_KEY) is not None and api.get_condition(_HAS_ALL_GRAPHS) is None
+    return any(_gather("yes" if is_older else None))
+
+
 class _Scheduler:
     """Its methods take the place of SGLang's, and are given the originals."""
 
     def __init__(self) -> None:
         self._start = plugin.Start(_config.ENGINE, _gather, _is_speaker)
         self._caches = _caches.find()
-        self._graphs = _graphs.Graphs()
+        self._older: _graphs.Graphs | None = None
+        self._stages = _stages.Stages()
+        self._drafts: list[Any] = []  # model runners
+        self._prefill: list[Any] = []  # graph runners
+        self._decode: list[Any] = []
 
     def make_groups(self, original: Callable[..., None], *arguments: Any, **named: Any) -> None:
         """The rank and its GPU are known by now, and the custom all-reduce is about to compile."""
@@ -36,6 +60,14 @@ class _Scheduler:
             _caches.use_carried_triton_helper()
         original(*arguments, **named)
 
+    def make_scheduler(self, original: Callable[..., None], scheduler: Any, *more: Any, **named: Any) -> None:
+        original(scheduler, *more, **named)
+        self._start.answer(_answers.of(scheduler, self._prefill, self._decode))
+        if scheduler.server_args.skip_server_warmup:
+            self._start.finish()
+        elif not gate.has_declined():
+            self._start.until_finished(patching.wrap_seam(_seams.BATCH_RESULT, self._batch_result))
+
     def load_model(self, original: Callable[..., None], scheduler: Any) -> None:
         self._scheduler = scheduler
         if not self._start.admits(
@@ -44,22 +76,36 @@ class _Scheduler:
         ):
             original(scheduler)
             return
+        if _has_older_archive():
+            self._older = _graphs.Graphs()
+        self._start.keep({_HAS_ALL_GRAPHS: b"1"})
         self._start.until_finished(
+            patching.wrap_seam(_seams.LOAD_WEIGHTS, self._load_weights),
             patching.wrap_seam(_seams.KV_BUDGET, self._kv_budget),
-            patching.wrap_seam(_seams.CAPTURE_PREFILL, self._capture_phase),
-            patching.wrap_seam(_seams.CAPTURE_DECODE, self._capture_phase),
-            patching.wrap_seam(_seams.CAPTURE_ONE, self._graphs.capture_one),
-            patching.wrap_seam(_seams.BATCH_RESULT, self._batch_result),
+            patching.wrap_seam(_seams.CAPTURE_PREFILL, functools.partial(self._capture_phase, self._prefill)),
+            patching.wrap_seam(_seams.CAPTURE_DECODE, functools.partial(self._capture_phase, self._decode)),
+            *(
+                patching.wrap_seam(one, (self._older or self._stages).capture_one)
+                for one in _seams.CAPTURE_ONE
+            ),
         )
+        if scheduler.enable_lora and gate.missing_seam({_seams.LORA_BUFFERS: ()}) is None:
+            self._start.until_finished(patching.wrap_seam(_seams.LORA_BUFFERS, _lora.make_buffers))
         original(scheduler)
-        self._start.answer(_answers.of(scheduler))
-        if scheduler.server_args.skip_server_warmup:
-            self._start.finish()
+        self._start.take_state()
+
+    def _load_weights(self, original: Callable[..., Any], runner: Any, *arguments: Any, **named: Any) -> Any:
+        if runner.is_draft_worker:
+            self._drafts.append(runner)
+        return original(runner, *arguments, **named)
 
     def _take_model(self) -> str | None:
-        runner = self._scheduler.tp_worker.model_runner
-        return _features.why_not_model(runner) or self._start.take_model(
-            _config.of(runner), _config.weight_files(runner), runner.model
+        runner, drafts = self._scheduler.tp_worker.model_runner, self._drafts
+        return _features.why_not_model(runner, drafts) or self._start.take_model(
+            _config.of(runner, drafts),
+            (file for one in (runner, *drafts) for file in _config.weight_files(one)),
+            runner.model,
+            [one.model for one in drafts] or None,
         )
 
     def _kv_budget(
@@ -75,9 +121,15 @@ class _Scheduler:
             is_speaker=_is_speaker(),
         )
 
-    def _capture_phase(self, original: Callable[[Any], None], runner: Any) -> None:
+    def _capture_phase(
+        self, runners: list[Any], original: Callable[..., None], runner: Any, *arguments: Any, **named: Any
+    ) -> None:
+        runners.append(runner)
         with self._start.capturing():
-            self._graphs.capture_phase(original, runner)
+            if self._older is not None:
+                self._older.capture_phase(lambda one: original(one, *arguments, **named), runner)
+            else:
+                original(runner, *arguments, **named)
 
     def _batch_result(
         self, original: Callable[..., Any], scheduler: Any, batch: Any, *arguments: Any, **named: Any
@@ -94,4 +146,5 @@ def install() -> None:
     """It runs as the plugin loads, so the caches are watched before SGLang compiles or loads a kernel."""
     scheduler = _Scheduler()
     patching.wrap_seam(_seams.MAKE_GROUPS, scheduler.make_groups)
+    patching.wrap_seam(_seams.MAKE_SCHEDULER, scheduler.make_scheduler)
     patching.wrap_seam(_seams.LOAD_MODEL, scheduler.load_model)

@@ -60,7 +60,7 @@ def shared_type(holder: list[Any], copied: Collection[int]) -> str | None:
     counts = list(map(sys.getrefcount, found))
     shared = [one for one, count in zip(found, counts, strict=True) if count - counts[-1] > inside[id(one)]]
     seen = set(map(id, shared))
-    tables = {id(table) for table in map(_paths.attributes, found) if table}
+    tables = set(map(id, map(_paths.attributes, found)))
     for thing in shared:
         if id(thing) not in tables and _can_change(thing):
             return "variable" if type(thing) is types.CellType else type(thing).__qualname__

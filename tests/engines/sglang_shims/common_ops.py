@@ -4,6 +4,7 @@ PTX. Only one of its operators is defined here, and a call of another is an erro
 import ctypes
 
 import torch
+from cuda.bindings import runtime
 from torch.distributed import _symmetric_memory
 
 # That package next loads the toolkit's runtime by its path. The stand-in must come before it.
@@ -30,3 +31,13 @@ def rendezvous(tensor, group, original=_symmetric_memory.rendezvous):
 
 
 _symmetric_memory.rendezvous = rendezvous
+
+
+def capture_info(stream):
+    """cuda-bindings holds a copy of NVIDIA's runtime, which cannot run here. SGLang reads only the status."""
+    status = ctypes.c_int()
+    error = ctypes.CDLL("libcuda.so.1").cuStreamIsCapturing(ctypes.c_void_p(stream), ctypes.byref(status))
+    return runtime.cudaError_t(error), runtime.cudaStreamCaptureStatus(status.value), None
+
+
+runtime.cudaStreamGetCaptureInfo = capture_info

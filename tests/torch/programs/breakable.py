@@ -76,7 +76,14 @@ def main():
         segments.append(lambda: output.add_(offset))
         begin()
 
+    def with_helper(output):
+        end()
+        segments.append(functools.partial(hidden_settings.helper, output))
+        begin()
+
+    hidden_settings.helper = lambda output: output.add_(7)  # it is shared, but it cannot change
     cases = {
+        "helper": with_helper,
         "method": lambda output: layer.attend(output),
         "static method": lambda output: Layer.shift(output),
         "own list": lambda output: scale(output, [5.0]),
