@@ -148,6 +148,7 @@ class Start:
 class Client:
     def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}"
+        self.headers = {"Content-Type": "application/json"}
 
     def get(self, path):
         with _opener.open(self.url + path, timeout=PATIENCE) as response:
@@ -157,9 +158,7 @@ class Client:
         return json.loads(self.send(path, **body))
 
     def send(self, path, **body):
-        request = urllib.request.Request(
-            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), self.headers)
         with _opener.open(request, timeout=PATIENCE) as response:
             return response.read()
 

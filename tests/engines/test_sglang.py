@@ -35,7 +35,8 @@ BENCH = dict.fromkeys(CACHE_VARIABLES) | {
     "CUDA_HOME": PREFIX / "toolkit",
     "HOME": PREFIX / "home",  # keeps the compile caches from one run of the tests to the next
     "MEDUSA_EMULATOR_UNTIDY": 1,
-    "NVCC_APPEND_FLAGS": "-gencode=arch=compute_120,code=compute_120",
+    # The emulator runs the PTX, so the machine code need not be optimized.
+    "NVCC_APPEND_FLAGS": "-gencode=arch=compute_120f,code=compute_120f -Xptxas=-O0",
     "OMP_NUM_THREADS": 1,
     "SGLANG_DISABLED_MODEL_ARCHS": ",".join(MODELS - {"llama", "qwen3"}),
     "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": 0,

@@ -12,6 +12,7 @@ from matrix import Row
 from test_sglang import BENCH, MODELS, NEW_STORE, SEED, SERVE, SETTINGS, ask, ask_greedily
 
 pytestmark = matrix.only_on_request
+ADMIN_KEY = "key-of-this-test"  # SGLang loads no adapter without one
 # A server in the manner of a user's own program, around the offline Engine class.
 OFFLINE = """
 import argparse, http.server, json
@@ -55,6 +56,7 @@ def with_adapters(folder):
 
 def ask_adapters(client):
     """One adapter is there from the start, and the other is loaded now."""
+    client.headers["Authorization"] = f"Bearer {ADMIN_KEY}"
     assert client.post("/load_lora_adapter", lora_name="late", lora_path="late")["success"]
     return [client.complete([[10, 60], [11, 61]], lora_path=name) for name in ("early", "late")]
 
@@ -108,7 +110,7 @@ def qwen3_5(folder):
         **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
     }
     vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
-    vision |= {"num_position_embeddings": 16, "initializer_range": 0.1}
+    vision |= {"num_position_embeddings": 16, "initializer_range": 0.1, "deepstack_visual_indexes": []}
     torch.manual_seed(0)
     config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, **ids)
     transformers.Qwen3_5ForConditionalGeneration(config).bfloat16().save_pretrained(folder)
@@ -212,6 +214,7 @@ def serve(folder, row):
         "--cuda-graph-bs-prefill",
         "8",
         "16",
+        *("--admin-api-key", ADMIN_KEY),
         *row.flags,
     ]
     variables = BENCH | {"SGLANG_DISABLED_MODEL_ARCHS": others} | row.variables
