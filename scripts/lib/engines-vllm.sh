@@ -8,7 +8,8 @@ MEDUSA_VLLM_REQUIREMENTS=$MEDUSA_ROOT/scripts/lib/engines-vllm-requirements.txt
 MEDUSA_VLLM_KERNELS=(cache_kernels custom_all_reduce vocab_parallel_embedding_kernels)
 # Only the matrix of models needs these.
 MEDUSA_VLLM_MATRIX_KERNELS=(activation_kernels layernorm_kernels pos_encoding_kernels
-  moe/{moe_align_sum,topk_softmax}_kernels quantization/marlin/{awq,gptq}_marlin_repack
+  attention/merge_attn_states moe/{grouped_topk,moe_align_sum,topk_softmax}_kernels
+  quantization/marlin/{awq,gptq}_marlin_repack
   quantization/w8a8/fp8/{common,per_token_group_quant})
 # The matrix runs on these too.
 # shellcheck disable=SC2034  # engines.sh reads it

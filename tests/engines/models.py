@@ -18,7 +18,15 @@ SHAPE = {
     "initializer_range": 0.13,
 }
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
-ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 64}
+LATENT = {
+    **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "n_shared_experts": 1},
+    **{"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 64},
+}
+MAMBA = {
+    **{"layers_block_type": ["mamba", "attention"], "head_dim": 64},
+    **{"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 1, "chunk_size": 16},
+}
+SINKS = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 64, "sliding_window": 8}
 GROUP = 64  # inputs that share a scale in a model of 4 bits
 
 
@@ -92,7 +100,7 @@ def with_gptq(folder):
     return _quantize(folder, parts, quant_method="gptq", bits=4, group_size=GROUP, sym=True, desc_act=False)
 
 
-def with_fp8(folder):
+def with_fp8(folder, **settings):
     """Each block of 128 by 128 weights has a scale, as in DeepSeek's and Qwen's checkpoints."""
     import torch
 
@@ -102,7 +110,12 @@ def with_fp8(folder):
         return {"weight": (weight / scale).to(torch.float8_e4m3fn), "weight_scale_inv": scale.repeat(blocks)}
 
     return _quantize(
-        folder, parts, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128]
+        folder,
+        parts,
+        quant_method="fp8",
+        activation_scheme="dynamic",
+        weight_block_size=[128, 128],
+        **settings,
     )
 
 

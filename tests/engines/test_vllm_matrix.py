@@ -25,6 +25,13 @@ def with_fp8_and_eagle(folder):
     return models.with_fp8(generate(folder, "llama", num_hidden_layers=3))
 
 
+def with_fp8_experts(folder):
+    generate(folder, "qwen3_moe", "bfloat16", **models.EXPERTS | {"moe_intermediate_size": 128})
+    return models.with_fp8(
+        folder, modules_to_not_convert=[f"model.layers.{one}.mlp.gate" for one in range(2)]
+    )
+
+
 def with_awq_and_adapters(folder):
     models.adapter(folder.with_name("first"), seed=1)
     models.adapter(folder.with_name("later"), seed=2)
@@ -48,7 +55,7 @@ def ask_for_drafts(client):
 
 
 ROWS = {
-    "experts": Row("A mixture of experts", lambda folder: generate(folder, "qwen3_moe", **models.EXPERTS)),
+    "experts": Row("A mixture of experts, in FP8", with_fp8_experts, ("--linear-backend", "triton")),
     "vision-hybrid": Row(
         "Breakable graphs; a multimodal model, with images; linear attention; experts; speculation with MTP",
         vision_model.write,
@@ -80,6 +87,18 @@ ROWS = {
         ("--enable-lora", "--lora-modules", "first=first"),
         {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1},
         ask_adapters,
+    ),
+    "latent": Row(
+        "Latent attention (MLA); shared and grouped experts",
+        lambda folder: generate(folder, "deepseek_v3", "bfloat16", **models.LATENT),
+    ),
+    "mamba": Row(
+        "Mamba-2 layers among attention",
+        lambda folder: generate(folder, "nemotron_h", "bfloat16", **models.MAMBA),
+    ),
+    "sinks": Row(
+        "Attention sinks; a sliding window; experts with biases",
+        lambda folder: generate(folder, "gpt_oss", "bfloat16", **models.SINKS),
     ),
     OFFLINE: Row(
         "The offline class `LLM`; a fast loader; vLLM's start-up plan",
