@@ -9,8 +9,8 @@ MEDUSA_VLLM_KERNELS=(cache_kernels custom_all_reduce vocab_parallel_embedding_ke
 # Only the matrix of models needs these.
 MEDUSA_VLLM_MATRIX_KERNELS=(activation_kernels layernorm_kernels pos_encoding_kernels
   attention/merge_attn_states moe/{grouped_topk,moe_align_sum,topk_softmax}_kernels
-  quantization/marlin/{awq,gptq}_marlin_repack
-  quantization/w8a8/fp8/{common,per_token_group_quant})
+  quantization/marlin/{awq,gptq}_marlin_repack quantization/w8a8/fp8/{common,per_token_group_quant}
+  quantization/fused_kernels/fused_{silu_mul_block,layernorm_dynamic_per_token}_quant)
 # The matrix runs on these too.
 # shellcheck disable=SC2034  # engines.sh reads it
 MEDUSA_VLLM_OTHER_RELEASES=(0.36.0)
