@@ -143,7 +143,15 @@ def stage(
     if _series.chosen is None:  # the archive is of a release that saved no stores
         return medusa.stage(name, work, **options)
 
+    # A pass may replace a tensor that the pass before it left. No stage may free one, so that waits until the
+    # stage has ended, when a restored stage's store frees it too. After a miss, addresses no longer matter.
+    earlier_tensors: list[object] = []
+    holds_tensors = not is_warm_up and api.get_outcome() != api.Outcome.MISS
+
     def with_stores() -> Any:
+        if holds_tensors:
+            with _clock.examining():
+                earlier_tensors.extend(one for _, one in _paths.walk(roots) if _paths.is_tensor(one))
         if api.get_mode() != api.Mode.RECORD:
             return work()
         before = host_state.take(roots)
@@ -153,6 +161,7 @@ def stage(
         return (_MARK, result, stores) if stores else result
 
     result, stores = medusa.stage(name, with_stores, **options), []
+    earlier_tensors.clear()
     if type(result) is tuple and result and type(result[0]) is str and result[0] == _MARK:
         _, result, stores = result
         _make(stores)

@@ -20,7 +20,7 @@ class Model(torch.nn.Module):
         self.inputs = torch.ones(4, device="cuda")
         self.metadata = self.first_metadata = types.SimpleNamespace(splits=1)
         self.log, self.by_shape, self.seen = [], {}, set()
-        self.lengths = torch.zeros(2)
+        self.lengths, self.activations = torch.zeros(2), [self.inputs + 1, self.inputs + 2]
         self.calls, self.view, self.handle = 0, self.inputs[:1], 0
 
     def forward(self, kind):
@@ -41,6 +41,9 @@ class Model(torch.nn.Module):
                 self.metadata = types.SimpleNamespace(splits=2, owner=self)
             case "tensors":
                 self.view, self.hidden = self.inputs[:3], self.inputs + 5
+            case "activations" | "more activations":
+                self.activations.clear()
+                self.activations += [self.inputs + len(kind), self.inputs * 3]
             case "set":
                 self.seen.add(kind)
             case "host tensor":
@@ -76,6 +79,8 @@ KINDS = (
     "containers",
     "object",
     "tensors",
+    "activations",
+    "more activations",
     "set",
     "host tensor",
     "removal",
@@ -107,6 +112,6 @@ state = {
     "numbers": [model.calls, passes, Model.instances, model.handle, model.lengths.tolist()],
     "containers": repr((plans, model.log, model.by_shape, model.seen)),
     "objects": [model.metadata.splits, model.metadata.owner is model, model.first_metadata.splits],
-    "tensors": [model.view.tolist(), model.hidden.tolist()],
+    "tensors": [model.view.tolist(), model.hidden.tolist(), model.activations[0].tolist()],
 }
 print("result", json.dumps(state))
