@@ -241,13 +241,13 @@ def test_other_weights_are_a_miss(default, serve, make_model):
     assert start.answers != default.normal.answers
 
 
-def test_a_pass_that_changes_the_model_always_runs(default):
-    arguments = ["capture", "--no-check", "-o", "counting.medusa"]
-    start = default.server.until_exit(arguments, DISTURB_HOST=1)
-    assert start.status == 0
-    changing = start.lines("always runs: its forward pass changes model.passes")
-    assert [line.split('"')[1] for line in changing] == ["piecewise/8", "piecewise/2"]
-    assert start.lines('"full/1x1" restores')
+def test_state_that_a_pass_leaves_is_restored_or_makes_it_run(default, serve):
+    server = serve((default.server.folder / "model").resolve(), **default.server.variables, DISTURB_HOST=1)
+    (line,) = server.capture().lines("changes model.")
+    assert line == 'stage "piecewise/2" always runs: its forward pass changes model.seen'
+    start = server.restore()
+    assert start.outcomes()["piecewise/8"] == start.outcomes()["full/1x1"] == "restored"
+    assert start.answers == server.normal().answers != default.normal.answers
 
 
 def test_an_unsupported_feature_starts_normally_and_ends_a_capture(default):

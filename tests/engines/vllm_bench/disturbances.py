@@ -16,7 +16,7 @@ def register():
     if stage := os.environ.get("DISTURB_STAGE"):
         _miss_on_last_rank(stage)
     if os.environ.get("DISTURB_HOST"):
-        _count_passes()
+        _keep_state()
     if os.environ.get("DISTURB_HOOK"):
         _hook_the_model()
     if os.environ.get("DISTURB_WATCH"):
@@ -50,16 +50,24 @@ def _miss_on_last_rank(stage):
     api.stage_begin = stage_begin
 
 
-def _count_passes():
-    """As a model would that keeps state on the host."""
+def _keep_state():
+    """As a model would whose results depend on a count of its passes, and on a set that one adds to."""
     from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-    run = CudaGraphManager.run_pw_graph
+    load, run = GPUModelRunner.load_model, CudaGraphManager.run_pw_graph
+
+    def load_model(self, *arguments, **options):
+        load(self, *arguments, **options)
+        vars(self.get_model()).update(passes=0, seen=set())
 
     def run_pw_graph(self, model, model_inputs):
-        model.passes = getattr(model, "passes", 0) + 1
-        return run(self, model, model_inputs)
+        model.passes += 1
+        if model.passes == 2:
+            model.seen.add("a second pass")
+        return run(self, model, model_inputs) * (1 + model.passes / 16 + len(model.seen))
 
+    GPUModelRunner.load_model = load_model
     CudaGraphManager.run_pw_graph = run_pw_graph
 
 
