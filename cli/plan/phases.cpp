@@ -28,7 +28,7 @@ std::vector<phase_record> divide(const start_times& start, const start_times& no
     add(phase_before_stages, start.first_stage.value_or(0));
     std::uint64_t end = so_far;
     for (std::size_t i = 0; i < std::min(start.stages.size(), normal.stages.size()); ++i)
-      end += start.stages[i].value_or(normal.stages[i].value_or(0));
+      end += start.stages[i].value_or(0);
     add(phase_of_stages, end);
   }
   add(normal.first_stage ? phase_of_the_rest : phase_until_ready, start.ready);
@@ -67,10 +67,15 @@ start_times measure_start(const std::string& folder, std::uint64_t began, std::u
   return times;
 }
 
-std::vector<phase_record> phases_of(const start_times& normal, const start_times* restored) {
+std::vector<phase_record> phases_of(const start_times& normal, const start_times& warm,
+                                    const start_times* restored) {
   std::vector<phase_record> phases = divide(normal, normal);
   if (restored == nullptr) return phases;
-  const std::vector<phase_record> others = divide(*restored, normal);
+  start_times whole = *restored;
+  for (std::size_t i = 0; i < std::min(whole.stages.size(), warm.stages.size()); ++i) {
+    if (!whole.stages[i]) whole.stages[i] = warm.stages[i];
+  }
+  const std::vector<phase_record> others = divide(whole, normal);
   for (std::size_t i = 0; i < phases.size(); ++i) phases[i].restored = others[i].normal;
   return phases;
 }

@@ -20,8 +20,10 @@ struct start_times {
 [[nodiscard]] start_times measure_start(const std::string& folder, std::uint64_t began, std::uint64_t ready,
                                         const stories& processes);
 
-// `restored` is null if no start was restored.
-[[nodiscard]] std::vector<phase_record> phases_of(const start_times& normal, const start_times* restored);
+// `restored` is null if no start was restored. A stage that it ran counts with its time in `warm`, which is
+// the last recording start, since the first may have filled caches in that stage.
+[[nodiscard]] std::vector<phase_record> phases_of(const start_times& normal, const start_times& warm,
+                                                  const start_times* restored);
 
 // A table for people, with a heading.
 [[nodiscard]] std::vector<std::string> phase_lines(const std::vector<phase_record>& phases,

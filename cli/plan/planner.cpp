@@ -70,7 +70,7 @@ void planner::add_start(files_used files, const start_times& times, const storie
     for (const cache_noted& cache : story.caches) use_.plugin_variables.insert(cache.variable);
   }
   if (!first_) first_ = times;
-  if (is_restored) restored_ = times;
+  (is_restored ? restored_ : last_recorded_) = times;
   if (is_restored || !restored_) files_ = std::move(files);
 }
 
@@ -105,12 +105,13 @@ std::vector<read_file_record> planner::files_to_read() const {
 }
 
 void planner::store(chunk_sink& sink) const {
-  plan_record plan{.command = digest_of_command(command_),
-                   .gpus = installed_gpus(),
-                   .caches = pack(sink),
-                   .start_cache = pack_start_cache(sink, start_cache_, warn_),
-                   .program_memory = files_.program_memory,
-                   .phases = phases_of(*first_, restored_ ? &*restored_ : nullptr)};
+  plan_record plan{
+      .command = digest_of_command(command_),
+      .gpus = installed_gpus(),
+      .caches = pack(sink),
+      .start_cache = pack_start_cache(sink, start_cache_, warn_),
+      .program_memory = files_.program_memory,
+      .phases = phases_of(*first_, last_recorded_.value_or(*first_), restored_ ? &*restored_ : nullptr)};
   if (is_part_on("read-ahead")) plan.reads = files_to_read();
   put_plan(sink, plan);
 }

@@ -33,6 +33,7 @@ class planner {
   cache_use use_;
   files_used files_;  // of the last restored start, which reads what a pod will, or else of the last start
   std::optional<start_times> first_;
+  std::optional<start_times> last_recorded_;
   std::optional<start_times> restored_;
 };
 

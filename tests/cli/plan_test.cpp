@@ -9,6 +9,7 @@
 #include "cli/plan/cache_packing.hpp"
 #include "cli/plan/conditions.hpp"
 #include "cli/plan/memory_room.hpp"
+#include "cli/plan/phases.hpp"
 #include "cli/plan/prefetch.hpp"
 #include "serialization/archive_writer.hpp"
 #include "tests/cli/fixture.hpp"
@@ -416,6 +417,16 @@ TEST_F(memory_limit, the_programs_own_memory_comes_first) {
   ASSERT_TRUE(succeeds(
       capture("exec python3 -c 'import time; held = b\"x\" * (64 << 20); time.sleep(1)'", {"--no-check"})));
   EXPECT_GE(plan().program_memory, 64 * mebibyte);
+}
+
+TEST(plan_phases, a_stage_that_always_runs_counts_with_its_warm_time) {
+  const cli::start_times cold{.cuda_used = 10, .first_stage = 20, .ready = 2000, .stages = {900, 50}};
+  const cli::start_times warm{.cuda_used = 10, .first_stage = 20, .ready = 200, .stages = {30, 50}};
+  const cli::start_times restored{
+      .cuda_used = 10, .first_stage = 20, .ready = 100, .stages = {std::nullopt, 5}};
+  const phase_record stages = cli::phases_of(cold, warm, &restored).at(2);
+  EXPECT_EQ(stages.normal, 950);
+  EXPECT_EQ(stages.restored, 35);
 }
 
 }  // namespace
