@@ -250,6 +250,15 @@ bool decode_integer(decoder& d) {
     d.compute_halves(name == "add" ? add : name == "min" ? smaller : larger, 2);
     return true;
   }
+  if (listed("min max", name) && d.take("relu")) {
+    mode.as = d.take_type("s32");
+    mode.variant = name == "max" ? 1 : 0;
+    emit_plain(d, "ttt", [](m chosen, in x) -> u64 {
+      const u64 extreme = chosen.variant == 1 ? larger(chosen, x) : smaller(chosen, x);
+      return static_cast<s32>(extreme) < 0 ? 0 : extreme;
+    });
+    return true;
+  }
   for (const plain_opcode& known : plain_opcodes) {
     if (known.name != name) continue;
     mode.as = d.take_type(known.types);
