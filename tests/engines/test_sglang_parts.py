@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import types
+import weakref
 
 import pytest
 from conftest import MEDUSA
@@ -16,7 +17,7 @@ import torch
 from sglang.srt.server_args import ServerArgs
 
 from medusa_cuda.engines import gate, host_state, identity, patching
-from medusa_cuda.sglang import _batches, _caches, _features, _seams, _warm_up
+from medusa_cuda.sglang import _batches, _caches, _features, _lora, _memos, _seams, _warm_up
 
 
 def python(folder, source, *medusa_arguments, arguments=()):
@@ -222,6 +223,26 @@ def test_a_change_to_the_hosts_state_is_named(change, path):
     before = host_state.take({"layer": layer})
     change(layer)
     assert host_state.change_between(before, host_state.take({"layer": layer})) == path
+
+
+def test_what_a_stage_adds_to_a_tensor_cache_is_taken_out():
+    from sglang.kernels.ops.attention.fla.index import prepare_lens
+
+    offsets = torch.tensor([0, 3, 7])
+    earlier = prepare_lens(offsets)
+    with _memos.put_back(_memos.find()):
+        added = [weakref.ref(prepare_lens(offsets + shift)) for shift in range(20)]
+        assert added[-1]() is not None
+    assert [one() for one in added] == [None] * 20
+    assert prepare_lens(offsets) is earlier
+
+
+def test_the_slots_of_adapters_are_made_in_the_order_of_their_names():
+    names = {f"layer{number:02}" for number in range(20)}
+    pool, made = types.SimpleNamespace(target_modules=names), []
+    _lora.make_buffers(lambda one: made.extend(one.target_modules - {"layer00"}), pool)
+    assert made == sorted(names)[1:]
+    assert pool.target_modules is names
 
 
 def test_only_the_first_pauses_of_sglangs_own_warm_up_are_shortened(monkeypatch):

@@ -136,6 +136,10 @@ def why_not_settings(arguments: Any) -> str | None:
                 "its first custom all-reduce, which it uses on GPUs without NVLink, is not supported. "
                 "--disable-custom-all-reduce selects NCCL"
             )
+        if one in all_reduces() and not all(hasattr(one, name) for name in _seams.ALL_REDUCE_ATTRIBUTES):
+            return (
+                "this version's custom all-reduce is not supported. --disable-custom-all-reduce selects NCCL"
+            )
         if type(one).__name__ not in _KNOWN_COMMUNICATORS:
             return f"its communicator {type(one).__name__} is not supported"
     flags = [name for name in given if not matches(name, IRRELEVANT_SETTINGS + _KNOWN_SETTINGS)]

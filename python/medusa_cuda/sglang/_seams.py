@@ -13,10 +13,10 @@ BREAKABLE_BACKEND = f"{_BACKENDS}.breakable_cuda_graph_backend:BreakableCudaGrap
 _MODEL_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
 _TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
-_COMMUNICATORS = "sglang.srt.distributed.device_communicators"
 _COMPONENTS = "sglang.srt.managers.scheduler_components"
 
 ALL_REDUCE = "CustomAllReduceV2"
+ALL_REDUCE_ATTRIBUTES = ("_pending_graph_inputs", "_num_registered_rows", "_lease")
 EVENT = "in_graph_metadata_prep_done"
 MAKE_GROUPS = "sglang.srt.distributed.bootstrap:initialize_model_parallel"
 MAKE_SCHEDULER = f"{SCHEDULER_MODULE}:Scheduler.__init__"
@@ -85,11 +85,6 @@ _ATTRIBUTES = {
     BREAKABLE_BACKEND: ("_outputs", "_pool", "_cuda_graph_runner"),
     CAPTURE_DECODE.rpartition(".")[0]: ("backend", "model_runner", EVENT),
     CAPTURE_PREFILL.rpartition(".")[0]: ("backend", "model_runner"),
-    f"{_COMMUNICATORS}.custom_all_reduce_v2:{ALL_REDUCE}": (
-        "_pending_graph_inputs",
-        "_num_registered_rows",
-        "_lease",
-    ),
 }
 
 

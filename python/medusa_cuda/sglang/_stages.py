@@ -15,7 +15,7 @@ from typing import Any
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.engines import patching, stores
-from medusa_cuda.sglang import _features, _seams
+from medusa_cuda.sglang import _features, _memos, _seams
 from medusa_cuda.torch import _paths
 
 _KV_BUFFERS = ("k_buffer", "v_buffer", "kv_buffer")
@@ -75,6 +75,7 @@ class Stages:
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # of the backends
         self._runners_of_phase: collections.Counter[str] = collections.Counter()
         self._events: dict[str, Any] = {}
+        self._memos: list[Any] = []
 
     def _begin(self, backend: Any, capture: Callable[[], None]) -> None:
         """Runs the warm-up of a backend's first shape, which no start skips."""
@@ -119,8 +120,12 @@ class Stages:
         *arguments: Any,
         **named: Any,
     ) -> None:
+        is_whole = isinstance(backend, patching.find(_seams.FULL_BACKEND))
+        memos: list[Any] = []
+
         def capture() -> None:
-            original(backend, shape_key, forward_fn, *arguments, **named)
+            with _memos.put_back(memos):
+                original(backend, shape_key, forward_fn, *arguments, **named)
 
         # These graphs share executables, which SGLang builds and updates through the driver.
         if getattr(backend, "deduped_cuda_graph", None) is not None:
@@ -130,6 +135,9 @@ class Stages:
         if is_first:
             self._begin(backend, capture)
             _mark_scratch(backend)
+            self._memos = _memos.find()
+        if not is_whole:
+            memos += self._memos
         # A pass may replace a tensor that the warm-up left in the batch, and a stage must not free one.
         left_by_warm_up = _tensors_near(forward_fn) if is_first else []
         name = self._names[backend]
@@ -143,7 +151,7 @@ class Stages:
                 roots,
                 pool=backend._pool,
                 # A segment cannot run without the attention before it, so only answers check it.
-                replayable=isinstance(backend, patching.find(_seams.FULL_BACKEND)),
+                replayable=is_whole,
             )
         left_by_warm_up.clear()
         if is_first:
