@@ -55,7 +55,11 @@ def ask_for_drafts(client):
 
 
 ROWS = {
-    "experts": Row("A mixture of experts, in FP8", with_fp8_experts, ("--linear-backend", "triton")),
+    "experts": Row(
+        "A mixture of experts, in FP8",
+        with_fp8_experts,
+        ("--linear-backend", "triton", "--moe-backend", "triton"),
+    ),
     "vision-hybrid": Row(
         "Breakable graphs; a multimodal model, with images; linear attention; experts; speculation with MTP",
         vision_model.write,
