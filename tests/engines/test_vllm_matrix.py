@@ -1,5 +1,6 @@
 """vLLM's rows of the matrix. Each is admitted by the answers of its own capture."""
 
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -55,13 +56,19 @@ def ask_for_drafts(client):
 
 
 ROWS = {
+    "breakable": Row(
+        "Breakable graphs, chosen by `VLLM_USE_BREAKABLE_CUDAGRAPH=1`; experts",
+        lambda folder: generate(folder, "qwen3_moe", **models.EXPERTS),
+        variables={"VLLM_USE_BREAKABLE_CUDAGRAPH": 1},
+        shows=("Breakable CUDA graph enabled",),
+    ),
     "experts": Row(
         "A mixture of experts, in FP8",
         with_fp8_experts,
         ("--linear-backend", "triton", "--moe-backend", "triton"),
     ),
     "vision-hybrid": Row(
-        "Breakable graphs; a multimodal model, with images; linear attention; experts; speculation with MTP",
+        "Breakable graphs by default; a multimodal model, with images; linear attention; experts; speculation with MTP",
         vision_model.write,
         speculating(method="mtp"),
         ask=lambda client: [*vision_model.ask(client), *ask_for_drafts(client)],
@@ -125,6 +132,10 @@ def server_for(name, make_server):
 
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_restores_and_answers_as_a_normal_start(name, make_server):
+    if (name, importlib.metadata.version("vllm")) == ("vision-hybrid", "0.36.0"):
+        pytest.skip(
+            "the warm-up that sizes the KV cache indexes out of bounds with this model, without Medusa too"
+        )
     server = server_for(name, make_server)
     ROWS[name].write(server.folder / "model")
     matrix.check("vllm", name, ROWS[name], server, empty_home)
