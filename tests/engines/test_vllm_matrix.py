@@ -133,9 +133,7 @@ def server_for(name, make_server):
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_restores_and_answers_as_a_normal_start(name, make_server):
     if (name, importlib.metadata.version("vllm")) == ("vision-hybrid", "0.36.0"):
-        pytest.skip(
-            "the warm-up that sizes the KV cache indexes out of bounds with this model, without Medusa too"
-        )
+        pytest.skip("this release's own warm-up indexes out of bounds with this model")
     server = server_for(name, make_server)
     ROWS[name].write(server.folder / "model")
     matrix.check("vllm", name, ROWS[name], server, empty_home)
