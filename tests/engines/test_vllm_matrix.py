@@ -68,7 +68,7 @@ ROWS = {
         ("--linear-backend", "triton", "--moe-backend", "triton"),
     ),
     "vision-hybrid": Row(
-        "Breakable graphs by default; a multimodal model, with images; linear attention; experts; speculation with MTP",
+        "Breakable graphs by default; images; linear attention; experts; speculation with MTP",
         vision_model.write,
         speculating(method="mtp"),
         ask=lambda client: [*vision_model.ask(client), *ask_for_drafts(client)],

@@ -57,7 +57,13 @@ def test_functions_between_pieces_restore_and_share_what_the_originals_shared(pr
     starts = program("breakable.py")
     assert "its result refers to a list that the program also keeps" in starts.capture().log
     start = starts.restore()
-    expected = {"method": 16, "static method": 6, "own list": 20, "variable": 24, "shared list": 28}
-    expected["helper"] = 18
+    shared = ("shared list", "shared list in a partial", "shared list in a named tuple")
+    expected = {
+        "helper": 18,
+        "method": 16,
+        "static method": 6,
+        "own list": 20,
+        "variable": 24,
+    } | dict.fromkeys(shared, 28)
     assert start.results == [{name: [value] * 2 for name, value in expected.items()}]
-    assert start.outcomes() == dict.fromkeys(expected, "restored") | {"shared list": "always_runs"}
+    assert start.outcomes() == dict.fromkeys(expected, "restored") | dict.fromkeys(shared, "always_runs")

@@ -36,6 +36,7 @@ def test_a_change_to_the_model_is_a_miss(restore):
 def test_only_a_setting_that_differed_at_capture_may_differ(captured, restore):
     assert captured.evidence()["noisy_values"] == ["setting:third.buffer"]
     assert "third.backend" in restore("backend").message("decode/4")
+    assert "third.buffer" in restore("file").message("decode/4")
 
 
 def test_an_objection_gives_a_normal_start(restore):
@@ -89,13 +90,15 @@ def test_what_a_pass_stores_is_restored_and_any_other_change_makes_it_run(progra
     assert start.results == starts.normal().results
     running = {
         "first warm-up": "model.calls",
+        "flag": "model.is_set_up",
+        "queue": "model.queue",
         "set": "model.seen",
         "host tensor": "model.lengths",
         "removal": "model.log",
         "pointer": "model.handle",
     }
     assert {name: one for name, one in start.outcomes().items() if one != "restored"} == dict.fromkeys(
-        running, "always_runs"
+        (*running, "frozen"), "always_runs"
     )
     for name, path in running.items():
         assert f'"{name}" always runs: its forward pass changes {path}' in log

@@ -5,15 +5,16 @@ stores are taken back out at the end of the pass, and become part of the stage's
 again from that result, in the recording start as in a restored one. So a value can be all that a result can.
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.engines import host_state
-from medusa_cuda.engines.host_state import ITSELF, State
-from medusa_cuda.torch import _clock, _paths, _series
+from medusa_cuda.engines.host_state import ITSELF, Other, State
+from medusa_cuda.torch import _layout, _paths, _series
 from medusa_cuda.torch._paths import MISSING, Path
 
 T = TypeVar("T")
@@ -21,8 +22,11 @@ T = TypeVar("T")
 _MARK = "medusa_cuda: a result with stores"
 _LEAST_ADDRESS = 1 << 32  # a larger number may be a pointer to memory that only this process has
 
+_UNSET = (None, False, 0, -1, MISSING)  # what a flag or a handle holds before something is set up
+
 _changed_before: set[Path] = set()  # by an earlier stage of this recording start
 _last_counts: list[Any] = []  # the last stage's stores of numbers and texts
+_last_lists: list[list[object]] = []  # the list that each of its additions went to
 
 
 class _Store(NamedTuple):
@@ -38,14 +42,16 @@ def _put(holder: Any, how: str, key: Any, value: object) -> None:
         holder = _paths.attributes(holder)
     elif how == "cell":
         holder, key = _paths.take(holder, ("closure", key)), "cell_contents"
+    # A container's own methods have already done what they do, too.
+    base: Any = next((one for one in (collections.OrderedDict, dict, list) if isinstance(holder, one)), None)
     if how in ("member", "slot", "cell"):
         delattr(holder, key) if value is MISSING else setattr(holder, key, value)
     elif value is MISSING:
-        del holder[key]
-    elif how == "index" and key == len(holder):
-        holder.append(value)
+        base.__delitem__(holder, key)
+    elif how == "append":
+        base.append(holder, value)
     else:
-        holder[key] = value
+        base.__setitem__(holder, key, value)
 
 
 def _is_under(path: Path, others: Mapping[Path, object]) -> bool:
@@ -58,32 +64,41 @@ def _additions(before: State, path: Path, holder: Any) -> Iterator[_Store]:
     if isinstance(holder, dict):
         yield from (_Store(path, "key", key, MISSING) for key in itertools.islice(holder, length, None))
     elif isinstance(holder, list):
-        yield from (_Store(path, "index", index, MISSING) for index in range(length, len(holder)))
+        yield from (_Store(path, "append", index, MISSING) for index in range(length, len(holder)))
 
 
-def _find(roots: Mapping[str, object], before: State, after: State) -> dict[Path, _Store]:
+def _is_replaced(before: State, after: State, path: Path) -> bool:
+    (how, key), holder = path[-1], path[:-1]
+    was, now = (
+        one.members.get((holder, how), {}).get(key, one.identities.get(path)) for one in (before, after)
+    )
+    return was != now
+
+
+def _find(
+    roots: Mapping[str, object], before: State, after: State, changes: list[Path]
+) -> dict[Path, _Store]:
     """Returns the stores that may explain the changes, by the paths of their values."""
     found: dict[Path, _Store] = {}
-    for changed in host_state.changes(before, after):
+    for changed in changes:
         if _is_under(changed, found):
             continue
         # A change inside a new object is that object's store.
         prefixes = (changed[:length] for length in range(2, len(changed) + 1))
-        path = next(
-            (one for one in prefixes if before.identities.get(one) != after.identities.get(one)), None
-        )
+        path = next((one for one in prefixes if _is_replaced(before, after, one)), None)
         if path is None and changed in after.identities:  # the object itself has changed
             holder: Any = _paths.resolve(roots, changed)
             for one in _additions(before, changed, holder):
-                is_plain = _paths.is_plain_key(one.key)
-                step = (one.how, one.key) if is_plain else ("place", list(holder).index(one.key))
+                step: tuple[str, object] = ("index" if one.how == "append" else one.how, one.key)
+                if not _paths.is_plain_key(one.key):
+                    step = "place", list(holder).index(one.key)
                 found[(*changed, step)] = one
             continue
         path = path or changed
         (how, key), holder = path[-1], _paths.resolve(roots, path[:-1])
-        if (path[:-1], how) in after and not isinstance(holder, tuple) and key in after[path[:-1], how]:
+        if not isinstance(holder, tuple) and key in after.get((path[:-1], how), ()):
             earlier = before.get((path[:-1], how), {}).get(key, MISSING)
-            found[path] = _Store(path[:-1], how, key, None if isinstance(earlier, type) else earlier)
+            found[path] = _Store(path[:-1], how, key, None if isinstance(earlier, Other) else earlier)
     return found
 
 
@@ -101,35 +116,50 @@ def _make(stores: list[Any]) -> None:
         _put(_paths.resolve(anchor, steps), how, key, value)
 
 
-def _taken_out(roots: Mapping[str, object], before: State, *, is_warm_up: bool) -> list[Any]:
-    """Undoes the stores since `before`, and returns them. If that is not all, the stage always runs."""
+def _taken_out(roots: Mapping[str, object], before: State, stores: list[Any], *, is_warm_up: bool) -> None:
+    """Undoes the stores since `before`, and adds each to `stores`. Other changes make the stage run."""
     after = host_state.take(roots, like=before)
-    if before == after:
-        return []
-    found = _find(roots, before, after)
-    stores = [(*_anchored(roots, one.path), one.how, one.key, _value(roots, one)) for one in found.values()]
-    for one, (anchor, steps, *_) in reversed(list(zip(found.values(), stores, strict=True))):
-        _put(_paths.resolve(anchor, steps), one.how, one.key, one.earlier)
+    if not (changes := host_state.changes(before, after)):
+        return
+    found = _find(roots, before, after, changes)
+    made: dict[Path, Any] = {
+        path: (*_anchored(roots, one.path), one.how, one.key, _value(roots, one))
+        for path, one in found.items()
+    }
+    for path, one in reversed(found.items()):
+        _put(_paths.resolve(*made[path][:2]), one.how, one.key, one.earlier)
+        stores.insert(0, made[path])
     replaced = {path: one for path, one in found.items() if one.earlier is None}
     left = host_state.changes(before, host_state.take(roots, like=before))
     faults = [path for path in left if not _is_under(path, replaced)]
-    faults += (path for path, (*_, value) in zip(found, stores, strict=True) if _may_be_pointer(value))
-    places = {one.path if one.how == "index" else path: path for path, one in found.items()}
-    if is_warm_up:
-        faults += (path for place, path in places.items() if place not in _changed_before)
-    _changed_before.update(places)
+    for path, one in found.items():
+        value, place = made[path][-1], one.path if one.how == "append" else path
+        is_set_up = place not in _changed_before and (is_warm_up or _sets_flag(one, value))
+        if is_set_up or _has_host_pointer(value):
+            faults.append(path)
+    _changed_before.update(one.path if one.how == "append" else path for path, one in found.items())
     if faults:
         api.always_run(f"its forward pass changes {_paths.describe(faults[0])}")
-    return stores
 
 
 def _value(roots: Mapping[str, object], store: _Store) -> object:
     holder = _paths.resolve(roots, store.path)
-    return getattr(holder, store.key) if store.how == "slot" else _paths.take(holder, (store.how, store.key))
+    how = "index" if store.how == "append" else store.how
+    return getattr(holder, store.key) if how == "slot" else _paths.take(holder, (how, store.key))
 
 
-def _may_be_pointer(value: object) -> bool:
-    return type(value) is int and value >= _LEAST_ADDRESS
+def _sets_flag(store: _Store, value: object) -> bool:
+    is_variable = store.how in ("attribute", "member", "slot", "cell")
+    return is_variable and type(value) in (bool, int) and store.earlier in _UNSET
+
+
+def _has_host_pointer(value: object, depth: int = 4) -> bool:
+    if isinstance(value, (dict, list, tuple)) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return any(_has_host_pointer(one, depth - 1) for one in items)
+    if type(value) is not int or value < _LEAST_ADDRESS:
+        return False
+    return not any(one.addresses.address <= value <= one.addresses.end for one in _layout.Layout().segments)
 
 
 def stage(
@@ -137,8 +167,9 @@ def stage(
 ) -> T:
     """Like `medusa_cuda.torch.stage`, for a pass that may change what `roots` lead to, or a global variable.
 
-    The stage always runs if the pass changes those in another way than by stores. A warm-up also does if it
-    is the first to store in a place: that often goes with setting up a library, which no store can repeat.
+    The stage always runs if the pass changes those in another way than by stores. It also does if it is the
+    first to set a flag, or is a warm-up and the first to store in a place. Such a store often goes with
+    setting up a library, which no store can repeat.
     """
     if _series.chosen is None:  # the archive is of a release that saved no stores
         return medusa.stage(name, work, **options)
@@ -149,15 +180,17 @@ def stage(
     holds_tensors = not is_warm_up and api.get_outcome() != api.Outcome.MISS
 
     def with_stores() -> Any:
-        if holds_tensors:
-            with _clock.examining():
+        before = None
+        stores: list[Any] = []
+        with host_state.examined():
+            if holds_tensors:
                 earlier_tensors.extend(one for _, one in _paths.walk(roots) if _paths.is_tensor(one))
-        if api.get_mode() != api.Mode.RECORD:
-            return work()
-        before = host_state.take(roots)
+            if api.get_mode() == api.Mode.RECORD:
+                before = host_state.take(roots)
         result = work()
-        with _clock.examining():
-            stores = _taken_out(roots, before, is_warm_up=is_warm_up)
+        if before is not None:
+            with host_state.examined():
+                _taken_out(roots, before, stores, is_warm_up=is_warm_up)
         return (_MARK, result, stores) if stores else result
 
     result, stores = medusa.stage(name, with_stores, **options), []
@@ -165,11 +198,14 @@ def stage(
     if type(result) is tuple and result and type(result[0]) is str and result[0] == _MARK:
         _, result, stores = result
         _make(stores)
-    _last_counts[:] = (one for one in stores if type(one[-1]) in _paths.SCALARS)
+    _last_counts[:] = (one for one in stores if one[2] != "append" and type(one[-1]) in _paths.SCALARS)
+    _last_lists[:] = (cast(Any, _paths.resolve(*one[:2])) for one in stores if one[2] == "append")
     return result  # type: ignore[no-any-return]
 
 
 def repeat(warm_up: Callable[[], object]) -> None:
-    """Runs the pass of the last stage, which was restored, and does not let its counters advance twice."""
+    """Runs the pass of the last stage, which was restored, and lets no counter or list advance twice."""
+    while _last_lists:
+        del _last_lists.pop()[-1:]
     warm_up()
     _make(_last_counts)

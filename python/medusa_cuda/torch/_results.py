@@ -6,6 +6,7 @@ before the stage as its path. `_functions` says how a function is saved.
 
 import bisect
 import functools
+import inspect
 import io
 import operator
 import pickle
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from medusa_cuda.torch import _functions, _paths
+from medusa_cuda.torch import _functions, _paths, _sharing
 from medusa_cuda.torch._graphs import CapturedGraph
 from medusa_cuda.torch._layout import Block, Layout, RestoredBlock
 from medusa_cuda.torch._paths import Inventory, Path, Roots
@@ -87,7 +88,10 @@ class Writer(pickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         reduced = _functions.reduced(thing)
-        self.has_closures |= reduced is not NotImplemented
+        holds_object = isinstance(thing, _sharing.CALLABLES) and not inspect.ismodule(
+            getattr(thing, "__self__", 0)
+        )
+        self.has_closures |= holds_object or reduced is not NotImplemented
         return reduced
 
     def _reference(self, thing: Any) -> tuple[Any, ...] | None:

@@ -8,24 +8,38 @@ import collections
 import enum
 import functools
 import gc
+import inspect
 import sys
 import types
-from collections.abc import Collection
+import weakref
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
-from medusa_cuda.torch import _paths
+from medusa_cuda.torch import _code, _paths
 
-_JOINTS = (tuple, frozenset, types.MethodType, types.FunctionType, functools.partial)
+CALLABLES = (types.MethodType, types.BuiltinMethodType, functools.partial)  # these hold what they act on
+_LINKS = (tuple, frozenset, types.BuiltinMethodType)  # `copied` does not list these
 _CONSTANTS = (enum.Enum, torch.dtype, torch.device, torch.layout, torch.memory_format, range, slice)
 
 
+def _constant_variables(function: types.FunctionType) -> Iterator[int]:
+    """Yields the ids of a closure's variables that no code assigns, such as a decorator's parameter."""
+    names = function.__qualname__.partition(".<locals>")[0].split(".")
+    path = (("module", function.__globals__.get("__name__")), *(("member", name) for name in names))
+    outermost: Any = _paths.resolve({}, path)
+    code = getattr(inspect.unwrap(outermost), "__code__", None)
+    if code is not None and function.__code__ in _code.with_inner(code):
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        yield from (id(cell) for name, cell in cells if name not in _paths.variables_in(code)[1])
+
+
 def _can_change(thing: Any) -> bool:
-    if type(thing) is types.CellType:  # a decorator's variable for the function that it wraps stays as it is
-        return not isinstance(_paths.contents(thing), (types.FunctionType, type, types.ModuleType))
+    if type(thing) is types.FunctionType:
+        return bool(vars(thing))
     is_frozen = getattr(getattr(type(thing), "__dataclass_params__", None), "frozen", False)
-    return not is_frozen and not isinstance(thing, (*_JOINTS, *_CONSTANTS))
+    return not is_frozen and not isinstance(thing, (*CALLABLES, *_LINKS, *_CONSTANTS))
 
 
 def _parts(thing: Any, copied: Collection[int]) -> list[Any]:
@@ -34,7 +48,7 @@ def _parts(thing: Any, copied: Collection[int]) -> list[Any]:
     return [
         one
         for one in ([] if _paths.is_tensor(thing) else gc.get_referents(thing))
-        if id(one) in copied or type(one) in (tuple, frozenset) or one is table
+        if id(one) in copied or issubclass(type(one), _LINKS) or one is table
     ]
 
 
@@ -59,10 +73,14 @@ def shared_type(holder: list[Any], copied: Collection[int]) -> str | None:
     found.append([])  # it has only the references that counting makes
     counts = list(map(sys.getrefcount, found))
     shared = [one for one, count in zip(found, counts, strict=True) if count - counts[-1] > inside[id(one)]]
+    shared += (one for one in found if weakref.getweakrefcount(one) and not _paths.is_tensor(one))
     seen = set(map(id, shared))
-    tables = set(map(id, map(_paths.attributes, found)))
+    exempt = set(map(id, map(_paths.attributes, found)))
+    exempt.update(
+        cell for one in found if type(one) is types.FunctionType for cell in _constant_variables(one)
+    )
     for thing in shared:
-        if id(thing) not in tables and _can_change(thing):
+        if id(thing) not in exempt and _can_change(thing):
             return "variable" if type(thing) is types.CellType else type(thing).__qualname__
         parts = [one for one in _parts(thing, copied) if id(one) not in seen]
         seen.update(map(id, parts))

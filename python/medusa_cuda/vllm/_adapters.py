@@ -28,7 +28,9 @@ def loaded(runner: Any) -> Iterator[list[Any]]:
     if runner.lora_config is None:
         yield []
         return
-    with runner.maybe_setup_dummy_loras(runner.lora_config):
+    with contextlib.ExitStack() as stack:
+        stack.callback(runner.maybe_remove_all_loras, runner.lora_config)
+        stack.enter_context(runner.maybe_setup_dummy_loras(runner.lora_config, remove_lora=False))
         adapters = sorted(runner.lora_manager._adapter_manager.list_adapters().items())
         generator = torch.Generator("cpu").manual_seed(0)
         for _, adapter in adapters:

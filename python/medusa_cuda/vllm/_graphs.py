@@ -154,6 +154,7 @@ class Graphs:
         """Returns what `work` does, and whether that was restored."""
 
         def capture() -> tuple[Any, int]:
+            nonlocal forward  # archives of release 502fec1 find their tensors through this variable
             self._table.catch_up()
             if self._last_warm_up is not None and self._was_warm_up_skipped:
                 # Libraries cannot set themselves up under capture.

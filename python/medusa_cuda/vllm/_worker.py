@@ -65,17 +65,18 @@ class _Worker:
             self._start.until_finished(wrap(self._worker, "load_model", self._load_model))
         return result
 
-    def _take_model(self, files: list[str]) -> str | None:
+    def _take_model(self, files: list[str], loads: int) -> str | None:
         runner = self._worker.model_runner
         if (reason := _support.objection_to_model(self._worker.vllm_config)) is not None:
             return reason
-        # A loader that does not tell is taken to have read the model's folder.
         draft = runner.get_draft_model()
-        models = [
-            self._worker.model_config,
-            *([] if draft is None else [runner.speculative_config.draft_model_config]),
-        ]
-        weights = [*files] or [str(path) for one in models for path in identity.weight_files(one.model)]
+        drafts = [] if draft is None else [runner.speculative_config.draft_model_config]
+        weights = [*files]
+        if (
+            loads < 1 + len(drafts) or not files
+        ):  # a loader that does not tell is taken to have read the folder
+            configs = (self._worker.model_config, *drafts)
+            weights += {str(path): None for one in configs for path in identity.weight_files(one.model)}
         if not weights and self._worker.load_config.load_format != "dummy":
             return "its loader does not tell which files the weights come from"
         return self._start.take_model(
@@ -93,6 +94,7 @@ class _Worker:
         ahead = _ahead.Ahead(compiler)
         self._has_early_stages = self._start.has_early_stages()
         files: list[str] = []
+        loaded: list[type] = []  # the models that vLLM's usual loader has loaded
 
         def note_files(prepare: Any, *arguments: Any, **options: Any) -> Any:
             found = prepare(*arguments, **options)
@@ -100,8 +102,9 @@ class _Worker:
             return found
 
         def load_weights(load: Any, loader: Any, model: Any, *arguments: Any, **options: Any) -> Any:
-            is_first = not files  # a draft is loaded after its target
-            if is_first and _ahead.is_wanted() and self._has_early_stages:
+            loaded.append(type(model))
+            is_target = getattr(runner, "model", None) is None  # a draft is loaded after that
+            if is_target and _ahead.is_wanted() and self._has_early_stages:
                 ahead.load(model, lambda: _caches.settle_triton(self._caches, model))
             return load(loader, model, *arguments, **options)
 
@@ -115,7 +118,7 @@ class _Worker:
             wrapped(DefaultModelLoader, "load_weights", load_weights),
         ):
             original(**named)
-        if not self._start.admits(lambda: self._take_model(files)):
+        if not self._start.admits(lambda: self._take_model(files, len(loaded))):
             return
         _caches.settle_triton(self._caches, runner.get_model())
         self._graphs.take_all_reduce()

@@ -1,5 +1,6 @@
 """Graphs in pieces, with Python functions between them, as engines make them. Each case is a stage."""
 
+import collections
 import functools
 import gc
 import json
@@ -8,6 +9,7 @@ import torch
 
 import medusa_cuda.torch as medusa
 
+Pair = collections.namedtuple("Pair", "first second")
 segments = None
 hidden_settings = type("Registry", (), {"factors": [2.0]})  # no path leads into a class
 
@@ -52,6 +54,11 @@ def scale(values, factors):
     values.mul_(factors[0])
 
 
+@breaking
+def scale_first(values, pair):
+    values.mul_(pair.first[0])
+
+
 def in_pieces(forward):
     def work():
         global segments
@@ -82,6 +89,12 @@ def main():
         begin()
 
     hidden_settings.helper = lambda output: output.add_(7)  # it is shared, but it cannot change
+
+    def with_partial(output):
+        end()
+        segments.append(functools.partial(scale, output, hidden_settings.factors))
+        begin()
+
     cases = {
         "helper": with_helper,
         "method": lambda output: layer.attend(output),
@@ -89,6 +102,8 @@ def main():
         "own list": lambda output: scale(output, [5.0]),
         "variable": with_variable,
         "shared list": lambda output: scale(output, hidden_settings.factors),
+        "shared list in a partial": with_partial,
+        "shared list in a named tuple": lambda output: scale_first(output, Pair(hidden_settings.factors, 0)),
     }
     results = {
         name: medusa.stage(name, in_pieces(one), pool=pool, replayable=False) for name, one in cases.items()

@@ -1,5 +1,7 @@
 """An engine whose forward passes leave each kind of state on the host. Each kind has a stage of its own."""
 
+import collections
+import dataclasses
 import gc
 import json
 import types
@@ -8,17 +10,26 @@ import torch
 
 from medusa_cuda.engines import answers, caches, plugin, stores
 
-passes = 0
+passes = 5
 plans = {}
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    size: int
+
+
 class Model(torch.nn.Module):
-    instances = 0
+    instances = 1
 
     def __init__(self):
         super().__init__()
         self.inputs = torch.ones(4, device="cuda")
         self.metadata = self.first_metadata = types.SimpleNamespace(splits=1)
+        self.dtype, self.size, self.activation = torch.float32, torch.Size([2]), torch.nn.functional.relu
+        self.second_metadata = types.SimpleNamespace(splits=1)
+        self.current, self.table, self.is_set_up = self.first_metadata, {(4, 1): 4}, False
+        self.queue, self.frozen = collections.deque(), Frozen(1)
         self.log, self.by_shape, self.seen = [], {}, set()
         self.lengths, self.activations = torch.zeros(2), [self.inputs + 1, self.inputs + 2]
         self.calls, self.view, self.handle = 0, self.inputs[:1], 0
@@ -44,6 +55,19 @@ class Model(torch.nn.Module):
             case "activations" | "more activations":
                 self.activations.clear()
                 self.activations += [self.inputs + len(kind), self.inputs * 3]
+            case "lookalikes":
+                self.dtype, self.size, self.activation = (
+                    torch.float16,
+                    torch.Size([3]),
+                    torch.nn.functional.silu,
+                )
+                self.current, self.table[4, 1] = self.second_metadata, 8
+            case "flag":
+                self.is_set_up = True
+            case "queue":
+                self.queue.append(1)
+            case "frozen":
+                object.__setattr__(self.frozen, "size", 2)
             case "set":
                 self.seen.add(kind)
             case "host tensor":
@@ -51,7 +75,7 @@ class Model(torch.nn.Module):
             case "removal":
                 self.log.pop()
             case "pointer":
-                self.handle = 1 << 40
+                self.handle = (1 << 40, "bytes")
         return output
 
 
@@ -81,6 +105,10 @@ KINDS = (
     "tensors",
     "activations",
     "more activations",
+    "lookalikes",
+    "flag",
+    "queue",
+    "frozen",
     "set",
     "host tensor",
     "removal",
@@ -111,6 +139,8 @@ state = {
     "outputs": [run(name) for name in KINDS],
     "numbers": [model.calls, passes, Model.instances, model.handle, model.lengths.tolist()],
     "containers": repr((plans, model.log, model.by_shape, model.seen)),
+    "lookalikes": repr((model.dtype, model.size, model.activation.__name__, model.table, model.frozen)),
+    "others": [model.current is model.second_metadata, model.is_set_up, len(model.queue)],
     "objects": [model.metadata.splits, model.metadata.owner is model, model.first_metadata.splits],
     "tensors": [model.view.tolist(), model.hidden.tolist(), model.activations[0].tolist()],
 }

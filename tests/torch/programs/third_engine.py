@@ -22,7 +22,7 @@ VARIANT = os.environ["VARIANT"]
 class Engine:
     def __init__(self):
         self.settings = {"sizes": [4, 2], "port": os.getpid(), "api_key": os.environ["API_KEY"]}
-        self.settings["buffer"] = f"buffer-{uuid.uuid4()}"
+        self.settings["buffer"] = f"{'file' if VARIANT == 'file' else 'buffer'}:{uuid.uuid4()}"
         self.settings["backend"] = "other-backend" if VARIANT == "backend" else "usual-backend"
         self.settings["lora"] = VARIANT == "lora"
         self.inputs = torch.ones(4, 8, device="cuda")
