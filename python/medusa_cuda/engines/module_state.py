@@ -51,9 +51,13 @@ def owners(kinds: Iterable[type]) -> list[Path]:
 
 
 def variables(owner: Any) -> list[tuple[str, object]]:
-    """Returns the members of a module or a class that hold data."""
-    members = list(vars(owner).items())
-    return [one for one in members if not issubclass(type(one[1]), _CODE) and not one[0].startswith("__")]
+    """Returns the members of a module or a class that hold data, or a function of another name."""
+    return [
+        (name, one)
+        for name, one in list(vars(owner).items())
+        if (not issubclass(type(one), _CODE) or (type(one) is types.FunctionType and one.__name__ != name))
+        and not name.startswith("__")
+    ]
 
 
 def walk(paths: Iterable[Path], known: Collection[int]) -> Iterator[tuple[Path, object]]:

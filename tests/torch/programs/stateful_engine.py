@@ -12,6 +12,7 @@ from medusa_cuda.engines import answers, caches, plugin, stores
 
 passes = 5
 plans = {}
+chosen = torch.nn.functional.relu
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -35,13 +36,13 @@ class Model(torch.nn.Module):
         self.calls, self.view, self.handle = 0, self.inputs[:1], 0
 
     def forward(self, kind):
-        global passes
+        global passes, chosen
         output = self.inputs * 2
         match kind:
             case "attribute" | "first warm-up" | "second warm-up":
                 self.calls += 1
             case "global":
-                passes += 1
+                passes, chosen = passes + 1, torch.nn.functional.silu
                 plans[4, 1] = "plan"
             case "class":
                 Model.instances += 1
@@ -138,7 +139,7 @@ else:
 state = {
     "outputs": [run(name) for name in KINDS],
     "numbers": [model.calls, passes, Model.instances, model.handle, model.lengths.tolist()],
-    "containers": repr((plans, model.log, model.by_shape, model.seen)),
+    "containers": repr((chosen.__name__, plans, model.log, model.by_shape, model.seen)),
     "lookalikes": repr((model.dtype, model.size, model.activation.__name__, model.table, model.frozen)),
     "others": [model.current is model.second_metadata, model.is_set_up, len(model.queue)],
     "objects": [model.metadata.splits, model.metadata.owner is model, model.first_metadata.splits],
