@@ -6,7 +6,6 @@ forward passes to warm up, and one to capture. What that stores, the graph inclu
 
 import collections
 import contextlib
-import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,11 +15,9 @@ import medusa_cuda.torch as medusa
 from medusa_cuda import api
 from medusa_cuda.engines import patching, stores
 from medusa_cuda.sglang import _features, _memos, _seams
-from medusa_cuda.torch import _paths
 
 _KV_BUFFERS = ("k_buffer", "v_buffer", "kv_buffer")
 _OUTPUT_BUFFERS = ("_output_buffer", "_shared_output_buffer")
-_STEPS_TO_BATCH = 5  # as from a partial function to `forward_batch.spec_info.hidden_states`
 
 
 class _WarmedUp(BaseException):
@@ -44,12 +41,6 @@ def _kv_buffers(pool: Any) -> Iterator[object]:
             yield member
         elif name.endswith("kv_pool") and member is not pool:
             yield from _kv_buffers(member)
-
-
-def _tensors_near(forward_fn: object) -> list[object]:
-    """Returns those of the dummy batch, and a few more."""
-    near = itertools.takewhile(lambda one: len(one[0]) <= _STEPS_TO_BATCH, _paths.walk({"": forward_fn}))
-    return [thing for _, thing in near if _paths.is_tensor(thing)]
 
 
 def _mark_scratch(backend: Any) -> None:
@@ -138,8 +129,6 @@ class Stages:
             self._memos = _memos.find()
         if not is_whole:
             memos += self._memos
-        # A pass may replace a tensor that the warm-up left in the batch, and a stage must not free one.
-        left_by_warm_up = _tensors_near(forward_fn) if is_first else []
         name = self._names[backend]
         rows = [one._num_registered_rows + len(one._pending_graph_inputs) for one in _features.all_reduces()]
         medusa.configure({"next rows of the all-reduce's tables": rows})
@@ -153,6 +142,5 @@ class Stages:
                 # A segment cannot run without the attention before it, so only answers check it.
                 replayable=is_whole,
             )
-        left_by_warm_up.clear()
         if is_first:
             medusa.scratch(backend._outputs)
