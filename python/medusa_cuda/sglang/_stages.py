@@ -84,6 +84,10 @@ class Stages:
                 capture()
 
         medusa.stage(f"warm-up/{name}", warm_up)
+        # Unless the user has asked to reserve memory in the pool, this only sets a flag. A stage that is the
+        # first to set a flag always runs.
+        if getattr(getattr(backend, "_precarve", None), "nbytes", None) == 0:
+            backend._precarve.mint()
         # The scheduler waits for this event, which graphs record, before it overwrites their inputs. SGLang
         # makes it under capture. It is made here instead, so that restored graphs can be bound to it.
         if hasattr(runner, _seams.EVENT):
