@@ -59,11 +59,11 @@ def _keep_state():
 
     def load_model(self, *arguments, **options):
         load(self, *arguments, **options)
-        vars(self.get_model()).update(passes=0, seen=set())
+        vars(self.get_model()).update(passes=1, seen=set())
 
     def run_pw_graph(self, model, model_inputs):
         model.passes += 1
-        if model.passes == 2:
+        if model.passes == 3:
             model.seen.add("a second pass")
         return run(self, model, model_inputs) * (1 + model.passes / 16 + len(model.seen))
 
