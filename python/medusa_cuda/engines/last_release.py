@@ -1,6 +1,7 @@
 """The rules under which the plugins' archives of release 502fec1 restore. They are frozen.
 
 That release compared more settings, saved most of them as they were, and took no fingerprint of the model.
+Its stages for SGLang are in `sglang/_graphs.py`, because its archives name that module.
 """
 
 import hashlib

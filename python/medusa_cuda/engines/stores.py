@@ -25,7 +25,7 @@ _LEAST_ADDRESS = 1 << 32  # a larger number may be a pointer to memory that only
 _UNSET = (None, False, 0, -1, MISSING)  # what a flag or a handle holds before something is set up
 
 _changed_before: set[Path] = set()  # by an earlier stage of this recording start
-_last_counts: list[Any] = []  # the last stage's stores of numbers and texts
+_last_counts: list[Any] = []  # the stores of numbers and texts, if the last stage was a warm-up
 _last_lists: list[list[object]] = []  # the list that each of its additions went to
 
 
@@ -198,13 +198,14 @@ def stage(
     if type(result) is tuple and result and type(result[0]) is str and result[0] == _MARK:
         _, result, stores = result
         _make(stores)
+    stores = stores if is_warm_up else []  # keeping their holders alive could move later tensors
     _last_counts[:] = (one for one in stores if one[2] != "append" and type(one[-1]) in _paths.SCALARS)
     _last_lists[:] = (cast(Any, _paths.resolve(*one[:2])) for one in stores if one[2] == "append")
     return result  # type: ignore[no-any-return]
 
 
 def repeat(warm_up: Callable[[], object]) -> None:
-    """Runs the pass of the last stage, which was restored, and lets no counter or list advance twice."""
+    """Runs the last stage's warm-up, which was restored, and lets no counter or list advance twice."""
     while _last_lists:
         del _last_lists.pop()[-1:]
     warm_up()

@@ -16,7 +16,9 @@ def find() -> list[types.CellType]:
     functions = {
         one for module in modules for one in vars(module).values() if type(one) is types.FunctionType
     }
-    cached = (one for one in functions if one.__code__.co_qualname.startswith("tensor_cache."))
+    cached = (
+        one for one in functions if one.__code__.co_name == "wrapper" and "tensor_cache" in one.__globals__
+    )
     return [cell for one in cached for cell in one.__closure__ or () if type(cell.cell_contents) is list]
 
 
