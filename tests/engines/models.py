@@ -21,7 +21,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 LATENT = {
     **{"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "n_shared_experts": 1},
     **{"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 64},
-    **{"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    **{"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1},
 }
 MAMBA = {
     **{"layers_block_type": ["mamba", "attention"], "head_dim": 64},

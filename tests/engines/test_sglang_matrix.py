@@ -189,6 +189,12 @@ ROWS = {
         ),
         ask=ask_acceptance,
     ),
+    "latent": Row(
+        "Latent attention (MLA)",
+        lambda folder: models.generate(
+            folder, "deepseek_v3", "bfloat16", **models.LATENT | {"first_k_dense_replace": 2}
+        ),
+    ),
     "lora": Row(
         "LoRA, also with an adapter that is loaded after the restore",
         lambda folder: with_adapters(models.generate(folder, "llama")),
@@ -202,7 +208,7 @@ def serve(folder, row):
     row.write(folder / "model")
     entry = [sys.executable, "offline.py"] if (folder / "offline.py").exists() else SERVE
     # SGLang imports every model that it has, which takes long. A row needs only those of its own family.
-    families = ("llama", "qwen2", "qwen3", "mistral")
+    families = ("llama", "qwen2", "qwen3", "mistral", "deepseek_v2")
     others = ",".join(one for one in MODELS if not one.startswith(families))
     command = [
         *NEW_STORE,
