@@ -36,7 +36,7 @@ class State(dict[tuple[_paths.Path, str], dict[Any, Any]]):
     index. The summary of a plain value, such as a number or a text, is that value."""
 
     identities: dict[_paths.Path, int]  # of the object at each path
-    members: dict[tuple[_paths.Path, str], dict[Any, int]]  # the identities of those that are no plain values
+    members: dict[tuple[_paths.Path, str], dict[Any, int]]  # of each member that is no plain value
 
 
 class _Summaries(dict[type, Any]):
@@ -112,7 +112,7 @@ def _members(thing: Any) -> Members:
 def take(roots: Mapping[str, object], *, like: State | None = None) -> State:
     """Covers what `roots` lead to, and the variables of the modules and classes that those objects come from.
 
-    With `like`, those are the modules and classes of that earlier state. It keeps no object alive.
+    `like` is an earlier state, whose modules and classes are then used. A state keeps no object alive.
     """
     summaries = _Summaries()
     with _clock.examining():

@@ -71,9 +71,7 @@ def walk(paths: Iterable[Path], known: Collection[int]) -> Iterator[tuple[Path, 
             continue
         yield path, owner
         for name, value in variables(owner):
-            is_data = issubclass(type(value), (dict, list, set, tuple))
-            if (is_data or _paths.is_tensor(value) or _is_watched(type(value).__module__)) and id(
-                value
-            ) not in seen:
+            is_data = issubclass(type(value), (dict, list, set, tuple)) or _paths.is_tensor(value)
+            if (is_data or _is_watched(type(value).__module__)) and id(value) not in seen:
                 seen.add(id(value))
                 yield (*path, ("member", name)), value

@@ -44,6 +44,10 @@ def find(seam: str) -> Any:
     return getattr(*_owner_of(seam))
 
 
+def wrapped_seam(seam: str, around: Around) -> contextlib.AbstractContextManager[None]:
+    return wrapped(*_owner_of(seam), around)
+
+
 def wrap_seam(seam: str, around: Around) -> Callable[[], None]:
     """Returns the function that undoes it."""
     return wrap(*_owner_of(seam), around)

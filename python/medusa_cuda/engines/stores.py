@@ -26,7 +26,7 @@ _UNSET = (None, False, 0, -1, MISSING)  # what a flag or a handle holds before s
 
 _changed_before: set[Path] = set()  # by an earlier stage of this recording start
 _last_counts: list[Any] = []  # the stores of numbers and texts, if the last stage was a warm-up
-_last_lists: list[list[object]] = []  # the list that each of its additions went to
+_last_lists: list[list[object]] = []  # for each item that the last warm-up appended, the list
 
 
 class _Store(NamedTuple):
@@ -132,12 +132,13 @@ def _taken_out(roots: Mapping[str, object], before: State, stores: list[Any], *,
     replaced = {path: one for path, one in found.items() if one.earlier is None}
     left = host_state.changes(before, host_state.take(roots, like=before))
     faults = [path for path in left if not _is_under(path, replaced)]
+    places = {path: one.path if one.how == "append" else path for path, one in found.items()}
     for path, one in found.items():
-        value, place = made[path][-1], one.path if one.how == "append" else path
-        is_set_up = place not in _changed_before and (is_warm_up or _sets_flag(one, value))
+        value = made[path][-1]
+        is_set_up = places[path] not in _changed_before and (is_warm_up or _sets_flag(one, value))
         if is_set_up or _has_host_pointer(value):
             faults.append(path)
-    _changed_before.update(one.path if one.how == "append" else path for path, one in found.items())
+    _changed_before.update(places.values())
     if faults:
         api.always_run(f"its forward pass changes {_paths.describe(faults[0])}")
 

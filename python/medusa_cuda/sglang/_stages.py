@@ -98,14 +98,6 @@ class Stages:
                 medusa.track(**{f"{name}'s event": event})
                 self._events[name] = event
 
-    @contextlib.contextmanager
-    def _with_own_event(self, name: str) -> Iterator[None]:
-        undo = patching.wrap_seam(_seams.MAKE_EVENT, lambda _original, *_: self._events.get(name))
-        try:
-            yield
-        finally:
-            undo()
-
     def capture_one(
         self,
         original: Callable[..., None],
@@ -137,7 +129,7 @@ class Stages:
         rows = [one._num_registered_rows + len(one._pending_graph_inputs) for one in _features.all_reduces()]
         medusa.configure({"next rows of the all-reduce's tables": rows})
         roots = {"backend": backend, "context": patching.find(_seams.CONTEXT)(), "the pass": forward_fn}
-        with self._with_own_event(name):
+        with patching.wrapped_seam(_seams.MAKE_EVENT, lambda *_: self._events.get(name)):
             stores.stage(
                 "/".join([name, *(str(part) for part in vars(shape_key).values() if part is not None)]),
                 capture,

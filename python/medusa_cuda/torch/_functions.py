@@ -1,7 +1,7 @@
 """Saves the functions in a stage's result, such as the calls between the pieces of a breakable graph.
 
 A function with a name is found again by that name, also beneath its decorators. Any other is saved as its
-code and its variables. Archives name the functions of this module that make such a one, so they cannot move.
+code and its variables. Archives name the helpers in `OWN`, so those cannot be moved or renamed.
 """
 
 import importlib

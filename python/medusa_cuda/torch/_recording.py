@@ -121,7 +121,7 @@ class Recording:
 
         writer = _results.Writer(self._inventory, self._before, after)
         result = writer.write(holder[0])
-        # Plain results may copy a shared object, as they always could. Code cannot do with a copy.
+        # Plain data may be copied. A function, or a plugin's store, must act on the program's own objects.
         is_exclusive = writer.has_closures or _series.chosen is not None
         if is_exclusive and (kind := _sharing.shared_type(holder, writer.copied)) is not None:
             raise UnsaveableError(

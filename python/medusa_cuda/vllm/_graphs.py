@@ -27,7 +27,7 @@ from medusa_cuda.vllm import _all_reduce, _kernels
 
 Forward = Callable[[Any], None]
 
-_OUTPUTS = ("hidden_states", "aux_hidden_states")  # the first warm-up makes them, and each graph fills them
+_OUTPUTS = ("hidden_states", "aux_hidden_states")  # a graph manager's buffers, which every graph fills
 
 
 def name_of(batch: Any) -> str:
@@ -59,7 +59,7 @@ class Graphs:
         self._capturing = capturing
         # The wrappers of a compiled model's pieces and of breakable models, in an order that repeats.
         self._pieces: list[weakref.ref[Any]] = []
-        self.managers: dict[str, Any] = {}  # each has a loop. The key is what its stages' names begin with.
+        self.managers: dict[str, Any] = {}  # vLLM's graph managers, by the prefix of their stages' names
         self._prefix = ""
         self._full: dict[Any, Any] = {}
         self._until_the_pass = contextlib.ExitStack()

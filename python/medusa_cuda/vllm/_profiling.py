@@ -37,8 +37,10 @@ class Pass:
     @contextlib.contextmanager
     def as_stage(self) -> Iterator[None]:
         """Put it around the worker's measuring of its memory."""
-        with patching.wrapped(self._runner, "_dummy_run", self._run), contextlib.ExitStack() as stack:
-            stack.callback(patching.wrap_seam(_support.MEASURE, self._measuring))
+        with (
+            patching.wrapped(self._runner, "_dummy_run", self._run),
+            patching.wrapped_seam(_support.MEASURE, self._measuring),
+        ):
             yield
 
     def _run(self, original: Any, *arguments: Any, **named: Any) -> Any:

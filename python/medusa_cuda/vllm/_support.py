@@ -51,9 +51,8 @@ WORKER_SEAMS: dict[str, tuple[str, ...]] = {
     "triton:knobs.runtime.jit_post_compile_hook": (),
 }
 
-# The plugin cannot restore with these. Each has the feature's name and the reason.
 _OWN_MEMORY = "it maps device memory itself"
-_OTHER_RANKS = "its ranks do not capture in step"
+# The settings with which the plugin cannot restore, each with its feature's name and the reason.
 _UNSUPPORTED = {
     "model_config.enable_sleep_mode": ("sleep mode", _OWN_MEMORY),
     "model_config.enable_cumem_allocator": ("the cuMem allocator", _OWN_MEMORY),
@@ -140,7 +139,7 @@ def _config_objections(config: Any) -> Iterator[str | None]:
     yield gate.missing_seam(WORKER_SEAMS)
     refused = [one for path, one in _UNSUPPORTED.items() if _setting(config, path)]
     if config.parallel_config.data_parallel_size > 1:
-        refused.append(("data parallelism", _OTHER_RANKS))
+        refused.append(("data parallelism", "its ranks do not capture in step"))
     if envs.VLLM_USE_NCCL_SYMM_MEM:
         refused.append(("NCCL's symmetric memory", "it registers the graphs' memory with NCCL"))
     for feature, cause in refused:

@@ -72,9 +72,8 @@ class _Worker:
         draft = runner.get_draft_model()
         drafts = [] if draft is None else [runner.speculative_config.draft_model_config]
         weights = [*files]
-        if (
-            loads < 1 + len(drafts) or not files
-        ):  # a loader that does not tell is taken to have read the folder
+        # A loader that does not name its files is taken to have read the model's folder.
+        if loads < 1 + len(drafts) or not files:
             configs = (self._worker.model_config, *drafts)
             weights += {str(path): None for one in configs for path in identity.weight_files(one.model)}
         if not weights and self._worker.load_config.load_format != "dummy":
@@ -103,7 +102,9 @@ class _Worker:
 
         def load_weights(load: Any, loader: Any, model: Any, *arguments: Any, **options: Any) -> Any:
             loaded.append(type(model))
-            is_target = getattr(runner, "model", None) is None  # a draft is loaded after that
+            is_target = (
+                getattr(runner, "model", None) is None
+            )  # the runner has its model before a draft loads
             if is_target and _ahead.is_wanted() and self._has_early_stages:
                 ahead.load(model, lambda: _caches.settle_triton(self._caches, model))
             return load(loader, model, *arguments, **options)
