@@ -184,10 +184,12 @@ def examined() -> Iterator[None]:
 @contextlib.contextmanager
 def unchanged(roots: Mapping[str, object]) -> Iterator[None]:
     """Put it around a stage's forward pass. The stage always runs if that changes what `roots` lead to."""
+    if api.get_mode() != api.Mode.RECORD:
+        yield
+        return
     before = None
-    if api.get_mode() == api.Mode.RECORD:
-        with examined():
-            before = take(roots)
+    with examined():
+        before = take(roots)
     yield
     with examined():
         if before is not None and (path := change_between(before, take(roots, like=before))) is not None:

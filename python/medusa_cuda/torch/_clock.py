@@ -11,15 +11,15 @@ _examining = 0.0
 
 @contextlib.contextmanager
 def examining() -> Iterator[None]:
-    """Around what a normal start would not do."""
+    """Around what a normal start would not do. One such block may lie inside another."""
     global _examining
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         torch.cuda.synchronize()  # the GPU's share of the work so far is the stage's
-    began = time.perf_counter()
+    earlier, began = _examining, time.perf_counter()
     try:
         yield
     finally:
-        _examining += time.perf_counter() - began
+        _examining = earlier + time.perf_counter() - began
 
 
 def now() -> float:
