@@ -1,6 +1,6 @@
 """Runs a row of the matrix of models and features, and makes the table in docs/models.md from the results.
 
-    matrix.py RESULTS PAGE      rewrites the page's table from the folder of results
+    matrix.py RESULTS PAGE      puts the folder's results into the page's tables
 
 A row captures from empty caches, restores with an empty HOME, and must answer as a normal start does.
 """
@@ -20,6 +20,7 @@ RESULTS = os.environ.get("MEDUSA_TEST_MATRIX")
 only_on_request = pytest.mark.skipif(RESULTS is None, reason="scripts/test engines matrix runs it")
 LEAST_SHARE = 0.9  # of a normal start's graphs, which a restored one must not capture
 ENGINES = ("vllm", "sglang")
+HEADINGS = ("Row", "Covers", "Architecture", "Flags")  # a column for each release follows
 
 
 class Row(NamedTuple):
@@ -62,32 +63,50 @@ def check(engine, name, row, server, empty_home):
     result.write_text(json.dumps(shown | {"graphs": [skipped, graphs]}))
 
 
-def table(results, engine):
-    rows, releases = {}, set()
-    for path in sorted(results.glob(f"{engine} *.json")):
+def _read_table(text):
+    """Returns the rows of a table that `_write_table` wrote. Each maps the columns' headings to its cells."""
+    lines = [
+        [cell.strip() for cell in re.split(r"(?<!\\)\|", line)[1:-1]] for line in text.strip().splitlines()
+    ]
+    return {cells[0].strip("`"): dict(zip(lines[0], cells, strict=True)) for cells in lines[2:]}
+
+
+def _write_table(rows):
+    releases = sorted(
+        {heading for row in rows.values() for heading in row} - set(HEADINGS),
+        key=lambda release: [*map(int, re.findall(r"\d+", release))],
+        reverse=True,
+    )
+    headings = [*HEADINGS, *releases]
+    lines = [headings, ["---"] * len(headings)]
+    lines += [[rows[name].get(heading, "not run") for heading in headings] for name in sorted(rows)]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _updated_table(text, results, engine):
+    """Cells without a result are kept, unless their row now has another description, model or flags."""
+    rows = _read_table(text)
+    for path in sorted(results.glob(f"{engine} *.json"), key=lambda path: path.stat().st_mtime):
         _, release, name = path.stem.split()
-        rows.setdefault(name, {})[release] = json.loads(path.read_text())
-        releases.add(release)
-    releases = sorted(releases, key=lambda release: [*map(int, re.findall(r"\d+", release))], reverse=True)
-    lines = [["Row", "Covers", "Architecture", "Flags", *releases], ["---"] * (4 + len(releases))]
-    for name, by_release in sorted(rows.items()):
-        first = next(iter(by_release.values()))
-        flags = " ".join(first["flags"]).replace("|", r"\|")
-        cells = [by_release.get(release) for release in releases]
-        counts = [
-            "not run" if one is None else "{} of {}".format(*one["graphs"]) if one["graphs"] else "**fails**"
-            for one in cells
-        ]
-        lines.append([f"`{name}`", first["covers"], f"`{first['model']}`", flags and f"`{flags}`", *counts])
-    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines) if rows else None
+        result = json.loads(path.read_text())
+        flags = " ".join(result["flags"]).replace("|", r"\|")
+        cells = [f"`{name}`", result["covers"], f"`{result['model']}`", flags and f"`{flags}`"]
+        described = dict(zip(HEADINGS, cells, strict=True))
+        if not described.items() <= rows.get(name, {}).items():
+            rows[name] = described
+        rows[name][release] = "{} of {}".format(*result["graphs"]) if result["graphs"] else "**fails**"
+    return _write_table(rows)
+
+
+def update_page(results, page):
+    text = page.read_text()
+    for engine in ENGINES:
+        opening, closing = f"<!-- {engine}: scripts/test engines matrix writes this -->\n", "<!-- end -->"
+        before, _, rest = text.partition(opening)
+        table, _, after = rest.partition(closing)
+        text = f"{before}{opening}\n{_updated_table(table, results, engine)}\n{closing}{after}"
+    page.write_text(text)
 
 
 if __name__ == "__main__":
-    results, page = map(Path, sys.argv[1:])
-    text = page.read_text()
-    for engine in ENGINES:
-        if (new := table(results, engine)) is not None:
-            opening, closing = f"<!-- {engine}: scripts/test engines matrix writes this -->\n", "<!-- end -->"
-            before, _, rest = text.partition(opening)
-            text = f"{before}{opening}\n{new}\n{closing}{rest.partition(closing)[2]}"
-    page.write_text(text)
+    update_page(*map(Path, sys.argv[1:]))
