@@ -9,6 +9,4 @@ medusa_setup_sglang() {
   local prefix=$1
   medusa_setup_torch "$prefix" "$MEDUSA_ROOT/scripts/lib/engines-sglang-requirements.txt" --no-deps
   echo "$MEDUSA_ROOT/tests/engines/sglang_shims" >"$prefix/lib/python3.13/site-packages/medusa-sglang.pth"
-  # SGLang compiles kernels as it starts.
-  ln -sfn "$(dirname "$(readlink -f "$MEDUSA_NVCC")")/.." "$prefix/toolkit"
 }

@@ -2,6 +2,9 @@
 # Runs a stock engine's tests on the emulator. Source setup.sh and torch.sh first.
 # engines-NAME.sh defines medusa_setup_NAME PREFIX, which makes PREFIX/bin/python with the engine in it.
 
+# What FlashInfer imports beyond the packages of both engines' environments.
+MEDUSA_FLASHINFER_NEEDS=(portalocker==4.5.0 tabulate==0.10.0)
+
 # Declares the entry points of pyproject.toml in the environment $1, as installing the wheel would.
 medusa_declare_plugins() {
   "$1/bin/python" - "$MEDUSA_ROOT/pyproject.toml" <<'END'
@@ -25,6 +28,8 @@ medusa_prepare_engine() {
   source "$MEDUSA_ROOT/scripts/lib/engines-$1.sh"
   "medusa_setup_$1" "$MEDUSA_BUILD_DIR/$1"
   medusa_declare_plugins "$MEDUSA_BUILD_DIR/$1"
+  # SGLang and FlashInfer compile kernels as they start.
+  ln -sfn "$(dirname "$(readlink -f "$MEDUSA_NVCC")")/.." "$MEDUSA_BUILD_DIR/$1/toolkit"
 }
 
 # medusa_bench_engines [vllm | sglang] [OPTIONS...]
@@ -38,19 +43,37 @@ medusa_bench_engines() {
   exit
 }
 
-# Installs the release $2 of the engine $1 into the folder $3, to lie over the engine's environment.
+# medusa_install_overlay ENGINE FOLDER REQUIREMENT...
+# An overlay is a folder of packages that lies over the engine's environment in the starts that have it on PYTHONPATH.
+medusa_install_overlay() {
+  medusa_say "Installing ${*:3} into $2"
+  "$MEDUSA_BUILD_DIR/$1/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore \
+    --no-compile --no-deps --upgrade --target "$2" "${@:3}" >&2 || medusa_die "pip could not install ${*:3}"
+}
+
+# Installs the release $2 of the engine $1 into the overlay $3.
 medusa_install_release() {
-  local prefix=$MEDUSA_BUILD_DIR/$1
-  medusa_say "Installing $1 $2 into $3"
-  "$prefix/bin/python" -m pip install --quiet --disable-pip-version-check --root-user-action ignore --no-compile \
-    --no-deps --upgrade --target "$3" "$1==$2" >&2 || medusa_die "pip could not install $1 $2"
-  if [[ $1 == vllm ]]; then medusa_complete_vllm_release "$prefix" "$3" "$2"; fi
+  medusa_install_overlay "$1" "$3" "$1==$2"
+  if [[ $1 == vllm ]]; then medusa_complete_vllm_release "$MEDUSA_BUILD_DIR/$1" "$3" "$2"; fi
+}
+
+# medusa_setup_flashinfer ENGINE [RELEASE'S OVERLAY]
+# Installs the FlashInfer that the release pins into `overlays/flashinfer`, under the release's overlay or else under
+# the engine's environment. tests/engines/flashinfer_bench.py has the variables with which a start uses it.
+medusa_setup_flashinfer() {
+  local prefix=$MEDUSA_BUILD_DIR/$1 version
+  version=$(sed -n 's/^Requires-Dist: flashinfer.python[^=]*==\([^ ;]*\).*/\1/p' \
+    "${2:-$prefix/lib/python3.13/site-packages}/$1"-[0-9]*.dist-info/METADATA)
+  [[ -n $version ]] || medusa_die "this release of $1 pins no release of FlashInfer"
+  local folder=${2:-$prefix}/overlays/flashinfer packages=("flashinfer-python==$version" "${MEDUSA_FLASHINFER_NEEDS[@]}")
+  medusa_once "$folder/medusa-installed" "${packages[*]}" medusa_install_overlay "$1" "$folder" "${packages[@]}"
 }
 
 # medusa_pytest_engine ENGINE [PYTEST OPTIONS...]
 medusa_pytest_engine() {
+  local shared="tests/engines/test_shared.py tests/engines/test_start_plan.py tests/engines/test_matrix_table.py"
   "$MEDUSA_BUILD_DIR/$1/bin/python" -m pytest \
-    --override-ini testpaths="tests/engines/test_$1*.py tests/engines/test_shared.py tests/engines/test_start_plan.py" \
+    --override-ini testpaths="tests/engines/test_$1*.py $shared" \
     --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "${@:2}"
 }
 
@@ -60,10 +83,12 @@ medusa_test_matrix() {
   local -n releases=MEDUSA_${engine^^}_OTHER_RELEASES
   set -- "$engine" "tests/engines/test_${engine}_matrix.py" "${@:2}"
   mkdir -p "$MEDUSA_TEST_MATRIX"
+  medusa_setup_flashinfer "$engine"
   medusa_pytest_engine "$@" || status=$?
   for release in "${releases[@]}"; do
     folder=$MEDUSA_BUILD_DIR/$engine/releases/$release
     medusa_once "$folder/medusa-installed" "$release" medusa_install_release "$engine" "$release" "$folder"
+    medusa_setup_flashinfer "$engine" "$folder"
     MEDUSA_TEST_RELEASE=$folder PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} medusa_pytest_engine "$@" || status=$?
   done
   "$MEDUSA_BUILD_DIR/$engine/bin/python" tests/engines/matrix.py "$MEDUSA_TEST_MATRIX" docs/models.md || status=$?
@@ -75,7 +100,7 @@ medusa_test_engines() {
   local engine engines=(vllm sglang) run=medusa_pytest_engine status=0
   if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
   case ${1:-} in
-    parts) set -- -k 'test_shared or test_start_plan or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
+    parts) set -- -k 'test_shared or test_start_plan or test_matrix_table or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
     pod) export MEDUSA_TEST_PODS=1 && set -- -k 'test_vllm_pods and qwen3' "${@:2}" ;;
     matrix)
       MEDUSA_TEST_MATRIX=$(realpath -m "$MEDUSA_BUILD_DIR")/matrix

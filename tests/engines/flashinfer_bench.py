@@ -1,0 +1,18 @@
+"""The variables with which a start has FlashInfer. `medusa_setup_flashinfer` in scripts/lib installs it.
+
+It is not in the engines' environments, since its presence changes their default backends.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+OVERLAY = Path(os.environ.get("MEDUSA_TEST_RELEASE", sys.prefix), "overlays/flashinfer")
+VARIABLES = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(OVERLAY), os.environ.get("PYTHONPATH")])),
+    "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}",  # for ninja
+    "CUDA_HOME": f"{sys.prefix}/toolkit",
+    "FLASHINFER_NVCC": Path(__file__).with_name("nvcc-to-ptx"),
+    "FLASHINFER_NO_DOWNLOAD": 1,  # of kernels that NVIDIA ships as machine code
+    "MAX_JOBS": os.environ.get("MEDUSA_JOBS"),
+}
