@@ -1,7 +1,6 @@
 // Legacy IPC, for memory and events. A handle names the exporter's descriptor, and the importer opens that
 // through /proc, which the kernel allows only to the same user.
 
-#include <fcntl.h>
 #include <fmt/core.h>
 #include <unistd.h>
 
@@ -20,43 +19,25 @@ constexpr std::uint64_t event_magic = 0x317476656173756d;
 
 struct exported_memory {
   std::uint64_t magic = 0;
-  std::uint64_t token = 0;
-  pid_t process = 0;
-  int descriptor = 0;
+  physical_memory::locator where;
 };
 
 template <class Handle>
 Handle handle_of(const physical_memory& memory, std::uint64_t magic) {
-  const exported_memory exported{magic, memory.about().token, getpid(), memory.descriptor()};
+  const exported_memory exported{magic, {memory.about().token, getpid(), memory.descriptor()}};
   Handle handle{};
   std::memcpy(handle.reserved, &exported, sizeof exported);
   return handle;
 }
 
 template <class Handle>
-exported_memory read_handle(const Handle& handle, std::uint64_t magic) {
+physical_memory::locator read_handle(const Handle& handle, std::uint64_t magic) {
   exported_memory exported;
   std::memcpy(static_cast<void*>(&exported), handle.reserved, sizeof exported);
   require(exported.magic == magic, "this is not an IPC handle of that kind");
-  require(exported.process != getpid(), "a process cannot open its own handle", CUDA_ERROR_INVALID_CONTEXT);
-  return exported;
-}
-
-// Null if the exporter has freed the memory or ended. Its descriptor may then be any other file,
-// so the name is checked before it is opened.
-std::shared_ptr<physical_memory> open_exported(const exported_memory& exported) {
-  const std::string path = fmt::format("/proc/{}/fd/{}", exported.process, exported.descriptor);
-  char target[128] = {};
-  if (readlink(path.c_str(), target, sizeof target - 1) < 0 ||
-      std::strstr(target, memory_file_name) == nullptr) {
-    return nullptr;
-  }
-  const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
-  if (descriptor < 0) return nullptr;
-  const std::unique_ptr<const int, void (*)(const int*)> closer(&descriptor,
-                                                                [](const int* open) { close(*open); });
-  auto memory = physical_memory::imported(descriptor);
-  return memory && memory->about().token == exported.token ? memory : nullptr;
+  require(exported.where.process != getpid(), "a process cannot open its own handle",
+          CUDA_ERROR_INVALID_CONTEXT);
+  return exported.where;
 }
 
 }  // namespace
@@ -76,14 +57,14 @@ void ipc_open_mem_handle(CUdeviceptr* address, CUipcMemHandle handle, unsigned f
   CUdeviceptr& result = given(address);
   refuse_if_unsafe();
   require(flags <= CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS, "unknown flags");
-  const exported_memory exported = read_handle(handle, memory_magic);
+  const physical_memory::locator exported = read_handle(handle, memory_magic);
   for (auto& [begin, open] : addresses().mappings) {
     if (open.opened == 0 || open.owner != current || open.memory->about().token != exported.token) continue;
     ++open.opened;
     result = begin;
     return;
   }
-  const auto memory = open_exported(exported);
+  const auto memory = physical_memory::located(exported);
   require(memory != nullptr, "the exported memory is gone", CUDA_ERROR_INVALID_HANDLE);
   const CUdevice device = visible_device(memory->about().machine_device);
   require(device == current->device || flags != 0 || !current->peers.empty(),
@@ -117,7 +98,7 @@ void ipc_get_event_handle(CUipcEventHandle* handle, CUevent exported) {
 void ipc_open_event_handle(CUevent* opened, CUipcEventHandle handle) {
   const auto current = current_context();
   CUevent& result = given(opened);
-  auto memory = open_exported(read_handle(handle, event_magic));
+  auto memory = physical_memory::located(read_handle(handle, event_magic));
   require(memory != nullptr, "the exported event is gone", CUDA_ERROR_INVALID_HANDLE);
   const auto shared = std::make_shared<interprocess_event>(std::move(memory));
   shared->check();

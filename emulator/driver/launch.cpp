@@ -7,6 +7,8 @@
 #include "emulator/driver/capture.hpp"
 #include "emulator/driver/device.hpp"
 #include "emulator/driver/module.hpp"
+#include "emulator/driver/multicast.hpp"
+#include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -25,7 +27,7 @@ class launch_memory final : public ptx::global_memory {
     const CUmemAccess_flags access =
         found != nullptr ? found->access_from(user_) : CU_MEM_ACCESS_FLAGS_PROT_NONE;
     if (access == CU_MEM_ACCESS_FLAGS_PROT_NONE || !found->memory) return std::nullopt;
-    if (std::find(held_.begin(), held_.end(), found->memory) == held_.end()) held_.push_back(found->memory);
+    hold(found->memory);
     const auto [begin, end] = found->memory->prepare_around(address - found->begin);
     const ptx::region result{found->begin + begin, found->begin + std::min(end, found->size),
                              found->memory->bytes() + begin, access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
@@ -36,7 +38,31 @@ class launch_memory final : public ptx::global_memory {
     return result;
   }
 
+  [[nodiscard]] std::vector<std::byte*> find_copies(std::uint64_t address, unsigned size,
+                                                    bool writes) const override {
+    const driver_lock lock;
+    const mapping* found = addresses().containing(address);
+    if (found == nullptr || !found->handle || !found->handle->is_multicast() ||
+        !(writes ? found->writers : found->readers)[user_.device]) {
+      return {};
+    }
+    std::vector<std::byte*> copies;
+    // An access that would leave its granule is misaligned, which the interpreter reports.
+    const std::uint64_t within = std::min<std::uint64_t>(size, granularity - address % granularity);
+    for (const bound_byte& one : bound_at(*found->handle, address - found->begin, user_.device)) {
+      hold(one.memory);
+      copies.push_back(one.memory->prepare(one.offset, within, false));
+    }
+    return copies;
+  }
+
+  [[nodiscard]] bool multicasts_plain_stores() const override { return has(quirk::plain_multicast_stores); }
+
  private:
+  void hold(const std::shared_ptr<physical_memory>& memory) const {
+    if (std::ranges::find(held_, memory) == held_.end()) held_.push_back(memory);
+  }
+
   const context& user_;
   mutable std::array<ptx::region, 64> known_;  // appended to under the lock, and read without it
   mutable std::atomic<std::size_t> known_count_ = 0;

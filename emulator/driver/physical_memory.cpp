@@ -1,6 +1,7 @@
 #include "emulator/driver/physical_memory.hpp"
 
 #include <fcntl.h>
+#include <fmt/core.h>
 #include <sched.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -177,6 +178,24 @@ std::shared_ptr<physical_memory> physical_memory::imported(int descriptor) {
   memory->map(own);
   return memory;
 }
+
+// The owner's descriptor may by now be any other file, so its name is checked before it is opened.
+std::shared_ptr<physical_memory> physical_memory::located(const locator& where) {
+  const std::string path = fmt::format("/proc/{}/fd/{}", where.process, where.descriptor);
+  char target[128] = {};
+  if (readlink(path.c_str(), target, sizeof target - 1) < 0 ||
+      std::strstr(target, memory_file_name) == nullptr) {
+    return nullptr;
+  }
+  const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  if (descriptor < 0) return nullptr;
+  const std::unique_ptr<const int, void (*)(const int*)> closer(&descriptor,
+                                                                [](const int* open) { close(*open); });
+  auto memory = imported(descriptor);
+  return memory && memory->about().token == where.token ? memory : nullptr;
+}
+
+physical_memory::locator physical_memory::where() const { return {about_.token, getpid(), descriptor_}; }
 
 physical_memory::~physical_memory() {
   if (mapped_bytes_ != 0) munmap(bytes_, mapped_bytes_);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <sys/types.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -50,6 +51,13 @@ class physical_memory {
     std::uint64_t multicast_size = 0;  // not 0 for a multicast object, whose bytes list its devices
   };
 
+  // How another process finds shareable memory, for as long as its owner holds it.
+  struct locator {
+    std::uint64_t token = 0;
+    pid_t process = 0;
+    int descriptor = -1;
+  };
+
   [[nodiscard]] static std::shared_ptr<physical_memory> on_device(
       CUdevice device, std::uint64_t size, bool shareable, const CUmemAllocationProp* properties = nullptr);
   // A forked child sees the same `shared` pages. If `at` is given, the caller owns and unmaps those
@@ -62,6 +70,8 @@ class physical_memory {
   [[nodiscard]] static std::shared_ptr<physical_memory> borrowed(void* bytes, std::uint64_t size);
   // Null if the descriptor is not one of descriptor()'s.
   [[nodiscard]] static std::shared_ptr<physical_memory> imported(int descriptor);
+  // Null if the owner has freed the memory or ended.
+  [[nodiscard]] static std::shared_ptr<physical_memory> located(const locator& where);
 
   ~physical_memory();
   physical_memory(const physical_memory&) = delete;
@@ -69,6 +79,7 @@ class physical_memory {
 
   [[nodiscard]] const description& about() const { return about_; }
   [[nodiscard]] int descriptor() const;
+  [[nodiscard]] locator where() const;  // its descriptor is -1 if the memory cannot be shared
   [[nodiscard]] std::byte* bytes() const { return bytes_; }
 
   // Makes a range fit to use. A caller that overwrites all of it saves the poisoning.

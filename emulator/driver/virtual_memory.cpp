@@ -7,6 +7,7 @@
 
 #include "emulator/driver/address_space.hpp"
 #include "emulator/driver/device.hpp"
+#include "emulator/driver/multicast.hpp"
 #include "emulator/driver/quirks.hpp"
 
 namespace medusa::emulator {
@@ -124,7 +125,7 @@ void mem_map(CUdeviceptr address, std::size_t size, std::size_t offset, CUmemGen
   const auto [begin, reserved] = addresses().reservation_at(address);
   require(address + size <= begin + reserved, "the range is not inside one reservation");
   require(!addresses().overlaps_mapping(address, size), "part of the range is mapped already");
-  // Only multimem instructions may use a multicast address, and none is emulated. So every access faults.
+  // Only multimem instructions may use a multicast address, so any other access finds no memory there.
   const auto memory = source->is_multicast() ? nullptr : source->memory;
   addresses().add({memory_kind::mapped, size, memory, nullptr, source->device, address}).handle = source;
 }

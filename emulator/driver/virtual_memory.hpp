@@ -1,6 +1,8 @@
 // The handles of physical allocations and of multicast objects.
 #pragma once
 
+#include <map>
+
 #include "emulator/driver/objects.hpp"
 #include "emulator/driver/physical_memory.hpp"
 
@@ -13,13 +15,12 @@ struct memory_handle : object_of<object_kind::memory_handle, CUmemGenericAllocat
   std::shared_ptr<physical_memory> memory;
   CUdevice device = 0;
   unsigned references = 1;
+  // For a multicast object, the memory that this process has bound to it or has reached through it, by token.
+  std::map<std::uint64_t, std::shared_ptr<physical_memory>> bound;
 };
 
 [[nodiscard]] std::shared_ptr<memory_handle> find_handle(CUmemGenericAllocationHandle handle);
 [[nodiscard]] CUmemGenericAllocationHandle make_handle(std::shared_ptr<physical_memory> memory,
                                                        CUdevice device);
-
-// Waits until all of a multicast object's devices have been added, which other processes may do.
-void wait_for_team(const memory_handle& multicast);
 
 }  // namespace medusa::emulator

@@ -14,6 +14,7 @@ add_library(
   lexer.cpp
   memory_operations.cpp
   module.cpp
+  multimem.cpp
   numbers.cpp
   operands.cpp
   parser.cpp
@@ -27,5 +28,5 @@ target_link_libraries(medusa_ptx PRIVATE medusa::fmt Threads::Threads)
 target_compile_options(medusa_ptx PRIVATE -fno-strict-aliasing -ffp-contract=off -fno-math-errno
                                           -fno-trapping-math -fopenmp-simd)
 if(MEDUSA_SANITIZE MATCHES "thread")
-  set_source_files_properties(memory_operations.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread)
+  set_source_files_properties(memory_operations.cpp multimem.cpp PROPERTIES COMPILE_OPTIONS -fno-sanitize=thread)
 endif()

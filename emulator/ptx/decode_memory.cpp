@@ -140,6 +140,7 @@ void decode_atomic(decoder& d) {
   d.take_any("relaxed acquire release acq_rel");  // every atomic is sequentially consistent here
   d.take_any(scopes);
   mode.where = take_space(d);
+  if (!returns && mode.where == space::global) d.take("async");  // it is done at once
   const u8 index = d.take_one(atomic_names);
   mode.as = d.take_type(atomic_operations[index].types);
   if (is_float(mode.as) && bits_of(element_of(mode.as)) == 16) d.take_one("noftz");

@@ -126,9 +126,35 @@ void decode_shuffle(decoder& d) {
                     {d.input(1, t), d.input(2, t), d.input(3, t)});
 }
 
+// Blocks run one after another, so the blocks of a cluster cannot wait for each other or share memory.
+void run_lone_block_check(const instruction& step, warp& w, u32 lanes) {
+  if (w.owner->work.cluster == std::array{1U, 1U, 1U}) return;
+  w.owner->fail(fault_kind::unsupported_instruction, step, w, first_lane(lanes),
+                "cluster barriers and mapa are implemented only for clusters of one block");
+}
+
+// Threads meet where they wait. That is no earlier than where they arrive, so no thread goes on too soon.
+void decode_cluster_barrier(decoder& d) {
+  const bool waits = d.take_one("arrive wait") == 1;
+  d.take_any(waits ? "acquire" : "release relaxed");
+  d.take("aligned");
+  d.emit(run_lone_block_check, {}, {});
+  if (!waits) return;
+  d.mode.variant = static_cast<u8>(barrier_kind::cluster);
+  d.emit(nullptr, {}, {d.literal(0, type::u32), d.literal(0, type::u32)}).control = flow::barrier;
+}
+
+// A lone block's address in any block of its cluster is its own.
+void decode_cluster_address(decoder& d) {
+  const type t = d.take_type("u64");
+  d.input(2, type::u32);
+  d.emit(run_lone_block_check, {}, {});
+  d.copy(d.output(0, t), d.input(1, t));
+}
+
 void decode_barrier(decoder& d) {
   if (d.take("warp")) return emit_synchronized(d, nullptr, {}, {});
-  if (d.take("cluster")) d.unsupported();
+  if (d.take("cluster")) return decode_cluster_barrier(d);
   d.take("cta");
   d.take("aligned");
   d.mode.variant = d.take_one("sync arrive red");
@@ -156,6 +182,8 @@ bool decode_warp(decoder& d) {
     decode_shuffle(d);
   } else if (name == "bar" || name == "barrier") {
     decode_barrier(d);
+  } else if (name == "mapa") {
+    decode_cluster_address(d);
   } else if (name == "vote") {
     mode.variant = d.take_one("all any uni ballot");
     emit_synchronized(d, vote, {d.output(0, d.take_type(mode.variant == 3 ? "b32" : "pred"))},

@@ -206,7 +206,7 @@ void decoder::decode(const statement& step) {
   if (name_ == "call") return decode_call();
   const bool known = decode_flow() || decode_memory(*this) || decode_conversion(*this) ||
                      decode_comparison(*this) || decode_warp(*this) || decode_float(*this) ||
-                     decode_integer(*this) || decode_matrix(*this);
+                     decode_integer(*this) || decode_matrix(*this) || decode_multimem(*this);
   if (!known) unsupported();
   if (!modifiers_.empty()) unsupported(fmt::format("(the modifier .{})", modifiers_[0]));
   if (operands_read_ < step.operands.size()) invalid("too many operands");

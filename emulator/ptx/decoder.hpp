@@ -127,6 +127,7 @@ bool decode_float(decoder& d);
 bool decode_integer(decoder& d);
 bool decode_matrix(decoder& d);
 bool decode_memory(decoder& d);
+bool decode_multimem(decoder& d);
 bool decode_warp(decoder& d);
 
 }  // namespace medusa::emulator::ptx

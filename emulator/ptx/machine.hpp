@@ -182,8 +182,9 @@ class block {
   std::vector<warp> warps_;
   std::array<u8, 32> warp_order_{};  // in which the warps take their turns
   unsigned live_warps_ = 0;
-  std::array<barrier, 16> barriers_;
-  unsigned open_barriers_ = 0;  // a bit for each that has arrivals
+  static constexpr unsigned named_barriers = 16;
+  std::array<barrier, named_barriers + 1> barriers_;  // the last is the cluster's
+  unsigned open_barriers_ = 0;                        // a bit for each that has arrivals
   std::array<window, 8> regions_{};
   unsigned next_region_ = 0;
   bool ran_ = false;  // in this slice

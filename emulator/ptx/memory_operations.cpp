@@ -96,11 +96,15 @@ bool locate_together(const instruction& step, warp& w, u32 lanes, bool writes, a
 }
 
 template <unsigned Size>
+bool locate_at_once(const instruction& step, warp& w, u32 lanes, bool writes, access& out) {
+  return address_operand(step).held == storage::wide
+             ? locate_together<u64, Size>(step, w, lanes, writes, out)
+             : locate_together<u32, Size>(step, w, lanes, writes, out);
+}
+
+template <unsigned Size>
 void locate(const instruction& step, warp& w, u32 lanes, bool writes, access& out) {
-  const bool together = address_operand(step).held == storage::wide
-                            ? locate_together<u64, Size>(step, w, lanes, writes, out)
-                            : locate_together<u32, Size>(step, w, lanes, writes, out);
-  if (!together) locate_each(step, w, lanes, Size, writes, out);
+  if (!locate_at_once<Size>(step, w, lanes, writes, out)) locate_each(step, w, lanes, Size, writes, out);
 }
 
 [[gnu::noinline]] void note_polled_load(const instruction& step, warp& w, u32 lanes) {
@@ -166,7 +170,11 @@ struct store {
 
   static void run(const instruction& step, warp& w, u32 lanes) {
     access to;
-    locate<sizeof(Element) * Count>(step, w, lanes, true, to);
+    if (!locate_at_once<sizeof(Element) * Count>(step, w, lanes, true, to)) {
+      lanes &= ~store_to_multicast(step, w, lanes);
+      if (lanes == 0) return;
+      locate_each(step, w, lanes, sizeof(Element) * Count, true, to);
+    }
     const held* inputs[Count];
     for (unsigned i = 0; i < Count; ++i) inputs[i] = w.lanes_of<held>(step.operands[i]);
     if (Count == 1 && to.shape == access::pattern::contiguous) {

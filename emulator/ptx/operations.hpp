@@ -14,6 +14,8 @@ void run_scalar(const instruction& step, warp& w, u32 lanes);
 // The operands are the elements and then the address.
 [[nodiscard]] handler find_load(unsigned element_bytes, unsigned count, vector_level level);
 [[nodiscard]] handler find_store(unsigned element_bytes, unsigned count, vector_level level);
+// Does an ordinary store for those lanes whose address is a multicast one, and returns them.
+[[nodiscard]] u32 store_to_multicast(const instruction& step, warp& w, u32 lanes);
 
 // The operands are a register for each 8 by 8 matrix, the rows' addresses and the member mask.
 [[nodiscard]] handler find_matrix_load(vector_level level);

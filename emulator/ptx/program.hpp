@@ -52,7 +52,7 @@ enum class flow : u8 {
   barrier,
 };
 
-enum class barrier_kind : u8 { sync, arrive, count, all, any };
+enum class barrier_kind : u8 { sync, arrive, count, all, any, cluster };
 
 struct instruction;
 struct warp;

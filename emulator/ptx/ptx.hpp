@@ -48,6 +48,13 @@ class global_memory {
  public:
   virtual ~global_memory() = default;
   [[nodiscard]] virtual std::optional<region> find(std::uint64_t address) const = 0;
+
+  // For a multicast address, returns where `size` bytes of each device's copy lie in the host's memory.
+  // For any other, or if the access is not allowed, it returns nothing.
+  [[nodiscard]] virtual std::vector<std::byte*> find_copies(std::uint64_t address, unsigned size,
+                                                            bool writes) const = 0;
+  // Whether an ordinary store to a multicast address reaches every copy. PTX leaves that undefined.
+  [[nodiscard]] virtual bool multicasts_plain_stores() const = 0;
 };
 
 struct parameter {

@@ -231,9 +231,10 @@ void block::exit_lanes(warp& w, u32 lanes) {
 void block::arrive(warp& w, u32 pc, u32 lanes) {
   const instruction& step = kernel.code[pc];
   const unsigned lane = first_lane(lanes);
-  const u64 id = w.read(step.operands[step.outputs], lane);
+  const bool is_clusters = static_cast<barrier_kind>(step.mode.variant) == barrier_kind::cluster;
+  const u64 id = is_clusters ? named_barriers : w.read(step.operands[step.outputs], lane);
   const u64 threads = w.read(step.operands[step.outputs + 1], lane);
-  if (id >= barriers_.size() || threads % warp_size != 0) {
+  if ((id >= named_barriers && !is_clusters) || threads % warp_size != 0) {
     fail(fault_kind::trap, step, w, lane, fmt::format("there is no barrier {} of {} threads", id, threads));
   }
   barrier& reached = barriers_[id];

@@ -4,6 +4,7 @@ medusa_add_image(contract_fatbin SOURCE "${kernels}" SYMBOL contract_fatbin OPTI
                  DEPENDS "${shared_kernels}")
 medusa_add_image(contract_ptx SOURCE "${kernels}" SYMBOL contract_ptx KIND ptx DEPENDS "${shared_kernels}")
 medusa_add_image(cluster_fatbin SOURCE cluster_kernels.cu SYMBOL cluster_fatbin ARCHITECTURE 90)
+medusa_add_image(multicast_fatbin SOURCE multicast_kernels.cu SYMBOL multicast_fatbin ARCHITECTURE 90)
 
 # The emulator's own tests use the fixture too.
 add_library(medusa_driver_fixture STATIC fixture.cpp observations.cpp)
@@ -22,8 +23,8 @@ medusa_add_test(
           streams_test.cpp two_gpus_test.cpp virtual_memory_test.cpp
   LIBRARIES medusa_contract_results)
 
-target_sources(contract_test PRIVATE kernel_nodes_test.cpp)
-target_link_libraries(contract_test PRIVATE cluster_fatbin)
+target_sources(contract_test PRIVATE kernel_nodes_test.cpp multicast_test.cpp)
+target_link_libraries(contract_test PRIVATE cluster_fatbin multicast_fatbin)
 
 add_library(medusa_nccl_fixture STATIC nccl_fixture.cpp)
 target_link_libraries(medusa_nccl_fixture PUBLIC medusa_driver_fixture medusa::nccl)

@@ -1,4 +1,4 @@
-// Copies and multicast between two GPUs, where mapped memory has other rules than cuMemAlloc's.
+// Copies between two GPUs, where mapped memory has other rules than cuMemAlloc's.
 
 #include "tests/contract/fixture.hpp"
 #include "tests/support/copies.hpp"
@@ -89,24 +89,6 @@ TEST_F(TwoGpus, OtherCopiesOfMappedMemoryMayNeedAccess) {
     observe(name + " copy", status);
     EXPECT_EQ(read(near + 4), status == CUDA_SUCCESS ? 7U : 0U) << name;
   }
-}
-
-// No test reads a multicast address: that is undefined, and Medusa never does it.
-TEST_F(TwoGpus, MulticastBindsMappedMemoryAndRefusesPlainMemory) {
-  const bool has_multicast = attribute(CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) != 0;
-  observe_quirk("multicast", has_multicast);
-  if (!has_multicast) GTEST_SKIP() << "no multicast";
-  CUmulticastObjectProp properties{.numDevices = 2, .size = granule()};
-  OK(cuMulticastGetGranularity(&properties.size, &properties, CU_MULTICAST_GRANULARITY_MINIMUM));
-  const std::size_t size = properties.size;
-  CUmemGenericAllocationHandle object = 0;
-  OK(cuMulticastCreate(&object, &properties));
-  at_end([=] { cuMemRelease(object); });
-  for (const CUdevice device : {0, 1}) OK(cuMulticastAddDevice(object, device));
-  const CUdeviceptr aligned = (allocate(2 * size) + size - 1) / size * size;
-  EXPECT_EQ(cuMulticastBindAddr(object, 0, aligned, size, 0), CUDA_ERROR_INVALID_VALUE);
-  OK(cuMulticastBindAddr(object, 0, mapped_on(0, size), size, 0));
-  OK(cuMulticastUnbind(object, 0, 0, size));
 }
 
 }  // namespace

@@ -34,7 +34,8 @@ medusa_add_test(
   LIBRARIES medusa_scenario)
 medusa_add_test(growth_starts_test ON_DRIVER SOURCES growth_test.cpp LIBRARIES medusa_scenario)
 medusa_add_test(transfer_starts_test ON_DRIVER SOURCES contexts_test.cpp normal_start_test.cpp transfers_test.cpp LIBRARIES medusa_scenario)
-medusa_add_test(memory_starts_test ON_DRIVER SOURCES backing_test.cpp numbers_test.cpp LIBRARIES medusa_scenario)
+medusa_add_test(memory_starts_test ON_DRIVER SOURCES backing_test.cpp multicast_test.cpp numbers_test.cpp
+                LIBRARIES medusa_scenario multicast_fatbin)
 medusa_add_test(real_graphs_test ON_DRIVER SOURCES real_graphs.cpp real_graphs_test.cpp LIBRARIES medusa_scenario)
 medusa_add_test(rank_starts_test ON_DRIVER SOURCES interprocess_events_test.cpp ipc_test.cpp LIBRARIES medusa_scenario)
 medusa_add_test(quirk_starts_test ON_DRIVER SOURCES quirks_test.cpp LIBRARIES medusa_scenario cluster_fatbin)

@@ -15,8 +15,8 @@ target_compile_options(medusa_ptx_harness PRIVATE -O0)
 
 medusa_add_test(
   ptx_test
-  SOURCES fault_test.cpp instruction_test.cpp matrix_test.cpp program_test.cpp sample_kernel_test.cpp
-          thread_test.cpp
+  SOURCES fault_test.cpp instruction_test.cpp matrix_test.cpp multimem_test.cpp program_test.cpp
+          sample_kernel_test.cpp thread_test.cpp
   LIBRARIES medusa_ptx_harness medusa::cuda_headers medusa_ptx_all_reduce_image medusa_ptx_kernels_image
             medusa_ptx_model_image medusa_ptx_programs_debug_image medusa_ptx_programs_image)
 set_tests_properties(ptx_test PROPERTIES ENVIRONMENT MEDUSA_EMULATOR_THREADS=4)

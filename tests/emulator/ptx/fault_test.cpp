@@ -85,7 +85,6 @@ TEST(fault, names_what_is_not_implemented) {
       {kind, "mma.sync.aligned.m8n8k4",
        "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%d0, %d1}, {%d2}, {%d3}, {%d0, %d1};"},
       {kind, "tex.1d", "tex.1d.v4.s32.s32 {%r0, %r1, %r2, %r3}, [%d0, {%r4}];"},
-      {kind, "barrier.cluster.arrive", "barrier.cluster.arrive;"},
       {kind, "ld.shared::cluster", "ld.shared::cluster.u32 %r0, [%r1];"},
       {kind, "%envreg1", "mov.u32 %r0, %envreg1;"},
       {kind, "recursive", "call f;", ".func f() { call f; }"},

@@ -35,6 +35,15 @@ std::optional<ptx::region> machine::find(std::uint64_t address) const {
   return std::nullopt;
 }
 
+std::vector<std::byte*> machine::find_copies(std::uint64_t address, unsigned size, bool /*writes*/) const {
+  std::vector<std::byte*> found;
+  for (const std::span<std::byte> copy : copies) {
+    if (address >= multicast_address && address - multicast_address + size <= copy.size())
+      found.push_back(&copy[address - multicast_address]);
+  }
+  return found;
+}
+
 const ptx::kernel_info& machine::kernel(std::string_view name) const {
   for (const ptx::kernel_info& candidate : module_->kernels()) {
     if (candidate.name == name) return candidate;

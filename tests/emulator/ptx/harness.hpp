@@ -29,6 +29,9 @@ class machine final : public ptx::global_memory {
   machine& operator=(const machine&) = delete;
 
   [[nodiscard]] std::optional<ptx::region> find(std::uint64_t address) const override;
+  [[nodiscard]] std::vector<std::byte*> find_copies(std::uint64_t address, unsigned size,
+                                                    bool writes) const override;
+  [[nodiscard]] bool multicasts_plain_stores() const override { return has_plain_multicast; }
   [[nodiscard]] const ptx::module& module() const { return *module_; }
   [[nodiscard]] const ptx::kernel_info& kernel(std::string_view name) const;
   [[nodiscard]] void* variable(std::string_view name) const;
@@ -51,6 +54,10 @@ class machine final : public ptx::global_memory {
     launch(name, size, {std::as_bytes(std::span(&arguments, 1))...});
   }
 
+  // `multicast_address` stands for the start of each of `copies`.
+  static constexpr std::uint64_t multicast_address = 0x1000;
+  std::vector<std::span<std::byte>> copies;
+  bool has_plain_multicast = false;
   std::atomic<bool> cancel = false;
 
  private:
