@@ -49,12 +49,14 @@ add_executable(
   assembly.cpp
   capture.cpp
   check.cpp
+  destination.cpp
   differences.cpp
   doctor.cpp
   inspect.cpp
   inspect_dot.cpp
   inspect_json.cpp
   main.cpp
+  other_hosts.cpp
   probe.cpp
   proof.cpp
   ready_url.cpp

@@ -85,6 +85,8 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
   add_text(parser, "-o,--output", "ARCHIVE", "MEDUSA_OUTPUT", chosen.archive,
            "The file to write, or a folder to add it to");
   add_flag(parser, "--no-check", "MEDUSA_NO_CHECK", chosen.no_check, "Start once, and compare nothing");
+  add_flag(parser, "--no-ranks", "MEDUSA_NO_RANKS", chosen.no_ranks,
+           "All ranks are on other hosts: start COMMAND whenever they do");
   add_text(parser, "--probe", "COMMAND", "MEDUSA_PROBE", chosen.probe,
            "Run this shell command when each start is ready, and compare its output");
   add_start_options(parser, chosen, text);
@@ -186,6 +188,9 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
     fail("`medusa {}` needs a command after --", name);
   }
   if (used.action != capture) chosen.probe.clear();
+  chosen.no_ranks &= used.action == capture;
+  if (chosen.no_ranks && !chosen.probe.empty())
+    fail("--probe (MEDUSA_PROBE) and --no-ranks exclude each other: give the probe to a host with ranks");
   if (chosen.no_check && !chosen.probe.empty())
     fail("--probe (MEDUSA_PROBE) and --no-check exclude each other");
   if (used.action == capture || used.action == verify) check_start_options(chosen, text);

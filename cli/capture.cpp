@@ -3,6 +3,8 @@
 
 #include "cli/assembly.hpp"
 #include "cli/commands.hpp"
+#include "cli/destination.hpp"
+#include "cli/other_hosts.hpp"
 #include "cli/output.hpp"
 #include "cli/probe.hpp"
 #include "cli/proof.hpp"
@@ -12,60 +14,12 @@
 #include "serialization/archive.hpp"
 #include "serialization/evidence_text.hpp"
 #include "serialization/full_check.hpp"
-#include "serialization/pending_file.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-// ---- Where the archive goes
-
-// A link stays a link: the file that it leads to is replaced.
-std::string file_to_replace(const std::string& path) {
-  std::error_code problem;
-  const fs::file_status status = fs::status(path, problem);
-  if (fs::exists(status) && !fs::is_regular_file(status)) fail("{} is not a regular file", path);
-  if (status.type() == fs::file_type::none) fail("cannot write {}: {}", path, problem.message());
-  return fs::exists(status) && fs::is_symlink(path) ? fs::canonical(path).string() : path;
-}
-
-class destination {
- public:
-  // Throws if it cannot be written, so that no start is wasted.
-  explicit destination(const std::string& given) : given_(given) {
-    std::error_code problem;
-    if (given.ends_with('/') && !fs::create_directories(given, problem) && problem) {
-      fail("cannot make the folder {}: {}", given, problem.message());
-    }
-    is_folder_ = fs::is_directory(given, problem);
-    const pending_file trial(is_folder_ ? (fs::path(given) / "").string() : file_to_replace(given));
-  }
-
-  [[nodiscard]] std::string path_for(const machine_record& machine) const {
-    return is_folder_ ? (fs::path(given_) / archive_name_for(machine)).string() : given_;
-  }
-
- private:
-  std::string given_;
-  bool is_folder_ = false;
-};
-
-void publish(const file& candidate, const std::string& path) {
-  constexpr std::uint64_t step = 4 << 20;
-  pending_file pending(file_to_replace(path));
-  const std::uint64_t size = candidate.size();
-  progress clock;
-  for (std::uint64_t done = 0; done < size; done += step) {
-    if (clock.is_due()) log_line(fmt::format("writing {}: {} of {}", path, size_text(done), size_text(size)));
-    pending.contents().write(candidate.read_at(done, std::min(step, size - done)));
-    stop_if_asked();
-  }
-  pending.publish();
-}
-
-// ---- The capture
 
 void check_records(const std::string& path) {
   const archive written(path);
@@ -86,10 +40,34 @@ class capture_job {
   capture_job(const options& chosen, const std::string& folder)
       : chosen_(chosen),
         target_(chosen.archive),
-        command_(chosen, folder),
+        hosts_(chosen, target_),
+        command_(chosen, folder, &hosts_),
         candidate_(folder + "/candidate.medusa") {}
 
   void run() {
+    try {
+      if (chosen_.no_ranks) return follow_other_hosts();
+      capture_here();
+      log_plan();
+    } catch (const std::exception& problem) {
+      hosts_.report_failure(problem.what());
+      throw;
+    }
+  }
+
+ private:
+  // The head of a cluster may only hand work to the other hosts. It has nothing to record, but they need it
+  // in each of their starts.
+  void follow_other_hosts() {
+    log_line("this host has no ranks, so the command starts as often as the other hosts need it");
+    do {
+      static_cast<void>(command_.record({}));
+    } while (hosts_.wait_for_next_step() == starting_step);
+    hosts_.meet(publishing_step);
+    log_line(fmt::format("the other hosts are writing their archives to {}", target_.folder()));
+  }
+
+  void capture_here() {
     log_line(chosen_.no_check
                  ? "recording; the archive will not be checked by a second start"
                  : "recording. The command runs twice or more: now, and then to check the archive "
@@ -114,7 +92,6 @@ class capture_job {
     for (const std::string& line : plan_lines(*get_plan(written), written.index().machine)) log_line(line);
   }
 
- private:
   index_record write(const std::vector<const process_story*>& ranks, const evidence_record& evidence) {
     fs::remove(candidate_);
     return assemble(ranks, candidate_, evidence, &command_.whole_start());
@@ -122,9 +99,10 @@ class capture_job {
 
   void publish_candidate(const index_record& index, const std::string& processes) {
     const file whole = file::open_regular(candidate_);
-    const std::string path = target_.path_for(index.machine);
-    publish(whole, path);
+    hosts_.meet(publishing_step);
+    const std::string path = target_.publish(whole, index);
     log_line(fmt::format("wrote {} ({}{})", path, size_text(whole.size()), processes));
+    target_.tidy_up(path);
   }
 
   void publish_stages(const recording& normal, const checked_start* checked,
@@ -188,6 +166,7 @@ class capture_job {
 
   const options& chosen_;
   destination target_;
+  other_hosts hosts_;
   starter command_;
   std::string candidate_;
 };
@@ -197,9 +176,7 @@ class capture_job {
 int capture(const options& chosen) {
   return supervise([&](const std::string& folder) {
     try {
-      capture_job job(chosen, folder);
-      job.run();
-      job.log_plan();
+      capture_job(chosen, folder).run();
     } catch (const error& problem) {
       fail("capture failed: {}", problem.what());
     }

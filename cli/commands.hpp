@@ -17,6 +17,7 @@ struct options {
   bool emulate = false;
 
   bool no_check = false;
+  bool no_ranks = false;
   std::string probe;
   std::string ready_url;
   double timeout = 0;  // seconds for each start; 0 for no limit

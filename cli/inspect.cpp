@@ -8,6 +8,7 @@
 
 #include "cli/output.hpp"
 #include "cli/unstaged.hpp"
+#include "serialization/archive_folder.hpp"
 #include "serialization/evidence_text.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/text.hpp"
@@ -107,11 +108,28 @@ bool is_folder(const std::string& path) {
   return stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
 }
 
-std::vector<std::string> archives_at(const std::string& path) {
+std::vector<std::string> archives_at(const options& chosen) {
+  const std::string& path = chosen.archive;
   if (!is_folder(path)) return {path};
   std::vector<std::string> paths = archives_in(path);
   if (paths.empty()) fail("the folder {} holds no *.medusa file", path);
+  if (!chosen.rank) return paths;
+  for (const listed_archive& one : list_archives(paths)) {
+    if (std::ranges::count(one.index().ranks, *chosen.rank, &rank_record::rank) == 0)
+      std::erase(paths, one.file->path());
+  }
+  if (paths.empty()) fail("{} has no rank {}", path, *chosen.rank);
   return paths;
+}
+
+void print_incomplete_captures(const std::string& path) {
+  if (!is_folder(path)) return;
+  for (const listed_archive& one : list_archives(archives_in(path))) {
+    if (one.ranks_lacking == 0) continue;
+    print_line(
+        fmt::format("{} is part of a capture on several hosts, and the folder lacks {} of that capture",
+                    one.file->path(), count_text(one.ranks_lacking, "rank")));
+  }
 }
 
 std::vector<const rank_record*> chosen_ranks(const archive& opened, const options& chosen) {
@@ -166,7 +184,7 @@ int inspect(const options& chosen) {
     return 0;
   }
   int status = 0;
-  const std::vector<std::string> paths = archives_at(chosen.archive);
+  const std::vector<std::string> paths = archives_at(chosen);
   for (const std::string& path : paths) {
     if (path != paths.front()) print_line("");
     status |= reporting_errors([&] {
@@ -174,6 +192,7 @@ int inspect(const options& chosen) {
       return 0;
     });
   }
+  print_incomplete_captures(chosen.archive);
   return status;
 }
 

@@ -10,8 +10,11 @@
 namespace medusa::cli {
 
 [[nodiscard]] bool is_folder(const std::string& path);
-// The file, or the folder's archives. Throws if a folder has none.
-[[nodiscard]] std::vector<std::string> archives_at(const std::string& path);
+// The file, or the folder's archives. With --rank, a folder's archives that lack that rank are left out.
+// Throws if none is left.
+[[nodiscard]] std::vector<std::string> archives_at(const options& chosen);
+// Prints a line for each of a folder's archives whose capture lacks other hosts' ranks.
+void print_incomplete_captures(const std::string& path);
 // All of them, or the one of --rank. Throws if the archive lacks that one.
 [[nodiscard]] std::vector<const rank_record*> chosen_ranks(const archive& opened, const options& chosen);
 

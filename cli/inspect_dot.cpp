@@ -91,9 +91,10 @@ void add_graph(std::string& out, const graph& drawn, const stage_record& stage, 
 }  // namespace
 
 void print_dot(const options& chosen) {
-  const std::vector<std::string> paths = archives_at(chosen.archive);
+  const std::vector<std::string> paths = archives_at(chosen);
   if (paths.size() > 1)
-    fail("{} holds {} archives. Name one, such as {}", chosen.archive, paths.size(), paths.front());
+    fail("{} holds {} archives. Name one, such as {}, or give --rank", chosen.archive, paths.size(),
+         paths.front());
   const archive opened(paths.front());
   for (const rank_record* rank : chosen_ranks(opened, chosen)) {
     for (const stage_entry& entry : rank->stages) {

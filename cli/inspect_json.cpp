@@ -133,7 +133,7 @@ json archive_json(const std::string& path, const options& chosen) {
 
 void print_json(const options& chosen) {
   json all = json::array();
-  for (const std::string& path : archives_at(chosen.archive)) all.push_back(archive_json(path, chosen));
+  for (const std::string& path : archives_at(chosen)) all.push_back(archive_json(path, chosen));
   // As ASCII, no text in it can steer a terminal.
   print((is_folder(chosen.archive) ? all : all.front()).dump(2, ' ', true, json::error_handler_t::replace) +
         '\n');

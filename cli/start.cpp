@@ -10,6 +10,7 @@
 
 #include "cli/environment.hpp"
 #include "cli/installation.hpp"
+#include "cli/other_hosts.hpp"
 #include "cli/output.hpp"
 #include "cli/probe.hpp"
 #include "cli/process_tree.hpp"
@@ -61,12 +62,27 @@ class starter::start {
   finished_start run(evidence_plan plan) {
     plan.takes_requests = plan.compares && (url_ || !chosen_.probe.empty());
     write_plan(folder_, plan);
+    meet_other_hosts(starting_step);
     if (url_ && url_->answers_now()) {
       fail("{} answers before the command has started. Stop the server that is there", chosen_.ready_url);
     }
     stop_if_asked();
-    file_watch files(folder_);
     process_tree tree;
+    try {
+      run_in(tree, plan);
+    } catch (const error& problem) {
+      if (owner_.hosts_ == nullptr || !owner_.hosts_->has_joined()) throw;
+      // The other hosts learn the cause before their ranks lose this host's. The error loses its type,
+      // because one host cannot try a start again by itself.
+      owner_.hosts_->report_failure(problem.what());
+      throw error(problem.what());
+    }
+    return std::move(result_);
+  }
+
+ private:
+  void run_in(process_tree& tree, const evidence_plan& plan) {
+    file_watch files(folder_);
     const auto members = [&] { return tree.members(); };
     const std::uint64_t began = boot_time();
     tree.start(chosen_.command, [&] {
@@ -82,17 +98,22 @@ class starter::start {
     const start_times times = measure_start(folder_, began, boot_time(), stories_);
     files.sample(members);
     if (plan.takes_requests) ask_all(request::take_state, "its memory is being compared");
+    meet_other_hosts("ready");
     if (!chosen_.probe.empty()) result_.probe_output = run_probe(chosen_, tree, folder_, activity_);
+    meet_other_hosts("probed");
     if (plan.takes_requests) ask_all(request::finish, "its graphs are being replayed");
     if (stories_.empty()) read_unstaged();
     // The engines' plugins look for this file, so that being stopped does not print as a crash.
     const file stopping(folder_ + "/stopping", O_WRONLY | O_CREAT, 0600);
+    meet_other_hosts("stopping");
     if (tree.stop()) fail("interrupted");
     owner_.planner_.add_start(files.result(), times, stories_, activity_ == checking_activity);
-    return std::move(result_);
   }
 
- private:
+  void meet_other_hosts(const char* step) const {
+    if (owner_.hosts_ != nullptr) owner_.hosts_->meet(step);
+  }
+
   static void make_folder(const std::string& path) {
     if (mkdir(path.c_str(), 0700) != 0) fail_with_errno("cannot make " + path);
   }
@@ -130,7 +151,8 @@ class starter::start {
     const std::optional<int> ending = tree.ending();
     const bool answered = url_ && url_->poll();
     read_journals();
-    if (answered) return true;
+    if (owner_.hosts_ != nullptr) owner_.hosts_->watch(stories_);
+    if (answered || (chosen_.no_ranks && !url_ && owner_.hosts_->next_step())) return true;
     // A program that fails after it became ready would have been stopped a moment later.
     if (!url_ && !stories_.empty() && std::ranges::all_of(stories_, &process_story::ready)) return true;
     if (!ending) return false;
@@ -179,6 +201,7 @@ class starter::start {
       stages = std::max(stages, story.stages.size() + story.checked.size());
     const std::string done = stories_.empty() ? "no stage has begun" : count_text(stages, "stage") + " done";
     if (url_) return fmt::format("{}; waiting for {} ({})", done, chosen_.ready_url, url_->last_answer());
+    if (chosen_.no_ranks) return "waiting for the other hosts' ranks";
     if (stories_.empty() && access((folder_ + unstaged::journal_folder).c_str(), F_OK) == 0) {
       return done +
              ", but graphs have been instantiated; waiting for the command to exit. A server with no Medusa "
@@ -205,9 +228,10 @@ class starter::start {
   stories& stories_ = result_.processes;
 };
 
-starter::starter(const options& chosen, std::string folder)
+starter::starter(const options& chosen, std::string folder, other_hosts* hosts)
     : chosen_(chosen),
       folder_(std::move(folder)),
+      hosts_(hosts),
       input_position_(lseek(STDIN_FILENO, 0, SEEK_CUR)),
       planner_(chosen.command, folder_, [this](const std::string& message) { warn(message); }) {
   (void)settings::address_range();

@@ -10,6 +10,8 @@
 
 namespace medusa::cli {
 
+class other_hosts;
+
 struct finished_start {
   stories processes;
   // The processes that instantiated graphs and made no Medusa call. Their journals are read only if no
@@ -28,8 +30,9 @@ class failed_in_replays : public error {
 // For use under supervise().
 class starter {
  public:
-  // Sets up this process's environment. `folder` is private, and holds the journals.
-  starter(const options& chosen, std::string folder);
+  // Sets up this process's environment. `folder` is private, and holds the journals. Starts keep in step with
+  // `hosts`, unless that is null.
+  starter(const options& chosen, std::string folder, other_hosts* hosts = nullptr);
 
   // Both throw if the command or the probe fails, and leave none of their processes running.
   [[nodiscard]] finished_start record(evidence_plan plan);
@@ -48,6 +51,7 @@ class starter {
 
   const options& chosen_;
   std::string folder_;
+  other_hosts* hosts_;
   off_t input_position_;
   std::uint32_t starts_ = 0;
   std::set<std::string> warned_;

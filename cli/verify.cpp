@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <filesystem>
-#include <list>
 
 #include "cli/assembly.hpp"
 #include "cli/compare.hpp"
@@ -10,6 +9,7 @@
 #include "cli/proof.hpp"
 #include "cli/supervisor.hpp"
 #include "cli/unstaged.hpp"
+#include "serialization/archive_folder.hpp"
 #include "serialization/full_check.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/settings.hpp"
@@ -46,15 +46,19 @@ void check_integrity(const archive& opened) {
                          count_text(graphs, "graph")));
 }
 
-const archive& archive_for(const machine_record& machine, const std::list<archive>& all,
+// Returns the archive that a start like the live one would choose.
+const archive& archive_for(const index_record& live, const std::vector<listed_archive>& all,
                            const std::string& given) {
-  if (!is_folder(given)) return all.front();
+  if (!is_folder(given)) return *all.front().file;
   const archive* found = nullptr;
-  for (const archive& each : all) {
-    const bool has_usual_name = each.path().ends_with('/' + archive_name_for(machine));
-    if (each.index().machine == machine && (found == nullptr || has_usual_name)) found = &each;
+  for (const listed_archive& each : all) {
+    if (each.index().machine != live.machine) continue;
+    const bool holds_it = live.ranks.empty() ||
+                          holds_rank(each.index(), live.ranks.front().rank, live.ranks.front().world_size);
+    if (holds_it) return *each.file;
+    if (found == nullptr) found = each.file.get();
   }
-  if (found == nullptr) fail("{} has no archive for {}", given, machine_text(machine));
+  if (found == nullptr) fail("{} has no archive for {}", given, machine_text(live.machine));
   return *found;
 }
 
@@ -66,8 +70,7 @@ void adopt_range(const archive& only) {
 
 // The stages that a capture's comparison has made to run, and the images that it found to differ between
 // starts, are recorded in the same way again.
-evidence_plan plan_like(const archive& only) {
-  evidence_plan plan;
+void add_to_plan(evidence_plan& plan, const archive& only) {
   for (const rank_record& rank : only.index().ranks) {
     for (std::uint32_t number = 0; number < rank.stages.size(); ++number) {
       if (rank.stages[number].would_differ)
@@ -77,7 +80,6 @@ evidence_plan plan_like(const archive& only) {
     if (std::ranges::any_of(modules, is_known_by_names))
       plan.ranks.push_back({.rank = rank.rank, .earlier_modules = std::move(modules)});
   }
-  return plan;
 }
 
 void report(const archive& archived, const comparison& totals) {
@@ -123,15 +125,22 @@ comparison compare_without_padding(const archive& archived, const archive& live,
   return compare(archived);
 }
 
-void compare_with_command(const std::list<archive>& all, const options& chosen, const std::string& folder) {
-  if (std::ranges::all_of(all, [](const archive& each) { return each.index().ranks.empty(); }))
+void compare_with_command(const std::vector<listed_archive>& all, const options& chosen,
+                          const std::string& folder) {
+  if (std::ranges::all_of(all, [](const listed_archive& each) { return each.index().ranks.empty(); }))
     fail("{} holds no stage and no graph to compare with the command's", chosen.archive);
-  if (all.size() == 1) adopt_range(all.front());
+  const bool is_one_capture = all.size() == 1 || std::ranges::all_of(all, [&](const listed_archive& each) {
+                                return are_parts_of_one_capture(each.index(), all.front().index());
+                              });
+  if (is_one_capture) adopt_range(*all.front().file);
   starter command(chosen, folder);
   log_line(fmt::format("recording: the command {}, to compare them with the archive's",
                        unstaged::is_in(all.front().index()) ? "makes its graphs" : "runs its stages"));
-  evidence_plan plan = all.size() == 1 ? plan_like(all.front()) : evidence_plan();
-  for (const archive& each : all) plan.verified_archives.push_back({std::filesystem::absolute(each.path())});
+  evidence_plan plan;
+  for (const listed_archive& each : all) {
+    if (is_one_capture) add_to_plan(plan, *each.file);
+    plan.verified_archives.push_back({std::filesystem::absolute(each.file->path())});
+  }
   const auto record = [&] {
     finished_start fresh = command.record(plan);
     const std::string path = fmt::format("{}/live-{}.medusa", folder, command.starts());
@@ -140,7 +149,7 @@ void compare_with_command(const std::list<archive>& all, const options& chosen, 
     return path;
   };
   const archive live(record());
-  const archive& archived = archive_for(live.index().machine, all, chosen.archive);
+  const archive& archived = archive_for(live.index(), all, chosen.archive);
   try {
     report(archived, compare_without_padding(archived, live, record));
   } catch (const difference& found) {
@@ -151,17 +160,18 @@ void compare_with_command(const std::list<archive>& all, const options& chosen, 
 }  // namespace
 
 int verify(const options& chosen) {
-  std::list<archive> all;
+  const std::vector<std::string> paths = archives_at(chosen);
   int status = 0;
-  for (const std::string& path : archives_at(chosen.archive)) {
+  for (const std::string& path : paths) {
     status |= reporting_errors([&] {
-      check_integrity(all.emplace_back(path));
+      check_integrity(archive(path));
       return 0;
     });
   }
+  print_incomplete_captures(chosen.archive);
   if (status != 0 || chosen.command.empty()) return status;
   return supervise([&](const std::string& folder) {
-    compare_with_command(all, chosen, folder);
+    compare_with_command(list_archives(paths, [](const std::string&) { throw; }), chosen, folder);
     return 0;
   });
 }

@@ -147,7 +147,7 @@ void restorer::read_collective_graphs(attempt& tried) {
       tried.connections.add(tried.collective_graphs.emplace_back(reader.get(entry, record)), record);
   }
   tried.own.nccl_balance = tried.connections.balance();
-  tried.peer_timeout = settings::number(settings::peer_timeout, 300);
+  tried.peer_timeout = settings::peer_timeout_seconds();
 }
 
 // Holds the vote. Whether a second vote follows depends on the ballots alone, so either all ranks hold it or

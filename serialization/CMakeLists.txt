@@ -1,6 +1,7 @@
 add_library(
   medusa_serialization STATIC
   archive.cpp
+  archive_folder.cpp
   archive_writer.cpp
   chunks.cpp
   consistency.cpp

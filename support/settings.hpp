@@ -31,6 +31,9 @@ inline constexpr int fatal_status = 70;
 // Parses a decimal or 0x hexadecimal number, with an optional K, M, G or T. Throws on anything else.
 [[nodiscard]] std::uint64_t number(const char* name, std::uint64_t otherwise);
 
+// How long one rank or host waits for another, or 0 for no limit. Throws if the variable is no number.
+[[nodiscard]] std::uint64_t peer_timeout_seconds();
+
 // The fixed address range that a recording allocates from. Throws if the variables give no usable range.
 [[nodiscard]] range address_range();
 [[nodiscard]] bool is_usable_range(range addresses);

@@ -13,6 +13,7 @@
 #include "cli/plan/phases.hpp"
 #include "cli/plan/prefetch.hpp"
 #include "restore/reporting/timeline.hpp"
+#include "serialization/archive_folder.hpp"
 #include "serialization/milestones.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -33,35 +34,31 @@ void attempt(const char* otherwise, const std::function<void()>& part) {
   }
 }
 
-std::vector<std::unique_ptr<archive>> readable_archives(const std::string& path) {
-  std::vector<std::unique_ptr<archive>> all;
-  const auto if_readable = [](const std::function<void()>& read) {
-    try {
-      read();
-    } catch (const error&) {  // NOLINT(bugprone-empty-catch): the library reports it
-    }
-  };
-  if_readable([&] {
+std::vector<listed_archive> readable_archives(const std::string& path) {
+  try {
     std::error_code ignored;
-    for (const std::string& one :
-         std::filesystem::is_directory(path, ignored) ? archives_in(path) : std::vector{path})
-      if_readable([&] { all.push_back(std::make_unique<archive>(one)); });
-  });
-  return all;
+    return list_archives(std::filesystem::is_directory(path, ignored) ? archives_in(path)
+                                                                      : std::vector{path});
+  } catch (const error&) {
+    return {};  // the library reports it
+  }
 }
 
-// Of a folder's plans, one for this command comes first, then one for this machine, and then the newest.
-std::optional<found_plan> choose_plan(std::vector<std::unique_ptr<archive>> archives, const digest& command) {
+// Of a folder's plans, one for this command comes first, then one for this machine, then one of a complete
+// capture, and then the newest.
+std::optional<found_plan> choose_plan(std::vector<listed_archive> archives, const digest& command) {
   const std::string gpus = archives.size() > 1 ? installed_gpus() : "";
-  const auto merit = [&](const plan_record& plan, const archive& source) {
-    return std::tuple(plan.command == command, plan.gpus == gpus, source.index().created);
-  };
   std::optional<found_plan> best;
-  for (std::unique_ptr<archive>& each : archives) {
+  std::tuple<bool, bool, bool, std::uint64_t> best_merit;
+  for (listed_archive& each : archives) {
     attempt("the start plan is not followed", [&] {
-      std::optional<plan_record> plan = get_plan(*each);
-      if (plan && (!best || merit(*plan, *each) > merit(best->plan, *best->source)))
-        best = {std::move(each), std::move(*plan)};
+      std::optional<plan_record> plan = get_plan(*each.file);
+      if (!plan) return;
+      const std::tuple merit(plan->command == command, plan->gpus == gpus, each.ranks_lacking == 0,
+                             each.captured);
+      if (best && merit <= best_merit) return;
+      best = {std::move(each.file), std::move(*plan)};
+      best_merit = merit;
     });
   }
   return best;

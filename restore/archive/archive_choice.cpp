@@ -5,38 +5,43 @@
 #include <optional>
 
 #include "restore/reporting/miss.hpp"
+#include "serialization/archive_folder.hpp"
+#include "serialization/unstaged.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
 namespace {
 
-// Calls `open`, and turns a failure to find or read a file into the miss `archive_missing`.
-template <typename Open>
-auto or_missing(Open open) {
+// Returns the miss for the exception that is being handled, which comes from opening a file or a folder.
+miss failure_to_open() {
   try {
-    return open();
+    throw;
   } catch (const damaged_archive&) {
-    throw;
+    return miss::from_current_exception();
   } catch (const unknown_archive_version&) {
-    throw;
+    return miss::from_current_exception();
   } catch (const error& failure) {
-    throw miss(reason::archive_missing, failure.what());
+    return {reason::archive_missing, failure.what()};
   }
-}
-
-std::unique_ptr<archive> open_file(const std::string& path) {
-  return or_missing([&] { return std::make_unique<archive>(path); });
 }
 
 std::vector<std::string> candidates_at(const std::string& path) {
   std::error_code ignored;
   if (!std::filesystem::is_directory(path, ignored)) return {path};
-  std::vector<std::string> paths = or_missing([&] { return archives_in(path); });
+  std::vector<std::string> paths;
+  try {
+    paths = archives_in(path);
+  } catch (const error&) {
+    throw failure_to_open();
+  }
   if (paths.empty()) missed(reason::archive_missing, "the folder {} holds no archive", path);
   return paths;
 }
 
-void check_machine(const machine_record& recorded, const machine_record& machine) {
+void check_machine(const index_record& index, const machine_record& machine) {
+  const machine_record& recorded = index.machine;
+  if (index.ranks.empty() && recorded == machine_record{})
+    missed(reason::stage_changed, "the archive was made from a program with no stages and no graphs");
   if (recorded.gpu != machine.gpu)
     missed(reason::gpu_changed, "the archive was made on {}, this is {}", recorded.gpu, machine.gpu);
   if (recorded.driver != machine.driver) {
@@ -45,37 +50,51 @@ void check_machine(const machine_record& recorded, const machine_record& machine
   }
 }
 
-}  // namespace
-
-std::unique_ptr<archive> choose_archive(const std::string& path, const machine_record& machine) {
-  // The file with the usual name for this machine is tried first. The others follow, since users rename
-  // files.
-  std::vector<std::string> paths = candidates_at(path);
-  const std::string expected = '/' + archive_name_for(machine);
-  std::ranges::sort(paths, {},
-                    [&](const std::string& one) { return std::pair(!one.ends_with(expected), one); });
-
+// `machine` may be null, for any machine.
+std::unique_ptr<archive> choose(const std::string& path, const machine_record* machine, std::uint32_t rank,
+                                std::uint32_t world_size) {
+  const std::vector<std::string> paths = candidates_at(path);
+  std::optional<miss> unreadable;
   std::optional<miss> closest;  // an archive for the same GPU model is closer than one for another
-  for (const std::string& one : paths) {
+  std::vector<listed_archive> all = list_archives(paths, [&](const std::string& file) {
+    if (!unreadable) unreadable = failure_to_open();
+    if (machine != nullptr && file.ends_with('/' + archive_name_for(*machine))) closest = failure_to_open();
+  });
+  std::unique_ptr<archive> without_rank;
+  bool lacks_this_part = false;
+  for (listed_archive& one : all) {
+    const index_record& index = one.index();
     try {
-      std::unique_ptr<archive> opened = open_file(one);
-      if (opened->index().ranks.empty() && opened->index().machine == machine_record{})
-        missed(reason::stage_changed, "the archive was made from a program with no stages and no graphs");
-      check_machine(opened->index().machine, machine);
-      return opened;
-    } catch (const error&) {
-      const miss refusal = miss::from_current_exception();
+      if (machine != nullptr) check_machine(index, *machine);
+    } catch (const miss& refusal) {
       if (!closest || (closest->why() == reason::gpu_changed && refusal.why() == reason::driver_changed))
         closest = refusal;
+      continue;
     }
+    if (holds_rank(index, rank, world_size) || (world_size == 1 && unstaged::is_in(index)))
+      return std::move(one.file);
+    const bool is_of_this_job = !index.ranks.empty() && index.ranks.front().world_size == world_size;
+    if (!without_rank || (is_of_this_job && !lacks_this_part)) without_rank = std::move(one.file);
+    lacks_this_part |= is_of_this_job;
   }
+  // The file that cannot be read is probably the missing part of that capture.
+  if (unreadable && lacks_this_part) throw miss(*unreadable);
+  if (without_rank) return without_rank;
+  if (!closest) closest = unreadable;
   if (paths.size() == 1) throw miss(*closest);
   missed(closest->why(), "none of the {} archives in {} is for this machine; of the closest, {}",
          paths.size(), path, closest->what());
 }
 
-std::unique_ptr<archive> any_archive(const std::string& path) {
-  return open_file(candidates_at(path).front());
+}  // namespace
+
+std::unique_ptr<archive> choose_archive(const std::string& path, const machine_record& machine,
+                                        std::uint32_t rank, std::uint32_t world_size) {
+  return choose(path, &machine, rank, world_size);
+}
+
+std::unique_ptr<archive> any_archive(const std::string& path, std::uint32_t rank, std::uint32_t world_size) {
+  return choose(path, nullptr, rank, world_size);
 }
 
 const rank_record& choose_rank(const index_record& index, std::uint32_t rank, std::uint32_t world_size) {

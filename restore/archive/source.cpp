@@ -16,10 +16,14 @@ void archive_source::set_ranks(std::uint32_t rank, std::uint32_t world_size) {
 void archive_source::open() {
   const timeline_span span("open the archive");
   if (path_.empty()) missed(reason::archive_missing, "{} is not set", settings::archive);
-  archive_ = choose_archive(path_, process_.machine());
-  auto check = std::make_shared<std::packaged_task<void()>>([this] {
+  const auto [rank, world_size] = ranks_.value_or(std::pair(0, 1));
+  std::unique_ptr<archive> chosen = choose_archive(path_, process_.machine(), rank, world_size);
+  is_chosen_by_rank_ = ranks_.has_value();
+  if (archive_ && archive_->path() == chosen->path()) return;
+  passed_over_ = std::exchange(archive_, std::move(chosen));
+  auto check = std::make_shared<std::packaged_task<void()>>([opened = archive_.get()] {
     const timeline_span checking("read and check the archive");
-    archive_->check_whole();
+    opened->check_whole();
   });
   std::future<void> result = check->get_future();
   start_thread("medusa-check", [check] { (*check)(); }).detach();
@@ -63,7 +67,7 @@ void archive_source::prepare() {
   const std::lock_guard lock(mutex_);
   if (is_settled_) return;
   try {
-    if (!archive_) open();
+    if (!archive_ || (ranks_ && !is_chosen_by_rank_)) open();
     const std::vector<rank_record>& recorded = archive_->index().ranks;
     if (!unstaged::is_in(archive_->index())) {
       if (!ranks_ && !recorded.empty() && recorded.front().world_size > 1) return;
@@ -112,8 +116,8 @@ const rank_record& archive_source::require() {
 std::optional<stage_entry> archive_source::peek(std::uint32_t number) const {
   const std::lock_guard lock(mutex_);
   if (path_.empty()) missed(reason::archive_missing, "{} is not set", settings::archive);
-  const std::unique_ptr<archive> any = any_archive(path_);
   const auto [rank, world_size] = ranks_.value_or(std::pair(0, 1));
+  const std::unique_ptr<archive> any = any_archive(path_, rank, world_size);
   const std::vector<stage_entry>& stages = choose_rank(any->index(), rank, world_size).stages;
   return number < stages.size() ? std::optional(stages[number]) : std::nullopt;
 }

@@ -50,6 +50,10 @@ class archive_source {
   std::optional<std::pair<std::uint32_t, std::uint32_t>> ranks_;  // the rank and the world size
   std::optional<miss> failure_;
   std::unique_ptr<archive> archive_;
+  bool is_chosen_by_rank_ = false;
+  // The archive that was opened before the rank was known, if the rank is in another. Threads may still read
+  // it.
+  std::unique_ptr<archive> passed_over_;
   std::future<void> checked_;  // the result of the thread that verifies the file's checksums
 
   std::shared_ptr<read_ahead> ahead_;

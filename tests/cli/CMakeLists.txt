@@ -19,8 +19,8 @@ target_compile_options(medusa_cli_fixture PRIVATE -O0)
 
 medusa_add_test(
   cli_test
-  SOURCES capture_test.cpp compare_test.cpp inspect_test.cpp run_test.cpp
-  LIBRARIES medusa_cli_fixture medusa_comparison medusa::json
+  SOURCES capture_test.cpp compare_test.cpp hosts_test.cpp inspect_test.cpp run_test.cpp
+  LIBRARIES medusa_cli_fixture medusa_comparison medusa_restore medusa::json GTest::gmock
   DEPENDS medusa_cli medusa medusa_emulator scripted_engine disk_faults)
 medusa_add_test(
   cli_plan_test

@@ -3,6 +3,7 @@
 // it.
 #include <arpa/inet.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -45,6 +46,23 @@ void say(const std::string& line) { file("standard output", descriptor(dup(1))).
                  : count < 2 ? "HTTP/1.1 503 No\r\n\r\n"
                              : "HTTP/1.1 204 OK\r\n\r\n");
   }
+}
+
+// Adds a line to the file that NOTES names, which several engines share.
+void note(const std::string& line) {
+  file(settings::text("NOTES"), O_WRONLY | O_CREAT | O_APPEND).write(line + '\n');
+}
+
+// Waits to be stopped, and then takes this many milliseconds to end. The step "defer-stop" must come first.
+[[noreturn]] void linger(const std::string& milliseconds) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigwaitinfo(&signals, nullptr);
+  note("stopped");
+  usleep(std::stoi(milliseconds) * 1000);
+  note("ended");
+  _exit(1);
 }
 
 // A grandchild in a session of its own, whose parent has gone.
@@ -131,6 +149,21 @@ class engine {
       say(read_whole_file("/proc/self/maps"));
     } else if (step == "input") {
       say("read " + file("standard input", descriptor(dup(0))).read_to_end());
+    } else if (step == "sleep") {
+      usleep(std::stoi(value) * 1000);
+    } else if (step == "await") {
+      glob_t found{};
+      while (glob(value.c_str(), 0, nullptr, &found) != 0) usleep(5000);
+      globfree(&found);
+    } else if (step == "note") {
+      note(value);
+    } else if (step == "defer-stop") {
+      sigset_t signals;
+      sigemptyset(&signals);
+      sigaddset(&signals, SIGTERM);
+      sigprocmask(SIG_BLOCK, &signals, nullptr);
+    } else if (step == "linger") {
+      linger(value);
     } else if (step == "signal") {
       raise(std::stoi(value));
     } else if (step == "daemon") {

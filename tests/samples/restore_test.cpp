@@ -258,18 +258,21 @@ outcome run_in_two_namespaces(const command& at_10_0_0_1, const command& at_10_0
 
 using two_hosts = archived;
 
-TEST_F(two_hosts, restore_nccl_graphs_together_from_an_archive_each) {
+TEST_F(two_hosts, restore_nccl_graphs_from_one_folder_after_swapping_roles) {
   NEEDS_RANKS(2, "nccl");
   const outcome probe =
       run({"sh", "-c", "PATH=$PATH:/sbin unshare --map-root-user --net ip link add type veth"});
   if (probe.status != 0) GTEST_SKIP() << "this user cannot make network namespaces: " << probe.err;
-  const auto rank = [](int number) { return engine(short_work + as_rank(number, "nccl", "10.0.0.1:5000")); };
-  const outcome captured =
-      run_in_two_namespaces(capturing(folder_ / "near") + rank(0), capturing(folder_ / "far") + rank(1));
+  const auto rank = [](int number, const char* leader) {
+    return engine(short_work + as_rank(number, "nccl", leader));
+  };
+  const std::string shared = folder_ / "shared/";
+  const outcome captured = run_in_two_namespaces(capturing(shared) + rank(0, "10.0.0.1:5000"),
+                                                 capturing(shared) + rank(1, "10.0.0.1:5000"));
   ASSERT_EQ(captured.status, 0) << captured;
 
-  const json restored = report_of(
-      run_in_two_namespaces(restoring(folder_ / "near") + rank(0), restoring(folder_ / "far") + rank(1)));
+  const json restored = report_of(run_in_two_namespaces(restoring(shared) + rank(1, "10.0.0.2:5000"),
+                                                        restoring(shared) + rank(0, "10.0.0.2:5000")));
   EXPECT_EQ(restored_stages(restored), both_stages);
   EXPECT_THAT(restored.at("captured_late"), IsEmpty());
   EXPECT_EQ(tokens_of(restored), normal_tokens(short_work + on_ranks(2, "nccl")));

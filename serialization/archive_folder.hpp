@@ -1,0 +1,38 @@
+// The archives of a folder, and the order in which to try them.
+//
+// A capture on several hosts leaves one archive for each host. Those archives share a capture id, and the
+// capture is complete when they hold all the ranks between them. Every process that reads the same folder
+// finds the same order, so ranks choose the same capture without asking each other.
+#pragma once
+
+#include <functional>
+
+#include "serialization/archive.hpp"
+
+namespace medusa {
+
+// The name that `medusa capture` gives this archive in a folder. An archive that holds only some of a job's
+// ranks also has its capture id and its first rank in its name.
+[[nodiscard]] std::string archive_name_for(const index_record& index);
+
+[[nodiscard]] bool holds_all_ranks(const index_record& index);
+[[nodiscard]] bool holds_rank(const index_record& index, std::uint32_t rank, std::uint32_t world_size);
+// Whether both archives hold some of the ranks of one capture on several hosts.
+[[nodiscard]] bool are_parts_of_one_capture(const index_record& first, const index_record& second);
+
+struct listed_archive {
+  std::unique_ptr<archive> file;
+  std::uint64_t ranks_lacking = 0;  // how many ranks of its capture are in none of the listed archives
+  std::uint64_t captured = 0;       // when the last archive of its capture was made, in Unix time
+  bool has_given_name = false;      // the file has the name that `medusa capture` gave it
+
+  [[nodiscard]] const index_record& index() const { return file->index(); }
+};
+
+// Opens the archives, and returns the best first: complete captures before others, then files with their
+// given names before renamed ones, and then the newest. For a file that cannot be opened, it calls
+// `on_failure`, if given, with the path while the exception is being handled.
+[[nodiscard]] std::vector<listed_archive> list_archives(
+    const std::vector<std::string>& paths, const std::function<void(const std::string&)>& on_failure = {});
+
+}  // namespace medusa
