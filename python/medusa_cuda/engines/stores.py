@@ -25,6 +25,7 @@ _LEAST_ADDRESS = 1 << 32  # a larger number may be a pointer to memory that only
 _UNSET = (None, False, 0, -1, MISSING)  # what a flag or a handle holds before something is set up
 
 _changed_before: set[Path] = set()  # by an earlier stage of this recording start
+_after_last_pass = State()  # in a recording start, as the last stage's pass left it
 _last_counts: list[Any] = []  # the stores of numbers and texts, if the last stage was a warm-up
 _last_lists: list[list[object]] = []  # for each item that the last warm-up appended, the list
 
@@ -118,7 +119,9 @@ def _make(stores: list[Any]) -> None:
 
 def _taken_out(roots: Mapping[str, object], before: State, stores: list[Any], *, is_warm_up: bool) -> None:
     """Undoes the stores since `before`, and adds each to `stores`. Other changes make the stage run."""
+    global _after_last_pass
     after = host_state.take(roots, like=before)
+    previous, _after_last_pass = _after_last_pass, after
     if not (changes := host_state.changes(before, after)):
         return
     found = _find(roots, before, after, changes)
@@ -135,7 +138,7 @@ def _taken_out(roots: Mapping[str, object], before: State, stores: list[Any], *,
     places = {path: one.path if one.how == "append" else path for path, one in found.items()}
     for path, one in found.items():
         value = made[path][-1]
-        is_set_up = places[path] not in _changed_before and (is_warm_up or _sets_flag(one, value))
+        is_set_up = places[path] not in _changed_before and (is_warm_up or _sets_flag(one, value, previous))
         if is_set_up or _has_host_pointer(value):
             faults.append(path)
     _changed_before.update(places.values())
@@ -149,9 +152,13 @@ def _value(roots: Mapping[str, object], store: _Store) -> object:
     return getattr(holder, store.key) if how == "slot" else _paths.take(holder, (how, store.key))
 
 
-def _sets_flag(store: _Store, value: object) -> bool:
+def _sets_flag(store: _Store, value: object, previous: State) -> bool:
+    """`previous` is the state after the last stage's pass. A variable that had this value then, and that the
+    engine has cleared since, is an argument of each pass. It is no sign of setting something up."""
     is_variable = store.how in ("attribute", "member", "slot", "cell")
-    return is_variable and type(value) in (bool, int) and store.earlier in _UNSET
+    if not is_variable or type(value) not in (bool, int) or store.earlier not in _UNSET:
+        return False
+    return bool(previous.get((store.path, store.how), {}).get(store.key, MISSING) != value)
 
 
 def _has_host_pointer(value: object, depth: int = 4) -> bool:

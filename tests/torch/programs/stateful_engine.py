@@ -33,6 +33,7 @@ class Model(torch.nn.Module):
         self.queue, self.frozen = collections.deque(), Frozen(1)
         self.log, self.by_shape, self.seen = [], {}, set()
         self.lengths, self.activations = torch.zeros(2), [self.inputs + 1, self.inputs + 2]
+        self.is_causal = True  # as a pass before the stages has left it
         self.calls, self.view, self.handle = 0, self.inputs[:1], 0
 
     def forward(self, kind):
@@ -65,6 +66,8 @@ class Model(torch.nn.Module):
                 self.current, self.table[4, 1] = self.second_metadata, 8
             case "flag":
                 self.is_set_up = True
+            case "cleared flag":
+                self.is_causal = True
             case "queue":
                 self.queue.append(1)
             case "frozen":
@@ -85,6 +88,10 @@ def capture(kind):
     with torch.cuda.graph(graph):
         output = model(kind)
     graphs[kind] = graph, output
+
+
+def plan(kind):
+    model.is_causal = model.is_causal and kind != "cleared flag"
 
 
 def run(kind):
@@ -108,6 +115,7 @@ KINDS = (
     "more activations",
     "lookalikes",
     "flag",
+    "cleared flag",
     "queue",
     "frozen",
     "set",
@@ -128,6 +136,7 @@ if plugin.is_wanted():
         for name in ("first warm-up", "second warm-up"):
             stores.stage(name, lambda name=name: warm_up(name), roots, is_warm_up=True)
         for name in KINDS:
+            plan(name)
             stores.stage(name, lambda name=name: capture(name), roots)
     start.answer(answers.Answer(name, run(name)) for name in KINDS)
     start.finish()
@@ -135,13 +144,14 @@ else:
     warm_up("first warm-up")
     warm_up("second warm-up")
     for name in KINDS:
+        plan(name)
         capture(name)
 state = {
     "outputs": [run(name) for name in KINDS],
     "numbers": [model.calls, passes, Model.instances, model.handle, model.lengths.tolist()],
     "containers": repr((chosen.__name__, plans, model.log, model.by_shape, model.seen)),
     "lookalikes": repr((model.dtype, model.size, model.activation.__name__, model.table, model.frozen)),
-    "others": [model.current is model.second_metadata, model.is_set_up, len(model.queue)],
+    "others": [model.current is model.second_metadata, model.is_set_up, model.is_causal, len(model.queue)],
     "objects": [model.metadata.splits, model.metadata.owner is model, model.first_metadata.splits],
     "tensors": [model.view.tolist(), model.hidden.tolist(), model.activations[0].tolist()],
 }
