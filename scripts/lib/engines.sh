@@ -71,9 +71,9 @@ medusa_setup_flashinfer() {
 
 # medusa_pytest_engine ENGINE [PYTEST OPTIONS...]
 medusa_pytest_engine() {
-  local shared="tests/engines/test_shared.py tests/engines/test_start_plan.py tests/engines/test_matrix_table.py"
+  local shared=(tests/engines/test_{shared,start_plan,matrix_table,flashinfer_libraries}.py)
   "$MEDUSA_BUILD_DIR/$1/bin/python" -m pytest \
-    --override-ini testpaths="tests/engines/test_$1*.py $shared" \
+    --override-ini testpaths="tests/engines/test_$1*.py ${shared[*]}" \
     --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "${@:2}"
 }
 
@@ -100,7 +100,7 @@ medusa_test_engines() {
   local engine engines=(vllm sglang) run=medusa_pytest_engine status=0
   if [[ ${1:-} == vllm || ${1:-} == sglang ]]; then engines=("$1") && shift; fi
   case ${1:-} in
-    parts) set -- -k 'test_shared or test_start_plan or test_matrix_table or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
+    parts) set -- -k 'test_shared or test_start_plan or test_matrix_table or test_flashinfer_libraries or test_vllm_settings or test_sglang_parts' "${@:2}" ;;
     pod) export MEDUSA_TEST_PODS=1 && set -- -k 'test_vllm_pods and qwen3' "${@:2}" ;;
     matrix)
       MEDUSA_TEST_MATRIX=$(realpath -m "$MEDUSA_BUILD_DIR")/matrix

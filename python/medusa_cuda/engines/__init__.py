@@ -12,6 +12,7 @@ patching      finds a seam, and puts a function around it
 caches        carries compile caches in the archive
 carried       the files of those caches, and how one is put in place
 inductor      lets Inductor find its tuning in a cache that has moved
+flashinfer    lets a start use the libraries that FlashInfer compiled at capture
 opened        the caches' folders in which a start opens files
 standbys      starts the engine's child processes early, to import while their parent does
 answers       fixed token sequences, and hands in what an engine computes from them

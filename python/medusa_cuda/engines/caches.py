@@ -98,6 +98,10 @@ class Caches:
             self._earlier.update(*found.values())
             self._opened = OpenedFolders(found)
 
+    def folder(self, name: str) -> str | None:
+        """Returns where a cache is, if there is one of that name. `restore` may move it."""
+        return self._folders.get(name)
+
     def _walk(self) -> Iterator[tuple[str, str, list[Path]]]:
         """Yields each folder of each cache, with the cache's name and the files that may be carried."""
         hub = _hub_folders()

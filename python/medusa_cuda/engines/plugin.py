@@ -17,6 +17,7 @@ from medusa_cuda.engines import (
     admission,
     answers,
     caches,
+    flashinfer,
     gate,
     identity,
     last_release,
@@ -119,6 +120,8 @@ class Start:
 
         self._caches = carried
         carried.restore()
+        if (folder := carried.folder(self._engine.package)) is not None:
+            self.until_finished(flashinfer.carry_libraries(folder))
         self._steady.enter_context(standbys.imports_kept_frozen())
         # Loading the weights is left to collect its garbage, which may be large.
         if torch.cuda.is_initialized() and self._series is not None:
