@@ -9,6 +9,7 @@
 #include "emulator/driver/module.hpp"
 #include "emulator/driver/multicast.hpp"
 #include "emulator/driver/quirks.hpp"
+#include "emulator/ptx/grid_workspace.hpp"
 
 namespace medusa::emulator {
 namespace {
@@ -235,18 +236,20 @@ void kernel_work::run(context& runner) const {
   dimensions cluster = requested_cluster(attributes);
   if (cluster == dimensions{}) cluster = implied_cluster;
   const launch_memory memory(*target->owner);
+  ptx::launch work{.kernel = target->index,
+                   .grid = grid,
+                   .block = block,
+                   .cluster = cluster == dimensions{} ? dimensions{1, 1, 1} : cluster,
+                   .dynamic_shared_bytes = shared_bytes,
+                   .parameters = std::span(arguments->bytes).first(info.parameter_bytes),
+                   .variable_addresses = target->placed->variables,
+                   .memory = &memory,
+                   .cancel = &runner.stopped,
+                   .order_seed = settings().untidy ? std::optional(random_number()) : std::nullopt};
+  ptx::grid_workspace workspace;
+  if (attributes.get(CU_LAUNCH_ATTRIBUTE_COOPERATIVE).cooperative != 0) workspace.attach_to(work);
   try {
-    target->placed->code->run(
-        {.kernel = target->index,
-         .grid = grid,
-         .block = block,
-         .cluster = cluster == dimensions{} ? dimensions{1, 1, 1} : cluster,
-         .dynamic_shared_bytes = shared_bytes,
-         .parameters = std::span(arguments->bytes).first(info.parameter_bytes),
-         .variable_addresses = target->placed->variables,
-         .memory = &memory,
-         .cancel = &runner.stopped,
-         .order_seed = settings().untidy ? std::optional(random_number()) : std::nullopt});
+    target->placed->code->run(work);
   } catch (const ptx::fault& error) {
     const std::string name = "kernel " + info.name;
     const std::string reason = error.what();

@@ -91,6 +91,7 @@ void block::fill(const preset& fixed, const warp& w) const {
     case literal: return uniform(0);
     case variable: return uniform(work.variable_addresses[fixed.index]);
     case dynamic_shared_bytes: return uniform(work.dynamic_shared_bytes);
+    case grid_workspace: return uniform(static_cast<u32>(work.grid_workspace >> fixed.index));
     case preset::source::thread_index:
       return by_lane([&](unsigned l) { return this->thread_index(w.index * warp_size + l)[axis]; });
     case block_size: return uniform(work.block[axis]);

@@ -41,6 +41,8 @@ constexpr std::array specials{
     special{"%cluster_ctarank", source::rank_in_cluster},
     special{"%cluster_nctarank", source::cluster_blocks},
     special{"%dynamic_smem_size", source::dynamic_shared_bytes},
+    special{"%envreg1", source::grid_workspace, 32},
+    special{"%envreg2", source::grid_workspace, 0},
 };
 
 }  // namespace

@@ -84,6 +84,7 @@ struct preset {
     literal,
     variable,
     dynamic_shared_bytes,
+    grid_workspace,  // 32 bits of its address, from bit `index` on
     thread_index,
     block_size,
     grid_size,

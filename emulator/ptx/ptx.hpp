@@ -107,6 +107,7 @@ struct launch {
   // If given, a kernel whose result can depend on the order of its atomics runs its blocks, warps and
   // lanes in an order that this number chooses.
   std::optional<std::uint64_t> order_seed;
+  std::uint64_t grid_workspace = 0;  // the address of one, which only a cooperative launch has
 };
 
 // One module can serve several contexts and launches at once.

@@ -86,7 +86,7 @@ TEST(fault, names_what_is_not_implemented) {
        "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%d0, %d1}, {%d2}, {%d3}, {%d0, %d1};"},
       {kind, "tex.1d", "tex.1d.v4.s32.s32 {%r0, %r1, %r2, %r3}, [%d0, {%r4}];"},
       {kind, "ld.shared::cluster", "ld.shared::cluster.u32 %r0, [%r1];"},
-      {kind, "%envreg1", "mov.u32 %r0, %envreg1;"},
+      {kind, "%envreg3", "mov.u32 %r0, %envreg3;"},
       {kind, "recursive", "call f;", ".func f() { call f; }"},
       {kind, "external function f", "call f;", ".extern .func f();"},
       {kind, "through a pointer", "shape: .callprototype _ (); call %d0, (), shape;"},

@@ -4,6 +4,8 @@
 
 #include <cstdlib>
 
+#include "emulator/ptx/grid_workspace.hpp"
+
 namespace medusa::testing {
 
 machine::machine(std::string text) : module_(ptx::module::parse(std::move(text))) {
@@ -68,15 +70,18 @@ void machine::launch(std::string_view name, const shape& size,
       throw std::logic_error("an argument has the wrong size");
     std::memcpy(&parameters[info.parameters[i].offset], arguments[i].data(), arguments[i].size());
   }
-  module_->run({.kernel = static_cast<std::size_t>(&info - module_->kernels().data()),
-                .grid = size.grid,
-                .block = size.block,
-                .cluster = size.cluster,
-                .dynamic_shared_bytes = size.dynamic_shared_bytes,
-                .parameters = parameters,
-                .variable_addresses = variables_,
-                .memory = this,
-                .cancel = &cancel});
+  ptx::launch work{.kernel = static_cast<std::size_t>(&info - module_->kernels().data()),
+                   .grid = size.grid,
+                   .block = size.block,
+                   .cluster = size.cluster,
+                   .dynamic_shared_bytes = size.dynamic_shared_bytes,
+                   .parameters = parameters,
+                   .variable_addresses = variables_,
+                   .memory = this,
+                   .cancel = &cancel};
+  ptx::grid_workspace workspace;
+  if (size.is_cooperative) workspace.attach_to(work);
+  module_->run(work);
 }
 
 std::string kernel_text(std::string_view body, std::string_view declarations) {

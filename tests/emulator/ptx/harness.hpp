@@ -15,6 +15,7 @@ struct shape {
   std::array<unsigned, 3> block{1, 1, 1};
   std::size_t dynamic_shared_bytes = 0;
   std::array<unsigned, 3> cluster{1, 1, 1};
+  bool is_cooperative = false;
 };
 
 constexpr shape line(unsigned blocks, unsigned threads) { return {{blocks, 1, 1}, {threads, 1, 1}}; }

@@ -1,4 +1,5 @@
 // Kernels whose threads depend on their place in the grid, or on each other.
+#include <cooperative_groups.h>
 #include <cuda_fp16.h>
 #include <cuda_pipeline_primitives.h>
 
@@ -171,6 +172,17 @@ __global__ void answer(volatile unsigned* ball, unsigned parity, unsigned rounds
 
 __global__ void print(const char* word) {
   printf("%d %s %5.2f %lld %#x %c 100%%\n", -static_cast<int>(threadIdx.x), word, 1.5, 1LL << 40, 255, 'z');
+}
+
+// In each round, every thread takes the value of its place in the next block.
+__global__ void rotate_blocks(int* values, int rounds) {
+  const cooperative_groups::grid_group grid = cooperative_groups::this_grid();
+  for (int round = 0; round < rounds; ++round) {
+    const int next = values[(thread_number() + blockDim.x) % grid.num_threads()];
+    grid.sync();
+    values[thread_number()] = next;
+    grid.sync();
+  }
 }
 
 __global__ void check_small(unsigned limit) { assert(threadIdx.x < limit); }

@@ -37,6 +37,20 @@ TEST_F(kernel, uses_global_constant_and_managed_variables) {
   }
 }
 
+TEST_F(kernel, meets_at_the_grid_barrier_only_in_a_cooperative_launch) {
+  shape size = line(7, 40);
+  std::vector<int> expected(std::size_t{7} * 40);
+  std::iota(expected.begin(), expected.end(), 0);
+  const auto values = gpu.upload(expected);
+  EXPECT_EQ(fault_of([&] { gpu.run("rotate_blocks", size, values.data(), 3); }).kind(),
+            ptx::fault_kind::trap);
+
+  size.is_cooperative = true;
+  gpu.run("rotate_blocks", size, values.data(), 3);
+  std::ranges::rotate(expected, expected.begin() + std::ptrdiff_t{3} * 40);
+  EXPECT_EQ(copy_of(values), expected);
+}
+
 TEST_F(kernel, reads_padded_parameters_by_index_and_by_address) {
   struct alignas(16) arguments {
     char small;
