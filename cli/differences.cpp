@@ -63,8 +63,9 @@ void add_replays(rank_noise& found, const process_story& first, const process_st
   for (const auto& [graph, replay] : first.replays) {
     const auto other = second.replays.find(graph);
     if (other == second.replays.end()) continue;
-    if (other->second.inputs != replay.inputs) found.replay_inputs.insert(graph);
-    if (other->second.outputs != replay.outputs) found.replay_outputs.insert(graph);
+    if (!read_the_same(other->second, replay)) found.replay_inputs.insert(graph);
+    if (other->second.outputs != replay.outputs && other->second.exact_outputs != replay.exact_outputs)
+      found.replay_outputs.insert(graph);
   }
 }
 
@@ -132,8 +133,13 @@ double deviation(const process_story& normal, const answer_given& answer, const 
   return measure(get_blob(normal.journal, answer.bytes), get_blob(other.journal, theirs.bytes));
 }
 
+bool read_the_same(const graph_replayed& first, const graph_replayed& second) {
+  return first.inputs == second.inputs || first.exact_inputs == second.exact_inputs;
+}
+
 bool wrote_the_same(const graph_replayed& first, const graph_replayed& second) {
-  return std::ranges::find_first_of(first.outputs, second.outputs) != first.outputs.end();
+  return std::ranges::find_first_of(first.outputs, second.outputs) != first.outputs.end() ||
+         std::ranges::find_first_of(first.exact_outputs, second.exact_outputs) != first.exact_outputs.end();
 }
 
 void add_noise(noise& found, const recording& first, const recording& second) {

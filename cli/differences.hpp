@@ -44,6 +44,7 @@ struct memory_comparison {
 
 // Whether some run of the graph in one start wrote what some run in the other did.
 [[nodiscard]] bool wrote_the_same(const graph_replayed& first, const graph_replayed& second);
+[[nodiscard]] bool read_the_same(const graph_replayed& first, const graph_replayed& second);
 
 // What differs between two normal starts of one rank.
 struct rank_noise {

@@ -235,13 +235,13 @@ class rank_judge {
     // Inputs that differ explain the outputs, unless normal starts write the same from inputs that differ
     // too.
     const bool has_faulted = restored.outputs.empty();
-    if (!has_faulted && normal.inputs != restored.inputs && has_explanation_ &&
+    if (!has_faulted && !read_the_same(normal, restored) && has_explanation_ &&
         !noise_.replay_inputs.contains(graph))
       return graph_reach::none;
     add(fmt::format("a replay of graph {}{} {} when it was restored. Either it reads scratch before writing "
                     "it or has an encoded pointer, or Medusa or the driver has built it wrongly",
                     in_quotes(key), on_rank(normal_), has_faulted ? "faulted" : "wrote other bytes"),
-        {stage}, has_faulted || normal.inputs == restored.inputs, true);
+        {stage}, has_faulted || read_the_same(normal, restored), true);
     return graph_reach::none;
   }
 

@@ -159,21 +159,25 @@ void launch_and_wait(process_state& process, std::uint32_t device, CUgraphExec e
   check_status("cuGraphLaunch", status);
 }
 
-// Reads the windows after a run, and makes each that was written hold its input again.
-digest collect_writes(process_state& process, const memory_survey& survey,
-                      const std::vector<window>& windows) {
+// Reads the windows after a run, adds what was written to `result`, and makes each window that was written
+// hold its input again.
+void collect_writes(process_state& process, const memory_survey& survey, const std::vector<window>& windows,
+                    graph_replayed& result) {
   memory_reader reader(process.devices);
   std::map<memory_span, digest> changes;
+  std::map<memory_span, digest> exact_changes;
   std::vector<const window*> written;
   for (const window& one : windows) {
     std::string after = reader.read(one.part);
     if (after == one.input) continue;
+    exact_changes[one.span] = digest_of_changes(one, one.input, after);
     changes[one.span] =
         digest_of_changes(one, portable(survey, one, one.input), portable(survey, one, std::move(after)));
     written.push_back(&one);
   }
   write_windows(process, written, &window::input);
-  return combine(changes);
+  result.outputs.push_back(combine(changes));
+  result.exact_outputs.push_back(combine(exact_changes));
 }
 
 }  // namespace
@@ -218,16 +222,18 @@ graph_replayed replay(process_state& process, const memory_survey& survey, const
                       const graph_reading& graph, CUgraphExec exec) {
   const std::vector<window> windows = read_windows(process, survey, memory_to_copy(survey, stage, graph));
   std::map<memory_span, digest> inputs;
+  std::map<memory_span, digest> exact_inputs;
   std::vector<const window*> with_scratch;
   for (const window& one : windows) {
     inputs[one.span] = digest_of(portable(survey, one, one.input));
+    exact_inputs[one.span] = digest_of(one.input);
     if (one.input != one.original) with_scratch.push_back(&one);
   }
-  graph_replayed result{.inputs = combine(inputs)};
+  graph_replayed result{.inputs = combine(inputs), .exact_inputs = combine(exact_inputs)};
   write_windows(process, with_scratch, &window::input);
   for (int run = 0; run < runs; ++run) {
     launch_and_wait(process, stage.device, exec);
-    result.outputs.push_back(collect_writes(process, survey, windows));
+    collect_writes(process, survey, windows, result);
   }
   write_windows(process, with_scratch, &window::original);
   return result;

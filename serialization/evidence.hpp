@@ -100,10 +100,14 @@ struct graphs_launched {
 // If the command fails after this entry, a replay may be the cause.
 struct replays_began {};
 
+// In `inputs` and `outputs`, a pointer counts as what it points at. But a number can spell an address that is
+// mapped in one start only, so there are digests of the bytes as they are too. Either kind may agree.
 struct graph_replayed {
   digest graph;
   digest inputs;
   std::vector<digest> outputs;  // of what each of several runs wrote
+  digest exact_inputs;
+  std::vector<digest> exact_outputs;
 };
 
 // What a recorded stage changed in memory that was there before it.

@@ -24,6 +24,25 @@ std::vector<std::string> places() {
   return has_shadow_memory ? std::vector<std::string>{"low"} : std::vector<std::string>{"low", "huge"};
 }
 
+// Where libraries and the kernel put things differs between starts.
+TEST(numbers, that_a_replay_writes_may_spell_an_address_in_one_start_only) {
+  if (has_shadow_memory) GTEST_SKIP() << "The sanitizer has taken that address.";
+  scenario starts([](program& engine) {
+    void* const wanted = as_pointer(0x4000ULL << 32);
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED_NOREPLACE;
+    if (std::getenv("MEDUSA_ARCHIVE") != nullptr)
+      MUST_HOLD(mmap(wanted, 1 << 20, PROT_NONE, flags, -1, 0) == wanted);
+    engine.start();
+    const CUdeviceptr out = engine.buffer(1);
+    engine.stage("graphs", [&] { engine.put("graph", [&] { engine.launch("store", out, 0x3fff); }); });
+    MUST(medusa_ready());
+    engine.run("graph");
+    engine.show(out);
+  });
+  EXPECT_THAT(starts.expect_captured().err, HasSubstr("replays 1 more"));
+  starts.expect_stages("restored");
+}
+
 TEST(numbers, in_a_global_are_saved) {
   scenario starts([](program& engine) {
     engine.start();
