@@ -4,6 +4,7 @@ medusa_add_image(emulator_nccl_ptx SOURCE kernels.cu SYMBOL emulator_nccl_ptx KI
 add_library(
   medusa_emulator_nccl SHARED
   api.cpp
+  buffers.cpp
   communicator.cpp
   driver.cpp
   exchange.cpp

@@ -34,6 +34,7 @@ process_state& process() {
 struct group_state {
   int depth = 0;
   std::vector<call> calls;
+  std::vector<std::function<void()>> windows;  // each registers one
   std::optional<failure> first_failure;
 };
 
@@ -133,7 +134,15 @@ void end_group() {
   if (--group.depth > 0) return;
   group_state ended = std::exchange(group, {});
   if (ended.first_failure) throw failure(*ended.first_failure);
+  for (const std::function<void()>& register_window : ended.windows) register_window();
   launch(std::move(ended.calls));
+}
+
+void with_registrations(communicator& owner, const std::function<void(registered_buffers&)>& change) {
+  const std::lock_guard lock(owner.mutex);
+  require(owner.resources != nullptr, cause::usage, "the communicator has been aborted");
+  const driver_scope scope(owner.context);
+  change(owner.resources->registered);
 }
 
 }  // namespace
@@ -210,30 +219,64 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
   return guarded(__func__, [&] { given(error) = result_of(find(comm)->peers->error()); });
 }
 
-// Registering only makes NVIDIA's library faster, so the stand-in has nothing to keep.
 ncclResult_t ncclCommRegister(ncclComm_t comm, void* buffer, size_t size, void** handle) {
   return guarded(__func__, [&] {
-    find(comm)->check();
+    given(handle) = nullptr;
+    const auto owner = find(comm);
+    owner->check();
     require(buffer != nullptr && size != 0, cause::argument, "the buffer is null or empty");
-    given(handle) = buffer;
+    with_registrations(*owner, [&](registered_buffers& all) {
+      *handle = all.add_buffer(reinterpret_cast<CUdeviceptr>(buffer), size);
+    });
   });
 }
 
-ncclResult_t ncclCommDeregister(ncclComm_t comm, void* /*handle*/) {
-  return guarded(__func__, [&] { find(comm); });
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle) {
+  return guarded(__func__, [&] {
+    with_registrations(*find(comm),
+                       [&](registered_buffers& all) { all.remove(handle, registration_kind::buffer); });
+  });
+}
+
+// Inside a group, the handle stays null until the group ends.
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buffer, size_t size, ncclWindow_t* window,
+                                    int flags) {
+  return guarded(__func__, [&] {
+    given(window) = nullptr;
+    const auto owner = find(comm);
+    owner->check();
+    require(buffer != nullptr && size != 0, cause::argument, "the buffer is null or empty");
+    require((flags & ~NCCL_WIN_COLL_SYMMETRIC) == 0, cause::argument, "no such flag");
+    const auto register_window = [=] {
+      with_registrations(*owner, [&](registered_buffers& all) {
+        *window = static_cast<ncclWindow_t>(
+            all.add_window(*owner->peers, reinterpret_cast<CUdeviceptr>(buffer), size, flags));
+      });
+    };
+    if (group.depth == 0) return register_window();
+    group.windows.emplace_back(register_window);
+  });
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t window) {
+  return guarded(__func__, [&] {
+    with_registrations(*find(comm),
+                       [&](registered_buffers& all) { all.remove(window, registration_kind::window); });
+  });
 }
 
 ncclResult_t ncclMemAlloc(void** pointer, size_t size) {
   return guarded(__func__, [&] {
+    given(pointer) = nullptr;
     const driver_scope scope(context_for_communicator());
-    driver().allocate(reinterpret_cast<CUdeviceptr*>(&given(pointer)), size);
+    *pointer = reinterpret_cast<void*>(allocate_shareable(size));
   });
 }
 
 ncclResult_t ncclMemFree(void* pointer) {
   return guarded(__func__, [&] {
     const driver_scope scope(context_for_communicator());
-    if (pointer != nullptr) driver().free(reinterpret_cast<CUdeviceptr>(pointer));
+    if (pointer != nullptr) free_shareable(reinterpret_cast<CUdeviceptr>(pointer));
   });
 }
 
@@ -329,8 +372,6 @@ NOT_EMULATED(ncclCommRevoke)
 NOT_EMULATED(ncclCommShrink)
 NOT_EMULATED(ncclCommSuspend)
 NOT_EMULATED(ncclCommResume)
-NOT_EMULATED(ncclCommWindowRegister)
-NOT_EMULATED(ncclCommWindowDeregister)
 NOT_EMULATED(ncclRedOpCreatePreMulSum)
 NOT_EMULATED(ncclRedOpDestroy)
 NOT_EMULATED(ncclGroupSimulateEnd)

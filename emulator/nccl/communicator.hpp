@@ -3,8 +3,7 @@
 
 #include <list>
 
-#include "emulator/nccl/driver.hpp"
-#include "emulator/nccl/mesh.hpp"
+#include "emulator/nccl/buffers.hpp"
 
 namespace medusa::emulator::nccl {
 
@@ -38,6 +37,7 @@ struct device_resources {
   owned<CUstream, &driver_table::destroy_stream> upload_stream;
   owned_event order;  // each launch, eager or in a graph, waits for it and then records it
   std::list<staging_area> areas;
+  registered_buffers registered;
   std::map<cuuint64_t, capture_state> captures;      // by capture id
   std::vector<std::shared_ptr<exchange>> exchanges;  // those that a stream or graph may still run
 };

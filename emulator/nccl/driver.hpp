@@ -45,6 +45,18 @@ struct driver_table {
   ENTRY(current_device, cuCtxGetDevice, 2000);
   ENTRY(allocate, cuMemAlloc, 3020);
   ENTRY(free, cuMemFree, 3020);
+  ENTRY(device_count, cuDeviceGetCount, 2000);
+  ENTRY(can_access_peer, cuDeviceCanAccessPeer, 4000);
+  ENTRY(granularity, cuMemGetAllocationGranularity, 10020);
+  ENTRY(create_memory, cuMemCreate, 10020);
+  ENTRY(retain_memory, cuMemRetainAllocationHandle, 11000);
+  ENTRY(release_memory, cuMemRelease, 10020);
+  ENTRY(reserve, cuMemAddressReserve, 10020);
+  ENTRY(free_reservation, cuMemAddressFree, 10020);
+  ENTRY(map, cuMemMap, 10020);
+  ENTRY(unmap, cuMemUnmap, 10020);
+  ENTRY(set_access, cuMemSetAccess, 10020);
+  ENTRY(address_range, cuMemGetAddressRange, 3020);
   ENTRY(allocate_pinned, cuMemHostAlloc, 2020);
   ENTRY(free_pinned, cuMemFreeHost, 2000);
   ENTRY(upload, cuMemcpyHtoDAsync, 3020);

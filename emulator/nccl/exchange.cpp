@@ -91,10 +91,20 @@ channel channel_of(const call& made) {
   return peer_is_higher == (made.kind == call_kind::send) ? channel::upward : channel::downward;
 }
 
+// Mixing registered and other buffers in one collective is undefined, so ranks must agree on this too. In a
+// collective with a root, only some ranks have both buffers.
+std::uint64_t registrations_of(const call& made) {
+  const pattern how = pattern_of(made.kind);
+  if (how.senders != ranks::all || how.receivers != ranks::all) return 0;
+  const registered_buffers& registered = made.owner->resources->registered;
+  return static_cast<std::uint64_t>(registered.kind_at(made.input)) << 8 |
+         static_cast<std::uint64_t>(registered.kind_at(made.output));
+}
+
 label label_of(const call& made) {
   if (!made.is_collective()) return {static_cast<std::uint64_t>(call_kind::send), made.piece_bytes()};
   return {static_cast<std::uint64_t>(made.kind), made.count,
-          static_cast<std::uint64_t>(made.type << 8 | made.op), static_cast<std::uint64_t>(made.peer)};
+          static_cast<std::uint64_t>(made.type << 8 | made.op), registrations_of(made) << 32 | made.peer};
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ namespace medusa::emulator::nccl {
 namespace {
 
 constexpr std::uint64_t link_magic = 0x6b6e696c'6c63636e;
-constexpr std::uint64_t split_magic = 0x746c7073'6c63636e;
+constexpr std::uint64_t gather_magic = 0x68746167'6c63636e;
 
 struct split_request {
   int colour = 0;
@@ -93,25 +93,33 @@ void mesh::keep(link made, direction way, descriptor connection) {
   connections_.try_emplace({made, way}, std::move(connection));
 }
 
+bool mesh::is_on_one_host() const {
+  return std::all_of(members_.begin(), members_.end(),
+                     [&](const member& one) { return one.host == members_[0].host; });
+}
+
+void mesh::gather_in_place(std::span<std::byte> all) {
+  const std::size_t each = all.size() / members_.size();
+  const label about{gather_magic, ++gathers_, each};
+  std::vector<message> messages;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (peer == rank_) continue;
+    const link control{channel::control, peer};
+    messages.push_back(
+        {socket(control, direction::out), direction::out, peer, about, all.subspan(rank_ * each, each)});
+    messages.push_back(
+        {socket(control, direction::in), direction::in, peer, about, all.subspan(peer * each, each)});
+  }
+  transfer(messages);
+}
+
 std::shared_ptr<mesh> mesh::split(int colour, int key) {
   member self = members_[rank_];
   self.address.sin_port = 0;
   descriptor listener = listen_at(self.address);
   self.address = address_of(listener);
 
-  std::vector<split_request> requests(members_.size());
-  requests[rank_] = {colour, key, rank_, self};
-  const label about{split_magic, ++splits_};
-  std::vector<message> messages;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (peer == rank_) continue;
-    const link control{channel::control, peer};
-    messages.push_back(
-        {socket(control, direction::out), direction::out, peer, about, bytes_of(requests[rank_])});
-    messages.push_back(
-        {socket(control, direction::in), direction::in, peer, about, bytes_of(requests[peer])});
-  }
-  transfer(messages);
+  std::vector<split_request> requests = gather(split_request{colour, key, rank_, self});
   if (colour < 0) return nullptr;
 
   std::erase_if(requests, [&](const split_request& one) { return one.colour != colour; });
@@ -124,7 +132,7 @@ std::shared_ptr<mesh> mesh::split(int colour, int key) {
     if (one.rank == rank_) rank = static_cast<int>(members.size());
     members.push_back(one.self);
   }
-  return std::make_shared<mesh>(id_ + splits_, rank, std::move(members), std::move(listener));
+  return std::make_shared<mesh>(id_ + gathers_, rank, std::move(members), std::move(listener));
 }
 
 // The descriptors stay open, since other threads may be using their numbers.

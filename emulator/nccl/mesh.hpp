@@ -47,6 +47,15 @@ class mesh {
   [[nodiscard]] bool is_complete(link wanted) const { return socket(wanted, direction::in) >= 0; }
   [[nodiscard]] int socket(link wanted, direction way) const;  // or -1
 
+  [[nodiscard]] bool is_on_one_host() const;
+
+  // Collective. Returns every rank's value, in rank order.
+  template <class T>
+  [[nodiscard]] std::vector<T> gather(const T& own) {
+    std::vector<T> all(members_.size(), own);
+    gather_in_place(std::as_writable_bytes(std::span(all)));
+    return all;
+  }
   // Collective. Null for a negative colour.
   [[nodiscard]] std::shared_ptr<mesh> split(int colour, int key);
 
@@ -56,13 +65,14 @@ class mesh {
   [[nodiscard]] cause error() const { return error_; }
 
  private:
+  void gather_in_place(std::span<std::byte> all);
   void keep(link made, direction way, descriptor connection);
 
   std::uint64_t id_;
   int rank_;
   std::vector<member> members_;
   descriptor listener_;
-  std::uint64_t splits_ = 0;
+  std::uint64_t gathers_ = 0;
   mutable std::mutex mutex_;
   std::map<std::pair<link, direction>, descriptor> connections_;
   std::atomic<bool> closed_ = false;

@@ -24,6 +24,19 @@ ncclUniqueId from_text(const char* text) {
   return id;
 }
 
+// Returns a list of the first `count` visible devices, which begins with device `first`.
+std::string devices_from(int first, int count) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  std::istringstream given(visible != nullptr ? visible : "");
+  std::vector<std::string> names(count);
+  for (int device = 0; device < count; ++device) {
+    if (!std::getline(given, names[device], ',')) names[device] = std::to_string(device);
+  }
+  std::string list;
+  for (int step = 0; step < count; ++step) list += (step == 0 ? "" : ",") + names[(first + step) % count];
+  return list;
+}
+
 int number_in(const char* variable) {
   const char* text = std::getenv(variable);
   if (text == nullptr) throw std::runtime_error(std::string(variable) + " is not set");
@@ -50,6 +63,7 @@ std::vector<outcome> nccl_test::run_ranks(int size, const environment& changes) 
     own.insert({{"MEDUSA_TEST_RANK", std::to_string(rank)},
                 {"MEDUSA_TEST_RANKS", std::to_string(size)},
                 {"NCCL_HOSTID", "host" + std::to_string(rank)}});
+    if (changes.contains("MEDUSA_TEST_OWN_DEVICE")) own["CUDA_VISIBLE_DEVICES"] = devices_from(rank, size);
     ranks.emplace_back(child_command(), own);
   }
   std::vector<outcome> outcomes;

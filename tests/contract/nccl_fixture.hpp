@@ -19,7 +19,8 @@ namespace medusa::testing {
 // For OK.
 void require_success(ncclResult_t result, const char* call, const char* file, int line);
 
-// All ranks use device 0. NCCL allows that because each claims to be on a host of its own.
+// All ranks use device 0. NCCL allows that because each claims to be on a host of its own. With
+// MEDUSA_TEST_OWN_DEVICE among the changes, device 0 is another GPU for each rank.
 class nccl_test : public driver_test {
  protected:
   static std::vector<outcome> run_ranks(int size, const environment& changes = {});

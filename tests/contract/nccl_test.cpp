@@ -19,6 +19,16 @@ class Nccl : public nccl_test {
     return std::count_if(nodes.begin(), nodes.end(), [&](CUgraphNode node) { return type_of(node) == type; });
   }
 
+  // As at a restore, the call has run only on memory that is not registered.
+  void expect_captured_sum_in(void* buffer) {
+    warm_up();
+    CUgraphExec exec = instantiate(
+        capture([&] { OK(ncclAllReduce(buffer, buffer, 1, ncclUint32, ncclSum, comm, stream)); }));
+    write(reinterpret_cast<CUdeviceptr>(buffer), 5 + rank);
+    run(exec);
+    EXPECT_EQ(download(buffer, 1), words{11});
+  }
+
   // Every rank sends to the next.
   void pass_on(const void* sent, void* received) {
     OK(ncclGroupStart());
@@ -135,6 +145,87 @@ TEST_F(Nccl, CallsGoIntoAnExistingGraphAtChosenNodes) {
   }
   OK(cuStreamEndCapture(stream, &graph));
   EXPECT_EQ(run(instantiate(graph)), 443U);
+}
+
+// As at a restore: only the node before the call exists while it is captured, on a stream that is then
+// destroyed. Another thread adds the rest and instantiates the graph, while this one goes on using the
+// communicator.
+TEST_F(Nccl, AnotherThreadCanFinishAGraphAfterItsCalls) {
+  ON_RANKS(2);
+  warm_up();
+  CUgraph graph = make_graph();
+  CUgraphNode before = add_append(graph, 2);
+  CUstream own = nullptr;
+  OK(cuStreamCreate(&own, CU_STREAM_NON_BLOCKING));
+  OK(cuStreamBeginCaptureToGraph(own, graph, &before, nullptr, 1, CU_STREAM_CAPTURE_MODE_RELAXED));
+  OK(sum_word(own));
+  CUstreamCaptureStatus status{};
+  const CUgraphNode* last = nullptr;
+  const CUgraphEdgeData* edges = nullptr;
+  std::size_t count = 0;
+  OK(cuStreamGetCaptureInfo(own, &status, nullptr, nullptr, &last, &edges, &count));
+  const std::vector<CUgraphNode> ends(last, last + count);
+  OK(cuStreamEndCapture(own, &graph));
+  OK(cuStreamDestroy(own));
+
+  CUgraphExec exec = nullptr;
+  std::jthread builder([&] {
+    OK(cuCtxSetCurrent(context));
+    CUgraphNode first = add_append(graph, 1);
+    CUgraphNode after = add_append(graph, 3);
+    OK(cuGraphAddDependencies(graph, &first, &before, nullptr, 1));
+    for (CUgraphNode end : ends) OK(cuGraphAddDependencies(graph, &end, &after, nullptr, 1));
+    exec = instantiate(graph);
+  });
+  for (int call = 0; call < 5; ++call) OK(sum_word());
+  builder.join();
+  EXPECT_EQ(run(exec), 243U);
+}
+
+// Medusa gives such memory its address by serving the reservation.
+TEST_F(Nccl, ItsAllocationsAreMappedMemory) {
+  ON_RANKS(1);
+  void* buffer = nullptr;
+  OK(ncclMemAlloc(&buffer, 100));
+  CUmemGenericAllocationHandle handle = 0;
+  const CUresult retained = cuMemRetainAllocationHandle(&handle, buffer);
+  observe("cuMemRetainAllocationHandle of ncclMemAlloc's memory", retained);
+  if (retained == CUDA_SUCCESS) OK(cuMemRelease(handle));
+  write(reinterpret_cast<CUdeviceptr>(buffer), 7);
+  EXPECT_EQ(download(buffer, 1), words{7});
+  OK(ncclMemFree(buffer));
+}
+
+TEST_F(Nccl, ACallOnARegisteredBufferCanBeCapturedAfterAWarmUpOnAnother) {
+  ON_RANKS(2);
+  void* buffer = nullptr;
+  void* handle = nullptr;
+  OK(ncclMemAlloc(&buffer, mebibyte));
+  at_end([=] { ncclMemFree(buffer); });
+  OK(ncclCommRegister(comm, buffer, mebibyte, &handle));
+  at_end([this, handle] { ncclCommDeregister(comm, handle); });
+  expect_captured_sum_in(buffer);
+}
+
+TEST_F(Nccl, ACallOnAWindowCanBeCapturedAfterAWarmUpOnAnotherBuffer) {
+  if (!nccl_has_windows()) GTEST_SKIP() << "this NCCL has no windows";
+  if (device_count() < 2) GTEST_SKIP() << "a window needs a device for each of two ranks";
+  ON_RANKS(2, {"NCCL_HOSTID", "one"}, {"MEDUSA_TEST_OWN_DEVICE", "1"});
+  void* buffer = nullptr;
+  ncclWindow_t window = nullptr;
+  OK(ncclMemAlloc(&buffer, mebibyte));
+  at_end([=] { ncclMemFree(buffer); });
+  OK(ncclCommWindowRegister(comm, buffer, mebibyte, &window, NCCL_WIN_COLL_SYMMETRIC));
+  at_end([this, window] { ncclCommWindowDeregister(comm, window); });
+  // It depends on the links between the GPUs.
+  if (rank == 0) note("a window among two ranks has a handle", window != nullptr ? "yes" : "no");
+  // A kernel that gets the handle gets a pointer, and so cannot be restored.
+  CUmemorytype type{};
+  if (window != nullptr) {
+    OK(cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, reinterpret_cast<CUdeviceptr>(window)));
+    EXPECT_EQ(type, CU_MEMORYTYPE_DEVICE);
+  }
+  expect_captured_sum_in(buffer);
 }
 
 TEST_F(Nccl, AFirstCallUnderCaptureFailsOrWorks) {

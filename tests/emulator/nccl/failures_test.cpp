@@ -32,6 +32,44 @@ class Failures : public nccl_test {
   }
 };
 
+TEST_F(Failures, AWindowNeedsAlignedMappedMemoryOfOneSizeOnAllRanks) {
+  ON_RANKS(2, {"NCCL_HOSTID", "one"}, {"NCCL_MULTI_RANK_GPU_ENABLE", "1"});
+  void* buffer = nullptr;
+  OK(ncclMemAlloc(&buffer, 8192));
+  ncclWindow_t window = nullptr;
+  const auto add = [&](void* start, std::size_t bytes, int flags = NCCL_WIN_COLL_SYMMETRIC) {
+    return ncclCommWindowRegister(comm, start, bytes, &window, flags);
+  };
+  EXPECT_EQ(add(word_pointer(), 4), ncclUnhandledCudaError);
+  EXPECT_EQ(add(static_cast<char*>(buffer) + 512, 512), ncclInvalidArgument);
+  EXPECT_EQ(add(buffer, 3 * mebibyte), ncclInvalidArgument);
+  EXPECT_EQ(add(buffer, 0), ncclInvalidArgument);
+  EXPECT_EQ(add(buffer, 4096, 64), ncclInvalidArgument);
+  EXPECT_EQ(add(buffer, 4096 << rank), ncclInvalidUsage);
+  OK(ncclGroupStart());
+  OK(add(buffer, 4096));
+  EXPECT_EQ(window, nullptr);
+  OK(ncclGroupEnd());
+  EXPECT_NE(window, nullptr);
+  EXPECT_EQ(ncclCommDeregister(comm, window), ncclInvalidUsage);
+  OK(ncclCommWindowDeregister(comm, window));
+  EXPECT_EQ(ncclCommWindowDeregister(comm, window), ncclInvalidUsage);
+  OK(ncclMemFree(buffer));
+}
+
+TEST_F(Failures, RanksMustNotMixRegisteredBuffersWithOthers) {
+  ON_RANKS(2);
+  ncclWindow_t window = nullptr;
+  OK(ncclCommWindowRegister(comm, word_pointer(), 4, &window, NCCL_WIN_DEFAULT));
+  EXPECT_EQ(window, nullptr) << "the ranks are on two hosts";
+  warm_up();
+  void* handle = nullptr;
+  if (rank == 0) OK(ncclCommRegister(comm, word_pointer(), 4, &handle));
+  sum_word();
+  EXPECT_EQ(cuStreamSynchronize(stream), CUDA_ERROR_LAUNCH_FAILED);
+  EXPECT_NE(async_error(), ncclSuccess);
+}
+
 TEST_F(Failures, EachKindOfConnectionMustBeMadeOutsideACapture) {
   ON_RANKS(2);
   const auto pass_from = [&](int sender) {
