@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import importlib.util
+import threading
 
+import pytest
 import torch.distributed as distributed
 
 from medusa_cuda.torch import _ranks
@@ -31,17 +33,42 @@ def test_all_reduces_restore_and_one_ranks_miss_is_everyones(program):
     assert [shifted.outcomes(rank)["step 6"] for rank in (0, 1)] == ["peer_miss", "condition_failed"]
 
 
+def new_process(rank):
+    """A copy of the module of its own, as a new process has."""
+    spec = importlib.util.spec_from_file_location("ranks", _ranks.__file__)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module._members[:], module._rank = [0, 1, 2], rank
+    return module
+
+
+@pytest.mark.parametrize("earlier_votes", [0, 1])
+@pytest.mark.parametrize("missing", [0, 1])
+def test_a_vote_names_the_rank_that_does_not_come(monkeypatch, missing, earlier_votes):
+    server = distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    own = threading.local()
+    monkeypatch.setattr(distributed.distributed_c10d, "_get_default_store", lambda: own.store)
+    ranks = [(new_process(rank), distributed.TCPStore("127.0.0.1", server.port)) for rank in range(3)]
+
+    def vote(rank):
+        module, own.store = ranks[rank]
+        return module.allgather(b"x")
+
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        for _ in range(earlier_votes):
+            assert list(threads.map(vote, range(3))) == [[b"x"] * 3] * 3
+        monkeypatch.setenv("MEDUSA_PEER_TIMEOUT", "1")
+        for one in [threads.submit(vote, rank) for rank in range(3) if rank != missing]:
+            with pytest.raises(TimeoutError, match=f"^rank {missing} has not joined the vote in 0.9 s"):
+                one.result()
+
+
 def test_restarted_workers_do_not_read_the_votes_of_earlier_ones(monkeypatch):
     store = distributed.HashStore()
     monkeypatch.setattr(distributed.distributed_c10d, "_get_default_store", lambda: store)
 
     def vote(rank, attempt):
-        """With a copy of the module of its own, as a new process has."""
-        spec = importlib.util.spec_from_file_location("ranks", _ranks.__file__)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        module._members[:], module._rank = [0, 1, 2], rank
-        return module.allgather(bytes([attempt]))
+        return new_process(rank).allgather(bytes([attempt]))
 
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         for attempt, order in enumerate(([0, 1, 2], [0, 2, 1], [2, 1, 0])):

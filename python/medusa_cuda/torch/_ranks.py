@@ -1,7 +1,9 @@
 """Ranks, through the store of torch.distributed's default group. That needs no GPU and no new group."""
 
+import datetime
 import functools
 import itertools
+import os
 import time
 import uuid
 from collections.abc import Sequence
@@ -12,9 +14,34 @@ import torch.distributed as distributed
 from medusa_cuda import api
 from medusa_cuda.torch import _support
 
+_USUAL_TIMEOUT = 1800  # seconds, as in the library
+
 _members: list[int] = []  # of the default group, in the order of Medusa's ranks
 _rank = 0
 _rounds = itertools.count()
+
+
+def _patience(store: Any) -> datetime.timedelta:
+    """A little under the library's limit on a vote, since only the store can name another host's rank."""
+    text = os.environ.get("MEDUSA_PEER_TIMEOUT", "")
+    seconds = int(text) if text.isdecimal() else _USUAL_TIMEOUT
+    limit: datetime.timedelta = store.timeout
+    return limit if seconds == 0 else datetime.timedelta(seconds=min(0.9 * seconds, limit.total_seconds()))
+
+
+def _late(members: Sequence[int], patience: datetime.timedelta) -> TimeoutError:
+    who = f"rank {members[0]} has" if len(members) == 1 else f"ranks {', '.join(map(str, members))} have"
+    return TimeoutError(f"{who} not joined the vote in {patience.total_seconds():g} s")
+
+
+def _wait(store: Any, keys: dict[int, str]) -> None:
+    """Waits for the key of each of these members, and names those whose keys do not come."""
+    patience = _patience(store)
+    try:
+        store.wait(list(keys.values()), patience)
+    except RuntimeError:  # if the store itself has gone, asking it again raises that
+        if missing := [member for member, key in keys.items() if not store.check([key])]:
+            raise _late(missing, patience) from None
 
 
 @functools.cache
@@ -22,25 +49,30 @@ def _attempt() -> str:
     """A name that this set of processes shares, and that no earlier set has used.
 
     When torchrun restarts its workers, the store keeps their old keys. So the first rank makes up a name, and
-    gives it to each other rank under a key which that rank has made up.
+    `_tell_others` gives it to each other rank under a key which that rank has made up.
     """
     store = distributed.distributed_c10d._get_default_store()
     fresh = uuid.uuid4().hex
-    if _rank != 0:
-        store.set(f"medusa/asks/{_members[_rank]}", fresh)
-        name = bytes(store.get(f"medusa/told/{fresh}")).decode()
-        store.set(f"medusa/{name}/knows/{_members[_rank]}", "")
-        return name
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    for member in _members[1:]:
-        while not store.check([f"medusa/{fresh}/knows/{member}"]):
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"rank {member} has not begun its first stage")
+    if _rank == 0:
+        return fresh
+    store.set(f"medusa/asks/{_members[_rank]}", fresh)
+    _wait(store, {_members[0]: f"medusa/told/{fresh}"})
+    return bytes(store.get(f"medusa/told/{fresh}")).decode()
+
+
+def _tell_others(store: Any, keys: dict[int, str]) -> None:
+    """Answers all ranks in turn until each has set its key, so that a missing one holds up no other."""
+    patience = _patience(store)
+    deadline = time.monotonic() + patience.total_seconds()
+    missing = list(keys)
+    while missing := [member for member in missing if not store.check([keys[member]])]:
+        if time.monotonic() > deadline:
+            raise _late(missing, patience)
+        for member in missing:
             # The question may be an earlier process's, so it is answered until this rank has heard.
             if store.check([f"medusa/asks/{member}"]):
-                store.set(f"medusa/told/{bytes(store.get(f'medusa/asks/{member}')).decode()}", fresh)
-            time.sleep(0.001)
-    return fresh
+                store.set(f"medusa/told/{bytes(store.get(f'medusa/asks/{member}')).decode()}", _attempt())
+        time.sleep(0.001)
 
 
 def allgather(data: bytes) -> list[bytes]:
@@ -48,9 +80,12 @@ def allgather(data: bytes) -> list[bytes]:
         return [data]
     store = distributed.distributed_c10d._get_default_store()
     number = next(_rounds)
-    keys = [f"medusa/{_attempt()}/{number}/{member}" for member in _members]
-    store.set(keys[_rank], data)
-    return [bytes(part) for part in store.multi_get(keys)]
+    keys = {member: f"medusa/{_attempt()}/{number}/{member}" for member in _members}
+    store.set(keys[_members[_rank]], data)
+    if _rank == 0 and number == 0:
+        _tell_others(store, keys)
+    _wait(store, keys)
+    return [bytes(part) for part in store.multi_get(list(keys.values()))]
 
 
 def set_ranks(rank: int, members: int | Sequence[int]) -> None:
