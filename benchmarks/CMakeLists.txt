@@ -10,6 +10,8 @@ add_executable(bench_unstaged_start unstaged_start.cpp)
 target_link_libraries(bench_unstaged_start PRIVATE bench_model)
 add_executable(bench_growth_start growth_start.cpp)
 target_link_libraries(bench_growth_start PRIVATE bench_model)
+add_executable(bench_ranks_start ranks_start.cpp)
+target_link_libraries(bench_ranks_start PRIVATE bench_model medusa::nccl)
 
 add_library(bench_empty MODULE empty.c)
 
@@ -19,10 +21,11 @@ set_target_properties(bench_slow_storage PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${
 
 add_executable(medusa-bench experiments.cpp main.cpp runner.cpp)
 target_link_libraries(medusa-bench PRIVATE benchmark::benchmark medusa_serialization)
-add_dependencies(medusa-bench bench_start bench_unstaged_start bench_growth_start bench_empty medusa medusa_cli
-                 medusa-sample-llm)
+add_dependencies(medusa-bench bench_start bench_unstaged_start bench_growth_start bench_ranks_start bench_empty
+                 medusa medusa_cli medusa-sample-llm)
 
 # These take long to optimize, and nothing that is timed runs in them.
 set_source_files_properties(experiments.cpp main.cpp runner.cpp start.cpp PROPERTIES COMPILE_OPTIONS -O0)
-set_target_properties(bench_start bench_unstaged_start bench_growth_start bench_empty medusa-bench PROPERTIES
+set_target_properties(
+  bench_start bench_unstaged_start bench_growth_start bench_ranks_start bench_empty medusa-bench PROPERTIES
   RUNTIME_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}" LIBRARY_OUTPUT_DIRECTORY "${MEDUSA_TEST_DIRECTORY}")

@@ -39,6 +39,26 @@ rows first_launch(runner& starts, const sizes& size) {
            unit::seconds, judged::on_a_gpu}};
 }
 
+rows nccl_first_launch(runner& starts, const sizes& size) {
+  const double blocked = starts.on_ranks("nccl", 2, size.many).at("blocked");
+  const std::string what = fmt::format("blocked, {} graphs with NCCL / ", size.many.graphs);
+  return {{what + "without", blocked, starts.on_ranks("plain", 2, size.many).at("blocked"), 1.2},
+          {what + "its calls alone", blocked, starts.on_ranks("calls", 2, size.many).at("calls"), 0,
+           unit::seconds, judged::never}};
+}
+
+// NCCL's own work grows with the number of ranks, so the second row leaves that out.
+rows nccl_ranks(runner& starts, const sizes& size) {
+  const auto time_of = [&](const char* mode, int ranks) {
+    return starts.on_ranks(mode, ranks, size.paper).at("processor_each");
+  };
+  const double eight = time_of("nccl", 8);
+  const double two = time_of("nccl", 2);
+  return {{"processor time for each of 8 ranks / of 2", eight, two, 1.2},
+          {"the same, less NCCL's extra time for 8 ranks",
+           eight - (time_of("calls", 8) - time_of("calls", 2)), two, 0, unit::seconds, judged::never, true}};
+}
+
 rows all_built(runner& starts, const workload& work, bool is_a_gpu_target) {
   const readings restored = starts.restored("all-built", work);
   const double floor = starts.without_medusa("floor", work).at("built");
@@ -200,6 +220,8 @@ std::vector<experiment> all_experiments(bool quick) {
   };
   return {
       {"first_launch", sized(first_launch)},
+      {"nccl_launch", sized(nccl_first_launch)},
+      {"nccl_ranks", sized(nccl_ranks)},
       {"built_35", building(size.paper)},
       {"built_256", building(size.many, true)},
       {"built_1700", building(size.staged)},

@@ -162,6 +162,19 @@ std::pair<readings, readings> runner::unstaged(const workload& work, bool has_ga
   return {normal, prepared};
 }
 
+readings runner::on_ranks(const std::string& mode, int ranks, const workload& work) const {
+  const command start{built("libexec/tests/bench_ranks_start"),
+                      mode,
+                      std::to_string(ranks),
+                      std::to_string(work.graphs),
+                      std::to_string(work.nodes),
+                      std::to_string(work.topologies)};
+  if (mode == "calls") return read(start);
+  const std::string archive = fmt::format("{}/{}-{}-{}.medusa", folder_, mode, ranks, work.graphs);
+  if (!fs::exists(archive)) static_cast<void>(run(capture_command(archive) + start));
+  return read(command{built("bin/medusa"), "run", archive, "--strict", "--"} + start);
+}
+
 std::string runner::archive_of(const workload& work) {
   if (!archives_.contains(work)) static_cast<void>(capture(work));
   return archives_.at(work);

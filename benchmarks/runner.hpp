@@ -41,6 +41,9 @@ class runner {
   // count the graphs that were "prepared".
   [[nodiscard]] std::pair<readings, readings> unstaged(const workload& work, bool has_garbage) const;
 
+  // Runs bench_ranks_start in one of its modes. "calls" runs without Medusa, and the others are restored.
+  [[nodiscard]] readings on_ranks(const std::string& mode, int ranks, const workload& work) const;
+
   // Returns the path of the workload's archive, which is captured at its first use.
   [[nodiscard]] std::string archive_of(const workload& work);
   // Returns an archive's "bytes" of graph data, and its "nodes".

@@ -191,7 +191,7 @@ collective_node live_graph_reader::read_collectives(const collective_group& grou
   for (const live_collective& live : group.calls) {
     collective_call& call = result.calls.emplace_back(live.call);
     if (call.reduction >= ncclNumOps) fail<unsaveable>("it uses a reduction that the program defined");
-    call.communicator = tables_.communicator(live.communicator);
+    call.communicator = tables_.communicator(live);
     if (live.send != 0 && call.count != 0) call.send = pointers_.resolve(live.send, user);
     if (live.receive != 0 && call.count != 0) call.receive = pointers_.resolve(live.receive, user);
   }

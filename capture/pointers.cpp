@@ -146,6 +146,8 @@ std::optional<std::string> pointer_finder::obtained_memory_at(std::uint64_t addr
   // in a later start, and a kernel would then read that buffer with no fault.
   const bool counts = found && (found->addresses.holds(address) || address < first_high_address);
   if (counts && !found->is_nccls) return describe(found->kind);
+  // NCCL takes these from a memory pool, whose addresses may be too low to count otherwise.
+  if (process_.communicators.is_window_handle(address)) return "the handle of an NCCL window";
   if (process_.driver_memory.is_graph_address(address)) return "memory that another graph allocates";
   return std::nullopt;
 }

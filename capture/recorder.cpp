@@ -4,6 +4,7 @@
 
 #include "capture/stage_repair.hpp"
 #include "capture/verified_archive.hpp"
+#include "runtime/ranks/rank_wait.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -149,7 +150,7 @@ void recorder::begin_stage(const std::string& name, std::uint32_t number, const 
   guarded([&] { open_journal(); });
   if (number == 0) capture_id_ = random_number();
   const ballot own{stage_identity(name, number), capture_id_, stance::recording, 0, process_.peers.token()};
-  const std::vector<ballot> ballots = process_.declared.ranks.vote(own, name);
+  const std::vector<ballot> ballots = vote(process_.declared.ranks, own, name);
   capture_id_ = ballots.front().capture_id;
   number_ = number;
 

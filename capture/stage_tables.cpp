@@ -190,17 +190,20 @@ std::uint32_t stage_tables::event(CUevent handle) {
   return event_numbers_[handle] = record_.events.size() - 1;
 }
 
-std::uint32_t stage_tables::communicator(ncclComm_t handle) {
-  if (const auto found = communicator_numbers_.find(handle); found != communicator_numbers_.end())
-    return found->second;
-  const std::optional<communicator_record> described = process_.communicators.describe(handle);
-  if (!described) fail<unsaveable>("its NCCL communicator has been destroyed, or was created unseen");
-  if (described->size > process_.declared.ranks.world_size) {
-    fail<unsaveable>("its NCCL communicator has {} ranks, but medusa_set_ranks told of {}", described->size,
-                     process_.declared.ranks.world_size);
+std::uint32_t stage_tables::communicator(const live_collective& call) {
+  if (!communicator_numbers_.contains(call.communicator)) {
+    const std::optional<communicator_record> described = process_.communicators.describe(call.communicator);
+    if (!described) fail<unsaveable>("its NCCL communicator has been destroyed, or was created unseen");
+    if (described->size > process_.declared.ranks.world_size) {
+      fail<unsaveable>("its NCCL communicator has {} ranks, but medusa_set_ranks told of {}", described->size,
+                       process_.declared.ranks.world_size);
+    }
+    communicator_numbers_[call.communicator] = record_.communicators.size();
+    record_.communicators.push_back(*described);
   }
-  record_.communicators.push_back(*described);
-  return communicator_numbers_[handle] = record_.communicators.size() - 1;
+  const std::uint32_t number = communicator_numbers_.at(call.communicator);
+  process_.communicators.collect_registrations(call, record_.communicators[number].registrations);
+  return number;
 }
 
 std::set<std::pair<module_pointer, std::uint32_t>> stage_tables::modules_in_use() const {

@@ -31,7 +31,8 @@ class stage_tables {
   void keep_waiting_attributes();
   [[nodiscard]] std::uint32_t global(const known_global& used);
   [[nodiscard]] std::uint32_t event(CUevent handle);
-  [[nodiscard]] std::uint32_t communicator(ncclComm_t handle);
+  // Also lists the registrations that hold the call's buffers.
+  [[nodiscard]] std::uint32_t communicator(const live_collective& call);
 
   // Returns the attributes that a fresh node of this kernel has. `read` is called unless they are cached.
   [[nodiscard]] std::shared_ptr<const std::vector<node_attribute>> node_defaults(

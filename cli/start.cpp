@@ -146,19 +146,47 @@ class starter::start {
     story.read_on([&](const std::string& message) { owner_.warn(message); });
   }
 
+  // Returns the places in `stories_` of the ranks that have ended, of a job that has several.
+  [[nodiscard]] std::vector<std::size_t> ended_ranks() const {
+    std::vector<std::size_t> ended;
+    for (std::size_t i = 0; !lost_ && i < stories_.size(); ++i) {
+      const process_story& story = stories_[i];
+      if (story.began && story.began->world_size > 1 && !story.journal.is_writer_alive()) ended.push_back(i);
+    }
+    return ended;
+  }
+
+  // The other ranks may wait for a lost one for ever, or fail without naming it. If several have ended since
+  // the last look, the first is not known.
+  void note_lost_ranks(std::vector<std::size_t> ended) {
+    std::erase_if(ended, [&](std::size_t i) { return stories_[i].ready; });
+    if (ended.empty() || ended.size() == stories_.size()) return;
+    lost_.emplace();
+    for (const std::size_t i : ended)
+      lost_->name += fmt::format("{}rank {}", lost_->name.empty() ? "" : " or ", stories_[i].began->rank);
+  }
+
   // The journals are read after the other signs, so that they hold all that came before those.
   bool is_over(process_tree& tree) {
     const std::optional<int> ending = tree.ending();
     const bool answered = url_ && url_->poll();
+    const std::vector<std::size_t> ended = ended_ranks();
     read_journals();
+    note_lost_ranks(ended);
     if (owner_.hosts_ != nullptr) owner_.hosts_->watch(stories_);
     if (answered || (chosen_.no_ranks && !url_ && owner_.hosts_->next_step())) return true;
     // A program that fails after it became ready would have been stopped a moment later.
     if (!url_ && !stories_.empty() && std::ranges::all_of(stories_, &process_story::ready)) return true;
+    if (!ending && lost_ && timeout_for_lost_ranks_ != 0 &&
+        lost_->clock.seconds() > static_cast<double>(timeout_for_lost_ranks_)) {
+      fail("{} ended before it was ready, and the command was still {} {} s later ({})", lost_->name,
+           activity_, timeout_for_lost_ranks_, settings::peer_timeout);
+    }
     if (!ending) return false;
     if (*ending != 0) {
       const std::string what =
-          fmt::format("{} {} while {}", in_quotes(chosen_.command.front()), ending_text(*ending), activity_);
+          fmt::format("{} {} while {}{}", in_quotes(chosen_.command.front()), ending_text(*ending), activity_,
+                      lost_ ? fmt::format(", after {} had ended", lost_->name) : "");
       if (std::ranges::any_of(stories_, &process_story::has_begun_replays)) throw failed_in_replays(what);
       throw error(what);
     }
@@ -213,9 +241,27 @@ class starter::start {
              "--ready-url";
     }
     if (stories_.size() == 1) return done + "; waiting for medusa_ready, or for the command to exit";
-    return fmt::format("{}; {} of {} processes have called medusa_ready", done,
-                       std::ranges::count_if(stories_, &process_story::ready), stories_.size());
+    return fmt::format("{}; {} of {} processes have called medusa_ready{}", done,
+                       std::ranges::count_if(stories_, &process_story::ready), stories_.size(),
+                       last_rank_text());
   }
+
+  // Names the rank that is furthest behind, if there is just one.
+  [[nodiscard]] std::string last_rank_text() const {
+    const auto progress_of = [](const process_story& story) {
+      return std::pair(story.stages.size() + story.checked.size(), story.ready);
+    };
+    const process_story& last = *std::ranges::min_element(stories_, {}, progress_of);
+    if (!last.began || last.began->world_size == 1 ||
+        std::ranges::count(stories_, progress_of(last), progress_of) != 1)
+      return "";
+    return fmt::format(", and rank {} is behind the others", last.began->rank);
+  }
+
+  struct lost_rank {
+    std::string name;
+    progress clock;  // since it ended
+  };
 
   starter& owner_;
   const options& chosen_;
@@ -224,6 +270,8 @@ class starter::start {
   std::optional<ready_poller> url_;
   std::set<std::string> paths_;
   std::map<std::string, std::string> variables_;
+  std::optional<lost_rank> lost_;
+  std::uint64_t timeout_for_lost_ranks_ = settings::vote_timeout_seconds();
   finished_start result_;
   stories& stories_ = result_.processes;
 };

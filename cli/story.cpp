@@ -73,7 +73,14 @@ process_story::process_story(const std::string& path)
     : journal(path), process_id(std::strtol(&path[path.rfind('/') + 1], nullptr, 10)) {}
 
 void process_story::read_on(const std::function<void(const std::string&)>& warn) {
-  for (journal_entry& entry : journal.read_new_entries()) std::visit(listener{*this, warn}, entry);
+  std::vector<journal_entry> entries;
+  try {
+    entries = journal.read_new_entries();
+  } catch (const error& failure) {
+    if (!began || began->world_size == 1) throw;
+    fail("rank {}: {}", began->rank, failure.what());
+  }
+  for (journal_entry& entry : entries) std::visit(listener{*this, warn}, entry);
   std::uint64_t most_held = 0;
   for (stage_entry& stage : std::views::reverse(stages))
     stage.memory.held_later = most_held = std::max(most_held, stage.memory.held_later);

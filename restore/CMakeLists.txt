@@ -10,10 +10,10 @@ add_library(
   graphs/graph_memory_reserve.cpp
   graphs/node_launcher.cpp
   graphs/nodes.cpp
+  graphs/partial_graph.cpp
   graphs/restored_values.cpp
   ranks/collective_graph.cpp
   ranks/connections.cpp
-  ranks/watchdog.cpp
   reporting/destination.cpp
   reporting/miss.cpp
   reporting/report.cpp

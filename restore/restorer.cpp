@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "evidence/inputs.hpp"
-#include "restore/ranks/watchdog.hpp"
+#include "runtime/ranks/rank_wait.hpp"
 #include "support/heap.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -147,7 +147,7 @@ void restorer::read_collective_graphs(attempt& tried) {
       tried.connections.add(tried.collective_graphs.emplace_back(reader.get(entry, record)), record);
   }
   tried.own.nccl_balance = tried.connections.balance();
-  tried.peer_timeout = settings::peer_timeout_seconds();
+  check_registrations(tried.collective_graphs, tried.applier->stage());
 }
 
 // Holds the vote. Whether a second vote follows depends on the ballots alone, so either all ranks hold it or
@@ -156,7 +156,7 @@ outcome restorer::agree(const std::string& name, attempt& tried) {
   const rank_group& ranks = process_.declared.ranks;
   std::optional<timeline_span> span;
   if (ranks.world_size > 1) span.emplace("agree with the other ranks");
-  const std::vector<ballot> ballots = ranks.vote(tried.own, name);
+  const std::vector<ballot> ballots = vote(ranks, tried.own, name);
   if (!tried.failure) tried.failure = objection(tried.own, ballots);
   if (tried.failure) return outcome::miss;
   if (std::ranges::count(ballots, stance::always_runs, &ballot::position) != 0) return outcome::always_runs;
@@ -176,51 +176,36 @@ outcome restorer::agree(const std::string& name, attempt& tried) {
     tried.failure = miss::from_current_exception();
     tried.own.position = stance::cannot_restore;
   }
-  const std::vector<ballot> second = ranks.vote(tried.own, name);
+  const std::vector<ballot> second = vote(ranks, tried.own, name);
   if (!tried.failure) tried.failure = objection(tried.own, second);
   return tried.failure ? outcome::miss : outcome::restored;
 }
 
 // The other ranks have restored by now, and wait for this one inside NCCL. A failure can no longer fall back
 // to a normal start, so it ends the process.
-std::vector<collective_exec> restorer::build_collective_graphs(const std::string& name, attempt& tried) {
+std::vector<collective_graph> restorer::issue_nccl_calls(const std::string& name, attempt& tried) {
   if (tried.collective_graphs.empty()) return {};
-  const std::vector<graph_entry>& entries = restored_->record.graphs;
-  std::vector<collective_exec> built(entries.size());
-
-  const rank_group& ranks = process_.declared.ranks;
-  std::atomic<const graph_entry*> current = &entries.front();
-  const auto abandon = [&](std::string_view cause) {
-    ranks.abandon(name, fmt::format("issuing the NCCL calls of graph {}", in_quotes(current.load()->key)),
-                  cause);
-  };
+  std::vector<collective_graph> issued;
+  rank_wait waiting(process_.declared.ranks, name, rank_wait::kind::work_after_vote);
   try {
-    watchdog timer(tried.peer_timeout, [&] {
-      abandon(fmt::format("nothing happened for {} s ({})", tried.peer_timeout, settings::peer_timeout));
-    });
-    const context_scope scope(restored_->contexts.at(restored_->record.device));
-    std::size_t number = 0;
-    for (std::size_t i = 0; i < entries.size(); ++i) {
-      if (!entries[i].has_collectives) continue;
-      current = &entries[i];
-      const timeline_span span("issue the NCCL calls of", entries[i].key);
-      tried.connections.run(number, *restored_, process_.devices);
-      graph& model = tried.collective_graphs[number++];
-      built[i].communicators = communicators_of(model, *restored_);
-      built[i].exec = instantiate(build_collective_graph(model, *restored_, process_).get(), entries[i],
-                                  restored_->record, process_.devices, graphs_witness());
-      timer.feed();
+    for (const graph_entry& entry : restored_->record.graphs) {
+      if (!entry.has_collectives) continue;
+      const timeline_span span("issue the NCCL calls of", entry.key);
+      waiting.begin(fmt::format("issuing the NCCL calls of graph {}", in_quotes(entry.key)));
+      const context_scope scope(restored_->contexts.at(restored_->record.device));
+      tried.connections.run(issued.size(), *restored_, process_.devices);
+      issued.push_back(issue_calls(std::move(tried.collective_graphs[issued.size()]), *restored_, process_));
     }
   } catch (const std::exception& failure) {
-    abandon(failure.what());
+    waiting.abandon(failure.what());
   }
-  return built;
+  return issued;
 }
 
 void restorer::commit(const std::string& name, attempt& tried) {
   restored_ = tried.applier->commit();
   code_cache_.add(*tried.prepared, tried.applier->modules());
-  owned_graphs_->add(*tried.prepared, build_collective_graphs(name, tried));
+  owned_graphs_->add(*tried.prepared, issue_nccl_calls(name, tried));
 }
 
 const restored_stage* restorer::begin_stage(const std::string& name, std::uint32_t number) {

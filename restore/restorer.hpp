@@ -59,7 +59,6 @@ class restorer {
     std::optional<stage_applier> applier;
     std::vector<graph> collective_graphs;  // read before the vote, since reading can fail
     connection_plan connections;
-    std::uint64_t peer_timeout = 0;  // in seconds, if there are such graphs
     const char* why_it_runs = "it always runs on another rank";
   };
 
@@ -76,7 +75,7 @@ class restorer {
   void read_collective_graphs(attempt& tried);
   [[nodiscard]] outcome agree(const std::string& name, attempt& tried);
   void commit(const std::string& name, attempt& tried);
-  [[nodiscard]] std::vector<collective_exec> build_collective_graphs(const std::string& name, attempt& tried);
+  [[nodiscard]] std::vector<collective_graph> issue_nccl_calls(const std::string& name, attempt& tried);
   void announce(const miss& failure);
   void deactivate();
 

@@ -30,7 +30,10 @@ add_library(
   ranks/block_socket.cpp
   ranks/collectives.cpp
   ranks/peers.cpp
+  ranks/rank_wait.cpp
   ranks/ranks.cpp
+  ranks/roll_call.cpp
+  ranks/watchdog.cpp
   rows.cpp)
 target_link_libraries(medusa_runtime PUBLIC medusa_serialization medusa_image medusa_support medusa::cuda_headers
                                             medusa::nccl_headers ${CMAKE_DL_LIBS})

@@ -172,10 +172,21 @@ struct event_record {
   std::uint32_t device = 0;
 };
 
+// Memory that the program has registered with an NCCL communicator.
+struct registration_record {
+  std::uint64_t address = 0;
+  std::uint64_t size = 0;
+  bool is_window = false;
+  std::uint32_t flags = 0;  // a window's
+  auto operator<=>(const registration_record&) const = default;
+};
+
 struct communicator_record {
   std::uint32_t number = 0;  // counts the process's NCCL communicators as they are created
   std::uint32_t rank = 0;
   std::uint32_t size = 0;
+  std::vector<registration_record> registrations;  // those that hold a buffer of the stage's calls, sorted
+  bool lists_registrations = false;                // older archives do not
 };
 
 // ---- Stages

@@ -43,6 +43,8 @@ std::uint64_t number(const char* name, std::uint64_t otherwise) {
 
 std::uint64_t peer_timeout_seconds() { return number(peer_timeout, 300); }
 
+std::uint64_t vote_timeout_seconds() { return number(peer_timeout, 1800); }
+
 bool is_usable_range(range addresses) {
   constexpr std::uint64_t step = 1ULL << 30;
   constexpr range user_space{4 * step, (1ULL << 47) - 4 * step};

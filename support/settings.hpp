@@ -31,8 +31,10 @@ inline constexpr int fatal_status = 70;
 // Parses a decimal or 0x hexadecimal number, with an optional K, M, G or T. Throws on anything else.
 [[nodiscard]] std::uint64_t number(const char* name, std::uint64_t otherwise);
 
-// How long one rank or host waits for another, or 0 for no limit. Throws if the variable is no number.
+// How long one rank or host waits for another, or 0 for no limit. Both throw if the variable is no number.
+// The second has a longer default, since one rank may load or compile for many minutes more than the others.
 [[nodiscard]] std::uint64_t peer_timeout_seconds();
+[[nodiscard]] std::uint64_t vote_timeout_seconds();
 
 // The fixed address range that a recording allocates from. Throws if the variables give no usable range.
 [[nodiscard]] range address_range();

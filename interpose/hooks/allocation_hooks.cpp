@@ -73,7 +73,7 @@ CUresult allocate_in_stream(const call_site& site, CUdeviceptr* address, std::si
 
 std::uint64_t try_allocate(const call_site& site, allocation_request request) {
   session& medusa = the_session();
-  if (request.size == 0 || !medusa.is_tracking() || is_called_by_nccl(site.caller)) return 0;
+  if (request.size == 0 || !medusa.is_tracking() || is_for_nccl_itself(site.caller)) return 0;
   try {
     const std::optional<std::uint32_t> device = process().devices.current();
     if (!device || !medusa.prepare_memory()) return 0;

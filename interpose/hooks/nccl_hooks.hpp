@@ -1,4 +1,5 @@
-// Calls that create and destroy NCCL's communicators, and the collective calls on them.
+// Calls that create and destroy NCCL's communicators, register buffers with them, and run collectives on
+// them.
 #pragma once
 
 #include <span>
@@ -17,6 +18,17 @@ ncclResult_t on_create_communicators(const original<decltype(&ncclCommInitAll)>&
                                      int count, const int* devices);
 ncclResult_t on_destroy_communicator(const original<decltype(&ncclCommDestroy)>& real,
                                      ncclComm_t communicator);
+ncclResult_t on_nccl_allocate(const original<decltype(&ncclMemAlloc)>& real, void** pointer,
+                              std::size_t size);
+ncclResult_t on_register_buffer(const original<decltype(&ncclCommRegister)>& real, ncclComm_t communicator,
+                                void* buffer, std::size_t size, void** handle);
+ncclResult_t on_register_window(const original<decltype(&ncclCommWindowRegister)>& real,
+                                ncclComm_t communicator, void* buffer, std::size_t size, ncclWindow_t* window,
+                                int flags);
+ncclResult_t on_deregister(const original<decltype(&ncclCommDeregister)>& real, ncclComm_t communicator,
+                           void* handle);
+ncclResult_t on_deregister(const original<decltype(&ncclCommWindowDeregister)>& real, ncclComm_t communicator,
+                           ncclWindow_t window);
 ncclResult_t on_group_start(const original<decltype(&ncclGroupStart)>& real);
 ncclResult_t on_group_end(const original<decltype(&ncclGroupEnd)>& real);
 

@@ -222,7 +222,7 @@ void active_session::note_obtained(const call_site& site, driver_memory_kind kin
     return process_.driver_memory.add_graph_addresses(addresses);
   CUcontext context = nullptr;
   MEDUSA_TRY(cuCtxGetCurrent, &context);
-  process_.driver_memory.add({addresses, kind, context, current_stage_id(), is_called_by_nccl(site.caller)});
+  process_.driver_memory.add({addresses, kind, context, current_stage_id(), is_for_nccl_itself(site.caller)});
 }
 
 void active_session::note_imported(const call_site& site, std::uint64_t address) {

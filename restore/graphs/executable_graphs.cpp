@@ -69,7 +69,7 @@ class executable_graphs::builder_turn {
   executable_graphs& owner_;
 };
 
-void executable_graphs::add(prepared_stage& prepared, const std::vector<collective_exec>& built) {
+void executable_graphs::add(prepared_stage& prepared, std::vector<collective_graph> issued) {
   const stage_record& record = prepared.stage->record;
   if (!record.values.empty()) values_.add_stage(*prepared.stage);
 
@@ -80,15 +80,17 @@ void executable_graphs::add(prepared_stage& prepared, const std::vector<collecti
                                                       record.device, prepared.record_id, prepared.stage});
   events_.insert(prepared.stage->events.begin(), prepared.stage->events.end());
   std::uint64_t unbuilt_nodes = 0;
+  auto next_issued = issued.begin();
   for (std::size_t i = 0; i < record.graphs.size(); ++i) {
-    saved_graph& added =
-        graphs_.emplace_back(saved_graph{&stage, &record.graphs[i], built.empty() ? nullptr : built[i].exec});
+    saved_graph& added = graphs_.emplace_back(saved_graph{&stage, &record.graphs[i]});
     by_key_[added.entry->key] = &added;
-    if (added.exec != nullptr) {
-      with_collectives_.emplace_back(&added, built[i].communicators);
-      continue;
+    if (added.entry->has_collectives) {
+      added.partial = std::move(next_issued->partial);
+      with_collectives_.emplace_back(&added, std::move(next_issued->communicators));
+      ++next_issued;
+    } else if (i < prepared.graphs.size()) {
+      added.decoded = &prepared.graphs[i];
     }
-    if (i < prepared.graphs.size()) added.decoded = &prepared.graphs[i];
     queue_.push_back(&added);
     ++stage.unbuilt_graphs;
     unbuilt_nodes += added.entry->nodes;
@@ -114,12 +116,15 @@ CUgraphExec executable_graphs::build(saved_graph& wanted) {
   // Reserved memory is freed before a build only if the build needs it, since others could take it first.
   while (exec == nullptr) {
     try {
-      exec = builder_.build(*wanted.stage->contents, *wanted.entry, decoded);
+      const restored_stage& stage = *wanted.stage->contents;
+      exec = wanted.partial ? builder_.finish(stage, *wanted.entry, *wanted.partial)
+                            : builder_.build(stage, *wanted.entry, decoded);
     } catch (const driver_error& failure) {
       if (failure.status() != CUDA_ERROR_OUT_OF_MEMORY || !reserve_.free_one_block(wanted.stage->context))
         throw;
     }
   }
+  wanted.partial.reset();
   stop_reserving_for(wanted);
   const std::lock_guard lock(mutex_);
   return wanted.exec = exec;
@@ -180,6 +185,8 @@ bool executable_graphs::launch(const std::string& key, CUstream stream) {
   try {
     exec = exec_of(*wanted);
   } catch (const driver_error& failure) {
+    // The other ranks launch the graph, and NCCL cannot pair a captured call with an eager one.
+    if (wanted->entry->has_collectives) throw;
     return launch_unbuilt(*wanted, stream, failure.what());
   }
   if (exec != nullptr) MEDUSA_CUDA(cuGraphLaunch, exec, stream);
@@ -250,7 +257,9 @@ void executable_graphs::destroy_graphs_of(ncclComm_t communicator) {
   std::erase_if(with_collectives_, [&](const auto& using_nccl) {
     const auto& [one, communicators] = using_nccl;
     if (!communicators.contains(communicator)) return false;
-    destroy_executable(one->exec);
+    if (one->exec == nullptr && !one->is_withdrawn) stop_reserving_for(*one);
+    if (one->exec != nullptr) destroy_executable(one->exec);
+    one->partial.reset();
     one->exec = nullptr;
     if (!std::exchange(one->is_withdrawn, true)) by_key_.erase(one->entry->key);
     return true;

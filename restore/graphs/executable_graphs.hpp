@@ -23,9 +23,9 @@
 
 namespace medusa {
 
-// A graph with NCCL calls. All ranks build those together, before their stage is added.
-struct collective_exec {
-  CUgraphExec exec = nullptr;
+// A graph with NCCL calls. All ranks issue those together, before their stage is added.
+struct collective_graph {
+  std::unique_ptr<partial_graph> partial;
   std::set<ncclComm_t> communicators;
 };
 
@@ -41,8 +41,8 @@ class executable_graphs {
         values_(chunks) {}
 
   // Takes the values and the decoded graphs out of a stage that has been restored, and starts building.
-  // `built` is empty, or has an entry for each of the stage's graphs, which is null for an unbuilt one.
-  void add(prepared_stage& prepared, const std::vector<collective_exec>& built);
+  // `issued` has an entry for each of the stage's graphs that has NCCL calls, in their order.
+  void add(prepared_stage& prepared, std::vector<collective_graph> issued);
 
   // ---- For the program. These return null, nothing or false for an unknown key, and throw on a failure.
 
@@ -100,6 +100,7 @@ class executable_graphs {
     CUgraphExec exec = nullptr;          // both
     bool is_withdrawn = false;           // both
     medusa::graph* decoded = nullptr;    // turn; it points into `decoded_` until the first attempt to build
+    std::unique_ptr<partial_graph> partial;  // turn; a graph with NCCL calls has it until it is built
   };
 
   class builder_turn;

@@ -56,10 +56,20 @@ CUgraphExec instantiate_as_saved(CUgraph graph, const graph_entry& entry, device
 
 }  // namespace
 
-CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, const stage_record& stage,
-                        device_table& devices, graph_witness* witness) {
-  const auto real = [&] { return instantiate_as_saved(graph, entry, devices, stage.device); };
-  return witness != nullptr ? witness->instantiate(graph, entry, stage, real) : real();
+CUgraphExec graph_builder::instantiate(const restored_stage& stage, const graph_entry& entry,
+                                       const std::function<CUgraph()>& write) {
+  const context_scope scope(stage.contexts.at(stage.record.device));
+  const auto attempt = [&] {
+    CUgraph written = write();
+    const auto real = [&] { return instantiate_as_saved(written, entry, devices_, stage.record.device); };
+    return witness_ != nullptr ? witness_->instantiate(written, entry, stage.record, real) : real();
+  };
+  try {
+    return attempt();
+  } catch (const driver_error&) {
+    if (!raise_shared_memory_limits(stage, devices_)) throw;
+  }
+  return attempt();
 }
 
 CUgraph graph_builder::write_builder_graph(const restored_stage& stage, const graph_entry& entry,
@@ -81,13 +91,12 @@ CUgraph graph_builder::write_builder_graph(const restored_stage& stage, const gr
 }
 
 CUgraphExec graph_builder::build(const restored_stage& stage, const graph_entry& entry, graph* decoded) {
-  const context_scope scope(stage.contexts.at(stage.record.device));
-  try {
-    return instantiate(write_builder_graph(stage, entry, decoded), entry, stage.record, devices_, witness_);
-  } catch (const driver_error&) {
-    if (!raise_shared_memory_limits(stage, devices_)) throw;
-  }
-  return instantiate(write_builder_graph(stage, entry, decoded), entry, stage.record, devices_, witness_);
+  return instantiate(stage, entry, [&] { return write_builder_graph(stage, entry, decoded); });
+}
+
+CUgraphExec graph_builder::finish(const restored_stage& stage, const graph_entry& entry,
+                                  partial_graph& partial) {
+  return instantiate(stage, entry, [&] { return partial.complete(stage); });
 }
 
 CUgraph graph_builder::copy(const restored_stage& stage, const graph_entry& entry) {

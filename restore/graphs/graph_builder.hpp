@@ -11,25 +11,24 @@
 #include <map>
 
 #include "evidence/graph_witness.hpp"
-#include "restore/graphs/nodes.hpp"
+#include "restore/graphs/partial_graph.hpp"
 #include "runtime/driver/devices.hpp"
 #include "serialization/graph_store.hpp"
 
 namespace medusa {
 
-// Instantiates a graph with the flags that it was saved with. `witness` is null except in a checking start of
-// `medusa capture`.
-[[nodiscard]] CUgraphExec instantiate(CUgraph graph, const graph_entry& entry, const stage_record& stage,
-                                      device_table& devices, graph_witness* witness);
-
 class graph_builder {
  public:
+  // `witness` is null except in a checking start of `medusa capture`.
   graph_builder(const chunk_source& chunks, device_table& devices, graph_witness* witness = nullptr)
       : chunks_(chunks), reader_(chunks), devices_(devices), witness_(witness) {}
 
   // `decoded` is the entry's graph if the caller has decoded it already, and otherwise null.
   [[nodiscard]] CUgraphExec build(const restored_stage& stage, const graph_entry& entry,
                                   graph* decoded = nullptr);
+  // The same for a graph whose NCCL calls have been issued.
+  [[nodiscard]] CUgraphExec finish(const restored_stage& stage, const graph_entry& entry,
+                                   partial_graph& partial);
   // Returns a new CUgraph, which the caller owns.
   [[nodiscard]] CUgraph copy(const restored_stage& stage, const graph_entry& entry);
   [[nodiscard]] graph decode(const restored_stage& stage, const graph_entry& entry) {
@@ -50,6 +49,9 @@ class graph_builder {
   }
 
  private:
+  // Instantiates the graph that `write` returns, with the flags that it was saved with.
+  [[nodiscard]] CUgraphExec instantiate(const restored_stage& stage, const graph_entry& entry,
+                                        const std::function<CUgraph()>& write);
   // Returns the shape's builder graph with this entry's parameters. It is valid until the next call.
   [[nodiscard]] CUgraph write_builder_graph(const restored_stage& stage, const graph_entry& entry,
                                             graph* decoded);

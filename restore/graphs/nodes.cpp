@@ -5,6 +5,7 @@
 
 #include "runtime/memory/gpu_crossing.hpp"
 #include "runtime/process.hpp"
+#include "support/scope_exit.hpp"
 
 namespace medusa {
 namespace {
@@ -142,11 +143,31 @@ CUDA_MEMCPY3D copy_parameters(const copy_node& node, const restored_stage& stage
   return copy;
 }
 
-built_graph add_nodes(graph& model, const restored_stage& stage) {
+built_graph empty_graph_for(const graph& model) {
   CUgraph handle = nullptr;
   MEDUSA_CUDA(cuGraphCreate, &handle, 0);
-  built_graph built{owned_graph(handle), std::vector<CUgraphNode>(model.nodes.size())};
-  node_writer(handle, stage).write(built.nodes, model);
+  return {owned_graph(handle), std::vector<CUgraphNode>(model.nodes.size())};
+}
+
+void add_missing_nodes(built_graph& built, graph& model, const restored_stage& stage,
+                       const std::vector<std::uint32_t>& numbers) {
+  node_writer writer(built.graph.get(), stage);
+  for (const std::uint32_t number : numbers) {
+    if (built.nodes.at(number) != nullptr) continue;
+    CUgraphNode added = nullptr;
+    // A node that lacks some of its attributes must not stay, since a later call would take it as done.
+    scope_exit remove([&] {
+      if (added != nullptr) MEDUSA_CLEAN(cuGraphDestroyNode, added);
+    });
+    std::visit([&](auto& node) { writer(added, node); }, model.nodes[number]);
+    remove.dismiss();
+    built.nodes[number] = added;
+  }
+}
+
+built_graph add_nodes(graph& model, const restored_stage& stage) {
+  built_graph built = empty_graph_for(model);
+  node_writer(built.graph.get(), stage).write(built.nodes, model);
   return built;
 }
 

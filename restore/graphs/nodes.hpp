@@ -1,4 +1,4 @@
-// Makes a CUgraph from the archive's model. Collective nodes are left to collective_graph.hpp.
+// Makes a CUgraph from the archive's model. Collective nodes are left to restore/ranks/collective_graph.hpp.
 #pragma once
 
 #include "restore/archive/restored_stage.hpp"
@@ -23,7 +23,12 @@ struct built_graph {
   std::vector<CUgraphNode> nodes;  // as in the model; null for a collective
 };
 
-// `add_nodes` adds no edges, and `build_graph` does. Both may patch the model's kernel arguments in place.
+[[nodiscard]] built_graph empty_graph_for(const graph& model);
+// Adds those of the model's nodes with these numbers that the graph lacks, and no edges. This function and
+// the next three may patch the model's kernel arguments in place.
+void add_missing_nodes(built_graph& built, graph& model, const restored_stage& stage,
+                       const std::vector<std::uint32_t>& numbers);
+// `add_nodes` adds no edges either, and `build_graph` does.
 [[nodiscard]] built_graph add_nodes(graph& model, const restored_stage& stage);
 [[nodiscard]] built_graph build_graph(graph& model, const restored_stage& stage);
 // Gives a graph the parameters of another model of the same shape. The graph must have no child graphs.

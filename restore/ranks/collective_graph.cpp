@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "restore/ranks/connections.hpp"
+#include "restore/reporting/miss.hpp"
 #include "support/scope_exit.hpp"
+#include "support/text.hpp"
 
 namespace medusa {
 namespace {
@@ -26,72 +28,76 @@ void move_frontier(CUstream stream, std::vector<CUgraphNode> nodes) {
               CU_STREAM_SET_CAPTURE_DEPENDENCIES);
 }
 
-// For each saved node, the live nodes that its successors must wait for. An ordinary node has one, which is
-// itself. An NCCL call has the last nodes that NCCL added for it.
-using node_ends = std::vector<std::vector<CUgraphNode>>;
-
-// Issues each NCCL call so that it depends on its predecessors, and fills in its entry of `ends`.
-void issue_in_place(const graph& model, const restored_stage& stage, CUstream stream, node_ends& ends) {
-  std::vector<std::vector<std::uint32_t>> inputs(model.nodes.size());
-  for (const edge& one : model.edges) inputs[one.to].push_back(one.from);
+// Issues each NCCL call so that it depends on its predecessors.
+void issue_in_place(collective_graph& made, const restored_stage& stage, CUstream stream) {
+  partial_graph& partial = *made.partial;
   std::vector<CUgraphNode> all_ends;
-  for (std::size_t i = 0; i < model.nodes.size(); ++i) {
-    const auto* node = std::get_if<collective_node>(&model.nodes[i]);
+  for (std::uint32_t number = 0; number < partial.model().nodes.size(); ++number) {
+    const auto* node = std::get_if<collective_node>(&partial.model().nodes[number]);
     if (node == nullptr) continue;
-    std::vector<CUgraphNode> before;
-    for (const std::uint32_t input : inputs[i])
-      before.insert(before.end(), ends[input].begin(), ends[input].end());
-    move_frontier(stream, before);
-    issue_collectives(live_calls(*node, stage), stream);
-    ends[i] = capture_frontier(stream);
-    all_ends.insert(all_ends.end(), ends[i].begin(), ends[i].end());
+    const std::vector<live_collective> calls = live_calls(*node, stage);
+    for (const live_collective& call : calls) made.communicators.insert(call.communicator);
+    move_frontier(stream, partial.inputs_of_call(number));
+    issue_collectives(calls, stream);
+    std::vector<CUgraphNode> ends = capture_frontier(stream);
+    all_ends.insert(all_ends.end(), ends.begin(), ends.end());
+    partial.set_ends_of_call(number, std::move(ends));
   }
   move_frontier(stream, all_ends);  // a stream capture cannot end with unjoined work
 }
 
-}  // namespace
-
-std::set<ncclComm_t> communicators_of(const graph& model, const restored_stage& stage) {
-  std::set<ncclComm_t> used;
-  for (const node& any : model.nodes) {
-    if (const auto* node = std::get_if<collective_node>(&any)) {
-      for (const collective_call& call : node->calls) used.insert(stage.communicators[call.communicator]);
-    }
+// Throws if `all` has a registration that `others` lacks.
+void require_subset(const std::vector<registration_record>& all,
+                    const std::vector<registration_record>& others, std::uint32_t communicator,
+                    const char* difference) {
+  for (const registration_record& one : all) {
+    if (std::ranges::binary_search(others, one)) continue;
+    missed(reason::communicator_changed, "its NCCL calls use the {} of {} at {:#x}, which {} communicator {}",
+           one.is_window ? "window" : "buffer", count_text(one.size, "byte"), one.address, difference,
+           communicator);
   }
-  return used;
 }
 
-owned_graph build_collective_graph(graph& model, const restored_stage& stage, process_state& process) {
-  built_graph built = add_nodes(model, stage);
-  node_ends ends;
-  for (CUgraphNode handle : built.nodes)
-    ends.push_back(handle != nullptr ? std::vector{handle} : std::vector<CUgraphNode>());
+}  // namespace
 
-  // NCCL keeps state for each stream capture, so all the calls of a graph must be in the same one.
-  CUstream stream = process.devices.stream(stage.record.device);
-  check_status("cuStreamBeginCaptureToGraph", process.captures.open(stream, [&] {
-    return MEDUSA_TRY(cuStreamBeginCaptureToGraph, stream, built.graph.get(), nullptr, nullptr, 0,
-                      CU_STREAM_CAPTURE_MODE_RELAXED);
-  }));
-  {
-    CUgraph captured = nullptr;
-    const scope_exit closed([&] { process.captures.close(stream); });
-    scope_exit abandon([&] { MEDUSA_TRY(cuStreamEndCapture, stream, &captured); });
-    issue_in_place(model, stage, stream, ends);
-    MEDUSA_CUDA(cuStreamEndCapture, stream, &captured);
-    abandon.dismiss();
-  }
-
-  std::vector<live_edge> edges;
-  std::set<std::pair<CUgraphNode, CUgraphNode>> joined;
-  for (const edge& one : model.edges) {
-    CUgraphNode to = built.nodes[one.to];
-    for (CUgraphNode from : ends[one.from]) {
-      if (to != nullptr && joined.emplace(from, to).second) edges.push_back({from, to, one});
+void check_registrations(const std::vector<graph>& models, const restored_stage& stage) {
+  const std::vector<communicator_record>& recorded = stage.record.communicators;
+  std::vector<std::vector<registration_record>> live(recorded.size());
+  for (const graph& model : models) {
+    for (const node& any : model.nodes) {
+      const auto* node = std::get_if<collective_node>(&any);
+      if (node == nullptr) continue;
+      for (const live_collective& one : live_calls(*node, stage))
+        stage.process->communicators.collect_registrations(one, live[one.call.communicator]);
     }
   }
-  add_edges(built.graph.get(), edges);
-  return std::move(built.graph);
+  for (std::size_t i = 0; i < recorded.size(); ++i) {
+    if (!recorded[i].lists_registrations) continue;
+    require_subset(recorded[i].registrations, live[i], recorded[i].number,
+                   "only the capture had registered with");
+    require_subset(live[i], recorded[i].registrations, recorded[i].number,
+                   "the capture had not registered with");
+  }
+}
+
+collective_graph issue_calls(graph model, const restored_stage& stage, process_state& process) {
+  collective_graph made{std::make_unique<partial_graph>(std::move(model), stage)};
+  // NCCL keeps state for each stream capture, so all the calls of a graph must be in the same one. The stream
+  // is not the device's shared one, on which the background thread may be uploading another graph.
+  CUstream stream = nullptr;
+  MEDUSA_CUDA(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  const scope_exit destroy([&] { MEDUSA_CLEAN(cuStreamDestroy, stream); });
+  check_status("cuStreamBeginCaptureToGraph", process.captures.open(stream, [&] {
+    return MEDUSA_TRY(cuStreamBeginCaptureToGraph, stream, made.partial->handle(), nullptr, nullptr, 0,
+                      CU_STREAM_CAPTURE_MODE_RELAXED);
+  }));
+  CUgraph captured = nullptr;
+  const scope_exit closed([&] { process.captures.close(stream); });
+  scope_exit abandon([&] { MEDUSA_TRY(cuStreamEndCapture, stream, &captured); });
+  issue_in_place(made, stage, stream);
+  MEDUSA_CUDA(cuStreamEndCapture, stream, &captured);
+  abandon.dismiss();
+  return made;
 }
 
 }  // namespace medusa

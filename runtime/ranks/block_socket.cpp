@@ -1,13 +1,14 @@
 #include "runtime/ranks/block_socket.hpp"
 
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
 #include <cerrno>
 #include <cstring>
 
+#include "runtime/ranks/socket_name.hpp"
+#include "support/settings.hpp"
 #include "support/text.hpp"
 #include "support/thread.hpp"
 
@@ -29,18 +30,6 @@ auto uninterrupted(Call call) {
   while (result < 0 && errno == EINTR) result = call();
   return result;
 }
-
-struct socket_name {
-  explicit socket_name(std::uint64_t token) {
-    const std::string name = fmt::format("medusa-{:016x}", token);
-    name.copy(&address.sun_path[1], name.size());
-    length = offsetof(sockaddr_un, sun_path) + 1 + name.size();
-  }
-  [[nodiscard]] const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
-
-  sockaddr_un address{.sun_family = AF_UNIX};
-  socklen_t length = 0;
-};
 
 descriptor new_socket() {
   descriptor made(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0));
@@ -130,7 +119,10 @@ void serve_blocks(std::uint64_t token, block_provider provider) {
 shared_block fetch_block(std::uint64_t token, std::uint64_t address, std::uint64_t serial) {
   const socket_name name(token);
   const descriptor connection = new_socket();
-  limit_waiting(connection, 60);
+  constexpr std::uint64_t longest_wait = 60;
+  const std::uint64_t timeout = settings::peer_timeout_seconds();
+  limit_waiting(connection,
+                static_cast<time_t>(timeout != 0 ? std::min(timeout, longest_wait) : longest_wait));
   if (uninterrupted([&] { return connect(connection.get(), name.get(), name.length); }) != 0) {
     fail_with_errno(
         "cannot reach the process that exported the buffer; it must be running, in this network namespace");

@@ -1,6 +1,7 @@
 #include "runtime/ranks/collectives.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/driver/objects.hpp"
 
@@ -8,6 +9,7 @@ namespace medusa {
 namespace {
 
 constinit thread_local int nccl_depth = 0;
+constinit thread_local bool is_allocating_for_program = false;
 
 template <typename... Parameters>
 void call_nccl(const char* name, ncclResult_t (*function)(Parameters...),
@@ -51,7 +53,7 @@ communicator_record examine(ncclComm_t communicator, std::uint32_t number) {
   int size = 0;
   MEDUSA_NCCL(ncclCommUserRank, communicator, &rank);
   MEDUSA_NCCL(ncclCommCount, communicator, &size);
-  return {number, static_cast<std::uint32_t>(rank), static_cast<std::uint32_t>(size)};
+  return {number, static_cast<std::uint32_t>(rank), static_cast<std::uint32_t>(size), {}, true};
 }
 
 // A communicator that was made non-blocking finishes its groups in the background.
@@ -83,8 +85,19 @@ bool is_called_by_nccl(const void* caller) {
   return object && file_name(object->path).starts_with("libnccl");
 }
 
-nccl_scope::nccl_scope() { ++nccl_depth; }
-nccl_scope::~nccl_scope() { --nccl_depth; }
+bool is_for_nccl_itself(const void* caller) {
+  return !is_allocating_for_program && is_called_by_nccl(caller);
+}
+
+nccl_scope::nccl_scope(bool allocates_for_program)
+    : outer_allocates_for_program_(std::exchange(is_allocating_for_program, allocates_for_program)) {
+  ++nccl_depth;
+}
+
+nccl_scope::~nccl_scope() {
+  --nccl_depth;
+  is_allocating_for_program = outer_allocates_for_program_;
+}
 
 void communicator_table::add(ncclComm_t communicator) {
   const std::lock_guard lock(mutex_);
@@ -94,6 +107,7 @@ void communicator_table::add(ncclComm_t communicator) {
 void communicator_table::remove(ncclComm_t communicator) {
   const std::lock_guard lock(mutex_);
   std::ranges::replace(created_, communicator, nullptr);
+  registrations_.erase(communicator);
 }
 
 std::optional<communicator_record> communicator_table::describe(ncclComm_t communicator) const {
@@ -108,6 +122,50 @@ ncclComm_t communicator_table::find(const communicator_record& record) const {
   if (record.number >= created_.size() || created_[record.number] == nullptr) return nullptr;
   const communicator_record live = examine(created_[record.number], record.number);
   return live.rank == record.rank && live.size == record.size ? created_[record.number] : nullptr;
+}
+
+void communicator_table::add_registration(ncclComm_t communicator, const registration_record& record,
+                                          const void* handle) {
+  const std::lock_guard lock(mutex_);
+  registrations_[communicator].push_back({record, handle});
+}
+
+// A handle that is not known belongs to one of the registrations that had none yet. Taking the oldest of
+// those gives the same list in all starts that make the same calls.
+void communicator_table::remove_registration(ncclComm_t communicator, bool is_window, const void* handle) {
+  const std::lock_guard lock(mutex_);
+  const auto all = registrations_.find(communicator);
+  if (handle == nullptr || all == registrations_.end()) return;
+  for (const void* wanted : {handle, static_cast<const void*>(nullptr)}) {
+    const auto found = std::ranges::find_if(all->second, [&](const registration& one) {
+      return one.handle == wanted && one.record.is_window == is_window;
+    });
+    if (found == all->second.end()) continue;
+    all->second.erase(found);
+    return;
+  }
+}
+
+void communicator_table::collect_registrations(const live_collective& call,
+                                               std::vector<registration_record>& sorted) const {
+  const std::lock_guard lock(mutex_);
+  const auto all = registrations_.find(call.communicator);
+  if (call.call.count == 0 || all == registrations_.end()) return;
+  for (const auto& [record, handle] : all->second) {
+    const range addresses{record.address, record.size};
+    if (!addresses.holds(call.send) && !addresses.holds(call.receive)) continue;
+    const auto next = std::ranges::lower_bound(sorted, record);
+    if (next == sorted.end() || *next != record) sorted.insert(next, record);
+  }
+}
+
+bool communicator_table::is_window_handle(std::uint64_t word) const {
+  const auto is_it = [&](const registration& one) {
+    return one.record.is_window && address_of(one.handle) == word;
+  };
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(registrations_,
+                             [&](const auto& each) { return std::ranges::any_of(each.second, is_it); });
 }
 
 }  // namespace medusa

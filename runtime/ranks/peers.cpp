@@ -66,7 +66,12 @@ std::uint64_t peer_memory::open(const CUipcMemHandle& handle, std::uint32_t stag
     ++one.count;
     return one.local.record.address;
   }
-  const shared_block block = fetch_block(fields.token, fields.address, fields.serial);
+  shared_block block;
+  try {
+    block = fetch_block(fields.token, fields.address, fields.serial);
+  } catch (const error& failure) {
+    fail("the buffer at {:#x} of rank {} cannot be opened: {}", fields.address, fields.rank, failure.what());
+  }
   const std::uint64_t address = memory_.allocate({.kind = memory_kind::imported,
                                                   .stage_id = repeats ? stage_id : 0,
                                                   .device = device,

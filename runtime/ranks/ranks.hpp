@@ -1,7 +1,8 @@
-// The vote by which ranks restore a stage together or not at all.
+// A process's place among its ranks, and the ballots by which they restore a stage together or not at all.
+// rank_wait.hpp holds the vote.
 #pragma once
 
-#include <array>
+#include <optional>
 #include <vector>
 
 #include "support/digest.hpp"
@@ -9,6 +10,12 @@
 namespace medusa {
 
 enum class stance : std::uint32_t { cannot_restore, can_restore, always_runs, recording };
+
+// Where a rank answers the roll call. A token of 0 means that it does not.
+struct roll_call_address {
+  std::uint64_t host = 0;
+  std::uint64_t token = 0;
+};
 
 // What one rank tells the others about a stage. Ranks may run different releases, so the size and layout must
 // not change.
@@ -19,7 +26,7 @@ struct ballot {
   std::uint32_t has_imports = 0;  // the stage opens peers' buffers, so a second vote follows
   std::uint64_t peer_token = 0;
   std::uint64_t nccl_balance = 0;  // sums to 0 over all ranks if their NCCL calls pair up
-  std::array<std::uint64_t, 2> unused{};
+  roll_call_address roll_call;
 };
 static_assert(sizeof(ballot) == 64);
 
@@ -30,11 +37,6 @@ struct rank_group {
   std::uint32_t world_size = 1;
   int (*allgather)(void* context, const void* send, void* receive, std::size_t bytes_per_rank) = nullptr;
   void* context = nullptr;
-
-  // Returns every rank's ballot. If the all-gather fails, other ranks may have seen it succeed and go on to
-  // restore. No answer is then safe, so this ends the process with a message.
-  [[nodiscard]] std::vector<ballot> vote(const ballot& own, std::string_view stage) const;
-  [[noreturn]] void abandon(std::string_view stage, std::string_view step, std::string_view cause) const;
 };
 
 }  // namespace medusa

@@ -15,7 +15,8 @@ outcome bench(const command& options) {
 }
 
 TEST(benchmarks, every_target_gets_a_labelled_figure_and_a_verdict) {
-  const outcome result = bench({});
+  // A machine with a GPU may have no NCCL.
+  const outcome result = bench(on_emulator() ? command{} : command{"--benchmark_filter=-^nccl"});
   ASSERT_EQ(result.status, 0) << result;
   const auto expect_row = [&](const std::string& what, const std::string& limit, const std::string& verdict) {
     const std::string label = on_emulator() ? "emulated" : "measured on ";
@@ -32,6 +33,11 @@ TEST(benchmarks, every_target_gets_a_labelled_figure_and_a_verdict) {
     for (const char* what :
          {"time of capture, ", "memory of capture, ", "time of restore, ", "memory of restore, "})
       expect_row(what + amount, "12", judged);
+  }
+  if (on_emulator()) {
+    expect_row("with NCCL / without", "1.2", judged);
+    expect_row("with NCCL / its calls alone", "", "no target");
+    expect_row("each of 8 ranks", "1.2", judged);
   }
   expect_row("blocked in 5 stages", "0.25", judged);
   expect_row("nodes, with garbage", "16", judged);

@@ -222,6 +222,13 @@ TEST_F(capture, waits_for_every_rank_to_be_ready) {
       capture_of({"process=0/2", "stage=s", "process=1/2", "stage=s", "ready", "first-ready", "hang"})));
 }
 
+TEST_F(capture, names_the_rank_that_has_ended_or_fallen_behind) {
+  const command two_ranks{"process=0/2", "stage=s", "process=1/2"};
+  expect_failure(two_ranks + command{"hang"}, {"not ready", "rank 1 is behind"}, {"--timeout", "0.5"});
+  usual["MEDUSA_PEER_TIMEOUT"] = "1";
+  expect_failure(two_ranks + command{"process-ends", "hang"}, {"rank 1 ended before it was ready"});
+}
+
 TEST_F(capture, of_replicas_it_keeps_one_and_refuses_those_that_differ) {
   ASSERT_TRUE(succeeds(capture_of({"process=0/1", "stage=a", "job=2", "process=0/1", "stage=a", "stage=b"})));
   const index_record index = archive(path).index();

@@ -123,6 +123,8 @@ class engine {
       journal().append(became_ready{});
     } else if (step == "first-ready") {
       journals_.front().append(became_ready{});
+    } else if (step == "process-ends") {
+      journals_.pop_back();
     } else if (step == "scribble") {
       file(journals_in(settings::text(settings::journal)).at(0), O_WRONLY | O_APPEND)
           .write(std::string(std::stoi(value), 'x'));

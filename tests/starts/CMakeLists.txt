@@ -40,7 +40,8 @@ medusa_add_test(real_graphs_test ON_DRIVER SOURCES real_graphs.cpp real_graphs_t
 medusa_add_test(rank_starts_test ON_DRIVER SOURCES interprocess_events_test.cpp ipc_test.cpp LIBRARIES medusa_scenario)
 medusa_add_test(quirk_starts_test ON_DRIVER SOURCES quirks_test.cpp LIBRARIES medusa_scenario cluster_fatbin)
 # Apart, so that the tests above load on a machine without NCCL.
-medusa_add_test(nccl_starts_test ON_DRIVER SOURCES nccl_test.cpp LIBRARIES medusa_scenario medusa::nccl)
+medusa_add_test(nccl_starts_test ON_DRIVER SOURCES nccl_buffers_test.cpp nccl_test.cpp rank_failures_test.cpp
+                LIBRARIES medusa_scenario medusa::nccl)
 medusa_add_test(unstaged_starts_test ON_DRIVER SOURCES unstaged_graphs_test.cpp unstaged_process_test.cpp
                 LIBRARIES medusa_scenario)
 if(MEDUSA_BUILD_SAMPLES)

@@ -1,23 +1,9 @@
 // NCCL calls in stages and in graphs.
 
-#include <unistd.h>
-
-#include <csignal>
-
-#include "tests/starts/ranks.hpp"
-#include "tests/support/nccl.hpp"
+#include "tests/starts/nccl.hpp"
 
 namespace medusa::testing {
 namespace {
-
-ncclComm_t join(program& engine) {
-  ncclUniqueId id{};
-  if (engine.rank == 0) MUST(ncclGetUniqueId(&id));
-  engine.gather(&id, sizeof id).copy(id.internal, sizeof id);
-  ncclComm_t communicator = nullptr;
-  MUST(ncclCommInitRank(&communicator, engine.world_size, id, engine.rank));
-  return communicator;
-}
 
 void every_call(program& engine, ncclComm_t group, CUdeviceptr out, CUdeviceptr work) {
   const auto [from, to] = std::pair(as_pointer(out), as_pointer(work));
@@ -143,42 +129,58 @@ TEST(nccl, later_stages_restore_calls_on_a_communicator_that_a_stage_created) {
   starts.expect_stages("always_runs,restored | always_runs,restored");
 }
 
-TEST(nccl, a_rank_that_dies_or_stops_after_the_vote_ends_the_others_with_a_message) {
-  ONLY_ON_EMULATOR();
+TEST(nccl, an_all_gather_that_fails_ends_the_process_with_a_message) {
   scenario starts([](program& engine) {
     engine.become_ranks(2);
-    const auto gather_then_go = [](void* context, const void* send, void* receive, std::size_t size) {
-      program& self = *static_cast<program*>(context);
-      self.gather(send, size).copy(static_cast<char*>(receive), 2 * size);
-      if (self.rank == 1 && self.is("dies")) raise(SIGKILL);
-      if (self.rank == 1 && self.is("stops")) pause();
-      return self.is("cannot vote") ? 3 : 0;
-    };
-    MUST(medusa_set_ranks(engine.rank, 2, gather_then_go, &engine));
+    if (engine.is("fails"))
+      MUST(medusa_set_ranks(
+          engine.rank, 2, [](void*, const void*, void*, std::size_t) { return 3; }, nullptr));
     engine.start();
-    const CUdeviceptr out = engine.buffer(0);
-    MUST(medusa_mark_scratch(out, buffer_bytes));
-    ncclComm_t group = join(engine);
-    const auto sum = [&] {
-      MUST(ncclAllReduce(as_pointer(out), as_pointer(out), words, ncclUint32, ncclSum, group, engine.stream));
-    };
-    engine.stage("graphs", [&] {
-      sum();
-      engine.put("graph", sum);
-    });
-    meet(engine);
+    add_plain_stage(engine);
   });
   starts.expect_captured();
-  starts.changes["MEDUSA_PEER_TIMEOUT"] = "1";
-  for (const char* variant : {"dies", "stops", "cannot vote"}) {
-    const start ended = starts.restore(variant);
-    EXPECT_EQ(ended.status, 70) << ended;
-    EXPECT_THAT(
-        ended.err,
-        HasSubstr(variant[0] == 'c'
-                      ? "rank 0 ends while voting in stage \"graphs\""
-                      : "rank 0 ends while issuing the NCCL calls of graph \"graph\" in stage \"graphs\""));
-  }
+  const start ended = starts.restore("fails");
+  EXPECT_EQ(ended.status, 70) << ended;
+  EXPECT_THAT(ended.err,
+              HasSubstr("rank 0 ends while voting in stage \"plain\": the program's all-gather returned 3"));
+  starts.changes["MEDUSA_PEER_TIMEOUT"] = "soon";
+  EXPECT_THAT(starts.expect_stages("restored | restored").err,
+              HasSubstr("not a number, so ranks wait without a limit"));
+}
+
+TEST(nccl, graphs_are_finished_after_their_stage_and_in_any_order) {
+  constexpr int graphs = 40;
+  scenario starts([](program& engine) {
+    engine.become_ranks(2);
+    engine.start();
+    const CUdeviceptr out = engine.buffer(engine.rank);
+    MUST(medusa_mark_scratch(out, buffer_bytes));
+    ncclComm_t group = join(engine);
+    engine.stage("graphs", [&] {
+      all_reduce(engine, group, out, out);
+      for (unsigned number = 0; number < graphs; ++number) {
+        engine.put(std::to_string(number), [&] {
+          for (unsigned node = 0; node < 30; ++node) {
+            engine.mix(out, out, number + node);
+            if (node % 10 == 4) all_reduce(engine, group, out, out);
+          }
+        });
+      }
+    });
+    engine.fill(out, engine.rank);
+    // The ranks ask for different graphs first, and make eager calls while the others are being built.
+    if (!engine.is("unused")) engine.exec(std::to_string(graphs - 1 - engine.rank));
+    for (int number = graphs - 1; number >= 0 && !engine.is("unused"); number -= 3) {
+      all_reduce(engine, group, out, out);
+      engine.run_undescribed(std::to_string(number));
+    }
+    engine.show(out);
+    // NCCL waits here for every graph with its nodes, whether or not that has been instantiated.
+    engine.destroy_graphs();
+    MUST(ncclCommDestroy(group));
+  });
+  starts.expect_captured();
+  for (const char* variant : {"", "unused"}) starts.expect_stages("restored | restored", variant);
 }
 
 // Only ranks 1 and 2 group their all-reduces with a transfer. Rank 2 may receive outside its graph.

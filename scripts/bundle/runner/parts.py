@@ -87,8 +87,9 @@ def all_parts(bundle: Path) -> list[Part]:
         tests.alone(90, "sample_ranks_test"),
     ]
     restores = tests.alone(150, "sample_restore_test")
-    # A GPU takes minutes to capture 2,560 graphs, and some 10 seconds for each capture of 256.
-    other_benchmarks = "-^(latency|replay|no_medusa_calls|tenfold|growth|archiving_256)"
+    # A GPU takes minutes to capture 2,560 graphs, and some 10 seconds for each capture of 256. The
+    # benchmarks of NCCL's graphs need NCCL and eight ranks.
+    other_benchmarks = "-^(latency|replay|no_medusa_calls|tenfold|growth|archiving_256|nccl)"
     experiments = [
         _experiment(120, "startup", "--repeats", "1"),
         _experiment(100, "decode", "--repeats", "1", "--batch-sizes", "1,8"),
