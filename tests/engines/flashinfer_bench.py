@@ -13,6 +13,8 @@ VARIABLES = {
     "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}",  # for ninja
     "CUDA_HOME": f"{sys.prefix}/toolkit",
     "FLASHINFER_NVCC": Path(__file__).with_name("nvcc-to-ptx"),
-    "FLASHINFER_NO_DOWNLOAD": 1,  # of kernels that NVIDIA ships as machine code
+    # FlashInfer would download kernels from NVIDIA's server, and vLLM would ask whether that is reachable.
+    "FLASHINFER_NO_DOWNLOAD": 1,
+    "FLASHINFER_CUBINS_REPOSITORY": "file:///dev/null",
     "MAX_JOBS": os.environ.get("MEDUSA_JOBS"),
 }
