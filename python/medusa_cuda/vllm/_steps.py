@@ -64,6 +64,10 @@ class Steps:
                 blocks = tuple(list(range(*pair)) for pair in itertools.pairwise(edges))
                 requests.append(Request(self.tokens(length), blocks))
                 end = edges[-1]
+        if not requests:
+            raise MemoryError(
+                f"no request fits in the {self._most_blocks} KV cache blocks that warm-ups may use"
+            )
         ensure_kv_cache_blocks(self._runner, end)
         return requests
 
