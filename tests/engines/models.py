@@ -55,11 +55,14 @@ def edit(folder, change=None, **config):
     return folder
 
 
-def _quantize(folder, parts, **settings):
-    """`parts` takes a projection's weight, and returns the tensors that take its place."""
+def _quantize(folder, parts, within="", **settings):
+    """`parts` takes a projection's weight, and returns the tensors that take its place.
+
+    Only the projections whose names contain `within` are quantized.
+    """
 
     def change(tensors):
-        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        for name in [name for name in tensors if name.endswith("_proj.weight") and within in name]:
             layer = name.removesuffix("weight")
             tensors.update({layer + part: one for part, one in parts(tensors.pop(name)).items()})
 
@@ -99,6 +102,55 @@ def with_gptq(folder):
         }
 
     return _quantize(folder, parts, quant_method="gptq", bits=4, group_size=GROUP, sym=True, desc_act=False)
+
+
+def with_int4_experts(folder):
+    """Only the routed experts have 4 bits, in the format of compressed-tensors, as in Kimi-K2.5."""
+    import torch
+
+    group = 32
+
+    def parts(weight):
+        outputs, inputs = weight.shape
+        return {
+            "weight_packed": _nibbles(outputs, inputs // 8),
+            "weight_scale": (0.02 + torch.rand(outputs, inputs // group) / 50).to(weight.dtype),
+            "weight_shape": torch.tensor(weight.shape, dtype=torch.int32),
+        }
+
+    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": group}
+    return _quantize(
+        folder,
+        parts,
+        within=".experts.",
+        quant_method="compressed-tensors",
+        format="pack-quantized",
+        quantization_status="compressed",
+        config_groups={"group_0": {"targets": ["Linear"], "weights": weights}},
+        ignore=[
+            "lm_head",
+            "re:.*self_attn.*",
+            "re:.*shared_experts.*",
+            r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+        ],
+    )
+
+
+def with_mxfp4_experts(folder):
+    """As in gpt-oss, 32 of an expert's weights are 16 bytes of FP4 and a scale that is a power of two."""
+    import torch
+
+    def change(tensors):
+        for name in [name for name in tensors if ".experts." in name and name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = (experts, outputs, inputs // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(127 - 6, 127 - 3, blocks, dtype=torch.uint8)
+
+    others = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return edit(
+        folder, change, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": others}
+    )
 
 
 def with_fp8(folder, **settings):

@@ -4,6 +4,7 @@ import base64
 import io
 import sys
 
+import flashinfer_bench
 import matrix
 import models
 import pytest
@@ -13,6 +14,7 @@ from test_sglang import BENCH, MODELS, NEW_STORE, SEED, SERVE, SETTINGS, ask, as
 
 pytestmark = matrix.only_on_request
 ADMIN_KEY = "key-of-this-test"  # SGLang loads no adapter without one
+FLASHINFER = flashinfer_bench.VARIABLES | {"SGLANG_FLASHINFER_WORKSPACE_SIZE": 32 << 20}
 # A server in the manner of a user's own program, around the offline Engine class.
 OFFLINE = """
 import argparse, http.server, json
@@ -142,6 +144,10 @@ def ask_pictures(client):
     return answers
 
 
+def dense_deepseek(folder):
+    return models.generate(folder, "deepseek_v3", "bfloat16", **models.LATENT | {"first_k_dense_replace": 2})
+
+
 ROWS = {
     "hybrid": Row(
         "A hybrid model with a vision encoder",
@@ -150,6 +156,12 @@ ROWS = {
         ask=ask_pictures,
     ),
     "breakable": Row("Breakable prefill graphs", lambda folder: models.generate(folder, "llama")),
+    "flashinfer": Row(
+        "FlashInfer's attention, which is the default where it is installed",
+        lambda folder: models.generate(folder, "llama"),
+        variables=FLASHINFER,
+        shows=("Use flashinfer backend by default",),
+    ),
     "experts": Row(
         "A mixture of experts, FP8 weights and an FP8 cache",
         lambda folder: models.with_fp8(
@@ -189,11 +201,13 @@ ROWS = {
         ),
         ask=ask_acceptance,
     ),
-    "latent": Row(
-        "Latent attention (MLA)",
-        lambda folder: models.generate(
-            folder, "deepseek_v3", "bfloat16", **models.LATENT | {"first_k_dense_replace": 2}
-        ),
+    "latent": Row("Latent attention (MLA)", dense_deepseek),
+    "mla-flashinfer": Row(
+        "FlashInfer's latent attention, a cooperative kernel, for prefill and decoding",
+        dense_deepseek,
+        # The other prefill kernels take minutes to compile, and the row `flashinfer` has their kind.
+        ("--attention-backend", "flashinfer", "--flashinfer-mla-disable-ragged"),
+        FLASHINFER,
     ),
     "lora": Row(
         "LoRA, also with an adapter that is loaded after the restore",

@@ -100,16 +100,20 @@ ROWS = {
         ask_adapters,
     ),
     "latent": Row(
-        "Latent attention (MLA); shared and grouped experts",
-        lambda folder: generate(folder, "deepseek_v3", "bfloat16", **models.LATENT),
+        "Latent attention (MLA); shared and grouped experts; routed experts of 4 bits, as in Kimi-K2.5",
+        lambda folder: models.with_int4_experts(
+            generate(folder, "deepseek_v3", "bfloat16", **models.LATENT | {"moe_intermediate_size": 128})
+        ),
+        shows=("MarlinExperts [w=int4",),
     ),
     "mamba": Row(
         "Mamba-2 layers among attention",
         lambda folder: generate(folder, "nemotron_h", "bfloat16", **models.MAMBA),
     ),
     "sinks": Row(
-        "Attention sinks; a sliding window; experts with biases",
-        lambda folder: generate(folder, "gpt_oss", "bfloat16", **models.SINKS),
+        "Attention sinks; a sliding window; MXFP4 experts with biases, as in gpt-oss",
+        lambda folder: models.with_mxfp4_experts(generate(folder, "gpt_oss", "bfloat16", **models.SINKS)),
+        shows=("MarlinExperts [w=mxfp4",),
     ),
     OFFLINE: Row(
         "The offline class `LLM`; a fast loader; vLLM's start-up plan",
