@@ -65,7 +65,10 @@ std::vector<listed_archive> list_archives(const std::vector<std::string>& paths,
     }
   }
   for (listed_archive& one : all) examine_capture(one, all);
-  std::ranges::stable_sort(all, std::greater(), merit_of);
+  std::ranges::sort(all, [](const listed_archive& first, const listed_archive& second) {
+    if (merit_of(first) != merit_of(second)) return merit_of(first) > merit_of(second);
+    return first.file->path() < second.file->path();
+  });
   return all;
 }
 

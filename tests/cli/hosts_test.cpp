@@ -107,12 +107,14 @@ TEST_F(hosts, a_capture_that_lacks_a_host_leaves_the_complete_one_in_use) {
 
 TEST_F(hosts, none_stops_until_all_are_done_and_none_starts_until_all_have_stopped) {
   const command begin{"defer-stop", "note=began"};
+  // As in a real cluster, no rank begins before the head, whose first note makes the file.
+  const command after_head = command{"await=" + (folder / "notes")} + begin;
   const command one_rank{"job=1", "process=0/2", "stage=s", "ready", "linger=0"};
   const command slow_rank{"job=1", "process=1/2", "stage=s", await("*+0"), "ready", "linger=150"};
   const char* probe = R"(until [ $(($(grep -c began "$NOTES") % 3)) = 0 ]; do sleep 0.01; done
                          sleep 0.1; echo probed >> "$NOTES")";
-  expect_captured({{begin + one_rank},
-                   {begin + slow_rank, {"--probe", probe}},
+  expect_captured({{after_head + one_rank},
+                   {after_head + slow_rank, {"--probe", probe}},
                    {begin + command{"linger=0"}, {"--no-ranks"}}});
   // Each of the four starts has these lines, where the last six come in any order.
   const std::string notes = read_file(folder / "notes");
