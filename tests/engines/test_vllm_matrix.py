@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import flashinfer_bench
 import matrix
 import models
 import pytest
@@ -114,6 +115,13 @@ ROWS = {
         "Attention sinks; a sliding window; MXFP4 experts with biases, as in gpt-oss",
         lambda folder: models.with_mxfp4_experts(generate(folder, "gpt_oss", "bfloat16", **models.SINKS)),
         shows=("MarlinExperts [w=mxfp4",),
+    ),
+    "flashinfer": Row(
+        "FlashInfer's attention",
+        lambda folder: generate(folder, "qwen3", head_dim=64),
+        ("--attention-backend", "FLASHINFER"),
+        flashinfer_bench.VARIABLES | {"VLLM_FLASHINFER_WORKSPACE_BUFFER_SIZE": 32 << 20},
+        shows=("| FLASHINFER",),
     ),
     OFFLINE: Row(
         "The offline class `LLM`; a fast loader; vLLM's start-up plan",
