@@ -1,5 +1,6 @@
 """The parts of `medusa_cuda.engines` that need no engine."""
 
+import concurrent.futures
 import dataclasses
 import io
 import json
@@ -8,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import threading
 import types
 from pathlib import Path
 
@@ -352,6 +354,35 @@ def test_answers_end_where_any_rank_fails(
     assert events == ["cleaned up"] * is_wanted
     expected = f"medusa: engine could not run a batch, so capture compares {line}\n" if line else ""
     assert capfd.readouterr().err == expected
+
+
+def test_ranks_begin_empty_stages_in_the_place_of_those_that_they_lack(monkeypatch):
+    from medusa_cuda.engines import lockstep
+
+    own = [["a", "b"], ["a", "b", "draft"], ["first", "a", "b"]]
+    begun = [[] for _ in own]
+    values, meeting, local = [None] * len(own), threading.Barrier(len(own), timeout=20), threading.local()
+    monkeypatch.setattr(lockstep.medusa, "stage", lambda name, _: begun[local.rank].append((name, "empty")))
+
+    def gather(value):
+        values[local.rank] = value
+        meeting.wait()
+        seen = list(values)
+        meeting.wait()
+        return seen
+
+    def run(rank):
+        local.rank, turns = rank, lockstep.Turns(gather)
+        for name in own[rank]:
+            begun[rank].append((turns.take(name), "own"))
+        turns.finish()
+
+    with concurrent.futures.ThreadPoolExecutor(len(own)) as pool:
+        list(pool.map(run, range(len(own))))
+    names = [[name for name, _ in one] for one in begun]
+    assert names[0] == names[1] == names[2]
+    assert len(set(names[0])) == len(names[0])  # no two stages may have one name
+    assert [[name.partition("#")[0] for name, kind in one if kind == "own"] for one in begun] == own
 
 
 def test_a_restore_writes_through_no_link(library, tuned, tmp_path):

@@ -124,8 +124,6 @@ def test_a_quantizations_list_of_names_has_no_order(model):
     ("options", "reason", "can_be_tried"),
     [
         ({"enable_sleep_mode": True}, "sleep mode", False),
-        ({"data_parallel_size": 2}, "data parallelism", False),
-        ({"pipeline_parallel_size": 2}, "pipeline_parallel_size=2", True),
         ({"enable_prompt_embeds": True}, "answers take only tokens", True),
     ],
 )
@@ -143,6 +141,8 @@ def test_features_that_answers_cannot_prove_are_declined(model, monkeypatch, opt
     [
         ({"kv_cache_dtype": "fp8"}, None, "cache_config.cache_dtype=fp8"),
         ({"enable_lora": True}, None, "lora_config"),
+        ({"data_parallel_size": 2}, None, "parallel_config.data_parallel_size=2"),
+        ({"pipeline_parallel_size": 2}, None, "parallel_config.pipeline_parallel_size=2"),
         (
             {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
             None,

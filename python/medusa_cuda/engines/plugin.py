@@ -112,6 +112,19 @@ class Start:
         for undo in undoers:
             self._undo.callback(undo)
 
+    def can_skip_passes(self, exchange: str | None) -> bool:
+        """`exchange` names the library through which experts exchange tokens, unless that is NCCL.
+
+        Such a library, as DeepEP on NVSHMEM is, keeps state that no stage can restore. The plugin must then
+        make no stage of a forward pass.
+        """
+        if exchange is not None and self._is_speaker():
+            api.log(
+                f"{self._engine.name} runs its forward passes and captures its graphs at every start, since "
+                f"Medusa cannot restore {exchange}. Its other stages are still restored."
+            )
+        return exchange is None
+
     def restore_caches(self, carried: caches.Caches) -> None:
         """Call it once the rank is known and its GPU's context is current, before the engine compiles."""
         import torch

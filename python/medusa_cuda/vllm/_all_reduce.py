@@ -1,26 +1,54 @@
-"""vLLM's custom all-reduce.
-
-Each captured call takes the next row of a table on the GPU, which is to hold every rank's address of its
-input. vLLM fills all the rows when its capture ends. Here each stage fills its own, so that it is saved with
-them and with the peers' memory that they point at, and any stage can be the first that runs.
-"""
+"""vLLM's all-reduces besides NCCL's."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from vllm import _custom_ops as ops
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_ep_group, get_tp_group
 
 import medusa_cuda.torch as medusa
-from medusa_cuda import api
+from medusa_cuda.engines import pointer_table
 from medusa_cuda.engines.patching import wrapped
+from medusa_cuda.torch import _series
+
+_FLASHINFER = "vllm.distributed.device_communicators.flashinfer_all_reduce"
+_NCCL_EXCHANGES = ("NoneType", "AgRsAll2AllManager")
 
 
 def _communicator() -> Any:
     found = getattr(get_tp_group().device_communicator, "ca_comm", None)
     return None if found is None or found.disabled else found
+
+
+def others() -> list[Any]:
+    """Returns the all-reduces in use besides NCCL's and vLLM's own. Graphs need no table for those."""
+    members = getattr(get_tp_group().device_communicator, "__dict__", {})
+    return [
+        one
+        for name, one in members.items()
+        if name.endswith("_comm") and name not in ("ca_comm", "pynccl_comm")
+        if one is not None and not getattr(one, "disabled", False)
+    ]
+
+
+def configure_others() -> None:
+    """Call it before each graph's stage. FlashInfer chooses by the node's links, at its first use."""
+    kinds = [type(one).__name__ for one in others()]
+    module = sys.modules.get(_FLASHINFER)
+    workspaces = (getattr(module, name, None) for name in ("_fi_ar_workspace", "_fi_ar_quant_workspace"))
+    kinds += (f"FlashInfer's {one.backend}" for one in workspaces if one is not None)
+    if kinds and _series.chosen is not None:  # an archive of release 502fec1 has no such config
+        medusa.configure(other_all_reduces=kinds)
+
+
+def exchange_beyond_nccl(parallel: Any) -> str | None:
+    """Returns the library through which experts exchange tokens, unless that is NCCL."""
+    if not (parallel.is_moe_model and parallel.use_all2all):
+        return None
+    manager = type(getattr(get_ep_group().device_communicator, "all2all_manager", None)).__name__
+    return None if manager in _NCCL_EXCHANGES else manager.removesuffix("All2AllManager")
 
 
 def _set_up(communicator: Any) -> dict[str, object] | None:
@@ -46,39 +74,8 @@ def unregistered() -> Iterator[None]:
         yield
 
 
-class Table:
-    def __init__(self) -> None:
-        self._communicator = own = _communicator()
-        self._skipped_rows = 0
-        medusa.configure(all_reduce=_set_up(own))
-        if own is not None:
-            # Its counters need only agree among the ranks, which all skip the same calls.
-            api.mark_scratch(own.meta_ptrs[own.rank], ops.meta_size() + own.max_size)
-            api.mark_scratch(own.buffer_ptrs[own.rank], own.max_size)
-            api.name_buffer("all-reduce table", own.rank_data.data_ptr(), own.rank_data.nbytes)
-
-    def register(self) -> int:
-        """Fills the rows that have been taken, and returns how many. It is collective."""
-        if self._communicator is None:
-            return 0
-        rows = len(ops.get_graph_buffer_ipc_meta(self._communicator._ptr)[1])
-        self._communicator.register_graph_buffers()
-        return rows
-
-    def skip(self, rows: int) -> None:
-        """A restored stage has filled these."""
-        self._skipped_rows += rows
-
-    def catch_up(self) -> None:
-        """Moves the cursor past the restored rows. Only writing a row does that, so they are put back."""
-        if self._skipped_rows == 0:
-            return
-        own = self._communicator
-        rows = own.rank_data.clone()
-        torch.cuda.synchronize()
-        for _ in range(self._skipped_rows):
-            ops.register_buffer(own._ptr, [0] * own.world_size)
-        torch.cuda.synchronize()
-        own.rank_data.copy_(rows)
-        torch.cuda.synchronize()
-        self._skipped_rows = 0
+def table() -> pointer_table.Table:
+    """Call it before the first stage."""
+    own = _communicator()
+    medusa.configure(all_reduce=_set_up(own))
+    return pointer_table.Table(own, ops)

@@ -35,6 +35,8 @@ _METRICS_AND_QUEUES = """
     scheduler_config.policy scheduler_config.watermark scheduler_config.stream_interval
     scheduler_config.prefill_schedule_interval scheduler_config.scheduler_reserve_full_isl
 """
+# These tell apart the data-parallel replicas of a dense model, which share the stages of one archive.
+_REPLICA = ("parallel_config.data_parallel_index", "parallel_config.data_parallel_rank_local")
 _PACKAGES = ("transformers", "triton", "flashinfer-python")  # they make or choose kernels
 # Kubernetes adds the first three for each Service whose name begins with vllm or triton.
 _OTHER_VARIABLES = """
@@ -66,7 +68,7 @@ def of(config: Any) -> plugin.Settings:
     for name in config.__dataclass_fields__:
         table |= identity.settings(name, getattr(config, name), _UNCOMPARED)
     # A quantization's own text may leave out fields, and may list names in the order of a set.
-    omitted = (*_METRICS_AND_QUEUES.split(), "quant_config")
+    omitted = (*_METRICS_AND_QUEUES.split(), *_REPLICA, "quant_config")
     compared = {name: text for name, text in table.items() if not identity.matches(name, omitted)}
     compared |= identity.settings("quant_config", identity.public_fields(config.quant_config))
     secrets = identity.secrets(table, {"hf_token": str(config.model_config.hf_token)})

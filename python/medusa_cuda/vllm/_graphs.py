@@ -27,7 +27,8 @@ from medusa_cuda.vllm import _all_reduce, _kernels
 
 Forward = Callable[[Any], None]
 
-_OUTPUTS = ("hidden_states", "aux_hidden_states")  # a graph manager's buffers, which every graph fills
+# A graph manager's buffers, which every graph fills.
+_OUTPUTS = ("hidden_states", "aux_hidden_states", "intermediate_tensors")
 
 
 def name_of(batch: Any) -> str:
@@ -74,7 +75,7 @@ class Graphs:
 
     def take_all_reduce(self) -> None:
         """Call it before the first stage."""
-        self._table = _all_reduce.Table()
+        self._table = _all_reduce.table()
 
     def _note_piece(self, original: Any, piece: Any, *arguments: Any, **named: Any) -> None:
         original(piece, *arguments, **named)
@@ -165,6 +166,7 @@ class Graphs:
 
         # A piece cannot run without the attention before it, so only answers check what pieces compute.
         is_whole = batch.cg_mode == CUDAGraphMode.FULL
+        _all_reduce.configure_others()
         name, roots = self._prefix + name_of(batch), {"the forward pass": forward}
         result, rows = stores.stage(name, capture, roots, pool=manager.pool, replayable=is_whole)
         self._last_warm_up = None

@@ -15,15 +15,17 @@ _SIZE = "kv-cache-size"
 _SLACK = 1 / 256
 
 
-def install(worker: Any, profiling: contextlib.AbstractContextManager[None]) -> None:
-    """`profiling` is put around vLLM's measurement."""
+def install(
+    worker: Any, profiling: contextlib.AbstractContextManager[None], *, skips_passes: bool = True
+) -> None:
+    """`profiling` is put around vLLM's measurement. Without `skips_passes`, its trial graphs are no stage."""
 
     def determine_available_memory(original: Any) -> int:
         undo()
         runner = worker.model_runner
         is_extensible = worker.cache_config.enable_extensible_kv_cache
         with profiling, contextlib.ExitStack() as stack:
-            if not is_extensible:  # otherwise it estimates nothing
+            if skips_passes and not is_extensible:  # with an extensible cache it estimates nothing
                 stack.enter_context(
                     wrapped(runner, "profile_cudagraph_memory", lambda run: _graph_estimate(run, runner))
                 )

@@ -25,9 +25,12 @@ def _free_bytes() -> int:
 
 
 class Pass:
-    """`prepare` takes vLLM's pass, and is called before the stage."""
+    """`prepare` takes vLLM's pass, and is called first. Without `is_stage`, the pass then simply runs."""
 
-    def __init__(self, runner: Any, prepare: Callable[[Callable[[], object]], None]) -> None:
+    def __init__(
+        self, runner: Any, prepare: Callable[[Callable[[], object]], None], *, is_stage: bool = True
+    ) -> None:
+        self._is_stage = is_stage
         self._runner = runner
         self._prepare = prepare
         self._peak = 0  # of the tensors that the skipped pass made and freed
@@ -58,6 +61,8 @@ class Pass:
             return [outputs, peak, free - _free_bytes()]
 
         self._prepare(forward_pass)
+        if not self._is_stage:
+            return original(*arguments, **named)
         medusa.scratch(self._runner.input_buffers)  # every step writes its own inputs
         free = _free_bytes()
         outputs, peak, taken = medusa.value(_STAGE, measure)

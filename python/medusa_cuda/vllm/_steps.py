@@ -12,6 +12,7 @@ import torch
 
 from medusa_cuda.engines import answers
 from medusa_cuda.engines.patching import wrapped
+from medusa_cuda.vllm import _ranks
 
 # vLLM's warm-up asks for as many log-probabilities, so the kernels for these counts are compiled already.
 _TOP_TOKENS = 5
@@ -35,7 +36,9 @@ class Steps:
         self._worker = worker
         self._managers = managers
         self._runner = runner = worker.model_runner
-        self._most_blocks = min(filter(None, (most_blocks, num_committable_kv_blocks(runner))))
+        self._most_blocks = min(
+            _ranks.gather(min(filter(None, (most_blocks, num_committable_kv_blocks(runner)))))
+        )
         self._numbers = itertools.count()
         self._running: set[str] = set()
         # A draft may add tokens to each request, for which the scheduler leaves room.
@@ -115,14 +118,20 @@ class Steps:
 
         With speculative decoding, the tokens that the draft proposes come after them.
         """
+        from vllm.distributed import get_pp_group
+
         self._worker.execute_model(self._schedule(requests))
         with self._noting_logits(requests) as verified:
             output = self._worker.sample_tokens(None)
         if hasattr(output, "get_output"):
             output = output.get_output()
         torch.accelerator.synchronize()
-        if not self._runner.is_last_pp_rank:
-            return []
+        # All ranks of a pipeline give its last one's numbers, since each host judges its own ranks.
+        pipeline = get_pp_group()
+        numbers = self._numbers_in(output, verified) if pipeline.is_last_rank else None
+        return list(pipeline.broadcast_object(numbers, src=pipeline.world_size - 1))
+
+    def _numbers_in(self, output: Any, verified: list[float]) -> list[float]:
         tables = [output.logprobs, *filter(None, map(output.prompt_logprobs_dict.get, output.req_ids))]
         numbers = verified or [number for table in tables for number in table.logprobs.flatten().tolist()]
         if self._runner.speculator is not None:

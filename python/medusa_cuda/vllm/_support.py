@@ -41,6 +41,7 @@ WORKER_SEAMS: dict[str, tuple[str, ...]] = {
     "vllm.compilation.cuda_graph:CUDAGraphWrapper": ("runnable",),
     "vllm.compilation.breakable_cudagraph:BreakableCUDAGraphWrapper": ("runnable",),
     "vllm.v1.worker.gpu.model_runner:GPUModelRunner.get_draft_model": (),
+    "vllm.v1.worker.gpu.model_runner:GPUModelRunner.capture_model": (),
     "vllm.compilation.cuda_graph:CUDAGraphEntry": ("cudagraph", "output"),
     "vllm.compilation.counter:compilation_counter.num_cudagraph_captured": (),
     "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights": (),
@@ -57,10 +58,6 @@ _UNSUPPORTED = {
     "model_config.enable_sleep_mode": ("sleep mode", _OWN_MEMORY),
     "model_config.enable_cumem_allocator": ("the cuMem allocator", _OWN_MEMORY),
     "model_config.checkpoint_prepare_on_startup": ("process checkpointing", "it saves the process itself"),
-    "parallel_config.enable_expert_parallel": (
-        "expert parallelism",
-        "its exchanges keep state outside graphs",
-    ),
     "parallel_config.enable_elastic_ep": ("elastic expert parallelism", "its ranks change"),
     "parallel_config.enable_eplb": ("expert load balancing", "it moves weights after the answers"),
     "parallel_config.use_ubatching": ("microbatching", "it captures on several threads"),
@@ -68,19 +65,15 @@ _UNSUPPORTED = {
     "profiler_config.profiler": ("profiling", "a restore has no capture to profile"),
 }
 # With another value, capture's answers would leave out a part of serving. It needs MEDUSA_TRY_UNTESTED.
-_ONE_HOST = "answers have been given only by tensor-parallel workers on one host"
+_WHOLE_CONTEXTS = "answers are too short to be shared out among ranks as contexts are"
 _BEYOND_ANSWERS: dict[str, tuple[tuple[object, ...], str]] = {
     "model_config.runner_type": (("generate",), "answers are log-probabilities"),
     "model_config.enable_prompt_embeds": ((False,), "answers take only tokens"),
     "model_config.is_encoder_decoder": ((False,), "answers give an encoder no input"),
     "aux_output_config.enabled": ((False,), "answers do not include the routed experts"),
-    "parallel_config.pipeline_parallel_size": ((1,), _ONE_HOST),
-    "parallel_config.prefill_context_parallel_size": ((1,), _ONE_HOST),
-    "parallel_config.decode_context_parallel_size": ((1,), _ONE_HOST),
-    "parallel_config.nnodes": ((1,), _ONE_HOST),
-    "parallel_config.distributed_executor_backend": (("uni", "mp"), _ONE_HOST),
+    "parallel_config.prefill_context_parallel_size": ((1,), _WHOLE_CONTEXTS),
+    "parallel_config.decode_context_parallel_size": ((1,), _WHOLE_CONTEXTS),
     "parallel_config.worker_cls": (("vllm.v1.worker.gpu_worker.Worker",), "another worker has other seams"),
-    "compilation_config.pass_config.fuse_allreduce_rms": ((False, None), "ranks could wait for each other"),
     "kv_transfer_config": ((None,), "answers use no connector"),
     "ec_transfer_config": ((None,), "answers use no connector"),
     "weight_transfer_config": ((None,), "weights change after the answers"),
@@ -107,16 +100,16 @@ _TESTED: dict[str, tuple[object, ...]] = {
     "offload_config.uva.cpu_offload_gb": (0,),
     "compilation_config.use_inductor_graph_partition": (False, None),
     "compilation_config.cudagraph_copy_inputs": (False,),
+    "compilation_config.pass_config.fuse_allreduce_rms": (False, None),
+    "parallel_config.pipeline_parallel_size": (1,),
+    "parallel_config.data_parallel_size": (1,),
+    "parallel_config.enable_expert_parallel": (False,),
+    "parallel_config.nnodes": (1,),
+    "parallel_config.distributed_executor_backend": ("uni", "mp"),
 }
 _TESTED_ATTENTION = ("FLASH_ATTN", "TRITON_ATTN")
 # Version 3 has not been run. The state that it adds is scheduler metadata, which no forward pass makes.
 _FLASH_VERSIONS = (None, 2, 3)
-# Those other than NCCL and vLLM's own, with the variables that turn them off.
-_OTHER_ALL_REDUCES = {
-    "fi_ar_comm": "VLLM_ALLREDUCE_USE_FLASHINFER",
-    "fi_pcie_ipc_ar_comm": "VLLM_ALLREDUCE_USE_FLASHINFER_PCIE_IPC",
-    "symm_mem_comm": "VLLM_ALLREDUCE_USE_SYMM_MEM",
-}
 
 
 def _setting(config: Any, path: str) -> Any:
@@ -138,8 +131,6 @@ def _config_objections(config: Any) -> Iterator[str | None]:
         yield "Medusa needs an NVIDIA GPU"
     yield gate.missing_seam(WORKER_SEAMS)
     refused = [one for path, one in _UNSUPPORTED.items() if _setting(config, path)]
-    if config.parallel_config.data_parallel_size > 1:
-        refused.append(("data parallelism", "its ranks do not capture in step"))
     if envs.VLLM_USE_NCCL_SYMM_MEM:
         refused.append(("NCCL's symmetric memory", "it registers the graphs' memory with NCCL"))
     for feature, cause in refused:
@@ -157,7 +148,7 @@ def _config_objections(config: Any) -> Iterator[str | None]:
 
 
 def _model_objections(config: Any) -> Iterator[str | None]:
-    from vllm.distributed import get_tp_group
+    from medusa_cuda.vllm import _all_reduce
 
     for layer in config.compilation_config.static_forward_context.values():
         name = layer.get_attn_backend().get_name() if hasattr(layer, "get_attn_backend") else None
@@ -165,10 +156,8 @@ def _model_objections(config: Any) -> Iterator[str | None]:
             yield admission.untested(f"attention backend {name}" if name else f"layer {type(layer).__name__}")
         elif (version := getattr(layer.impl, "vllm_flash_attn_version", None)) not in _FLASH_VERSIONS:
             yield admission.untested(f"FlashAttention {version}")
-    for name, variable in _OTHER_ALL_REDUCES.items():
-        other = getattr(get_tp_group().device_communicator, name, None)
-        if other is not None and not getattr(other, "disabled", False):
-            yield gate.untested(f"{type(other).__name__}, which {variable}=0 turns off,")
+    for other in _all_reduce.others():
+        yield admission.untested(f"all-reduce {type(other).__name__}")
 
 
 def _first(objections: Iterator[str | None]) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from medusa_cuda.engines import gate, identity, plugin
 from medusa_cuda.engines.patching import wrap, wrap_seam, wrapped
-from medusa_cuda.vllm import _caches, _config, _support
+from medusa_cuda.vllm import _caches, _config, _ranks, _support
 
 _has_worker = False
 
@@ -25,24 +25,13 @@ def _init_device(original: Any, wrapper: Any) -> Any:
     return _Worker(wrapper.worker).init_device(lambda: original(wrapper))
 
 
-def _gather(reason: str | None) -> list[str | None]:
-    """Returns the reason of every rank."""
-    import torch
-    from vllm.distributed import get_world_group
-
-    reasons = [reason] * get_world_group().world_size
-    if len(reasons) > 1:
-        torch.distributed.all_gather_object(reasons, reason, group=get_world_group().cpu_group)
-    return reasons
-
-
 class _Worker:
     """Its methods take the place of the worker's, and are given the originals."""
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         replica = getattr(worker.vllm_config.parallel_config, "data_parallel_index", 0)
-        self._start = plugin.Start(_config.ENGINE, _gather, lambda: worker.rank == 0 and not replica)
+        self._start = plugin.Start(_config.ENGINE, _ranks.gather, lambda: worker.rank == 0 and not replica)
 
     def _take_settings(self) -> str | None:
         """They are read now, because vLLM goes on to store its measurements among them."""
@@ -54,11 +43,16 @@ class _Worker:
         return reason
 
     def init_device(self, original: Any) -> Any:
-        if not self._start.admits(self._take_settings, is_same_on_all_ranks=True):
+        reason = gate.reason_from(self._take_settings)
+        # Other hosts may have other variables, so there the ranks decide together, once they can.
+        is_on_one_host = _ranks.are_on_one_host(self._worker.vllm_config.parallel_config)
+        if is_on_one_host and not self._start.admits(lambda: reason, is_same_on_all_ranks=True):
             return original()
         import medusa_cuda.torch  # noqa: F401  # from here on, it takes the ranks from torch.distributed
 
         result = original()
+        if not is_on_one_host and not self._start.admits(lambda: reason):
+            return result
         self._caches = _caches.find()
         self._start.restore_caches(self._caches)
         if self._start.admits(lambda: None):  # the archive can now say what its capture proved
@@ -85,7 +79,7 @@ class _Worker:
     def _load_model(self, original: Any, **named: Any) -> None:
         from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-        from medusa_cuda.vllm import _ahead, _compiling, _graphs, _memory
+        from medusa_cuda.vllm import _ahead, _all_reduce, _compiling, _graphs, _memory
 
         worker, runner = self._worker, self._worker.model_runner
         self._graphs = _graphs.Graphs(runner, self._start.capturing)
@@ -123,7 +117,10 @@ class _Worker:
             return
         _caches.settle_triton(self._caches, runner.get_model())
         self._graphs.take_all_reduce()
-        _memory.install(worker, self._skipping_the_pass(compiler, ahead))
+        self._skips_passes = self._start.can_skip_passes(
+            _all_reduce.exchange_beyond_nccl(worker.parallel_config)
+        )
+        _memory.install(worker, self._skipping_the_pass(compiler, ahead), skips_passes=self._skips_passes)
         self._start.until_finished(wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture))
 
     @contextlib.contextmanager
@@ -139,15 +136,27 @@ class _Worker:
             yield
             return
         self._start.compare_model()
-        with _profiling.Pass(self._worker.model_runner, prepare).as_stage():
+        with _profiling.Pass(self._worker.model_runner, prepare, is_stage=self._skips_passes).as_stage():
             yield
         self._start.keep(compiler.conditions() | ahead.conditions())
         self._caches.count_seconds(compiler.seconds)
 
+    def _capture_model(self, original: Any, **named: Any) -> Any:
+        from medusa_cuda.engines import lockstep
+
+        if self._worker.parallel_config.pipeline_parallel_size == 1:
+            return original(**named)
+        with lockstep.kept(_ranks.gather):
+            return original(**named)
+
     def _warm_up_and_capture(self, original: Any) -> Any:
         from medusa_cuda.vllm import _answers, _memory
 
-        with self._graphs.in_stages(), _memory.measuring_after_graphs():
+        with (
+            self._graphs.in_stages() if self._skips_passes else contextlib.nullcontext(),
+            _memory.measuring_after_graphs(),
+            wrapped(self._worker.model_runner, "capture_model", self._capture_model),
+        ):
             result = original()
         self._start.answer(_answers.batches(self._worker, self._graphs.managers, result.num_kv_blocks))
         self._graphs.managers.clear()
