@@ -108,7 +108,10 @@ register()
         ({"enable_fp32_lm_head": True}, "", False, None),
         ({"enable_hierarchical_cache": True}, "", False, "--enable-hierarchical-cache has not been tested"),
         ({"enable_hierarchical_cache": True}, "", True, None),
-        ({"dp_size": 2}, "", True, "--dp-size is not supported"),
+        ({"tp_size": 4, "attn_dp_size": 2, "ep_size": 4, "pp_size": 2, "nnodes": 2}, "", False, None),
+        ({"dp_size": 2, "enable_nccl_nvls": True, "moe_a2a_backend": "deepep"}, "", False, None),
+        ({"dcp_size": 2}, "", False, "--dcp-size has not been tested"),
+        ({"enable_memory_saver": True}, "", True, "--enable-memory-saver is not supported"),
     ],
 )
 def test_only_features_that_answers_cannot_prove_are_declined(
@@ -123,6 +126,7 @@ def test_only_features_that_answers_cannot_prove_are_declined(
 def test_the_seams_are_there(monkeypatch):
     for_answers = (
         _seams.TOKENIZED,
+        _seams.ABORT,
         _seams.SAMPLING,
         _seams.ADAPTER,
         _seams.RECEIVE,

@@ -16,7 +16,10 @@ from medusa_cuda.engines import answers, patching
 from medusa_cuda.sglang import _batches, _lora, _seams
 
 _EAGER_REQUESTS = 3
+_END = "medusa-end"
 _CERTAIN = 100.0  # the largest bias that a request may give to a token
+
+Gather = Callable[[Any], list[Any]]  # takes this rank's value, and returns those of all ranks
 
 
 def _limits(scheduler: Any) -> _batches.Limits:
@@ -41,15 +44,23 @@ def _log_probabilities(logits: torch.Tensor) -> torch.Tensor:
     return torch.log_softmax(logits.float(), dim=1).gather(1, columns.unsqueeze(1)).flatten()
 
 
+class _Served(BaseException):
+    """Ends the scheduler's event loop. No handler of SGLang's may take it for a fault."""
+
+
 class _Stepper:
     """Serves one batch of requests at a time, and leaves the scheduler's caches empty after each."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, gather: Gather) -> None:
         self._scheduler = scheduler
+        self._gather = gather
+        self._is_pipeline = scheduler.server_args.pp_size > 1
         self._sequence_numbers = itertools.count()
         self._arriving: list[Any] = []
         self._requests: list[Any] = []
         self._numbers: list[torch.Tensor] = []
+        self._idle_steps = 0
+        self._is_last_step = False
 
     def _request(self, length: int, decode_steps: int, adapter: str | None) -> Any:
         number = next(self._sequence_numbers)
@@ -75,9 +86,27 @@ class _Stepper:
             ),
         )
 
-    def _receive(self, *_: object, **__: object) -> list[Any]:
+    def _receive(self, original: Callable[..., list[Any]], *arguments: Any, **named: Any) -> list[Any]:
+        """Each step of SGLang's loops begins with this call. All ranks leave the loop at the same step.
+
+        A pipeline's stages cannot meet between steps. So its first stage decides, and tells the others by a
+        request that SGLang passes on and that aborts nothing.
+        """
+        scheduler = self._scheduler
+        if self._is_last_step:
+            raise _Served
+        if self._is_pipeline and not scheduler.pp_group.is_first_rank:
+            received = original(*arguments, **named)
+            self._is_last_step = any(getattr(one, "rid", None) == _END for one in received)
+            return received
+        is_idle = all(scheduler.tp_group.all_gather_object(not self._arriving and scheduler.is_fully_idle()))
+        self._idle_steps = self._idle_steps + 1 if is_idle else 0
+        if is_idle and not self._is_pipeline:
+            raise _Served
+        # By now the last results have gone round all the stages.
+        self._is_last_step = self._is_pipeline and self._idle_steps > 2 * scheduler.pp_loop_size
         arriving, self._arriving = self._arriving, []
-        return arriving
+        return [patching.find(_seams.ABORT)(rid=_END)] if self._is_last_step else arriving
 
     def _queue(self, original: Callable[..., None], request: Any, *arguments: Any, **named: Any) -> None:
         self._requests.append(request)
@@ -93,9 +122,6 @@ class _Stepper:
         self._numbers.append(_log_probabilities(logits) if isinstance(logits, torch.Tensor) else tokens)
         return output
 
-    def _idle(self, _original: object) -> None:
-        self._scheduler.gracefully_exit = self._scheduler.is_fully_idle()
-
     def run(self, lengths: Sequence[int], decode_steps: int, adapter: str | None) -> list[float]:
         """Returns a log-probability for each row of each forward pass. Every other request has no adapter."""
         scheduler = self._scheduler
@@ -107,23 +133,29 @@ class _Stepper:
             self._request(length, decode_steps, None if is_mixed and row % 2 else adapter)
             for row, length in enumerate(lengths)
         ]
-        self._requests, self._numbers = [], []
-        with contextlib.ExitStack() as undo:
-            undo.callback(setattr, scheduler, "gracefully_exit", False)
+        self._requests, self._numbers, self._is_last_step = [], [], False
+        with contextlib.suppress(_Served), contextlib.ExitStack() as undo:
             undo.callback(patching.wrap_seam(_seams.RECEIVE, self._receive))
             undo.callback(patching.wrap_seam(_seams.SEND, lambda *_, **__: None))
             undo.callback(patching.wrap_seam(_seams.FORWARD, self._forward))
             undo.callback(patching.wrap(scheduler, "_add_request_to_queue", self._queue))
-            undo.callback(patching.wrap(scheduler, "on_idle", self._idle))
+            undo.callback(patching.wrap(scheduler, "on_idle", lambda *_: None))
+            if self._is_pipeline and hasattr(scheduler, "get_admission_cap"):
+                # Micro-batches would be too small for the largest graphs, until a user raises their size.
+                most = scheduler.max_running_requests
+                undo.callback(patching.wrap(scheduler, "get_admission_cap", lambda _: most))
             scheduler.run_event_loop()
         torch.cuda.synchronize()
         scheduler.flush_cache(empty_cache=False)
+        numbers = [float(number) for one in self._numbers for number in one.tolist()]
+        if self._is_pipeline:  # only its last stage has logits, and each host judges its own ranks
+            numbers = self._gather(numbers)[-1]
         unserved = [one for one in self._requests if len(one.output_ids) <= decode_steps]
         if unserved or len(self._requests) < len(lengths):
             raise RuntimeError(
                 f"a request was not served: {[one.finished_reason.to_json() for one in unserved[:1]]}"
             )
-        return [float(number) for numbers in self._numbers for number in numbers.tolist()]
+        return numbers
 
 
 @contextlib.contextmanager
@@ -135,10 +167,10 @@ def _without_graphs(graph_runners: Collection[Any]) -> Iterator[None]:
 
 
 def of(
-    scheduler: Any, prefill: Collection[Any], decode: Collection[Any]
+    scheduler: Any, prefill: Collection[Any], decode: Collection[Any], gather: Gather
 ) -> Generator[answers.Answer, None, None]:
     """Takes SGLang's graph runners. Nothing runs until it is iterated. Every rank runs the same batches."""
-    limits, stepper = _limits(scheduler), _Stepper(scheduler)
+    limits, stepper = _limits(scheduler), _Stepper(scheduler, gather)
 
     def batches(adapter: str | None) -> Iterator[answers.Answer]:
         suffix = "" if adapter is None else "/lora"

@@ -54,18 +54,14 @@ _BEYOND_ANSWERS = {
         *("*paged_experts*", "kt_*", "*engram*", "enable_unified_memory"),
     ),
     "weights change after the answers": ("*eplb*", "*weights_cpu_backup", "checkpoint_*", "rl_*"),
-    "answers have been given only by tensor-parallel workers on one host": (
-        *("*cp_*", "*_cp", "ep_*", "*_ep_*", "*deepep*", "*a2a*", "*dp_*", "use_ray", "*batch_overlap"),
-    ),
-    "ranks could wait for each other": ("*nvls", "*mscclpp", "*symm_mem", "*all*reduce_fusion_backend"),
+    "answers are too short to be shared out among ranks as contexts are": ("*cp_*", "*_cp"),
+    "answers do not overlap batches or fetch other ranks' weights": ("*batch_overlap", "*dwdp_*"),
+    "its ranks change": ("ep_join_*", "max_ep_size", "elastic_ep_*"),
+    "ranks could wait for each other": ("*mscclpp",),
 }
 
 # These cannot work, so they are not tried on request either.
 _UNSUPPORTED = {
-    "dp_size": "its replicas would all record the same ranks",
-    "attn_dp_size": "its ranks do not finish requests together",
-    "pp_size": "its ranks do not finish requests together",
-    "nnodes": "the hosts could decide differently",
     "disaggregation_mode": "its warm-up takes another path",
     "elastic_ep_backend": "its ranks change",
     "enable_memory_saver": "it places device memory itself",
@@ -76,6 +72,8 @@ _UNSUPPORTED = {
 }
 _UNSUPPORTED_VARIABLES = {"SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": "it sizes the KV cache after the graphs"}
 _KNOWN_COMMUNICATORS = ("PyNcclCommunicator", _seams.ALL_REDUCE)
+# Graphs leave nothing on the host with these, or the plugin restores it. Answers prove them.
+_PROVABLE_COMMUNICATORS = (_seams.FIRST_ALL_REDUCE, "TorchSymmMemCommunicator")
 
 
 def note_variables() -> None:
@@ -114,13 +112,39 @@ def all_reduces() -> list[Any]:
     return [one for one in communicators() if type(one).__name__ == _seams.ALL_REDUCE]
 
 
+def pointer_tables() -> list[Any]:
+    """Returns the table of each `CustomAllreduce`, whose list of inputs is in C++."""
+    from medusa_cuda.engines import pointer_table
+
+    found = [one for one in communicators() if type(one).__name__ == _seams.FIRST_ALL_REDUCE]
+    return [
+        pointer_table.Table(
+            one, patching.find(_seams.FIRST_ALL_REDUCE_OPERATORS), f"all-reduce table {number}"
+        )
+        for number, one in enumerate(found)
+    ]
+
+
+def exchange_beyond_nccl(arguments: Any) -> str | None:
+    """Returns the library through which experts exchange tokens, unless that is NCCL."""
+    settings = arguments.resolved_dict()
+    backends = (settings.get(name) for name in ("moe_a2a_backend", "speculative_moe_a2a_backend"))
+    return next((str(one) for one in backends if one not in (None, "none")), None)
+
+
+def has_ranks_apart(arguments: Any) -> bool:
+    """Returns whether a request can finish on some ranks without finishing on all in the same step."""
+    settings = arguments.resolved_dict()
+    return any((settings.get(name) or 1) > 1 for name in ("dp_size", "attn_dp_size", "pp_size"))
+
+
 def _why_not(what: str, setting: str) -> str | None:
     cause = next((cause for cause, patterns in _BEYOND_ANSWERS.items() if matches(setting, patterns)), None)
     return admission.untested(what) if cause is None else gate.unprovable(what, cause)
 
 
 def why_not_settings(arguments: Any) -> str | None:
-    """Before the model loads. All ranks have the same settings and variables, and so the same answer."""
+    """Before the model loads. One host's ranks have the same settings and variables, and so one answer."""
     given = list(_given_settings(arguments))
     declared = patching.find(_seams.VARIABLES)
     variables = [name for name in os.environ[_GIVEN_VARIABLES].split() if hasattr(declared, name)]
@@ -131,20 +155,17 @@ def why_not_settings(arguments: Any) -> str | None:
         if name in _UNSUPPORTED_VARIABLES and getattr(declared, name).get():
             return f"{name} is not supported, since {_UNSUPPORTED_VARIABLES[name]}"
     for one in communicators():
-        if type(one).__name__ == "CustomAllreduce":
-            return (
-                "its first custom all-reduce, which it uses on GPUs without NVLink, is not supported. "
-                "--disable-custom-all-reduce selects NCCL"
-            )
         if one in all_reduces() and not all(hasattr(one, name) for name in _seams.ALL_REDUCE_ATTRIBUTES):
             return (
                 "this version's custom all-reduce is not supported. --disable-custom-all-reduce selects NCCL"
             )
-        if type(one).__name__ not in _KNOWN_COMMUNICATORS:
+        if type(one).__name__ not in _KNOWN_COMMUNICATORS + _PROVABLE_COMMUNICATORS:
             return f"its communicator {type(one).__name__} is not supported"
+    kinds = sorted({type(one).__name__ for one in communicators()} - set(_KNOWN_COMMUNICATORS))
     flags = [name for name in given if not matches(name, IRRELEVANT_SETTINGS + _KNOWN_SETTINGS)]
     others = [name for name in variables if not matches(name, IRRELEVANT_VARIABLES + _KNOWN_VARIABLES)]
     reasons = [_why_not(_flag(name), name) for name in flags]
+    reasons += (admission.untested(f"communicator {kind}") for kind in kinds)
     reasons += (_why_not(name, name.removeprefix("SGLANG_").lower()) for name in others)
     return next(filter(None, reasons), None)
 

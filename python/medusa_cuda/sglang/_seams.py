@@ -15,6 +15,8 @@ _TOKENIZER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 _COMPONENTS = "sglang.srt.managers.scheduler_components"
 
+FIRST_ALL_REDUCE = "CustomAllreduce"  # the default for two GPUs without NVLink
+FIRST_ALL_REDUCE_OPERATORS = "sglang.srt.distributed.device_communicators.custom_all_reduce:ops"
 ALL_REDUCE = "CustomAllReduceV2"
 ALL_REDUCE_ATTRIBUTES = ("_pending_graph_inputs", "_num_registered_rows", "_lease")
 EVENT = "in_graph_metadata_prep_done"
@@ -48,6 +50,7 @@ VARIABLES = "sglang.srt.environ:envs"
 KERNEL_CACHE = "sglang.kernels.jit.utils.compile.cache:cache_root"
 # Only a capture imports these, for its answers. If one is missing, it says so and goes on without answers.
 TOKENIZED = "sglang.srt.managers.io_struct:TokenizedGenerateReqInput"
+ABORT = "sglang.srt.managers.io_struct:AbortReq"
 SAMPLING = "sglang.srt.sampling.sampling_params:SamplingParams"
 ADAPTER = "sglang.srt.lora.lora_registry:LoRARef"
 RECEIVE = f"{_COMPONENTS}.request_receiver:SchedulerRequestReceiver.recv_requests"

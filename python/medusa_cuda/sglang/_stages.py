@@ -6,6 +6,7 @@ forward passes to warm up, and one to capture. What that stores, the graph inclu
 
 import collections
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -68,7 +69,16 @@ class Stages:
         self._events: dict[str, Any] = {}
         self._memos: list[Any] = []
 
-    def _begin(self, backend: Any, capture: Callable[[], None]) -> None:
+    @functools.cached_property
+    def _tables(self) -> list[Any]:
+        return _features.pointer_tables()
+
+    def catch_up(self) -> None:
+        """Call it before anything else is captured, and so at the end of each phase."""
+        for table in self._tables:
+            table.catch_up()
+
+    def _begin(self, backend: Any, capture: Callable[[], object]) -> None:
         """Runs the warm-up of a backend's first shape, which no start skips."""
         runner = backend._cuda_graph_runner
         name = _phase(runner)
@@ -110,9 +120,12 @@ class Stages:
         is_whole = isinstance(backend, patching.find(_seams.FULL_BACKEND))
         memos: list[Any] = []
 
-        def capture() -> None:
+        def capture() -> list[int] | None:
+            """Returns how many rows of each table of pointers it has filled."""
+            self.catch_up()
             with _memos.put_back(memos):
                 original(backend, shape_key, forward_fn, *arguments, **named)
+            return [table.register() for table in self._tables] or None
 
         # These graphs share executables, which SGLang builds and updates through the driver.
         if getattr(backend, "deduped_cuda_graph", None) is not None:
@@ -130,7 +143,7 @@ class Stages:
         medusa.configure({"next rows of the all-reduce's tables": rows})
         roots = {"backend": backend, "context": patching.find(_seams.CONTEXT)(), "the pass": forward_fn}
         with patching.wrapped_seam(_seams.MAKE_EVENT, lambda *_: self._events.get(name)):
-            stores.stage(
+            filled = stores.stage(
                 "/".join([name, *(str(part) for part in vars(shape_key).values() if part is not None)]),
                 capture,
                 roots,
@@ -138,5 +151,8 @@ class Stages:
                 # A segment cannot run without the attention before it, so only answers check it.
                 replayable=is_whole,
             )
+        if api.get_outcome() == api.Outcome.RESTORED:
+            for table, count in zip(self._tables, filled or (), strict=True):
+                table.skip(count)
         if is_first:
             medusa.scratch(backend._outputs)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +21,8 @@ from medusa_cuda.sglang import (
     _stages,
 )
 
+T = TypeVar("T")
+
 _HAS_ALL_GRAPHS = "sglang#all-graphs"  # an archive without this condition has the stages of `_graphs`
 
 
@@ -28,9 +30,9 @@ def _is_speaker() -> bool:
     return bool(torch.distributed.get_rank() == 0)
 
 
-def _gather(reason: str | None) -> list[str | None]:
-    """Returns the reason of every rank."""
-    return list(patching.find(_seams.WORLD)().all_gather_object(reason))
+def _gather(own: T) -> list[T]:
+    """Returns the value of every rank."""
+    return list(patching.find(_seams.WORLD)().all_gather_object(own))
 
 
 def _has_older_archive() -> bool:
@@ -62,8 +64,8 @@ class _Scheduler:
 
     def make_scheduler(self, original: Callable[..., None], scheduler: Any, *more: Any, **named: Any) -> None:
         original(scheduler, *more, **named)
-        self._start.answer(_answers.of(scheduler, self._prefill, self._decode))
-        if scheduler.server_args.skip_server_warmup:
+        self._start.answer(_answers.of(scheduler, self._prefill, self._decode, _gather))
+        if scheduler.server_args.skip_server_warmup or _features.has_ranks_apart(scheduler.server_args):
             self._start.finish()
         elif not gate.has_declined():
             self._start.until_finished(patching.wrap_seam(_seams.BATCH_RESULT, self._batch_result))
@@ -72,7 +74,8 @@ class _Scheduler:
         self._scheduler = scheduler
         if not self._start.admits(
             lambda: _seams.missing_in_scheduler() or _features.why_not_settings(scheduler.server_args),
-            is_same_on_all_ranks=True,
+            is_same_on_all_ranks=scheduler.server_args.nnodes == 1
+            and not getattr(scheduler.server_args, "use_ray", False),
         ):
             original(scheduler)
             return
@@ -84,11 +87,10 @@ class _Scheduler:
             patching.wrap_seam(_seams.KV_BUDGET, self._kv_budget),
             patching.wrap_seam(_seams.CAPTURE_PREFILL, functools.partial(self._capture_phase, self._prefill)),
             patching.wrap_seam(_seams.CAPTURE_DECODE, functools.partial(self._capture_phase, self._decode)),
-            *(
-                patching.wrap_seam(one, (self._older or self._stages).capture_one)
-                for one in _seams.CAPTURE_ONE
-            ),
         )
+        if self._start.can_skip_passes(_features.exchange_beyond_nccl(scheduler.server_args)):
+            capture_one = (self._older or self._stages).capture_one
+            self._start.until_finished(*(patching.wrap_seam(one, capture_one) for one in _seams.CAPTURE_ONE))
         if scheduler.enable_lora and gate.missing_seam({_seams.LORA_BUFFERS: ()}) is None:
             self._start.until_finished(patching.wrap_seam(_seams.LORA_BUFFERS, _lora.make_buffers))
         original(scheduler)
@@ -130,6 +132,7 @@ class _Scheduler:
                 self._older.capture_phase(lambda one: original(one, *arguments, **named), runner)
             else:
                 original(runner, *arguments, **named)
+                self._stages.catch_up()
 
     def _batch_result(
         self, original: Callable[..., Any], scheduler: Any, batch: Any, *arguments: Any, **named: Any
