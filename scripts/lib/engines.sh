@@ -81,7 +81,7 @@ medusa_pytest_engine() {
 medusa_test_matrix() {
   local engine=$1 release folder status=0
   local -n releases=MEDUSA_${engine^^}_OTHER_RELEASES
-  set -- "$engine" "tests/engines/test_${engine}_matrix.py" "${@:2}"
+  set -- "$engine" "tests/engines/test_${engine}_matrix"*.py "${@:2}"
   mkdir -p "$MEDUSA_TEST_MATRIX"
   medusa_setup_flashinfer "$engine"
   medusa_pytest_engine "$@" || status=$?

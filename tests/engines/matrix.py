@@ -33,9 +33,12 @@ class Row(NamedTuple):
 
 
 def _captures(calls):
-    """Counts the graphs that a start captured, in the emulator's log of calls."""
+    """Counts the graphs that the engine captured, in the emulator's log of calls.
+
+    Medusa issues NCCL's calls again under capture, which it begins with cuStreamBeginCaptureToGraph.
+    """
     with calls.open() as lines:
-        return sum(" cuStreamEndCapture" in line for line in lines)
+        return sum(" cuStreamBeginCapture" in line and "ToGraph" not in line for line in lines)
 
 
 def check(engine, name, row, server, empty_home):

@@ -1,13 +1,17 @@
 """sglang-kernel imports this when it cannot load its compiled library, which needs a newer PyTorch and has no
-PTX. Only one of its operators is defined here, and a call of another is an error."""
+PTX. Only a few of its operators are defined here, and a call of another is an error."""
 
 import ctypes
+import sys
+import types
 
+import custom_all_reduce
 import torch
 from cuda.bindings import runtime
 from torch.distributed import _symmetric_memory
 
-# That package next loads the toolkit's runtime by its path. The stand-in must come before it.
+# That package next loads a runtime by its path, which SGLang then calls. It must be the stand-in.
+sys.modules["sgl_kernel.load_utils"]._find_cuda_home = lambda: sys.prefix
 ctypes.CDLL("libcudart.so.13", mode=ctypes.RTLD_GLOBAL)
 
 
@@ -21,6 +25,10 @@ def weak_ref_tensor(tensor):
 _library = torch.library.Library("sgl_kernel", "FRAGMENT")
 _library.define("weak_ref_tensor(Tensor tensor) -> Tensor")
 _library.impl("weak_ref_tensor", weak_ref_tensor, "CUDA")
+
+# SGLang reaches these through `torch.ops`, which takes any attribute.
+for name in custom_all_reduce.OPERATORS:
+    setattr(torch.ops.sgl_kernel, name, types.SimpleNamespace(default=getattr(custom_all_reduce, name)))
 
 
 def rendezvous(tensor, group, original=_symmetric_memory.rendezvous):
