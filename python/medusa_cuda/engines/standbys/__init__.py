@@ -15,6 +15,7 @@ freezing   keeps the imports out of the engine's garbage collections
 
 import os
 import sys
+import threading
 
 from medusa_cuda.engines.standbys import expected, parent, spawning
 from medusa_cuda.engines.standbys.freezing import imports_kept_frozen as imports_kept_frozen
@@ -52,11 +53,13 @@ def note_spawns(package: str) -> None:
 
     _is_noting = True
     spawns: list[expected.Spawn] = []
+    noting = threading.Lock()  # vLLM spawns its workers on several threads
 
     def note(request: spawning.Request) -> None:
-        spawns.append(expected.Spawn.of(request, plan.environment_at_start, identity.is_secret))
         try:
-            expected.write(spawning.own_name() or plan.program, spawns)
+            with noting:
+                spawns.append(expected.Spawn.of(request, plan.environment_at_start, identity.is_secret))
+                expected.write(spawning.own_name() or plan.program, spawns)
         except OSError as error:
             plan.log(f"later starts will not import ahead for {request.function}: {error}")
 
