@@ -91,6 +91,7 @@ def test_what_a_pass_stores_is_restored_and_any_other_change_makes_it_run(progra
     running = {
         "first warm-up": "model.calls",
         "flag": "model.is_set_up",
+        "new object's flag": "model.backend.is_set_up",
         "queue": "model.queue",
         "set": "model.seen",
         "host tensor": "model.lengths",

@@ -138,7 +138,8 @@ def _taken_out(roots: Mapping[str, object], before: State, stores: list[Any], *,
     places = {path: one.path if one.how == "append" else path for path, one in found.items()}
     for path, one in found.items():
         value = made[path][-1]
-        is_set_up = places[path] not in _changed_before and (is_warm_up or _sets_flag(one, value, previous))
+        sets_up = is_warm_up or (_sets_flag(one, value) and not _was_cleared(one, value, previous, after))
+        is_set_up = sets_up and places[path] not in _changed_before
         if is_set_up or _has_host_pointer(value):
             faults.append(path)
     _changed_before.update(places.values())
@@ -152,13 +153,17 @@ def _value(roots: Mapping[str, object], store: _Store) -> object:
     return getattr(holder, store.key) if how == "slot" else _paths.take(holder, (how, store.key))
 
 
-def _sets_flag(store: _Store, value: object, previous: State) -> bool:
-    """`previous` is the state after the last stage's pass. A variable that had this value then, and that the
-    engine has cleared since, is an argument of each pass. It is no sign of setting something up."""
+def _sets_flag(store: _Store, value: object) -> bool:
     is_variable = store.how in ("attribute", "member", "slot", "cell")
-    if not is_variable or type(value) not in (bool, int) or store.earlier not in _UNSET:
-        return False
-    return bool(previous.get((store.path, store.how), {}).get(store.key, MISSING) != value)
+    return is_variable and type(value) in (bool, int) and store.earlier in _UNSET
+
+
+def _was_cleared(store: _Store, value: object, previous: State, after: State) -> bool:
+    """`previous` is the state after the last stage's pass. A variable that had this value then, and that the
+    engine has cleared since, is an argument of each pass. It is no sign of setting something up, unless it
+    belongs to a new object that has taken the earlier one's place."""
+    had_value = bool(previous.get((store.path, store.how), {}).get(store.key, MISSING) == value)
+    return had_value and previous.identities.get(store.path) == after.identities.get(store.path)
 
 
 def _has_host_pointer(value: object, depth: int = 4) -> bool:

@@ -34,6 +34,7 @@ class Model(torch.nn.Module):
         self.log, self.by_shape, self.seen = [], {}, set()
         self.lengths, self.activations = torch.zeros(2), [self.inputs + 1, self.inputs + 2]
         self.is_causal = True  # as a pass before the stages has left it
+        self.backend = types.SimpleNamespace(is_set_up=True)
         self.calls, self.view, self.handle = 0, self.inputs[:1], 0
 
     def forward(self, kind):
@@ -68,6 +69,8 @@ class Model(torch.nn.Module):
                 self.is_set_up = True
             case "cleared flag":
                 self.is_causal = True
+            case "new object's flag":
+                self.backend.is_set_up = True
             case "queue":
                 self.queue.append(1)
             case "frozen":
@@ -92,6 +95,8 @@ def capture(kind):
 
 def plan(kind):
     model.is_causal = model.is_causal and kind != "cleared flag"
+    if kind == "new object's flag":
+        model.backend = types.SimpleNamespace(is_set_up=False)
 
 
 def run(kind):
@@ -116,6 +121,7 @@ KINDS = (
     "lookalikes",
     "flag",
     "cleared flag",
+    "new object's flag",
     "queue",
     "frozen",
     "set",
