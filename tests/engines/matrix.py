@@ -92,9 +92,9 @@ def _updated_table(text, results, engine):
     for path in sorted(results.glob(f"{engine} *.json"), key=lambda path: path.stat().st_mtime):
         _, release, name = path.stem.split()
         result = json.loads(path.read_text())
-        flags = " ".join(result["flags"]).replace("|", r"\|")
+        flags = " ".join(result["flags"])
         cells = [f"`{name}`", result["covers"], f"`{result['model']}`", flags and f"`{flags}`"]
-        described = dict(zip(HEADINGS, cells, strict=True))
+        described = {heading: cell.replace("|", r"\|") for heading, cell in zip(HEADINGS, cells, strict=True)}
         if not described.items() <= rows.get(name, {}).items():
             rows[name] = described
         rows[name][release] = "{} of {}".format(*result["graphs"]) if result["graphs"] else "**fails**"

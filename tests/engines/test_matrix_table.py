@@ -30,6 +30,7 @@ Some text.
         ("a", "A", ["--one|two"], [9, 10], "not run | 8 of 8", "9 of 10 | 8 of 8"),
         ("b", "B", [], None, "4 of 4", "**fails**"),
         ("b", "New", [], [5, 5], "B | `Model` |  | 4 of 4 | 6 of 6", "New | `Model` |  | 5 of 5 | not run"),
+        ("b", "B|C", [], [4, 4], "B | `Model` |  | 4 of 4 | 6 of 6", r"B\|C | `Model` |  | 4 of 4 | not run"),
         ("c", "C", [], [1, 1], "6 of 6 |\n", "6 of 6 |\n| `c` | C | `Model` |  | 1 of 1 | not run |\n"),
     ],
 )
