@@ -17,6 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view folder_prefix = ".medusa-capture-";
+constexpr std::string_view head_mark = ".medusa-head";
 // Hosts join as their ranks first vote, which all do at the same time.
 constexpr double seconds_to_join = 3;
 constexpr double seconds_between_looks = 0.5;
@@ -48,10 +49,14 @@ other_hosts::other_hosts(const options& chosen, const destination& target)
       has_ranks_(!chosen.no_ranks),
       timeout_(static_cast<double>(settings::peer_timeout_seconds())) {
   if (timeout_ != 0) timeout_ = std::max(timeout_, chosen.timeout);
-  if (!has_ranks_) earlier_folders_ = meeting_folders();
+  if (has_ranks_) return;
+  earlier_folders_ = meeting_folders();
+  static_cast<void>(file(fs::path(shared_folder_) / head_mark, O_WRONLY | O_CREAT));
 }
 
 other_hosts::~other_hosts() {
+  std::error_code ignored;
+  if (!has_ranks_) fs::remove(fs::path(shared_folder_) / head_mark, ignored);
   if (!has_joined()) return;
   try {
     mark("left");
@@ -137,7 +142,9 @@ void other_hosts::join_by_ranks(const stories& processes) {
   if (has_joined()) withdraw();
   const process_began& first = *processes.front().began;
   world_size_ = first.world_size;
-  if (ranks.size() < world_size_) join(fmt::format("{}{:016x}", folder_prefix, first.capture_id), name);
+  std::error_code ignored;
+  if (ranks.size() < world_size_ || fs::exists(fs::path(shared_folder_) / head_mark, ignored))
+    join(fmt::format("{}{:016x}", folder_prefix, first.capture_id), name);
 }
 
 void other_hosts::watch(const stories& processes) {

@@ -11,7 +11,8 @@
 //   HOST.left      the last host to leave removes the hidden folder
 //
 // HOST is the host's first rank and its number of ranks, such as "8+8". A capture whose ranks are all on one
-// host writes none of these. If the hosts turn out not to share the folder, each goes on by itself.
+// host writes none of these, unless a host with no ranks has announced itself with the file `.medusa-head` in
+// the shared folder. If the hosts turn out not to share the folder, each goes on by itself.
 #pragma once
 
 #include <map>

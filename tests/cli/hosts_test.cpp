@@ -122,6 +122,15 @@ TEST_F(hosts, none_stops_until_all_are_done_and_none_starts_until_all_have_stopp
   EXPECT_EQ(names_in(output).size(), 2U);
 }
 
+TEST_F(hosts, a_head_also_follows_one_host_that_has_all_the_ranks) {
+  const command worker{
+      "await=" + (folder / "notes"), "job=1", "process=0/1", "stage=s", await("*+0"), "note=worker"};
+  expect_captured(
+      {{worker, {"--timeout", "20"}}, {{"note=head", "hang"}, {"--no-ranks", "--timeout", "20"}}});
+  EXPECT_GE(occurrences(read_file(folder / "notes"), "worker"), 2U);
+  EXPECT_EQ(names_in(output), std::vector{archive_name_for(sample_machine())});
+}
+
 TEST_F(hosts, a_follower_may_fail_once_its_ranks_are_ready) {
   expect_captured({{{"process=0/2", "stage=s", "sleep=100", "ready", "hang"}},
                    {{"process=1/2", "stage=s", "ready", "exit=3"}}});
