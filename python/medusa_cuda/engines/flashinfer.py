@@ -133,7 +133,7 @@ def carry_libraries(cache: str) -> Callable[[], None]:
             return original(spec)
         copy = None
         with _reporting_failure(spec):
-            in_use = _copies_in_use(type(spec))
+            in_use = _copies_in_use(spec.__class__)
             in_use.pop(spec.name, None)
             copy = _Copy(cache, spec)
             if copy.is_current():
