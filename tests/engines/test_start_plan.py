@@ -340,6 +340,19 @@ def test_standbys_stand_for_children_and_grandchildren(toy):
     assert b"hunter-two" not in saved_bytes(toy.archive)
 
 
+def test_children_that_several_threads_spawn_are_all_noted(tmp_path):
+    at_once = """
+import concurrent.futures, pathlib
+def replace(path, target, original=pathlib.Path.replace):
+    time.sleep(0.1)
+    return original(path, target)
+pathlib.Path.replace = replace
+list(concurrent.futures.ThreadPoolExecutor(3).map(worker.ask, [0] * 3))
+"""
+    toy = Program(tmp_path, "-m", "toy", toy=TOY, **MODULES).capture(TOY=at_once)
+    assert "will not import ahead" not in toy.log
+
+
 @pytest.mark.parametrize("variables", [{"MEDUSA_PLAN_OFF": "imports"}, {"TOY_METHOD": "fork"}])
 def test_no_standby_is_used_where_none_is_wanted(toy, variables):
     assert standbys_used(toy, **variables) == [False, False]
