@@ -144,7 +144,7 @@ def _why_not(what: str, setting: str) -> str | None:
 
 
 def why_not_settings(arguments: Any) -> str | None:
-    """Before the model loads. One host's ranks have the same settings and variables, and so one answer."""
+    """Call it before the model loads."""
     given = list(_given_settings(arguments))
     declared = patching.find(_seams.VARIABLES)
     variables = [name for name in os.environ[_GIVEN_VARIABLES].split() if hasattr(declared, name)]

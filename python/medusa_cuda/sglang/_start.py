@@ -72,10 +72,10 @@ class _Scheduler:
 
     def load_model(self, original: Callable[..., None], scheduler: Any) -> None:
         self._scheduler = scheduler
-        if not self._start.admits(
-            lambda: _seams.missing_in_scheduler() or _features.why_not_settings(scheduler.server_args),
-            is_same_on_all_ranks=scheduler.server_args.nnodes == 1
-            and not getattr(scheduler.server_args, "use_ray", False),
+        # Ranks may differ in their hosts' variables and in their groups' communicators, so all are asked.
+        if not (
+            self._start.admits(_seams.missing_in_scheduler, is_same_on_all_ranks=True)
+            and self._start.admits(lambda: _features.why_not_settings(scheduler.server_args))
         ):
             original(scheduler)
             return
