@@ -17,7 +17,7 @@ import pytest
 from conftest import MEDUSA
 
 from medusa_cuda import api
-from medusa_cuda.engines import answers, caches, gate, identity, opened, timing
+from medusa_cuda.engines import answers, caches, gate, identity, opened, plugin, timing
 
 
 def test_an_untested_version_needs_the_variable(monkeypatch):
@@ -383,6 +383,15 @@ def test_ranks_begin_empty_stages_in_the_place_of_those_that_they_lack(monkeypat
     assert names[0] == names[1] == names[2]
     assert len(set(names[0])) == len(names[0])  # no two stages may have one name
     assert [[name.partition("#")[0] for name, kind in one if kind == "own"] for one in begun] == own
+
+
+def test_one_rank_says_that_an_exchange_beyond_nccl_makes_the_passes_run(capfd):
+    engine = plugin.Engine("Toy", "toy", (), (), (), ())
+    ranks = [plugin.Start(engine, lambda own: [own] * 2, lambda rank=rank: rank == 0) for rank in range(2)]
+    assert [one.can_skip_passes(None) for one in ranks] == [True, True]
+    assert [one.can_skip_passes("DeepEP") for one in ranks] == [False, False]
+    [line] = capfd.readouterr().err.splitlines()
+    assert "Medusa cannot restore DeepEP" in line
 
 
 def test_a_restore_writes_through_no_link(library, tuned, tmp_path):

@@ -89,13 +89,6 @@ ROWS = {
         on_gpus(2),
         ask_for_drafts,
     ),
-    "replicas": Row(
-        "Data parallelism with a dense model, whose replicas share one rank's stages",
-        lambda folder: generate(folder, "qwen3", head_dim=64),
-        ("--data-parallel-size", 2),
-        on_gpus(2),
-        ask_each_replica,
-    ),
 }
 
 

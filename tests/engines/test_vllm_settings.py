@@ -120,16 +120,6 @@ def test_a_quantizations_list_of_names_has_no_order(model):
     assert compared("visual") != compared("visual", group_size=64)
 
 
-def test_data_parallel_replicas_have_the_same_settings(model):
-    from medusa_cuda.vllm import _config
-
-    config = configure(model)
-    first = _config.of(config).compared
-    assert first["parallel_config.data_parallel_index"] == "0"  # as archives without replicas have it
-    config.parallel_config.data_parallel_index = config.parallel_config.data_parallel_rank_local = 1
-    assert _config.of(config).compared == first
-
-
 @pytest.mark.parametrize(
     ("options", "reason", "can_be_tried"),
     [

@@ -35,8 +35,6 @@ _METRICS_AND_QUEUES = """
     scheduler_config.policy scheduler_config.watermark scheduler_config.stream_interval
     scheduler_config.prefill_schedule_interval scheduler_config.scheduler_reserve_full_isl
 """
-# These tell apart the data-parallel replicas of a dense model, which all restore the first one's stages.
-_REPLICA = ("parallel_config.data_parallel_index", "parallel_config.data_parallel_rank_local")
 _PACKAGES = ("transformers", "triton", "flashinfer-python")  # they make or choose kernels
 # Kubernetes adds the first three for each Service whose name begins with vllm or triton.
 _OTHER_VARIABLES = """
@@ -70,7 +68,6 @@ def of(config: Any) -> plugin.Settings:
     # A quantization's own text may leave out fields, and may list names in the order of a set.
     omitted = (*_METRICS_AND_QUEUES.split(), "quant_config")
     compared = {name: text for name, text in table.items() if not identity.matches(name, omitted)}
-    compared |= {name: "0" for name in _REPLICA if name in compared}
     compared |= identity.settings("quant_config", identity.public_fields(config.quant_config))
     secrets = identity.secrets(table, {"hf_token": str(config.model_config.hf_token)})
     return plugin.Settings(compared, table, secrets)
