@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from conftest import LOCAL, MEDUSA
@@ -118,6 +119,21 @@ def test_a_quantizations_list_of_names_has_no_order(model):
 
     assert compared("lm_head", "visual") == compared("visual", "lm_head") != compared("visual")
     assert compared("visual") != compared("visual", group_size=64)
+
+
+@pytest.mark.parametrize(
+    ("manager", "library"), [("AgRsAll2AllManager", None), ("DeepEPLLAll2AllManager", "DeepEPLL")]
+)
+def test_an_exchange_of_tokens_beyond_nccl_is_named(monkeypatch, manager, library):
+    from vllm.distributed import parallel_state
+    from vllm.distributed.device_communicators import all2all
+
+    from medusa_cuda.vllm import _all_reduce
+
+    assert _all_reduce.exchange_beyond_nccl() is None
+    communicator = SimpleNamespace(all2all_manager=object.__new__(getattr(all2all, manager)))
+    monkeypatch.setattr(parallel_state, "_EP", SimpleNamespace(device_communicator=communicator))
+    assert _all_reduce.exchange_beyond_nccl() == library
 
 
 @pytest.mark.parametrize(

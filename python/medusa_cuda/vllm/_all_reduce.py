@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm import _custom_ops as ops
-from vllm.distributed import get_ep_group, get_tp_group
+from vllm.distributed import get_tp_group, parallel_state
 
 import medusa_cuda.torch as medusa
 from medusa_cuda.engines import pointer_table
@@ -43,11 +43,10 @@ def configure_others() -> None:
         medusa.configure(other_all_reduces=kinds)
 
 
-def exchange_beyond_nccl(parallel: Any) -> str | None:
+def exchange_beyond_nccl() -> str | None:
     """Returns the library through which experts exchange tokens, unless that is NCCL."""
-    if not (parallel.is_moe_model and parallel.use_all2all):
-        return None
-    manager = type(getattr(get_ep_group().device_communicator, "all2all_manager", None)).__name__
+    group = getattr(parallel_state, "_EP", None)  # a dense model has none
+    manager = type(getattr(getattr(group, "device_communicator", None), "all2all_manager", None)).__name__
     return None if manager in _NCCL_EXCHANGES else manager.removesuffix("All2AllManager")
 
 

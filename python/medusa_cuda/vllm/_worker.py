@@ -117,9 +117,7 @@ class _Worker:
             return
         _caches.settle_triton(self._caches, runner.get_model())
         self._graphs.take_all_reduce()
-        self._skips_passes = self._start.can_skip_passes(
-            _all_reduce.exchange_beyond_nccl(worker.parallel_config)
-        )
+        self._skips_passes = self._start.can_skip_passes(_all_reduce.exchange_beyond_nccl())
         _memory.install(worker, self._skipping_the_pass(compiler, ahead), skips_passes=self._skips_passes)
         self._start.until_finished(wrap(worker, "compile_or_warm_up_model", self._warm_up_and_capture))
 
@@ -141,13 +139,13 @@ class _Worker:
         self._start.keep(compiler.conditions() | ahead.conditions())
         self._caches.count_seconds(compiler.seconds)
 
-    def _capture_model(self, original: Any, **named: Any) -> Any:
+    def _capture_model(self, original: Any, *arguments: Any, **named: Any) -> Any:
         from medusa_cuda.engines import lockstep
 
         if self._worker.parallel_config.pipeline_parallel_size == 1:
-            return original(**named)
+            return original(*arguments, **named)
         with lockstep.kept(_ranks.gather):
-            return original(**named)
+            return original(*arguments, **named)
 
     def _warm_up_and_capture(self, original: Any) -> Any:
         from medusa_cuda.vllm import _answers, _memory
