@@ -23,15 +23,6 @@ std::string file_to_replace(const std::string& path) {
   return fs::exists(status) && fs::is_symlink(path) ? fs::canonical(path).string() : path;
 }
 
-// A folder may allow writing and not listing.
-std::vector<listed_archive> readable_archives(const std::string& folder) {
-  try {
-    return list_archives(archives_in(folder));
-  } catch (const error&) {
-    return {};
-  }
-}
-
 void require_no_other_hosts_ranks(const std::string& path, const index_record& index) {
   for (const listed_archive& there : list_archives({path})) {
     if (!are_parts_of_one_capture(there.index(), index)) continue;

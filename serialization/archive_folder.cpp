@@ -1,6 +1,7 @@
 #include "serialization/archive_folder.hpp"
 
 #include <algorithm>
+#include <filesystem>
 #include <set>
 
 namespace medusa {
@@ -70,6 +71,16 @@ std::vector<listed_archive> list_archives(const std::vector<std::string>& paths,
     return first.file->path() < second.file->path();
   });
   return all;
+}
+
+std::vector<listed_archive> readable_archives(const std::string& path) {
+  try {
+    std::error_code ignored;
+    return list_archives(std::filesystem::is_directory(path, ignored) ? archives_in(path)
+                                                                      : std::vector{path});
+  } catch (const error&) {
+    return {};
+  }
 }
 
 }  // namespace medusa

@@ -35,4 +35,8 @@ struct listed_archive {
 [[nodiscard]] std::vector<listed_archive> list_archives(
     const std::vector<std::string>& paths, const std::function<void(const std::string&)>& on_failure = {});
 
+// Lists the archive at `path`, or those in that folder. What cannot be read is left out, and a folder that
+// allows no listing gives an empty list.
+[[nodiscard]] std::vector<listed_archive> readable_archives(const std::string& path);
+
 }  // namespace medusa

@@ -1,7 +1,6 @@
 #include "cli/plan/following.hpp"
 
 #include <algorithm>
-#include <filesystem>
 #include <set>
 
 #include "cli/environment.hpp"
@@ -31,16 +30,6 @@ void attempt(const char* otherwise, const std::function<void()>& part) {
     part();
   } catch (const std::exception& problem) {
     log_line(fmt::format("{}: {}", otherwise, problem.what()));
-  }
-}
-
-std::vector<listed_archive> readable_archives(const std::string& path) {
-  try {
-    std::error_code ignored;
-    return list_archives(std::filesystem::is_directory(path, ignored) ? archives_in(path)
-                                                                      : std::vector{path});
-  } catch (const error&) {
-    return {};  // the library reports it
   }
 }
 

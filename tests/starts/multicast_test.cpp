@@ -25,6 +25,15 @@ CUmemGenericAllocationHandle shared_multicast_object(program& engine, int socket
   return object;
 }
 
+CUmemGenericAllocationHandle shareable_granule(CUdevice device) {
+  const CUmemAllocationProp properties{CU_MEM_ALLOCATION_TYPE_PINNED,
+                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                       {CU_MEM_LOCATION_TYPE_DEVICE, device}};
+  CUmemGenericAllocationHandle memory = 0;
+  MUST(cuMemCreate(&memory, two_mebibytes, &properties, 0));
+  return memory;
+}
+
 CUdeviceptr map_granule(CUmemGenericAllocationHandle handle, CUdevice device) {
   const CUmemAccessDesc access{{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
   CUdeviceptr address = 0;
@@ -44,11 +53,7 @@ TEST(multicast, binds_what_it_would_without_medusa_and_is_never_read) {
     const CUmemGenericAllocationHandle object = shared_multicast_object(engine, ends[engine.rank]);
     const CUdeviceptr out = engine.buffer(1, two_mebibytes);
     MUST_HOLD(cuMulticastBindAddr(object, 0, out, two_mebibytes, 0) == CUDA_ERROR_INVALID_VALUE);
-    const CUmemAllocationProp properties{CU_MEM_ALLOCATION_TYPE_PINNED,
-                                         CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                         {CU_MEM_LOCATION_TYPE_DEVICE, engine.rank}};
-    CUmemGenericAllocationHandle memory = 0;
-    MUST(cuMemCreate(&memory, two_mebibytes, &properties, 0));
+    const CUmemGenericAllocationHandle memory = shareable_granule(engine.rank);
     MUST(cuMulticastBindAddr(object, 0, map_granule(memory, engine.rank), two_mebibytes, 0));
     const CUdeviceptr to_all = map_granule(object, engine.rank);
     MUST(cuMemRelease(object));
@@ -71,11 +76,7 @@ TEST(multicast, binds_what_it_would_without_medusa_and_is_never_read) {
 // Returns this rank's part of a zeroed symmetric buffer, and the multicast address of all the parts.
 std::pair<CUdeviceptr, CUdeviceptr> symmetric_buffer(program& engine, int socket) {
   const CUmemGenericAllocationHandle object = shared_multicast_object(engine, socket);
-  const CUmemAllocationProp properties{CU_MEM_ALLOCATION_TYPE_PINNED,
-                                       CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-                                       {CU_MEM_LOCATION_TYPE_DEVICE, engine.rank}};
-  CUmemGenericAllocationHandle memory = 0;
-  MUST(cuMemCreate(&memory, two_mebibytes, &properties, 0));
+  const CUmemGenericAllocationHandle memory = shareable_granule(engine.rank);
   MUST(cuMulticastBindMem(object, 0, memory, 0, two_mebibytes, 0));
   const CUdeviceptr own = map_granule(memory, engine.rank);
   MUST(cuMemsetD8Async(own, 0, two_mebibytes, engine.stream));

@@ -187,10 +187,9 @@ def unchanged(roots: Mapping[str, object]) -> Iterator[None]:
     if api.get_mode() != api.Mode.RECORD:
         yield
         return
-    before = None
     with examined():
         before = take(roots)
     yield
     with examined():
-        if before is not None and (path := change_between(before, take(roots, like=before))) is not None:
+        if (path := change_between(before, take(roots, like=before))) is not None:
             api.always_run(f"its forward pass changes {path}")
