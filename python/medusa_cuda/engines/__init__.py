@@ -8,6 +8,8 @@ random_names  finds the settings that are new in every start
 host_state    what a forward pass changes in Python's objects
 module_state  the global variables among those
 stores        a stage that restores such changes
+lockstep      keeps ranks in step whose stages differ by design
+pointer_table the custom all-reduce's table of pointers, which each stage fills for itself
 patching      finds a seam, and puts a function around it
 caches        carries compile caches in the archive
 carried       the files of those caches, and how one is put in place
@@ -20,5 +22,5 @@ quiet         mutes an engine that `medusa capture` is stopping
 timing        readiness, and the whole process's time to its first token
 last_release  the rules under which archives of release 502fec1 restore
 
-Importing any of these does not import PyTorch, apart from host_state, module_state, stores and random_names.
+Only host_state, module_state, stores, lockstep, pointer_table and random_names import PyTorch.
 """

@@ -113,10 +113,10 @@ class Start:
             self._undo.callback(undo)
 
     def can_skip_passes(self, exchange: str | None) -> bool:
-        """`exchange` names the library through which experts exchange tokens, unless that is NCCL.
+        """Returns whether the plugin may make stages of forward passes, and logs one line if not.
 
-        Such a library, as DeepEP on NVSHMEM is, keeps state that no stage can restore. The plugin must then
-        make no stage of a forward pass.
+        `exchange` names the library through which experts exchange tokens, and is None for NCCL. Other
+        libraries, such as DeepEP, keep state that no stage can restore.
         """
         if exchange is not None and self._is_speaker():
             api.log(

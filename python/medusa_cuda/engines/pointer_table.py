@@ -20,7 +20,7 @@ class Table:
         self._operators = operators
         self._skipped_rows = 0
         if own is not None:
-            # Its counters need only agree among the ranks, which all skip the same calls.
+            # The all-reduce's counters need only agree among the ranks, which all skip the same calls.
             api.mark_scratch(own.meta_ptrs[own.rank], operators.meta_size() + own.max_size)
             api.mark_scratch(own.buffer_ptrs[own.rank], own.max_size)
             api.name_buffer(name, own.rank_data.data_ptr(), own.rank_data.nbytes)
@@ -38,7 +38,8 @@ class Table:
         self._skipped_rows += rows
 
     def catch_up(self) -> None:
-        """Moves the cursor past the restored rows. Only writing a row does that, so they are put back."""
+        """Moves the cursor past the restored rows. Only writing a row moves it, so the table is
+        copied first and put back afterwards."""
         if self._skipped_rows == 0:
             return
         own = self._communicator
