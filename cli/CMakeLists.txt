@@ -3,7 +3,8 @@
 add_compile_options(-O1)
 
 # What the `medusa` command and the evaluation program both use.
-add_library(medusa_cli_support STATIC environment.cpp installation.cpp output.cpp process_tree.cpp supervisor.cpp)
+add_library(medusa_cli_support STATIC environment.cpp installation.cpp leftovers.cpp output.cpp process_tree.cpp
+                                      supervisor.cpp)
 target_link_libraries(medusa_cli_support PUBLIC medusa_serialization)
 
 # The comparison of two archives for `medusa verify`. It is a library so that tests can call it.
@@ -48,14 +49,18 @@ add_executable(
   arguments.cpp
   assembly.cpp
   capture.cpp
+  capture_lock.cpp
   check.cpp
   destination.cpp
   differences.cpp
   doctor.cpp
+  fits.cpp
   inspect.cpp
   inspect_dot.cpp
+  inspect_folder.cpp
   inspect_json.cpp
   main.cpp
+  origin.cpp
   other_hosts.cpp
   probe.cpp
   proof.cpp
@@ -66,6 +71,7 @@ add_executable(
   self_test/report.cpp
   self_test/self_test.cpp
   self_test/trial.cpp
+  stage_groups.cpp
   stage_map.cpp
   start.cpp
   story.cpp
@@ -74,7 +80,7 @@ add_executable(
   verdict.cpp
   verify.cpp)
 set_target_properties(medusa_cli PROPERTIES OUTPUT_NAME medusa)
-target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_plan medusa_evidence medusa::cli11 medusa::json ${CMAKE_DL_LIBS})
+target_link_libraries(medusa_cli PRIVATE medusa_comparison medusa_plan medusa_restore medusa::cli11 medusa::json ${CMAKE_DL_LIBS})
 add_dependencies(medusa_cli medusa_open_log)
 # Every start waits for `medusa run`, and loading a shared libstdc++ would be a large part of that wait.
 if(NOT MEDUSA_SANITIZE)

@@ -8,6 +8,7 @@
 #include "cli/output.hpp"
 #include "cli/plan/parts.hpp"
 #include "cli/ready_url.hpp"
+#include "serialization/archive_folder.hpp"
 #include "support/error.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
@@ -84,6 +85,8 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
                              "Record a program's start-up, and check that it restores");
   add_text(parser, "-o,--output", "ARCHIVE", "MEDUSA_OUTPUT", chosen.archive,
            "The file to write, or a folder to add it to");
+  add_flag(parser, "--if-missing", "MEDUSA_IF_MISSING", chosen.if_missing,
+           "Do nothing if an archive there fits, and wait for another such capture");
   add_flag(parser, "--no-check", "MEDUSA_NO_CHECK", chosen.no_check, "Start once, and compare nothing");
   add_flag(parser, "--no-ranks", "MEDUSA_NO_RANKS", chosen.no_ranks,
            "All ranks are on other hosts: start COMMAND whenever they do");
@@ -104,14 +107,24 @@ std::vector<subcommand> declare_commands(CLI::App& app, options& chosen, uncheck
            "Write a Chrome trace of the start");
   add_emulate(parser, chosen);
 
+  parser = declare("fits", " ARCHIVE [OPTIONS] -- COMMAND...", fits, takes_command::always,
+                   "Tell whether an archive was made for this machine and command");
+  add_archive(parser);
+  add_emulate(parser, chosen);
+  parser->footer(
+      "The status is 0 if one was, and 1 if none was. COMMAND is not started, so this is a forecast:\n"
+      "the checks of a real start still decide what is restored.");
+
   parser = declare("verify", " ARCHIVE [OPTIONS] [-- COMMAND...]", verify, takes_command::maybe,
                    "Check an archive, and compare its graphs with those that a program makes now");
   add_archive(parser);
   add_start_options(parser, chosen, text);
 
-  parser = declare("inspect", " ARCHIVE [--json | --dot KEY]", inspect, takes_command::never,
-                   "Show what an archive holds");
+  parser = declare("inspect", " ARCHIVE [--all | --json | --dot KEY]", inspect, takes_command::never,
+                   "Show what an archive holds, or list a folder's archives");
   add_archive(parser);
+  add_flag(parser, "--all", "MEDUSA_INSPECT_ALL", chosen.all,
+           "Show every stage, and a folder's archives in full");
   add_flag(parser, "--json", "MEDUSA_JSON", chosen.json, "Print JSON");
   add_text(parser, "--dot", "KEY", "MEDUSA_DOT", text.dot, "Print one graph for Graphviz");
   add_text(parser, "--rank", "N", "MEDUSA_INSPECT_RANK", text.rank, "Show this rank only");
@@ -183,6 +196,7 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
     fail("`medusa {}` needs an ARCHIVE", name);
   }
   if (used.action == capture && chosen.archive.empty()) fail("`medusa capture` needs -o ARCHIVE");
+  if (used.action != doctor) require_no_url(chosen.archive);
   if (used.command == takes_command::never && has_dashes) fail("`medusa {}` takes no command", name);
   if (chosen.command.empty() && (used.command == takes_command::always || has_dashes)) {
     fail("`medusa {}` needs a command after --", name);
@@ -191,6 +205,11 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
   chosen.no_ranks &= used.action == capture;
   if (chosen.no_ranks && !chosen.probe.empty())
     fail("--probe (MEDUSA_PROBE) and --no-ranks exclude each other: give the probe to a host with ranks");
+  if (chosen.no_ranks && chosen.if_missing) {
+    fail(
+        "--if-missing (MEDUSA_IF_MISSING) and --no-ranks exclude each other, since this host has no archive. "
+        "Ask `medusa fits` on a host with ranks whether to capture");
+  }
   if (chosen.no_check && !chosen.probe.empty())
     fail("--probe (MEDUSA_PROBE) and --no-check exclude each other");
   if (used.action == capture || used.action == verify) check_start_options(chosen, text);
@@ -221,7 +240,7 @@ invocation parse_arguments(std::vector<std::string> arguments) {
     std::ranges::reverse(arguments);  // CLI11 takes the arguments from the back
     app.parse(arguments);
     if (!app.remaining().empty()) fail("{} is not a command or option", in_quotes(app.remaining().front()));
-    if (used() == commands.end()) fail("name a command: capture, run, verify, inspect, doctor or eval");
+    if (used() == commands.end()) fail("name a command: capture, run, fits, verify, inspect, doctor or eval");
     check_options(*used(), has_dashes, call.chosen, text);
     call.action = used()->action;
   } catch (const CLI::CallForVersion&) {

@@ -94,9 +94,11 @@ std::vector<const process_story*> choose_ranks(const stories& all) {
 }
 
 index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path,
-                      const evidence_record& evidence, const planner* whole_start) {
+                      const evidence_record& evidence, const planner* whole_start,
+                      const origin_record* origin) {
   const file out(path, O_WRONLY | O_CREAT | O_EXCL, 0600);
   archive_writer writer(out);
+  if (origin != nullptr) put_origin(writer, *origin);
   const process_began first = ranks.empty() ? process_began() : *ranks.front()->began;
   index_record index{MEDUSA_VERSION, static_cast<std::uint64_t>(std::time(nullptr)), first.machine,
                      first.addresses};

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cli/start.hpp"
+#include "serialization/origin.hpp"
 
 namespace medusa::cli {
 
@@ -13,8 +14,9 @@ namespace medusa::cli {
 [[nodiscard]] std::vector<const process_story*> choose_ranks(const stories& all);
 
 // Writes a new file, and returns its index. With no ranks, the archive is for any machine. It has a start
-// plan if `whole_start` is given.
+// plan if `whole_start` is given, and an origin if `origin` is.
 index_record assemble(const std::vector<const process_story*>& ranks, const std::string& path,
-                      const evidence_record& evidence = {}, const planner* whole_start = nullptr);
+                      const evidence_record& evidence = {}, const planner* whole_start = nullptr,
+                      const origin_record* origin = nullptr);
 
 }  // namespace medusa::cli

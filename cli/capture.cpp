@@ -4,6 +4,7 @@
 #include "cli/assembly.hpp"
 #include "cli/commands.hpp"
 #include "cli/destination.hpp"
+#include "cli/origin.hpp"
 #include "cli/other_hosts.hpp"
 #include "cli/output.hpp"
 #include "cli/probe.hpp"
@@ -37,10 +38,10 @@ bool has_no_graphs(const finished_start& start) {
 
 class capture_job {
  public:
-  capture_job(const options& chosen, const std::string& folder)
+  capture_job(const options& chosen, const std::string& folder, capture_lock& lock)
       : chosen_(chosen),
         target_(chosen.archive),
-        hosts_(chosen, target_),
+        hosts_(chosen, target_, lock),
         command_(chosen, folder, &hosts_),
         candidate_(folder + "/candidate.medusa") {}
 
@@ -49,6 +50,7 @@ class capture_job {
       if (chosen_.no_ranks) return follow_other_hosts();
       capture_here();
       log_plan();
+      log_line(fmt::format("to start from it: medusa run {} -- COMMAND...", chosen_.archive));
     } catch (const std::exception& problem) {
       hosts_.report_failure(problem.what());
       throw;
@@ -68,10 +70,12 @@ class capture_job {
   }
 
   void capture_here() {
-    log_line(chosen_.no_check
-                 ? "recording; the archive will not be checked by a second start"
-                 : "recording. The command runs twice or more: now, and then to check the archive "
-                   "(--no-check skips that)");
+    command_.announce(chosen_.no_check
+                          ? "recording: no second start will check the archive"
+                          : fmt::format("recording a normal start. The command runs twice, or up to {} times "
+                                        "if it fills a cache or the starts differ",
+                                        most_starts),
+                      chosen_.no_check ? 0 : 1);
     evidence_plan plan = chosen_.no_check ? evidence_plan() : first_plan();
     finished_start first = record_safely(command_, plan);
     if (has_no_graphs(first)) return capture_plan(first);
@@ -94,15 +98,17 @@ class capture_job {
 
   index_record write(const std::vector<const process_story*>& ranks, const evidence_record& evidence) {
     fs::remove(candidate_);
-    return assemble(ranks, candidate_, evidence, &command_.whole_start());
+    origin_ = take_origin(chosen_.command, command_.whole_start(), ranks);
+    origin_.lacks_other_hosts = hosts_.is_alone();
+    return assemble(ranks, candidate_, evidence, &command_.whole_start(), &origin_);
   }
 
   void publish_candidate(const index_record& index, const std::string& processes) {
     const file whole = file::open_regular(candidate_);
     hosts_.meet(publishing_step);
-    const std::string path = target_.publish(whole, index);
+    const std::string path = target_.publish(whole, index, origin_);
     log_line(fmt::format("wrote {} ({}{})", path, size_text(whole.size()), processes));
-    target_.tidy_up(path);
+    target_.tidy_up(path, origin_, request_for(chosen_.command).program);
   }
 
   void publish_stages(const recording& normal, const checked_start* checked,
@@ -118,7 +124,7 @@ class capture_job {
   // A program with no Medusa calls has no stage that could be made to run, so a difference fails the capture.
   void compare_probes(const finished_start& normal, const finished_start& restored) {
     if (normal.probe_output == restored.probe_output) return;
-    log_line("recording again, to see whether the probe's output repeats");
+    command_.announce("recording again, to see whether the probe's output repeats", 0);
     require_repeatable_probe(normal.probe_output, command_.record({}).probe_output);
     fail("the probe's output differs when the command starts from the archive: {}",
          first_difference(normal.probe_output, restored.probe_output));
@@ -127,7 +133,7 @@ class capture_job {
   void capture_plan(const finished_start& first) {
     evidence_record evidence{check_level::unchecked, 1};
     if (!chosen_.no_check) {
-      log_line("checking: the command starts again, with the start plan's caches");
+      command_.announce("checking: the command starts again, with the start plan's caches", 0);
       const finished_start second = command_.check("", {}, command_.whole_start().cache_variables());
       if (!has_no_graphs(second))
         fail("only the second start made a stage or a graph. The command must start the same way each time");
@@ -149,7 +155,7 @@ class capture_job {
     check_records(candidate_);
     finished_start second;
     if (!chosen_.no_check) {
-      log_line("checking: the command starts again, from the new archive");
+      command_.announce("checking: the command starts again, from the new archive", 0);
       second = command_.check(candidate_, {});
       if (!second.processes.empty())
         fail("only the second start began a stage. The command must start the same way each time");
@@ -169,14 +175,31 @@ class capture_job {
   other_hosts hosts_;
   starter command_;
   std::string candidate_;
+  origin_record origin_;  // the candidate's
 };
+
+// Returns true if an archive fits by the time that this capture has its turn.
+bool finds_archive(const options& chosen, const local_gpus& gpus, capture_lock& lock) {
+  lock.acquire(chosen, gpus);
+  const forecast found = forecast_for(chosen, gpus);
+  log_line(found.text + (found.fits ? ", so nothing is captured" : ""));
+  for (const std::string& line : found.unreadable) log_line(line);
+  return found.fits;
+}
 
 }  // namespace
 
 int capture(const options& chosen) {
+  // This first look needs no folder that can be written, not even a temporary one.
+  const local_gpus gpus = chosen.if_missing ? find_gpus(chosen.emulate) : local_gpus();
+  if (const forecast found = chosen.if_missing ? forecast_for(chosen, gpus) : forecast(); found.fits) {
+    log_line(found.text + ", so nothing is captured");
+    return 0;
+  }
   return supervise([&](const std::string& folder) {
     try {
-      capture_job(chosen, folder).run();
+      capture_lock lock;
+      if (!chosen.if_missing || !finds_archive(chosen, gpus, lock)) capture_job(chosen, folder, lock).run();
     } catch (const error& problem) {
       fail("capture failed: {}", problem.what());
     }

@@ -16,6 +16,7 @@ struct options {
   std::vector<std::string> command;
   bool emulate = false;
 
+  bool if_missing = false;
   bool no_check = false;
   bool no_ranks = false;
   std::string probe;
@@ -26,6 +27,7 @@ struct options {
   std::string report;
   std::string timeline;
 
+  bool all = false;
   bool json = false;
   std::optional<std::string> dot;
   std::optional<std::uint32_t> rank;
@@ -37,6 +39,7 @@ struct options {
 
 int capture(const options& chosen);
 int run(const options& chosen);
+int fits(const options& chosen);
 int verify(const options& chosen);
 int inspect(const options& chosen);
 int doctor(const options& chosen);

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "cli/leftovers.hpp"
 #include "cli/output.hpp"
 #include "cli/supervisor.hpp"
+#include "restore/archive/software.hpp"
 #include "serialization/archive_folder.hpp"
 #include "serialization/pending_file.hpp"
 #include "support/text.hpp"
@@ -33,10 +35,55 @@ void require_no_other_hosts_ranks(const std::string& path, const index_record& i
   }
 }
 
-// Whether both archives are for the same number of ranks on the same kind of machine.
-bool serve_the_same_job(const index_record& first, const index_record& second) {
-  return first.machine == second.machine && !first.ranks.empty() && !second.ranks.empty() &&
-         first.ranks.front().world_size == second.ranks.front().world_size;
+// A file that another capture has replaced meanwhile has the same path, and another mark.
+std::string mark_of(const listed_archive& one) {
+  const index_record& index = one.index();
+  return fmt::format("{} {} {}", one.file->path(), index.created,
+                     index.ranks.empty() ? 0 : index.ranks.front().capture_id);
+}
+
+// Returns the origins of all the archives of this one's capture. It is empty if one of them has none.
+std::vector<origin_record> origins_of_capture(const listed_archive& one,
+                                              const std::vector<listed_archive>& all) {
+  std::vector<origin_record> origins;
+  try {
+    for (const listed_archive& part : all) {
+      if (&part != &one && !are_parts_of_one_capture(part.index(), one.index())) continue;
+      std::optional<origin_record> origin = get_origin(*part.file);
+      if (!origin) return {};
+      origins.push_back(std::move(*origin));
+    }
+  } catch (const error&) {
+    return {};
+  }
+  return origins;
+}
+
+// Whether an older capture ran the same commands as the new one, and with the software that this host has.
+// Pods of an older image, or of a release that stored no origin, may still need any other.
+bool is_repeated(const std::vector<origin_record>& older, const std::vector<origin_record>& newer,
+                 const command_outline& own, installed_software& software) {
+  bool has_own = false;
+  for (const origin_record& origin : older) {
+    const command_outline outline = outline_of(origin);
+    if (std::ranges::none_of(newer, [&](const origin_record& one) { return outline_of(one) == outline; }))
+      return false;
+    if (outline != own) continue;
+    if (!software.changes_since(origin).empty()) return false;
+    has_own = true;
+  }
+  return has_own;
+}
+
+void copy_into(const pending_file& pending, const file& candidate, const std::string& path) {
+  constexpr std::uint64_t step = 4 << 20;
+  const std::uint64_t size = candidate.size();
+  progress clock;
+  for (std::uint64_t done = 0; done < size; done += step) {
+    if (clock.is_due()) log_line(fmt::format("writing {}: {} of {}", path, size_text(done), size_text(size)));
+    pending.contents().write(candidate.read_at(done, std::min(step, size - done)));
+    stop_if_asked();
+  }
 }
 
 }  // namespace
@@ -48,10 +95,9 @@ destination::destination(const std::string& given) : given_(given) {
   }
   is_folder_ = fs::is_directory(given, problem);
   const pending_file trial(is_folder_ ? (fs::path(given) / "").string() : file_to_replace(given));
+  remove_leftovers_in(folder());
   if (!is_folder_) return;
-  for (const listed_archive& one : readable_archives(given)) {
-    if (!one.index().ranks.empty()) earlier_captures_.insert(one.index().ranks.front().capture_id);
-  }
+  for (const listed_archive& one : readable_archives(given)) earlier_archives_.insert(mark_of(one));
 }
 
 std::string destination::folder() const {
@@ -62,41 +108,41 @@ std::string destination::chosen_name() const {
   return is_folder_ ? "" : fs::path(file_to_replace(given_)).filename().string();
 }
 
-std::string destination::publish(const file& candidate, const index_record& index) const {
-  constexpr std::uint64_t step = 4 << 20;
-  std::string path = is_folder_ ? (fs::path(given_) / archive_name_for(index)).string() : given_;
-  pending_file pending(file_to_replace(path));
-  const std::uint64_t size = candidate.size();
-  progress clock;
-  for (std::uint64_t done = 0; done < size; done += step) {
-    if (clock.is_due()) log_line(fmt::format("writing {}: {} of {}", path, size_text(done), size_text(size)));
-    pending.contents().write(candidate.read_at(done, std::min(step, size - done)));
-    stop_if_asked();
+std::string destination::publish(const file& candidate, const index_record& index,
+                                 const origin_record& origin) const {
+  std::string path =
+      is_folder_ ? (fs::path(given_) / archive_name_for(index, tag_of(origin))).string() : given_;
+  // Where a volume's locks do not reach other hosts, a capture there may take this file for a leftover.
+  for (int tries_left = 3;; --tries_left) {
+    pending_file pending(file_to_replace(path));
+    try {
+      copy_into(pending, candidate, path);
+      require_no_other_hosts_ranks(path, index);
+      pending.publish();
+      return path;
+    } catch (const error&) {
+      if (tries_left == 0 || !pending.was_removed()) throw;
+    }
   }
-  require_no_other_hosts_ranks(path, index);
-  pending.publish();
-  return path;
 }
 
 // A complete capture stays until the new one is complete too. No clock is trusted, and two captures that run
 // at the same time never remove each other, because each removes only what was there before it began.
-void destination::tidy_up(const std::string& published) const {
+void destination::tidy_up(const std::string& published, const origin_record& origin,
+                          const std::string& program) const {
   if (!is_folder_) return;
   const std::vector<listed_archive> all = readable_archives(given_);
   const auto own = std::ranges::find_if(all, [&](const listed_archive& one) {
     return fs::path(one.file->path()).filename() == fs::path(published).filename();
   });
   if (own == all.end()) return;
-  const auto is_new = [&](const listed_archive& one) {
-    return &one == &*own || are_parts_of_one_capture(one.index(), own->index());
-  };
+  const std::vector<origin_record> newer = origins_of_capture(*own, all);
+  installed_software software(program);
   for (const listed_archive& old : all) {
-    const bool is_replaced = std::ranges::any_of(all, [&](const listed_archive& one) {
-      return is_new(one) && serve_the_same_job(one.index(), old.index());
-    });
-    if (!is_replaced || is_new(old) || !old.has_given_name ||
-        !earlier_captures_.contains(old.index().ranks.front().capture_id) ||
-        (old.ranks_lacking == 0 && own->ranks_lacking != 0))
+    const bool is_new = &old == &*own || are_parts_of_one_capture(old.index(), own->index());
+    if (is_new || !serve_the_same_job(own->index(), old.index()) || !old.has_given_name ||
+        !earlier_archives_.contains(mark_of(old)) || (old.ranks_lacking == 0 && own->ranks_lacking != 0) ||
+        !is_repeated(origins_of_capture(old, all), newer, outline_of(origin), software))
       continue;
     std::error_code problem;
     if (fs::remove(old.file->path(), problem))

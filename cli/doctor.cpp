@@ -22,13 +22,12 @@ finding find_library() {
   }
 }
 
-// Loads the emulator by its path. The diagnosis then gets it when it asks the loader for libcuda.so.1.
+}  // namespace
+
 void load_emulator() {
   const std::string path = emulator_folder_for_loader() + "/libcuda.so.1";
   if (dlopen(path.c_str(), RTLD_NOW) == nullptr) fail("cannot load the emulator: {}", dlerror());
 }
-
-}  // namespace
 
 std::optional<finding> parse_doctor_line(const std::string& line) {
   const bool good = line.starts_with(good_label);

@@ -1,4 +1,4 @@
-// The lines that `medusa doctor` prints.
+// The lines that `medusa doctor` prints, and the driver that it examines.
 #pragma once
 
 #include <optional>
@@ -7,6 +7,9 @@
 #include "runtime/diagnosis.hpp"
 
 namespace medusa::cli {
+
+// Loads the emulator by its path. This process then gets it when it asks the loader for libcuda.so.1.
+void load_emulator();
 
 // Returns nothing for any other line.
 [[nodiscard]] std::optional<finding> parse_doctor_line(const std::string& line);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "cli/output.hpp"
+#include "cli/stage_groups.hpp"
 #include "cli/unstaged.hpp"
 #include "serialization/archive_folder.hpp"
 #include "serialization/evidence_text.hpp"
@@ -25,6 +26,7 @@ void print_header(const archive& opened) {
   print_line(opened.path());
   row("made", fmt::format("{} by Medusa {}, in format {}", date_text(index.created), index.medusa_version,
                           archive_format_version));
+  for (const auto& [label, text] : origin_rows(opened)) row(label, text);
   if (index.ranks.empty()) return row("size", size_text(opened.file_size()) + ": a start plan alone");
   row("GPU", index.machine.gpu);
   row("driver", index.machine.driver);
@@ -68,24 +70,35 @@ void print_record(const stage_entry& entry, const stage_record& stage) {
   }
 }
 
-void print_rank(const archive& opened, const rank_record& rank) {
+void print_rank(const archive& opened, const rank_record& rank, bool lists_all) {
   print_line("");
   print_line(fmt::format("rank {} of {}: {}, capture {:016x}", rank.rank, rank.world_size,
                          count_text(rank.stages.size(), "stage"), rank.capture_id));
+  std::vector<stage_brief> briefs;
+  briefs.reserve(rank.stages.size());
+  for (const stage_entry& entry : rank.stages)
+    briefs.push_back(
+        {entry.name, is_saved(entry) ? "" : why_it_always_runs(entry), entry.graphs, entry.nodes});
+  const std::vector<stage_group> groups = group_stages(briefs, !lists_all);
   chunk_id shown_config;
-  for (const stage_entry& entry : rank.stages) {
-    if (!is_saved(entry)) {
-      print_line(fmt::format("  stage {} always runs: {}", in_quotes(entry.name), why_it_always_runs(entry)));
+  for (const stage_group& group : groups) {
+    const stage_entry& first = rank.stages[group.members.front()];
+    if (!is_saved(first)) {
+      print_line("  " + group_text(group));
       continue;
     }
-    print_line(fmt::format("  stage {} restores: {}, {}; it took {} to run", in_quotes(entry.name),
-                           count_text(entry.graphs, "graph"), count_text(entry.nodes, "node"),
-                           time_text(entry.microseconds, opened.index().machine)));
-    const stage_record stage = get_stage(opened, entry.record);
-    if (stage.config != std::exchange(shown_config, stage.config))
-      print_config(get_config(opened, stage.config));
-    print_record(entry, stage);
+    std::uint64_t microseconds = 0;
+    for (const std::size_t member : group.members) microseconds += rank.stages[member].microseconds;
+    print_line(fmt::format("  {}; {} took {} to run", group_text(group),
+                           group.members.size() == 1 ? "it" : "they",
+                           time_text(microseconds, opened.index().machine)));
+    const stage_record stage = get_stage(opened, first.record);
+    if (stage.config != shown_config &&
+        (lists_all || shown_config == chunk_id{} || group.members.size() == 1))
+      print_config(get_config(opened, shown_config = stage.config));
+    if (group.members.size() == 1) print_record(first, stage);
   }
+  if (groups.size() != rank.stages.size()) print_line("  --all lists each of the stages that share a line");
 }
 
 void print_text(const std::string& path, const options& chosen) {
@@ -98,7 +111,7 @@ void print_text(const std::string& path, const options& chosen) {
     for (const std::string& line : plan_lines(*plan, opened.index().machine)) print_line(line);
   }
   const auto print_one = unstaged::is_in(opened.index()) ? print_process : print_rank;
-  for (const rank_record* rank : ranks) print_one(opened, *rank);
+  for (const rank_record* rank : ranks) print_one(opened, *rank, chosen.all);
 }
 
 }  // namespace
@@ -175,24 +188,24 @@ std::string date_text(std::uint64_t unix_time) {
 }
 
 int inspect(const options& chosen) {
-  if (chosen.json) {
-    print_json(chosen);
-    return 0;
-  }
+  if (chosen.json) return print_json(chosen);
   if (chosen.dot) {
     print_dot(chosen);
     return 0;
   }
   int status = 0;
   const std::vector<std::string> paths = archives_at(chosen);
+  const bool is_listed = is_folder(chosen.archive) && !chosen.rank;
+  if (is_listed) status = print_listing(chosen.archive, paths);
+  if (is_listed && !chosen.all && (paths.size() > 1 || status != 0)) return status;
   for (const std::string& path : paths) {
-    if (path != paths.front()) print_line("");
+    if (is_listed || path != paths.front()) print_line("");
     status |= reporting_errors([&] {
       print_text(path, chosen);
       return 0;
     });
   }
-  print_incomplete_captures(chosen.archive);
+  if (!is_listed) print_incomplete_captures(chosen.archive);
   return status;
 }
 

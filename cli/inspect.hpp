@@ -30,7 +30,22 @@ struct stored_sizes {
 [[nodiscard]] stored_sizes measure(const archive& opened);
 [[nodiscard]] std::string date_text(std::uint64_t unix_time);
 
-void print_json(const options& chosen);
+// Returns the seconds since then, or 0 if that time has not come.
+[[nodiscard]] std::uint64_t age_of(std::uint64_t unix_time);
+
+// What can be told of a file that cannot be read.
+struct file_facts {
+  std::uint64_t bytes = 0;
+  std::uint64_t modified = 0;  // Unix time
+};
+
+[[nodiscard]] file_facts facts_of(const std::string& path);
+// Labels and texts that show the archive's command and software. An earlier release's archive has none.
+[[nodiscard]] std::vector<std::pair<const char*, std::string>> origin_rows(const archive& opened);
+
+// Both return failure_status if a file cannot be read, after they have listed it with the others.
+int print_listing(const std::string& folder, const std::vector<std::string>& paths);
+int print_json(const options& chosen);
 void print_dot(const options& chosen);
 
 }  // namespace medusa::cli

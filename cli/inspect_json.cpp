@@ -5,6 +5,7 @@
 
 #include "cli/inspect.hpp"
 #include "cli/output.hpp"
+#include "restore/archive/software.hpp"
 #include "serialization/evidence_json.hpp"
 #include "serialization/start_plan.hpp"
 #include "serialization/unstaged.hpp"
@@ -100,18 +101,47 @@ json plan_json(const plan_record& plan) {
   return out;
 }
 
+constexpr std::uint64_t seconds_of_a_day = 24UL * 3600;
+
+json shown_words(const std::string& packed) {
+  json list = json::array();
+  for (const std::string& word : unpack_words(packed)) list.push_back(shown_word(word));
+  return list;
+}
+
+json packages_json(const origin_record& origin) {
+  json packages = json::object();
+  for (const file_record& folder : origin.needed) {
+    for (const auto& [name, version] : packages_of(folder)) packages[name] = version;
+  }
+  return packages;
+}
+
+json unreadable_json(const std::string& path, const std::string& problem) {
+  const file_facts facts = facts_of(path);
+  return {{"path", path},
+          {"error", problem},
+          {"age_days", age_of(facts.modified) / seconds_of_a_day},
+          {"bytes", {{"file", facts.bytes}}}};
+}
+
 json archive_json(const std::string& path, const options& chosen) {
   const archive opened(path);
   opened.check_whole();
   const index_record& index = opened.index();
   const stored_sizes sizes = measure(opened);
   const std::optional<plan_record> plan = get_plan(opened);
+  const std::optional<origin_record> origin = get_origin(opened);
   json ranks = json::array();
   for (const rank_record* rank : chosen_ranks(opened, chosen)) ranks.push_back(rank_json(opened, *rank));
   return {{"path", path},
           {"format_version", archive_format_version},
           {"medusa_version", index.medusa_version},
           {"created", date_text(index.created)},
+          {"age_days", age_of(index.created) / seconds_of_a_day},
+          {"command", origin ? shown_words(origin->command) : json()},
+          {"variables", origin ? shown_words(origin->variables) : json()},
+          {"packages", origin ? packages_json(*origin) : json()},
           {"gpu", index.machine.gpu},
           {"driver", index.machine.driver},
           {"emulated", is_emulated(index.machine)},
@@ -131,12 +161,22 @@ json archive_json(const std::string& path, const options& chosen) {
 
 }  // namespace
 
-void print_json(const options& chosen) {
+int print_json(const options& chosen) {
   json all = json::array();
-  for (const std::string& path : archives_at(chosen)) all.push_back(archive_json(path, chosen));
+  int status = 0;
+  for (const std::string& path : archives_at(chosen)) {
+    try {
+      all.push_back(archive_json(path, chosen));
+    } catch (const error& problem) {
+      if (!is_folder(chosen.archive)) throw;
+      all.push_back(unreadable_json(path, problem.what()));
+      status = failure_status;
+    }
+  }
   // As ASCII, no text in it can steer a terminal.
   print((is_folder(chosen.archive) ? all : all.front()).dump(2, ' ', true, json::error_handler_t::replace) +
         '\n');
+  return status;
 }
 
 }  // namespace medusa::cli

@@ -43,8 +43,9 @@ std::string read_mark(const std::string& path) {
 
 }  // namespace
 
-other_hosts::other_hosts(const options& chosen, const destination& target)
-    : shared_folder_(target.folder()),
+other_hosts::other_hosts(const options& chosen, const destination& target, capture_lock& lock)
+    : lock_(lock),
+      shared_folder_(target.folder()),
       archive_name_(chosen.no_ranks ? "" : target.chosen_name()),
       has_ranks_(!chosen.no_ranks),
       timeout_(static_cast<double>(settings::peer_timeout_seconds())) {
@@ -147,7 +148,23 @@ void other_hosts::join_by_ranks(const stories& processes) {
     join(fmt::format("{}{:016x}", folder_prefix, first.capture_id), name);
 }
 
-void other_hosts::watch(const stories& processes) {
+// A launcher can hide that the command is one of several hosts'. Its start then either lacks ranks, or comes
+// to a standstill before its first stage, while the other hosts wait for the lock.
+void other_hosts::unlock_if_others_are_needed(std::size_t files) {
+  constexpr double longest_standstill = 120;
+  if (std::exchange(files_, files) != files) since_new_file_ = {};
+  if (!lock_.is_held()) return;
+  if (has_joined() && since_joining_.seconds() > seconds_to_join / 3) return lock_.release();
+  const bool has_begun_a_stage = world_size_ != 0;
+  if (has_begun_a_stage || since_new_file_.seconds() <
+                               (timeout_ == 0 ? longest_standstill : std::min(timeout_, longest_standstill)))
+    return;
+  log_line("the command may be waiting for other hosts, so other captures no longer wait for this one");
+  lock_.release();
+}
+
+void other_hosts::watch(const stories& processes, std::size_t files) {
+  unlock_if_others_are_needed(files);
   if (!has_ranks_ && !processes.empty())
     fail("the command has begun a stage on this host, despite --no-ranks");
   if (has_ranks_ && steps_ == 0 && !is_alone_) join_by_ranks(processes);
@@ -196,6 +213,7 @@ void other_hosts::keep_waiting(progress& clock, const std::string& for_whom) con
 
 void other_hosts::meet(const std::string& step) {
   if (!has_joined()) return;
+  lock_.release();
   mark(fmt::format("{}.{}", steps_, step));
   for (progress clock;;) {
     const host_map hosts = look();

@@ -19,6 +19,7 @@
 #include <optional>
 #include <set>
 
+#include "cli/capture_lock.hpp"
 #include "cli/commands.hpp"
 #include "cli/destination.hpp"
 #include "cli/output.hpp"
@@ -33,15 +34,18 @@ inline constexpr const char* publishing_step = "publishing";
 // For use under supervise().
 class other_hosts {
  public:
-  other_hosts(const options& chosen, const destination& target);
+  // `lock` is released if those who wait for it may be this engine's other hosts.
+  other_hosts(const options& chosen, const destination& target, capture_lock& lock);
   ~other_hosts();
   other_hosts(const other_hosts&) = delete;
   other_hosts& operator=(const other_hosts&) = delete;
 
   [[nodiscard]] bool has_joined() const { return !own_name_.empty(); }
+  // Whether the other hosts have turned out to write to other folders.
+  [[nodiscard]] bool is_alone() const { return is_alone_; }
   // Call it again and again while a start runs. It joins the other hosts once `processes` show that there are
-  // any, and throws if one of them has failed.
-  void watch(const stories& processes);
+  // any, and throws if one of them has failed. `files` counts those that the start has opened.
+  void watch(const stories& processes, std::size_t files);
   // Marks the next step as reached, and waits for every other host to reach it. Throws if one fails, takes
   // another step or takes too long. It does nothing unless this host has joined others.
   void meet(const std::string& step);
@@ -66,6 +70,7 @@ class other_hosts {
   void join(const std::string& folder, const std::string& name);
   void join_by_ranks(const stories& processes);
   void withdraw();
+  void unlock_if_others_are_needed(std::size_t files);
   void mark(const std::string& what, const std::string& contents = "") const;
   [[nodiscard]] host_map look() const;
   [[nodiscard]] std::optional<std::string> failure_among(const host_map& hosts) const;
@@ -74,6 +79,7 @@ class other_hosts {
   [[nodiscard]] std::optional<std::string> laggard(const host_map& hosts, const std::string& step) const;
   void keep_waiting(progress& clock, const std::string& for_whom) const;
 
+  capture_lock& lock_;
   std::string shared_folder_;
   std::string archive_name_;
   bool has_ranks_;
@@ -87,6 +93,8 @@ class other_hosts {
   std::uint32_t steps_ = 0;  // how many this host has passed
   progress since_joining_;
   progress since_looking_;
+  std::size_t files_ = 0;
+  progress since_new_file_;
   bool is_alone_ = false;  // the other hosts do not share the folder
   bool has_failed_ = false;
 };

@@ -50,8 +50,11 @@ finished_start record_safely(starter& command, evidence_plan& plan) {
     return command.record(plan);
   } catch (const failed_in_replays& failure) {
     if (command.starts() == most_starts) throw;
-    log_line(fmt::format("{}. A replay may be the cause, so the command starts again without them",
-                         failure.what()));
+    command.announce(
+        fmt::format(
+            "recording again: {}. A replay may be the cause, so the command starts again without them",
+            failure.what()),
+        command.starts() + 1 < most_starts ? 1 : 0);
   }
   plan.skips_replays = true;
   return command.record(plan);
@@ -103,7 +106,7 @@ void proof::record_again_if_needed() {
       why = "the command never calls medusa_ready, so its memory is compared after its last stage";
   }
   if (why.empty()) return;
-  log_line("recording again: " + why);
+  command_.announce("recording again: " + why, 1 + fixed_starts_after_check());
   const double first_seconds = normal_->start.seconds;
   normal_.reset();
   normal_ = record();
@@ -121,8 +124,9 @@ void proof::check() {
     own.state_after_stages = own.expected.is_final ? 0 : own.expected.after_stages;
     for (const auto& [graph, replay] : story->replays) own.replays.push_back(graph);
   }
-  log_line(fmt::format("checking: the command starts again, from the new archive{}",
-                       cache_variables_.empty() ? "" : " and with empty caches"));
+  command_.announce(fmt::format("checking: the command starts again, from the new archive{}",
+                                cache_variables_.empty() ? "" : " and with empty caches"),
+                    explained_ ? 0 : fixed_starts_after_check());
   checked_ = match_stages(*normal_, command_.check(candidate_, std::move(plan), cache_variables_), command_);
 }
 
@@ -136,8 +140,12 @@ void proof::check_allowing_for_generated_code() {
     // The first start may have compiled an image that all later ones take from a cache. Such an image can
     // still be known by its bytes, so only later starts are compared with each other.
     const bool recorded_first_start = command_.starts() == 2;
-    log_line("recording again, to see whether the program generates other code in each start");
-    if (recorded_first_start) normal_ = record();
+    const char* purpose = "recording again, to see whether the program generates other code in each start";
+    if (recorded_first_start) {
+      command_.announce(purpose, 2);
+      normal_ = record();
+    }
+    command_.announce(purpose, 1);
     for (const process_story* story : normal_->ranks)
       plan_of(story->began->rank).earlier_modules = modules_left_to_program(story->journal, story->stages);
     normal_ = record();
@@ -240,9 +248,10 @@ void proof::explain(const verdict& found) {
   for (const process_story* story : normal_->ranks) {
     if (story->state) plan_of(story->began->rank).expected.modules = story->state->modules;
   }
-  log_line(found.findings.empty()
-               ? "recording again, in step with the other hosts"
-               : "recording again, to tell noise from what stages do: the two starts differ");
+  command_.announce(found.findings.empty()
+                        ? "recording again, in step with the other hosts"
+                        : "recording again, to tell noise from what stages do: the two starts differ",
+                    has_other_hosts_ ? 1 : 0);
   explained_.emplace();
   second_ = record_for_noise();
   explained_->watched = second_.get();
@@ -288,14 +297,15 @@ void proof::make_stages_run(const verdict& found) {
   // Two normal starts can agree by chance, so a start that no later step needs looks for more noise.
   if (explained_ && !has_other_hosts_ && starts_left() > (is_all ? 0 : 2) &&
       std::ranges::all_of(found.findings, &finding::may_be_noise)) {
-    log_line("recording again, to see whether the difference is noise after all");
+    command_.announce("recording again, to see whether the difference is noise after all", 0);
     static_cast<void>(record_for_noise());
     return;
   }
 
   for (const auto& [stage, reason] : reasons) object({stage}, reason);
   if (has_another_round() && !is_all) {
-    log_line(fmt::format("recording again: {} must run", count_text(reasons.size(), "more stage")));
+    command_.announce(fmt::format("recording again: {} must run", count_text(reasons.size(), "more stage")),
+                      1);
     checked_.reset();
     normal_ = record();
     if (explained_) explained_->watched = normal_.get();

@@ -37,6 +37,8 @@ class proof {
   [[nodiscard]] std::uint32_t starts_left() const {
     return most_starts - std::min(most_starts, command_.starts());
   }
+  // Several hosts always record and check once more after their first check.
+  [[nodiscard]] std::uint32_t fixed_starts_after_check() const { return has_other_hosts_ ? 2 : 0; }
   [[nodiscard]] rank_plan& plan_of(std::uint32_t rank);
   [[nodiscard]] std::unique_ptr<recording> record();
   [[nodiscard]] std::unique_ptr<recording> record_for_noise();

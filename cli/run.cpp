@@ -3,6 +3,7 @@
 #include "cli/commands.hpp"
 #include "cli/environment.hpp"
 #include "cli/installation.hpp"
+#include "cli/origin.hpp"
 #include "cli/plan/following.hpp"
 #include "restore/reporting/timeline.hpp"
 #include "support/settings.hpp"
@@ -16,6 +17,7 @@ int run(const options& chosen) {
   if (settings::is_on(settings::disable)) return execute(chosen.command);
 
   unsetenv(settings::archive);
+  unsetenv(archive_order_variable);
   unsetenv(settings::journal);
   unsetenv(settings::strict);
   unsetenv(settings::report);
@@ -25,7 +27,10 @@ int run(const options& chosen) {
   if (!chosen.timeline.empty() && begin_timeline(absolute_path(chosen.timeline)))
     set_variable(settings::timeline, absolute_path(chosen.timeline));
   if (chosen.strict) set_variable(settings::strict, "1");
-  const followed_plan followed = follow_plan(chosen);
+  std::vector<listed_archive> archives = readable_archives(absolute_path(chosen.archive));
+  const std::vector<unlikeness> ranks = sort_by_likeness(archives, request_for(chosen.command));
+  if (archives.size() > 1) set_variable(archive_order_variable, order_text(archives));
+  const followed_plan followed = follow_plan(chosen, std::move(archives), ranks);
   if (!followed.is_all_there_is || chosen.strict || !chosen.report.empty()) {
     preload_library();
     set_variable(settings::archive, absolute_path(chosen.archive));

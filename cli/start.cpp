@@ -91,9 +91,10 @@ class starter::start {
     const progress clock;
     const auto is_ready = [&] {
       if (files.is_due()) files.sample(members);
+      files_opened_ = files.files_so_far();
       return is_over(tree);
     };
-    wait_until(is_ready, "was not ready", [&] { return state_text(); });
+    wait_until(is_ready, "was not ready", [&] { return state_text(clock.seconds()); });
     result_.seconds = clock.seconds();
     const start_times times = measure_start(folder_, began, boot_time(), stories_);
     files.sample(members);
@@ -110,6 +111,10 @@ class starter::start {
     owner_.planner_.add_start(files.result(), times, stories_, activity_ == checking_activity);
   }
 
+  [[nodiscard]] std::string name() const {
+    return fmt::format("start {} of {}", owner_.starts_, std::max(owner_.planned_starts_, owner_.starts_));
+  }
+
   void meet_other_hosts(const char* step) const {
     if (owner_.hosts_ != nullptr) owner_.hosts_->meet(step);
   }
@@ -124,7 +129,8 @@ class starter::start {
     while (!is_done()) {
       if (chosen_.timeout != 0 && clock.seconds() > chosen_.timeout)
         fail("the command {} after {} s of {}: {}", otherwise, chosen_.timeout, activity_, state());
-      if (clock.is_due()) log_line(fmt::format("{} for {:.0f} s: {}", activity_, clock.seconds(), state()));
+      if (clock.is_due())
+        log_line(fmt::format("{}, {} for {:.0f} s: {}", name(), activity_, clock.seconds(), state()));
       stop_if_asked(std::chrono::milliseconds(25));
     }
   }
@@ -173,7 +179,7 @@ class starter::start {
     const std::vector<std::size_t> ended = ended_ranks();
     read_journals();
     note_lost_ranks(ended);
-    if (owner_.hosts_ != nullptr) owner_.hosts_->watch(stories_);
+    if (owner_.hosts_ != nullptr) owner_.hosts_->watch(stories_, files_opened_);
     if (answered || (chosen_.no_ranks && !url_ && owner_.hosts_->next_step())) return true;
     // A program that fails after it became ready would have been stopped a moment later.
     if (!url_ && !stories_.empty() && std::ranges::all_of(stories_, &process_story::ready)) return true;
@@ -223,11 +229,14 @@ class starter::start {
     return stories_.size() != before;
   }
 
-  [[nodiscard]] std::string state_text() const {
+  [[nodiscard]] std::string state_text(double seconds) const {
+    constexpr double usual_seconds_of_importing = 60;
     std::size_t stages = 0;
     for (const process_story& story : stories_)
       stages = std::max(stages, story.stages.size() + story.checked.size());
-    const std::string done = stories_.empty() ? "no stage has begun" : count_text(stages, "stage") + " done";
+    const std::string done = stories_.empty()
+                                 ? count_text(files_opened_, "file") + " opened, and no stage has begun"
+                                 : count_text(stages, "stage") + " done";
     if (url_) return fmt::format("{}; waiting for {} ({})", done, chosen_.ready_url, url_->last_answer());
     if (chosen_.no_ranks) return "waiting for the other hosts' ranks";
     if (stories_.empty() && access((folder_ + unstaged::journal_folder).c_str(), F_OK) == 0) {
@@ -235,6 +244,8 @@ class starter::start {
              ", but graphs have been instantiated; waiting for the command to exit. A server with no Medusa "
              "calls needs --ready-url";
     }
+    const bool has_timed_out = chosen_.timeout != 0 && seconds > chosen_.timeout;
+    if (stories_.empty() && seconds < usual_seconds_of_importing && !has_timed_out) return done;
     if (stories_.empty()) {
       return done +
              "; waiting for medusa_ready, or for the command to exit. A server with no Medusa calls needs "
@@ -272,6 +283,7 @@ class starter::start {
   std::map<std::string, std::string> variables_;
   std::optional<lost_rank> lost_;
   std::uint64_t timeout_for_lost_ranks_ = settings::vote_timeout_seconds();
+  std::size_t files_opened_ = 0;
   finished_start result_;
   stories& stories_ = result_.processes;
 };
@@ -291,6 +303,11 @@ starter::starter(const options& chosen, std::string folder, other_hosts* hosts)
   preload_library();
   preload_open_log();
   if (chosen.emulate) put_emulator_on_library_path();
+}
+
+void starter::announce(const std::string& purpose, std::uint32_t further) {
+  planned_starts_ = starts_ + 1 + further;
+  log_line(fmt::format("start {} of {}, {}", starts_ + 1, planned_starts_, purpose));
 }
 
 finished_start starter::record(evidence_plan plan) { return start(*this, "recording").run(std::move(plan)); }

@@ -34,6 +34,8 @@ class starter {
   // `hosts`, unless that is null.
   starter(const options& chosen, std::string folder, other_hosts* hosts = nullptr);
 
+  // Says what the next start is for. `further` is how many more are planned after that one.
+  void announce(const std::string& purpose, std::uint32_t further);
   // Both throw if the command or the probe fails, and leave none of their processes running.
   [[nodiscard]] finished_start record(evidence_plan plan);
   // Each of `cache_variables` names a private folder in this start, which holds only what the start plan
@@ -54,6 +56,7 @@ class starter {
   other_hosts* hosts_;
   off_t input_position_;
   std::uint32_t starts_ = 0;
+  std::uint32_t planned_starts_ = 0;
   std::set<std::string> warned_;
   planner planner_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cli/output.hpp"
+#include "cli/stage_groups.hpp"
 #include "serialization/evidence_text.hpp"
 #include "support/text.hpp"
 
@@ -58,15 +59,21 @@ std::vector<stage_summary> summarise(const recording& normal, const checked_star
 bool restores(const stage_summary& stage) { return stage.always_runs.empty(); }
 
 void log_stages(const std::vector<stage_summary>& stages, bool restoring) {
-  constexpr std::size_t most_listed = 20;
-  std::size_t count = 0;
+  const std::size_t most_lines = restoring ? 8 : 20;
+  std::vector<stage_brief> briefs;
   for (const stage_summary& stage : stages) {
-    if (restores(stage) != restoring || ++count > most_listed) continue;
-    log_line(restoring ? fmt::format("stage {} restores: {}, {}", in_quotes(stage.name),
-                                     count_text(stage.graphs, "graph"), count_text(stage.nodes, "node"))
-                       : fmt::format("stage {} always runs: {}", in_quotes(stage.name), stage.always_runs));
+    if (restores(stage) == restoring)
+      briefs.push_back({stage.name, stage.always_runs, stage.graphs, stage.nodes});
   }
-  if (count > most_listed) log_line(fmt::format("... and {} more like these", count - most_listed));
+  std::vector<stage_group> groups = group_stages(briefs);
+  if (restoring) gather_stages_without_graphs(groups);
+  std::size_t unlisted = 0;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    if (i < most_lines) log_line(group_text(groups[i]));
+    unlisted += i < most_lines ? 0 : groups[i].members.size();
+  }
+  if (unlisted != 0)
+    log_line(fmt::format("... and {} more like these, which `medusa inspect` lists", unlisted));
 }
 
 // Names what has been repaired, since marking that memory as scratch may spare each start the check of its

@@ -12,6 +12,7 @@
 
 #include "cli/commands.hpp"
 #include "cli/environment.hpp"
+#include "cli/leftovers.hpp"
 #include "cli/output.hpp"
 #include "cli/process_tree.hpp"
 #include "support/digest.hpp"
@@ -71,6 +72,8 @@ int work_in(const std::string& folder, pid_t supervisor, const std::function<int
       fail_with_errno("cannot make a temporary folder in " + temporary_root() +
                       " (TMPDIR chooses another place)");
     }
+    const file claim = claim_temporary_folder(folder);
+    remove_abandoned_temporary_folders();
     return work(folder);
   });
   remove_folder(folder);

@@ -198,7 +198,8 @@ void log_graphs(const index_record& index, const stories* second) {
       "still runs at every start; only stages skip that");
 }
 
-void print_process(const archive& opened, const rank_record& process) {
+void print_process(const archive& opened, const rank_record& process, bool lists_all) {
+  constexpr std::ptrdiff_t most_apart = 20;
   print_line("");
   print_line(fmt::format("process {} of {}, with no Medusa calls: {}", process.rank, process.world_size,
                          count_text(std::ranges::count_if(process.stages, unstaged::is_graph), "graph")));
@@ -209,12 +210,20 @@ void print_process(const archive& opened, const rank_record& process) {
       if (!entry.value.empty()) print_line(fmt::format("  {} {}", entry.key, in_quotes(entry.value)));
     }
   }
+  const bool folds = !lists_all && std::ranges::count_if(process.stages, unstaged::is_graph) > most_apart;
+  stage_entry folded;
   std::size_t number = 0;
   for (const stage_entry& entry : process.stages) {
     if (!unstaged::is_graph(entry)) continue;
     const std::string key = in_quotes(std::to_string(++number));
     if (!is_saved(entry)) {
       print_line(fmt::format("  graph {} is not saved: {}", key, why_it_always_runs(entry)));
+      continue;
+    }
+    if (folds) {
+      ++folded.graphs;
+      folded.nodes += entry.nodes;
+      folded.microseconds += entry.microseconds;
       continue;
     }
     const stage_record record = get_stage(opened, entry.record);
@@ -224,6 +233,10 @@ void print_process(const archive& opened, const rank_record& process) {
                            count_text(record.dependencies.size(), "buffer"),
                            time_text(entry.microseconds, opened.index().machine)));
   }
+  if (folded.graphs == 0) return;
+  print_line(fmt::format("  {} saved, with {}; instantiating took {}. --all lists each",
+                         count_text(folded.graphs, "graph"), count_text(folded.nodes, "node"),
+                         time_text(folded.microseconds, opened.index().machine)));
 }
 
 }  // namespace medusa::cli

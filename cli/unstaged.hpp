@@ -19,8 +19,8 @@ void check_second_start(const stories& second);
 // processes of the checking start, and is null if there was none.
 void log_graphs(const index_record& index, const stories* second);
 
-// Prints one process's part of `medusa inspect`.
-void print_process(const archive& opened, const rank_record& process);
+// Prints one process's part of `medusa inspect`. Unless `lists_all` is set, many saved graphs share a line.
+void print_process(const archive& opened, const rank_record& process, bool lists_all);
 [[nodiscard]] std::string processes_text(std::size_t count);
 
 }  // namespace medusa::cli

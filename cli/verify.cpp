@@ -5,6 +5,7 @@
 #include "cli/compare.hpp"
 #include "cli/environment.hpp"
 #include "cli/inspect.hpp"
+#include "cli/origin.hpp"
 #include "cli/output.hpp"
 #include "cli/proof.hpp"
 #include "cli/supervisor.hpp"
@@ -34,6 +35,7 @@ void check_integrity(const archive& opened) {
       if (clock.is_due()) log_line(fmt::format("decoded {} of {} stages and graphs", done, stages + graphs));
     });
     check_plan(opened);
+    static_cast<void>(get_origin(opened));
   } catch (const damaged_archive& problem) {
     fail("{} is damaged: {}", opened.path(), problem.what());
   }
@@ -125,6 +127,22 @@ comparison compare_without_padding(const archive& archived, const archive& live,
   return compare(archived);
 }
 
+// Returns the best capture for each kind of machine and number of ranks, in the order that a start tries.
+std::vector<listed_archive> likeliest_archives(const std::vector<std::string>& paths, const options& chosen) {
+  std::vector<listed_archive> all = list_archives(paths, [](const std::string&) { throw; });
+  sort_by_likeness(all, request_for(chosen.command));
+  std::ranges::stable_sort(all, {}, [](const listed_archive& one) { return one.ranks_lacking != 0; });
+  std::vector<listed_archive> best;
+  for (listed_archive& one : all) {
+    const auto outdoes_it = [&](const listed_archive& kept) {
+      return kept.ranks_lacking == 0 && serve_the_same_job(kept.index(), one.index()) &&
+             !are_parts_of_one_capture(kept.index(), one.index());
+    };
+    if (std::ranges::none_of(best, outdoes_it)) best.push_back(std::move(one));
+  }
+  return best;
+}
+
 void compare_with_command(const std::vector<listed_archive>& all, const options& chosen,
                           const std::string& folder) {
   if (std::ranges::all_of(all, [](const listed_archive& each) { return each.index().ranks.empty(); }))
@@ -171,7 +189,7 @@ int verify(const options& chosen) {
   print_incomplete_captures(chosen.archive);
   if (status != 0 || chosen.command.empty()) return status;
   return supervise([&](const std::string& folder) {
-    compare_with_command(list_archives(paths, [](const std::string&) { throw; }), chosen, folder);
+    compare_with_command(likeliest_archives(paths, chosen), chosen, folder);
     return 0;
   });
 }

@@ -1,8 +1,10 @@
 add_library(
   medusa_restore STATIC
   archive/archive_choice.cpp
+  archive/likeness.cpp
   archive/prepared_stage.cpp
   archive/read_ahead.cpp
+  archive/software.cpp
   archive/source.cpp
   checking_start.cpp
   graphs/executable_graphs.cpp

@@ -4,6 +4,7 @@ add_library(
   archive_folder.cpp
   archive_writer.cpp
   chunks.cpp
+  command_words.cpp
   consistency.cpp
   container.cpp
   evidence.cpp
@@ -15,6 +16,7 @@ add_library(
   journal.cpp
   journal_reader.cpp
   milestones.cpp
+  origin.cpp
   pending_file.cpp
   secrets.cpp
   start_plan.cpp

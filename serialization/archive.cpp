@@ -114,6 +114,8 @@ std::uint64_t archive::stored_size_of(const chunk_id& id) const {
   return state_->find(id).row.frame_size + sizeof(chunk_row);
 }
 
+chunk_id archive::first_chunk() const { return state_->chunks.front().row.id; }
+
 std::optional<chunk_id> archive::chunk_before_index() const {
   const chunk_location* index = &state_->find(state_->header.index);
   return index == state_->chunks.data() ? std::nullopt : std::optional(std::prev(index)->row.id);

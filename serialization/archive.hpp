@@ -34,6 +34,8 @@ class archive final : public chunk_source {
   // The bytes of the file that a chunk takes, with its row of the table.
   [[nodiscard]] std::uint64_t stored_size_of(const chunk_id& id) const;
 
+  // The place of the origin, if the archive has one: see origin.hpp.
+  [[nodiscard]] chunk_id first_chunk() const;
   // The place of the start plan, if the archive has one: see start_plan.hpp.
   [[nodiscard]] std::optional<chunk_id> chunk_before_index() const;
 
@@ -45,7 +47,7 @@ class archive final : public chunk_source {
   std::unique_ptr<state> state_;
 };
 
-// The name of a machine's archive in a folder of archives.
+// The name that earlier releases gave a machine's archive in a folder. Today's names begin in the same way.
 [[nodiscard]] std::string archive_name_for(const machine_record& machine);
 
 // The paths of a folder's *.medusa files, sorted.

@@ -1,19 +1,23 @@
 #include "serialization/archive_folder.hpp"
 
+#include <fnmatch.h>
+
 #include <algorithm>
+#include <cctype>
 #include <filesystem>
 #include <set>
 
 namespace medusa {
 namespace {
 
+constexpr const char* any_tag = "[0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f]";
+
 void examine_capture(listed_archive& one, const std::vector<listed_archive>& all) {
   const index_record& index = one.index();
-  const auto is_named = [&](const std::string& name) {
-    return ('/' + one.file->path()).ends_with('/' + name);
-  };
+  const std::string name = std::filesystem::path(one.file->path()).filename();
   // Earlier releases named every archive after its machine alone.
-  one.has_given_name = is_named(archive_name_for(index)) || is_named(archive_name_for(index.machine));
+  one.has_given_name = fnmatch(archive_name_for(index, any_tag).c_str(), name.c_str(), 0) == 0 ||
+                       name == archive_name_for(index.machine);
   one.captured = index.created;
   if (holds_all_ranks(index)) return;
   std::set<std::uint32_t> held;
@@ -33,11 +37,29 @@ auto merit_of(const listed_archive& one) {
 
 }  // namespace
 
-std::string archive_name_for(const index_record& index) {
+std::string archive_name_for(const index_record& index, const std::string& tag) {
   std::string name = archive_name_for(index.machine);
-  if (holds_all_ranks(index)) return name;
+  if (holds_all_ranks(index)) return name.insert(name.rfind('.'), '-' + tag);
   const rank_record& first = index.ranks.front();
   return name.insert(name.rfind('.'), fmt::format("-{:016x}-rank-{}", first.capture_id, first.rank));
+}
+
+bool is_named_for(const std::string& path, const machine_record& machine) {
+  const std::string name = archive_name_for(machine);
+  return path.substr(path.rfind('/') + 1).starts_with(name.substr(0, name.rfind('.')));
+}
+
+void require_no_url(const std::string& path) {
+  const std::size_t end = path.find("://");
+  const auto is_in_scheme = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '+' || letter == '-' || letter == '.';
+  };
+  if (end == std::string::npos || end == 0 || !std::ranges::all_of(path.substr(0, end), is_in_scheme)) return;
+  // The rest of a URL may hold a password or a signature, so only the scheme is repeated.
+  const std::string scheme = path.substr(0, end);
+  fail("the archive is given as a URL ({}://...), and Medusa reads and writes only files. {}", scheme,
+       scheme == "file" ? "Give the path without file://"
+                        : "Mount the bucket as a folder, or copy the archive to one, and give that path");
 }
 
 bool holds_all_ranks(const index_record& index) {
@@ -47,6 +69,13 @@ bool holds_all_ranks(const index_record& index) {
 bool holds_rank(const index_record& index, std::uint32_t rank, std::uint32_t world_size) {
   return std::ranges::any_of(
       index.ranks, [&](const rank_record& one) { return one.rank == rank && one.world_size == world_size; });
+}
+
+bool serve_the_same_job(const index_record& first, const index_record& second) {
+  const auto size_of = [](const index_record& one) {
+    return one.ranks.empty() ? 0 : one.ranks.front().world_size;
+  };
+  return first.machine == second.machine && size_of(first) == size_of(second);
 }
 
 bool are_parts_of_one_capture(const index_record& first, const index_record& second) {

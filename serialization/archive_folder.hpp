@@ -11,12 +11,19 @@
 
 namespace medusa {
 
-// The name that `medusa capture` gives this archive in a folder. An archive that holds only some of a job's
-// ranks also has its capture id and its first rank in its name.
-[[nodiscard]] std::string archive_name_for(const index_record& index);
+// The name that `medusa capture` gives this archive in a folder. It has the machine and the origin's `tag`.
+// An archive that holds only some of a job's ranks has its capture id and its first rank in place of the tag.
+[[nodiscard]] std::string archive_name_for(const index_record& index, const std::string& tag);
+// Whether the file's name begins as those of this machine's archives do.
+[[nodiscard]] bool is_named_for(const std::string& path, const machine_record& machine);
+
+// Throws if the text is a URL such as s3://bucket/key. The message says what to do instead.
+void require_no_url(const std::string& path);
 
 [[nodiscard]] bool holds_all_ranks(const index_record& index);
 [[nodiscard]] bool holds_rank(const index_record& index, std::uint32_t rank, std::uint32_t world_size);
+// Whether both archives are for the same number of ranks on the same kind of machine.
+[[nodiscard]] bool serve_the_same_job(const index_record& first, const index_record& second);
 // Whether both archives hold some of the ranks of one capture on several hosts.
 [[nodiscard]] bool are_parts_of_one_capture(const index_record& first, const index_record& second);
 

@@ -1,6 +1,7 @@
 #include "serialization/pending_file.hpp"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,7 +27,10 @@ pending_file::pending_file(std::string path)
     : path_(std::move(path)),
       folder_(folder_of(path_)),
       temporary_path_(fmt::format("{}.medusa-{:016x}.tmp", folder_, random_number())),
-      contents_(path_, create()) {}
+      contents_(path_, create()) {
+  // The lock tells a later capture that this is no leftover. A volume may have no locks.
+  (void)flock(contents_.number(), LOCK_EX | LOCK_NB);
+}
 
 pending_file::~pending_file() {
   if (has_name_) unlink(temporary_path_.c_str());
@@ -40,6 +44,8 @@ descriptor pending_file::create() {
   has_name_ = true;
   return named;
 }
+
+bool pending_file::was_removed() const { return has_name_ && access(temporary_path_.c_str(), F_OK) != 0; }
 
 void pending_file::publish() {
   // A file system without permissions refuses the change, and then there are none to keep.

@@ -19,6 +19,8 @@ class pending_file {
 
   // Keeps the permissions of the file that it replaces.
   void publish();
+  // Whether another process has removed the unfinished file.
+  [[nodiscard]] bool was_removed() const;
 
  private:
   descriptor create();

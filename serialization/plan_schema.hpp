@@ -1,6 +1,7 @@
-// The field tables of the start plan's records, which follow the rules of schema.hpp.
+// The field tables of the start plan's and the origin's records, which follow the rules of schema.hpp.
 #pragma once
 
+#include "serialization/origin.hpp"
 #include "serialization/schema.hpp"
 #include "serialization/start_plan.hpp"
 
@@ -17,6 +18,8 @@ MEDUSA_FIELDS(cache_record, r.name, r.folder, r.gpus, r.files)
 MEDUSA_FIELDS(read_file_record, r.path, r.size, r.parts, r.argument)
 MEDUSA_FIELDS(phase_record, r.name, r.normal, r.restored)
 MEDUSA_FIELDS(plan_record, r.command, r.gpus, r.caches, r.start_cache, r.reads, r.program_memory, r.phases)
+MEDUSA_FIELDS(origin_record, r.command, r.variables, r.needs_same_arguments, r.lacks_other_hosts, r.program,
+              r.needed, r.used)
 
 #undef MEDUSA_FIELDS
 

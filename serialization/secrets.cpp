@@ -80,4 +80,19 @@ config_record without_secrets(config_record config) {
   return config;
 }
 
+std::vector<std::string> words_without_secrets(const std::vector<std::string>& command) {
+  config_record config{.from_arguments = true};
+  for (const std::string& word : command) config.entries.push_back({"", word});
+  std::vector<std::string> words;
+  for (config_entry& entry : without_secrets(std::move(config)).entries)
+    words.push_back(std::move(entry.value));
+  return words;
+}
+
+digest digest_of_command(const std::vector<std::string>& command) {
+  digest all;
+  for (const std::string& word : words_without_secrets(command)) all = chain(all, word);
+  return all;
+}
+
 }  // namespace medusa

@@ -44,12 +44,6 @@ std::string driver_release(const std::string& path) {
 
 }  // namespace
 
-digest digest_of_command(const std::vector<std::string>& command) {
-  digest all;
-  for (const config_entry& word : without_secrets(config_of(command)).entries) all = chain(all, word.value);
-  return all;
-}
-
 std::vector<std::string> argument_values(const std::vector<std::string>& command) {
   std::vector<std::string> values;
   for (std::size_t i = 1; i < command.size(); ++i) values.push_back(value_of(command[i]));

@@ -4,12 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "support/digest.hpp"
-
 namespace medusa::cli {
-
-// A digest of the command's words, in which secrets count only by their short digests.
-[[nodiscard]] digest digest_of_command(const std::vector<std::string>& command);
 
 // The values that the command's arguments give: the word itself, or what follows the `=` in it.
 [[nodiscard]] std::vector<std::string> argument_values(const std::vector<std::string>& command);

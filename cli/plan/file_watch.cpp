@@ -125,6 +125,7 @@ files_used file_watch::result() const {
   files_used found{.program_memory = program_memory_};
   for (const used_file& used : files_) {
     found.folders.insert(used.path.substr(0, used.path.rfind('/')));
+    if (used.path.ends_with(".py") || used.path.ends_with(".pyc")) found.python_files.insert(used.path);
     if (used.size == 0 || used.was_written) continue;
     read_file_record read{used.path, used.size};
     if (!used.is_whole) read.parts = used.touched.inside({0, used.size});

@@ -18,6 +18,7 @@ namespace medusa::cli {
 struct files_used {
   std::vector<read_file_record> reads;  // without those that the start wrote itself
   std::set<std::string> folders;        // of the files that it read or wrote
+  std::set<std::string> python_files;   // sources and bytecode
   std::uint64_t program_memory = 0;
 };
 
@@ -30,6 +31,7 @@ class file_watch {
   [[nodiscard]] bool is_due() const { return std::chrono::steady_clock::now() >= next_sample_; }
   void sample(const std::function<std::vector<pid_t>()>& processes);
   [[nodiscard]] files_used result() const;
+  [[nodiscard]] std::size_t files_so_far() const { return files_.size(); }
 
  private:
   struct used_file {

@@ -14,6 +14,7 @@
 #include "restore/reporting/timeline.hpp"
 #include "serialization/archive_folder.hpp"
 #include "serialization/milestones.hpp"
+#include "serialization/secrets.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
 
@@ -33,21 +34,22 @@ void attempt(const char* otherwise, const std::function<void()>& part) {
   }
 }
 
-// Of a folder's plans, one for this command comes first, then one for this machine, then one of a complete
-// capture, and then the newest.
-std::optional<found_plan> choose_plan(std::vector<listed_archive> archives, const digest& command) {
+// Of a folder's plans, one for this model comes first, then one for this machine, and then the likeliest.
+// Each host of a capture has a plan of its own, and the very same command tells which is this host's.
+std::optional<found_plan> choose_plan(std::vector<listed_archive> archives,
+                                      const std::vector<unlikeness>& ranks, const digest& command) {
   const std::string gpus = archives.size() > 1 ? installed_gpus() : "";
   std::optional<found_plan> best;
-  std::tuple<bool, bool, bool, std::uint64_t> best_merit;
-  for (listed_archive& each : archives) {
+  std::tuple<std::size_t, bool, unlikeness, bool, bool> least;
+  for (std::size_t i = 0; i < archives.size() && (!best || ranks[i].operands == std::get<0>(least)); ++i) {
     attempt("the start plan is not followed", [&] {
-      std::optional<plan_record> plan = get_plan(*each.file);
+      std::optional<plan_record> plan = get_plan(*archives[i].file);
       if (!plan) return;
-      const std::tuple merit(plan->command == command, plan->gpus == gpus, each.ranks_lacking == 0,
-                             each.captured);
-      if (best && merit <= best_merit) return;
-      best = {std::move(each.file), std::move(*plan)};
-      best_merit = merit;
+      const std::tuple flaws(ranks[i].operands, plan->gpus != gpus, ranks[i], archives[i].ranks_lacking != 0,
+                             plan->command != command);
+      if (best && flaws >= least) return;
+      best = {std::move(archives[i].file), std::move(*plan)};
+      least = flaws;
     });
   }
   return best;
@@ -90,12 +92,12 @@ void place_files(const found_plan& found) {
 
 }  // namespace
 
-followed_plan follow_plan(const options& chosen) {
+followed_plan follow_plan(const options& chosen, std::vector<listed_archive> archives,
+                          const std::vector<unlikeness>& ranks) {
   unsetenv(start_cache_variable);
   const bool is_on = is_plan_on();
   const digest command = digest_of_command(chosen.command);
-  const std::optional<found_plan> found =
-      choose_plan(readable_archives(absolute_path(chosen.archive)), command);
+  const std::optional<found_plan> found = choose_plan(std::move(archives), ranks, command);
   if (!found) return {};
   if (is_part_on("read-ahead") && !found->plan.reads.empty())
     attempt("no file is read ahead", [&] { read_ahead(*found, chosen.command); });

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cli/commands.hpp"
+#include "restore/archive/likeness.hpp"
 
 namespace medusa::cli {
 
@@ -10,7 +11,9 @@ struct followed_plan {
 };
 
 // Starts reading ahead, and puts the caches in place. A part that fails is logged and left out. An archive
-// that cannot be opened is left for the library to report.
-followed_plan follow_plan(const options& chosen);
+// that cannot be opened is left for the library to report. `archives` and `ranks` are as sort_by_likeness
+// leaves them.
+followed_plan follow_plan(const options& chosen, std::vector<listed_archive> archives,
+                          const std::vector<unlikeness>& ranks);
 
 }  // namespace medusa::cli

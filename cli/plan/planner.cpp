@@ -9,6 +9,7 @@
 #include "cli/plan/cache_placing.hpp"
 #include "cli/plan/conditions.hpp"
 #include "cli/plan/parts.hpp"
+#include "serialization/secrets.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
@@ -66,6 +67,7 @@ planner::planner(std::vector<std::string> command, const std::string& folder, wa
 void planner::add_start(files_used files, const start_times& times, const stories& processes,
                         bool is_restored) {
   use_.opened_folders.merge(files.folders);
+  python_files_.merge(files.python_files);
   for (const process_story& story : processes) {
     for (const cache_noted& cache : story.caches) use_.plugin_variables.insert(cache.variable);
   }

@@ -19,6 +19,11 @@ class planner {
   // Fills the caches of a checking start, whose environment has these changes, as `medusa run` would.
   void fill_caches(const variable_map& changes) const;
 
+  // When the capture began, in nanoseconds since 1970.
+  [[nodiscard]] std::uint64_t began() const { return use_.began; }
+  // The sources and the bytecode that any start opened.
+  [[nodiscard]] const std::set<std::string>& python_files() const { return python_files_; }
+
   // Stores the plan and its files. Nothing else may be put into the archive afterwards.
   void store(chunk_sink& sink) const;
 
@@ -31,6 +36,7 @@ class planner {
   std::string start_cache_;
   warner warn_;
   cache_use use_;
+  std::set<std::string> python_files_;
   files_used files_;  // of the last restored start, which reads what a pod will, or else of the last start
   std::optional<start_times> first_;
   std::optional<start_times> last_recorded_;

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "restore/archive/likeness.hpp"
 #include "restore/reporting/miss.hpp"
 #include "serialization/archive_folder.hpp"
 #include "serialization/unstaged.hpp"
@@ -27,9 +28,10 @@ miss failure_to_open() {
 
 std::vector<std::string> candidates_at(const std::string& path) {
   std::error_code ignored;
-  if (!std::filesystem::is_directory(path, ignored)) return {path};
   std::vector<std::string> paths;
   try {
+    require_no_url(path);
+    if (!std::filesystem::is_directory(path, ignored)) return {path};
     paths = archives_in(path);
   } catch (const error&) {
     throw failure_to_open();
@@ -58,8 +60,9 @@ std::unique_ptr<archive> choose(const std::string& path, const machine_record* m
   std::optional<miss> closest;  // an archive for the same GPU model is closer than one for another
   std::vector<listed_archive> all = list_archives(paths, [&](const std::string& file) {
     if (!unreadable) unreadable = failure_to_open();
-    if (machine != nullptr && file.ends_with('/' + archive_name_for(*machine))) closest = failure_to_open();
+    if (machine != nullptr && is_named_for(file, *machine)) closest = failure_to_open();
   });
+  sort_for_this_process(all);
   std::unique_ptr<archive> without_rank;
   bool lacks_this_part = false;
   for (listed_archive& one : all) {

@@ -8,8 +8,8 @@
 
 namespace medusa {
 
-// `path` is an archive or a folder of them. Returns the best archive for this machine that holds the rank. If
-// none holds it, the result is another one for this machine, which `choose_rank` will refuse.
+// `path` is an archive or a folder of them. Returns the likeliest archive for this machine that holds the
+// rank. If none holds it, the result is another one for this machine, which `choose_rank` will refuse.
 [[nodiscard]] std::unique_ptr<archive> choose_archive(const std::string& path, const machine_record& machine,
                                                       std::uint32_t rank, std::uint32_t world_size);
 // The same, whatever machine the archive is for. A process that has no GPU yet uses this to learn the names

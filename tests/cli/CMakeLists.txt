@@ -19,7 +19,7 @@ target_compile_options(medusa_cli_fixture PRIVATE -O0)
 
 medusa_add_test(
   cli_test
-  SOURCES capture_test.cpp compare_test.cpp hosts_test.cpp inspect_test.cpp run_test.cpp
+  SOURCES capture_test.cpp command_words_test.cpp compare_test.cpp hosts_test.cpp inspect_test.cpp run_test.cpp
   LIBRARIES medusa_cli_fixture medusa_comparison medusa_restore medusa::json GTest::gmock
   DEPENDS medusa_cli medusa medusa_emulator scripted_engine disk_faults)
 medusa_add_test(
@@ -29,6 +29,6 @@ medusa_add_test(
   DEPENDS medusa_cli medusa scripted_engine)
 medusa_add_test(
   cli_engine_test ON_DRIVER
-  SOURCES engine_test.cpp
+  SOURCES engine_test.cpp folder_test.cpp
   LIBRARIES medusa_cli_fixture
   DEPENDS medusa_cli medusa tiny_engine disk_faults)

@@ -96,6 +96,23 @@ TEST_F(capture, records_checks_publishes_and_sums_up) {
   EXPECT_EQ(get_layout(written, written.index().ranks.at(0).layout).placements.size(), 2U);
 }
 
+TEST_F(capture, numbers_its_starts_and_folds_like_stages_as_inspect_does) {
+  command steps{"stage=profile"};
+  for (int size = 1; size <= 200; ++size)
+    steps = steps + command{fmt::format("stage=full/{0}x{0}", size), fmt::format("unsaved=warm-up/{}", size)};
+  const outcome result = capture_of(steps);
+  const names folded{R"(200 stages "full/NxN" restore: 400 graphs, 4800 nodes)",
+                     R"(200 stages "warm-up/N" always run. The first, "warm-up/1", always runs: node 3)",
+                     R"(stage "profile" restores)"};
+  EXPECT_TRUE(succeeds(result, folded + names{"start 1 of 2, recording", "start 2 of 2, checking"}));
+  EXPECT_LE(occurrences(result.err.substr(result.err.find("medusa: wrote")), "\n"), 24U) << result;
+  const outcome shown = medusa({"inspect", path});
+  EXPECT_TRUE(succeeds(shown, folded));
+  EXPECT_EQ(occurrences(shown.out, "\"full/"), 1U);
+  EXPECT_EQ(occurrences(medusa({"inspect", path, "--all"}).out, " restores: "), 201U);
+  EXPECT_EQ(occurrences(medusa({"inspect", path, "--json"}).out, R"("name": "warm-up/)"), 200U);
+}
+
 TEST_F(capture, no_check_starts_once_and_emulated_times_say_so) {
   const outcome result = capture_of({"say=started", "gpu=An emulated GPU", "stage=s"}, {"--no-check"});
   EXPECT_TRUE(succeeds(result, {"time saved: up to 2.5 s (emulated)"}));
@@ -195,11 +212,12 @@ TEST_F(capture, a_folder_gets_one_file_for_each_kind_of_machine) {
   for (const char* gpu : {"gpu=B", "gpu=A"}) {
     ASSERT_TRUE(succeeds(medusa(command{"capture", "-o", fleet} + scripted({gpu, "stage=s"}))));
   }
-  const std::string driver = sample_machine().driver;
-  EXPECT_EQ(names_in(fleet), (names{archive_name_for({"A", driver}), archive_name_for({"B", driver})}));
+  const names files = names_in(fleet);
+  ASSERT_EQ(files.size(), 2U);
+  EXPECT_TRUE(files[0].starts_with("a-") && files[1].starts_with("b-")) << files[0] << ' ' << files[1];
 
   EXPECT_TRUE(succeeds(medusa(command{"verify", fleet} + scripted({"gpu=B", "stage=s"})),
-                       {archive_name_for({"B", driver}) + " matches the command: 2 graphs, 24 nodes"}));
+                       {files[1] + " matches the command: 2 graphs, 24 nodes"}));
   EXPECT_TRUE(
       fails(medusa(command{"verify", fleet} + scripted({"gpu=C", "stage=s"})), {"has no archive for \"C\""}));
 }

@@ -1,4 +1,5 @@
 // Captures on several hosts, and the choice among their archives. Each `medusa capture` stands for a host.
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include <list>
@@ -19,6 +20,7 @@ using ids = std::set<std::uint64_t>;
 struct host {
   command steps;
   command flags;
+  command arguments;
 };
 
 // The steps of a host that has these ranks of a job of four. The scripted engine's job is its capture id.
@@ -34,9 +36,12 @@ class hosts : public command_test {
 
   std::vector<outcome> capture_on(const std::vector<host>& all, const std::string& target) const {
     std::list<process> running;
-    for (const host& one : all)
-      running.emplace_back(command{program, "capture", "-o", target} + one.flags + scripted(one.steps),
-                           usual);
+    for (const host& one : all) {
+      environment variables = usual;
+      variables["STEPS"] = fmt::format("{}", fmt::join(one.steps, "\n"));
+      running.emplace_back(command{program, "capture", "-o", target} + one.flags + scripted(one.arguments),
+                           variables);
+    }
     std::vector<outcome> outcomes;
     outcomes.reserve(all.size());
     for (process& one : running) outcomes.push_back(one.wait());
@@ -72,7 +77,7 @@ TEST_F(hosts, a_recapture_replaces_all_of_the_earlier_one_however_the_ranks_are_
   EXPECT_EQ(names_in(output).size(), 3U);
   EXPECT_EQ(chosen_captures(), ids{8});
   expect_captured({{ranks_of(7, {0, 1, 2, 3})}});
-  EXPECT_EQ(names_in(output), std::vector{archive_name_for(sample_machine())});
+  EXPECT_EQ(names_in(output).size(), 1U);
   expect_captured({{ranks_of(6, {0, 1, 2})}, {ranks_of(6, {3})}});
   EXPECT_EQ(names_in(output).size(), 2U);
   EXPECT_EQ(chosen_captures(), ids{6});
@@ -87,6 +92,56 @@ TEST_F(hosts, a_recapture_replaces_all_of_the_earlier_one_however_the_ranks_are_
   const outcome inspected = medusa({"inspect", output, "--rank", "3"});
   EXPECT_TRUE(succeeds(inspected, {"rank 3 of 4"}));
   EXPECT_EQ(occurrences(inspected.out, " of 4"), 1U);
+}
+
+TEST_F(hosts, keep_a_capture_for_each_model_and_choose_the_same_whatever_their_roles) {
+  const auto capture_model = [&](int job, const std::string& model) {
+    expect_captured({{ranks_of(job, {0, 1}), {}, {model, "--node-rank=0", "--port=80"}},
+                     {ranks_of(job, {2, 3}), {}, {model, "--node-rank=1", "--headless"}}});
+  };
+  const auto chosen_for = [&](const command& arguments) {
+    const std::string shown =
+        medusa(command{"run", output} + scripted(arguments), {{"STEPS", "env=MEDUSA_ARCHIVE_ORDER"}}).out;
+    const std::size_t first = shown.find('=') + 1;
+    setenv("MEDUSA_ARCHIVE_ORDER", shown.substr(first, shown.size() - first - 1).c_str(), 1);
+    const ids found = chosen_captures();
+    unsetenv("MEDUSA_ARCHIVE_ORDER");
+    return found;
+  };
+  capture_model(1, "config=llama");
+  capture_model(2, "config=qwen");
+  EXPECT_EQ(names_in(output).size(), 4U);
+  EXPECT_EQ(chosen_for({"config=llama", "--node-rank=0", "--port=81"}), ids{1});
+  EXPECT_EQ(chosen_for({"config=llama", "--node-rank=1", "--headless"}), ids{1});
+  EXPECT_EQ(chosen_for({"config=qwen", "--headless", "--node-rank=1"}), ids{2});
+  capture_model(3, "config=llama");
+  EXPECT_EQ(names_in(output).size(), 4U);
+  EXPECT_EQ(chosen_for({"config=llama"}), ids{3});
+  EXPECT_EQ(chosen_for({"config=qwen"}), ids{2});
+  EXPECT_TRUE(succeeds(medusa({"inspect", output}), {"config=qwen --node-rank=1 --headless", "2, 3 of 4"}));
+}
+
+TEST_F(hosts, do_not_wait_for_each_others_lock) {
+  // These have the same command, and meet before their first stage, as engines do.
+  usual["MEDUSA_PEER_TIMEOUT"] = "3";
+  const auto meeting = [&](const char* own, const char* other) {
+    return command{"touch=" + (folder / own), "await=" + (folder / other)};
+  };
+  for (const outcome& result : capture_on({{meeting("a", "b") + ranks_of(1, {0, 1}), {"--if-missing"}},
+                                           {meeting("b", "a") + ranks_of(1, {2, 3}), {"--if-missing"}}},
+                                          output))
+    EXPECT_TRUE(succeeds(result, {"wrote"}));
+  EXPECT_EQ(chosen_captures(), ids{1});
+
+  usual.erase("MEDUSA_PEER_TIMEOUT");
+  for (const outcome& result :
+       capture_on({{meeting("c", "d") + ranks_of(2, {0, 1}), {"--if-missing"}, {"--node-rank=0"}},
+                   {meeting("d", "c") + ranks_of(2, {2, 3}), {"--if-missing"}, {"--node-rank=1"}}},
+                  output)) {
+    EXPECT_TRUE(succeeds(result, {"wrote"}));
+    EXPECT_EQ(occurrences(result.err, "another capture"), 0U);
+  }
+  EXPECT_EQ(chosen_captures(), ids{2});
 }
 
 TEST_F(hosts, a_capture_that_lacks_a_host_leaves_the_complete_one_in_use) {
@@ -128,7 +183,7 @@ TEST_F(hosts, a_head_also_follows_one_host_that_has_all_the_ranks) {
   expect_captured(
       {{worker, {"--timeout", "20"}}, {{"note=head", "hang"}, {"--no-ranks", "--timeout", "20"}}});
   EXPECT_GE(occurrences(read_file(folder / "notes"), "worker"), 2U);
-  EXPECT_EQ(names_in(output), std::vector{archive_name_for(sample_machine())});
+  EXPECT_EQ(names_in(output).size(), 1U);
 }
 
 TEST_F(hosts, a_follower_may_fail_once_its_ranks_are_ready) {
@@ -169,6 +224,7 @@ TEST_F(hosts, no_ranks_must_be_true) {
   EXPECT_TRUE(fails(capture_on({{{"stage=s"}, {"--no-ranks"}}}, output).front(), {"despite --no-ranks"}));
   EXPECT_TRUE(fails(capture_on({{{}, {"--no-ranks"}}}, output).front(), {"no host with ranks"}));
   EXPECT_TRUE(fails(capture_on({{{}, {"--no-ranks", "--probe", "true"}}}, output).front(), {"exclude"}, 2));
+  EXPECT_TRUE(fails(capture_on({{{}, {"--no-ranks", "--if-missing"}}}, output).front(), {"medusa fits"}, 2));
 }
 
 }  // namespace

@@ -84,7 +84,18 @@ TEST_F(inspect, damage_is_refused_and_does_not_hide_a_folders_other_archives) {
   std::string bytes = read_file(path);
   bytes[70] = static_cast<char>(~bytes[70]);
   write_file(output + "/0.medusa", bytes);
-  EXPECT_TRUE(fails(medusa({"inspect", output}), {"0.medusa is damaged", "rank 2 of 4"}));
+  EXPECT_TRUE(fails(medusa({"inspect", output}), {"0.medusa is damaged", "2, 3 of 4"}));
+  write_file(output + "/empty\x1b.medusa", "");
+  EXPECT_TRUE(fails(medusa({"inspect", output}),
+                    {"in 3 files", "empty\\x1b.medusa: 0 bytes, 0 minutes old", "days old", "not recorded"}));
+  EXPECT_TRUE(fails(medusa({"inspect", output, "--all"}), {"rank 2 of 4"}));
+  const outcome listed = medusa({"inspect", output, "--json"});
+  EXPECT_EQ(listed.status, 1);
+  const auto files = nlohmann::json::parse(listed.out);
+  ASSERT_EQ(files.size(), 3U);
+  EXPECT_EQ(files[0]["bytes"]["file"], bytes.size());
+  EXPECT_TRUE(files[0].contains("error") && !files[1].contains("error") && files[2].contains("error"));
+  EXPECT_GT(files[1]["age_days"], 365);
   EXPECT_TRUE(fails(medusa({"verify", output}),
                     {"0.medusa is damaged", "a.medusa is whole: 2 ranks, 6 stages, 6 graphs"}));
   EXPECT_TRUE(succeeds(medusa({"verify", path})));

@@ -49,6 +49,25 @@ TEST_F(command_line, a_mistake_is_named) {
       fails(medusa({"verify", "a"}, {{"MEDUSA_TIMEOUT", "soon"}}), {"MEDUSA_TIMEOUT", "\"soon\""}, 2));
 }
 
+TEST_F(command_line, a_url_is_no_archive) {
+  for (const std::string url :
+       {"s3://bucket/a", "gs://bucket/", "https://user:hunter2@host/a", "git+ssh://a"}) {
+    for (const command& words :
+         {command{"capture", "-o", url}, {"run", url}, {"fits", url}, {"verify", url}}) {
+      const outcome result =
+          run(command{"env", "--chdir", output, program} + words + scripted({"say=started"}), usual);
+      EXPECT_TRUE(fails(result, {"Mount the bucket"}, 2));
+      EXPECT_EQ(result.out, "");
+      EXPECT_EQ(occurrences(result.err, "hunter2"), 0U);
+    }
+    EXPECT_TRUE(fails(medusa({"inspect", url}), {"Mount the bucket"}, 2));
+  }
+  EXPECT_TRUE(fs::is_empty(output));
+  EXPECT_TRUE(
+      fails(medusa({"capture", "--", "x"}, {{"MEDUSA_OUTPUT", "file:///a"}}), {"without file://"}, 2));
+  EXPECT_TRUE(fails(medusa({"inspect", output + "/s3://a"}), {"No such file"}));
+}
+
 class run_command : public command_test {
  protected:
   // Copies what `run` needs to another folder, and uses that.

@@ -1,6 +1,7 @@
 // Writes the journals that libmedusa.so would, as its arguments say, so that tests can give `medusa capture`
 // any story. Each argument is a step, STEP or STEP=VALUE. With "1:" or "2:" before it, only that start takes
-// it.
+// it. The variable STEPS holds more of them, for captures that differ although their commands are the same.
+// Words that begin with "--" are ignored.
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <glob.h>
@@ -11,6 +12,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <list>
+#include <sstream>
 
 #include "serialization/journal_reader.hpp"
 #include "support/settings.hpp"
@@ -157,6 +159,8 @@ class engine {
       glob_t found{};
       while (glob(value.c_str(), 0, nullptr, &found) != 0) usleep(5000);
       globfree(&found);
+    } else if (step == "touch") {
+      static_cast<void>(file(value, O_WRONLY | O_CREAT));
     } else if (step == "note") {
       note(value);
     } else if (step == "defer-stop") {
@@ -210,9 +214,11 @@ class engine {
 
 int main(int count, char** arguments) try {
   medusa::testing::engine engine;
-  for (int i = 1; i < count; ++i) {
-    std::string word = arguments[i];
-    if (word.starts_with(engine.is_checking() ? "1:" : "2:")) continue;
+  std::vector<std::string> words(arguments + 1, arguments + count);
+  std::istringstream more(medusa::settings::text("STEPS"));
+  for (std::string word; std::getline(more, word);) words.push_back(word);
+  for (std::string& word : words) {
+    if (word.starts_with("--") || word.starts_with(engine.is_checking() ? "1:" : "2:")) continue;
     if (word.find(':') == 1) word.erase(0, 2);
     const std::size_t equals = word.find('=');
     engine.take(word.substr(0, equals), equals == std::string::npos ? "" : word.substr(equals + 1));

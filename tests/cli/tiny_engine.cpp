@@ -60,7 +60,7 @@ CUgraphExec capture_graph(CUstream stream, CUdeviceptr data) {
 
 }  // namespace
 
-int main() {
+int main(int count, char** arguments) {
   CUdevice device = 0;
   CUcontext context = nullptr;
   CUstream stream = nullptr;
@@ -69,7 +69,8 @@ int main() {
   CHECK(cuDevicePrimaryCtxRetain(&context, device));
   CHECK(cuCtxSetCurrent(context));
   CHECK(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
-  CHECK(medusa_set_config("model", "tiny"));
+  // The first argument is the model, and the others shape nothing.
+  if (setting("NO_CONFIG", 0) == 0) CHECK(medusa_set_config("model", count > 1 ? arguments[1] : "tiny"));
   CUdeviceptr data = 0;
   if (const unsigned extra = setting("EXTRA_BYTES", 0)) CHECK(cuMemAlloc(&data, extra));
   CHECK(cuMemAlloc(&data, 256));

@@ -145,6 +145,7 @@ TEST(schema, libprotobuf_reads_and_writes_the_same_bytes_for_every_field) {
   check_conformance<shape_record>("ShapeRecord", fields);
   check_conformance<body_record>("BodyRecord", fields);
   check_conformance<plan_record>("PlanRecord", fields);
+  check_conformance<origin_record>("OriginRecord", fields);
   EXPECT_EQ(fields.size(), fields_in_schema());
 }
 
