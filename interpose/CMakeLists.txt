@@ -19,6 +19,7 @@ add_library(
   session/active_session.cpp
   session/mode.cpp
   session/off_session.cpp
+  session/package_calls.cpp
   session/phases.cpp
   session/recording_session.cpp
   session/recording_session_hooks.cpp

@@ -20,6 +20,7 @@ add_library(
   reporting/miss.cpp
   reporting/report.cpp
   reporting/timeline.cpp
+  reporting/wording.cpp
   restorer.cpp
   stages/checks.cpp
   stages/code_cache.cpp

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "evidence/inputs.hpp"
+#include "restore/reporting/wording.hpp"
 #include "runtime/ranks/rank_wait.hpp"
 #include "support/heap.hpp"
 #include "support/settings.hpp"
@@ -23,7 +24,7 @@ std::optional<miss> objection(const ballot& own, const std::vector<ballot>& ball
     if (other.stage != own.stage) return because("began another stage");
     if (other.position == stance::recording) return because("is running under `medusa capture`");
     if (other.position != stance::can_restore && other.position != stance::always_runs)
-      return because("cannot restore it; its log says why");
+      return because("cannot restore it");
     if (own.position == stance::can_restore && other.position == stance::can_restore &&
         other.capture_id != own.capture_id) {
       return because("has an archive from another capture");
@@ -58,6 +59,7 @@ std::optional<std::string> restorer::preview_value(std::uint32_t number, const s
       }
     }
   } catch (const std::exception& failure) {
+    unusable_archive_ = miss::from_current_exception();
     // The stage itself might not hit this failure, and it must not restore with a condition unchecked.
     failed_condition_ = fmt::format("condition {} cannot be read: {}", in_quotes(key), failure.what());
   }
@@ -226,6 +228,8 @@ const restored_stage* restorer::begin_stage(const std::string& name, std::uint32
   } catch (const std::exception&) {
     tried.failure = miss::from_current_exception();
     tried.applier.reset();
+    // A change of config is reworded where the changes are known.
+    if (!earlier_ && tried.failure->why() != reason::config_changed) tried.failure = reworded(*tried.failure);
   }
   failed_condition_.clear();
   stage_report& stage = report_.stages.emplace_back(stage_report{name, agree(name, tried)});
@@ -299,6 +303,17 @@ void restorer::finish_report() {
   if (options_.archive.empty() || reported_stages_ == report_.stages.size()) return;
   reported_stages_ = report_.stages.size();
   if (!std::exchange(has_summarised_, true)) log_line(summary_of(report_));
+  write_report_file();
+}
+
+void restorer::report_declined(cause_report cause) {
+  report_.rank = process_.declared.ranks.rank;
+  report_.world_size = process_.declared.ranks.world_size;
+  report_.declined = std::move(cause);
+  write_report_file();
+}
+
+void restorer::write_report_file() {
   report_.archive = source_.path();
   try {
     if (!options_.report.empty()) write_report(options_.report, report_);

@@ -49,6 +49,9 @@ class restorer {
   [[nodiscard]] outcome end_stage(bool succeeded, const digest& values);
   void ready();
   void at_exit();
+  // Writes the report of a start that an engine's plugin has left to the engine.
+  void report_declined(cause_report cause);
+  [[nodiscard]] std::string tally() const { return tally_of(report_, unusable_archive_); }
 
  private:
   // One rank's attempt at restoring one stage. Destroying `applier` before the commit undoes its work.
@@ -80,6 +83,7 @@ class restorer {
   void deactivate();
 
   void finish_report();
+  void write_report_file();
 
   process_state& process_;
   restore_options options_;
@@ -94,7 +98,8 @@ class restorer {
   start_report report_;
   std::size_t reported_stages_ = 0;
   bool has_summarised_ = false;
-  std::optional<miss> earlier_;  // why no further stage can restore
+  std::optional<miss> earlier_;           // why no further stage can restore
+  std::optional<miss> unusable_archive_;  // found as the program asked for a condition
   bool earlier_is_announced_ = false;
   bool is_ready_ = false;
   std::size_t recorded_stages_ = SIZE_MAX;

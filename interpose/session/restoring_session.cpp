@@ -130,6 +130,18 @@ void restoring_session::at_exit() {
   if (executable_graphs* graphs = restorer_.graphs()) graphs->stop();
 }
 
+// The engine's graphs are not those of a program with no Medusa calls, whose report would replace this one.
+void restoring_session::decline(std::optional<cause_report> cause) {
+  const api_lock lock = lock_api();
+  unstaged_.withdraw();
+  if (cause) restorer_.report_declined(std::move(*cause));
+}
+
+std::string restoring_session::tally() {
+  const api_lock lock = lock_api();
+  return restorer_.tally();
+}
+
 // ---- The hooks
 
 bool restoring_session::prepare_memory() {

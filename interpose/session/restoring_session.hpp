@@ -30,6 +30,10 @@ class restoring_session final : public active_session {
   void ready() override;
   void at_exit() override;
 
+  // For the Python package. `cause` is nothing if another process has reported it.
+  void decline(std::optional<cause_report> cause);
+  [[nodiscard]] std::string tally();
+
   [[nodiscard]] bool is_tracking() const override { return restorer_.is_active() && !unstaged_.is_over(); }
 
   [[nodiscard]] bool prepare_memory() override;

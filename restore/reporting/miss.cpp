@@ -2,33 +2,11 @@
 
 #include <array>
 
+#include "restore/reporting/wording.hpp"
 #include "runtime/memory/backing.hpp"
 #include "serialization/archive.hpp"
 
 namespace medusa {
-namespace {
-
-const char* advice_for(reason why) {
-  switch (why) {
-    case reason::archive_missing: return " Run `medusa capture` to make one.";
-    case reason::archive_version: return " Upgrade Medusa, or run `medusa capture` again.";
-    case reason::gpu_changed: return " Run `medusa capture` on this GPU; a folder holds an archive for each.";
-    case reason::driver_changed: return " Run `medusa capture` again on this driver.";
-    case reason::event_unbound: return " Call medusa_bind_event before the stage, at every start.";
-    case reason::out_of_memory:
-      return " Free some device memory, or run `medusa capture` again with this much.";
-    case reason::driver_error:
-    case reason::restore_failed: return " `medusa doctor` checks this machine.";
-    case reason::graph_changed:
-    case reason::graph_not_ready:
-    case reason::peer_miss:
-    case reason::earlier_miss:
-    case reason::range_taken: return "";
-    default: return " Run `medusa capture` again.";
-  }
-}
-
-}  // namespace
 
 const char* code_of(reason why) {
 #define MEDUSA_NAME(name) #name,
@@ -58,7 +36,7 @@ miss miss::from_current_exception() {
 
 std::string miss::message() const {
   const std::string_view difference = what();
-  return fmt::format("{}{}{}", difference, difference.ends_with('.') ? "" : ".", advice_for(why_));
+  return fmt::format("{}{} {}", difference, difference.ends_with('.') ? "" : ".", remedy_for(why_));
 }
 
 }  // namespace medusa

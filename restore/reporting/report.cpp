@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "restore/reporting/destination.hpp"
+#include "restore/reporting/wording.hpp"
 #include "serialization/evidence_json.hpp"
 #include "support/streams.hpp"
 #include "support/text.hpp"
@@ -29,10 +30,14 @@ json to_json(const start_report& report) {
                       {"outcome", code_of(stage.result)},
                       {"reason", stage.why ? json(code_of(*stage.why)) : json()},
                       {"message", stage.message},
+                      {"remedy", stage.why ? json(remedy_for(*stage.why)) : json()},
                       {"graphs", stage.graphs},
                       {"restore_seconds", static_cast<double>(stage.microseconds) / 1e6},
                       {"seconds", static_cast<double>(stage.total_microseconds) / 1e6}});
   }
+  json declined;
+  if (report.declined)
+    declined = {{"reason", report.declined->reason}, {"message", report.declined->message}};
   return {{"rank", report.rank},
           {"world_size", report.world_size},
           {"pid", getpid()},
@@ -40,6 +45,7 @@ json to_json(const start_report& report) {
           {"gpu", report.machine.gpu},
           {"driver", report.machine.driver},
           {"stages", std::move(stages)},
+          {"declined", std::move(declined)},
           {"evidence", report.index != nullptr ? evidence_json<json>(*report.index) : json()}};
 }
 
@@ -139,6 +145,19 @@ std::string summary_of(const start_report& report) {
   if (count(outcome::restored) != 0 && !report.is_checking && report.index != nullptr)
     line += "; " + evidence_clause(*report.index);
   return line;
+}
+
+std::string tally_of(const start_report& report, const std::optional<miss>& coming) {
+  json tally{{"reason", nullptr}, {"message", nullptr}};
+  for (const outcome result : {outcome::restored, outcome::always_runs, outcome::miss})
+    tally["stages"][code_of(result)] = std::ranges::count(report.stages, result, &stage_report::result);
+  const auto first = std::ranges::find(report.stages, outcome::miss, &stage_report::result);
+  if (first != report.stages.end() && first->why) {
+    tally.update({{"reason", code_of(*first->why)}, {"message", first->message}});
+  } else if (coming) {
+    tally.update({{"reason", code_of(coming->why())}, {"message", coming->message()}});
+  }
+  return tally.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
 void write_report(const std::string& path, const start_report& report) {

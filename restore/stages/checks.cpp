@@ -26,7 +26,7 @@ void stage_checker::check(const chunk_source& chunks, const prepared_stage& prep
   const stage_record& stage = prepared.stage->record;
   if (!is_code_cached) check_devices(stage);
   if (current != stage.device)
-    missed(reason::gpu_changed, "another context was current when the stage began");
+    missed(reason::gpu_changed, "the stage began on another of the program's GPUs than at capture");
   if (!is_code_cached) check_files(stage.files);
   declarations_.check_config(chunks, stage.config);
   check_dependencies(prepared);
@@ -52,9 +52,9 @@ void stage_checker::check_files(const std::vector<file_record>& files) const {
   for (const file_record& one : files) {
     if (&one != &files.front()) {
       check_library(one);
-    } else if (const std::string id = file_id(program_path()); id != one.id) {
-      missed(reason::program_changed, "the program {} has changed: it had {}, and now has {}",
-             file_name(one.path), one.id, id);
+    } else if (file_id(program_path()) != one.id) {
+      missed(reason::program_changed, "the program {} has changed: it is another build than at capture",
+             file_name(one.path));
     }
   }
 }
@@ -80,8 +80,8 @@ void stage_checker::check_library(const file_record& library) const {
     const std::optional<std::string> id = id_if_readable(path);
     if (id && *id != library.id) {
       missed(reason::library_changed,
-             "{}, which the stage's code came from, has changed: it had {}, and now has {}", name, library.id,
-             *id);
+             "{}, which the stage's code came from, has changed: {} is another build than at capture", name,
+             path);
     }
     found |= id.has_value();
   }

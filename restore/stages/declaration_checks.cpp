@@ -1,17 +1,53 @@
 #include "restore/stages/declaration_checks.hpp"
 
 #include <algorithm>
+#include <map>
 
-#include "restore/reporting/miss.hpp"
+#include "restore/reporting/wording.hpp"
+#include "serialization/archive.hpp"
 #include "serialization/secrets.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
 namespace {
 
-std::string value_text(const config_record& config, const std::string& key) {
-  const auto found = std::ranges::find(config.entries, key, &config_entry::key);
-  return found == config.entries.end() ? "not given" : in_quotes(found->value);
+std::vector<config_change> changes_between(const config_record& recorded, const config_record& config) {
+  std::map<std::string, config_change> by_key;
+  for (const auto& [key, value] : recorded.entries) by_key[key] = {key, value, std::nullopt};
+  for (const auto& [key, value] : config.entries) by_key.try_emplace(key, key).first->second.now = value;
+  std::vector<config_change> changes;
+  for (auto& [key, one] : by_key) {
+    if (one.was != one.now) changes.push_back(std::move(one));
+  }
+  return changes;
+}
+
+// A value that may be a secret is kept only as a digest, which would tell the user nothing.
+std::string difference_text(const config_change& change) {
+  const auto is_hidden = [](const std::optional<std::string>& value) {
+    return value && value->starts_with("digest ");
+  };
+  if (is_hidden(change.was) && is_hidden(change.now)) return "has another value than at capture";
+  const auto text = [&](const std::optional<std::string>& value) -> std::string {
+    return !value ? "not given" : is_hidden(value) ? "a hidden value" : in_quotes(*value);
+  };
+  return fmt::format("was {} at capture, and is now {}", text(change.was), text(change.now));
+}
+
+// The keys are the arguments' numbers. The flag before a changed value says more than its number.
+[[noreturn]] void miss_arguments(const config_record& config, const std::vector<config_change>& changes) {
+  const config_change& first = *std::ranges::min_element(
+      changes, {}, [](const config_change& one) { return std::pair(one.key.size(), one.key); });
+  const auto own = std::ranges::find(config.entries, first.key, &config_entry::key);
+  std::string flag;
+  if (first.was && first.now && !first.now->starts_with('-') && own != config.entries.begin()) {
+    const std::string& before = std::prev(own)->value;
+    if (before.starts_with('-') && before.find('=') == std::string::npos)
+      flag = ", after " + printable(before) + ',';
+  }
+  missed(reason::config_changed,
+         "argument {}{} {}; a program that sets no config must get the same arguments", first.key, flag,
+         difference_text(first));
 }
 
 void check_whole_config(const config_record& config, const config_record& recorded) {
@@ -20,17 +56,13 @@ void check_whole_config(const config_record& config, const config_record& record
            recorded.from_arguments ? "no" : "a", config.from_arguments ? "none" : "one");
   }
   if (config.entries == recorded.entries) return;
-  const auto [was, is] = std::ranges::mismatch(recorded.entries, config.entries);
-  const bool was_first = is == config.entries.end() || (was != recorded.entries.end() && was->key <= is->key);
-  const std::string& key = was_first ? was->key : is->key;
-  if (config.from_arguments) {
-    missed(reason::config_changed,
-           "argument {} was {} at capture, and is now {}; a program that sets no config must get the same "
-           "arguments",
-           key, value_text(recorded, key), value_text(config, key));
-  }
-  missed(reason::config_changed, "config {} was {} at capture, and is now {}", in_quotes(key),
-         value_text(recorded, key), value_text(config, key));
+  const std::vector<config_change> changes = changes_between(recorded, config);
+  if (changes.empty()) throw damaged_archive("its config is out of order");
+  if (config.from_arguments) miss_arguments(config, changes);
+  const config_change& first = changes.front();
+  throw reworded(
+      {reason::config_changed, fmt::format("config {} {}", in_quotes(first.key), difference_text(first))},
+      changes);
 }
 
 void check_whole_names(const declared_values<range>& buffers, const names_record& recorded) {

@@ -71,7 +71,7 @@ medusa_setup_flashinfer() {
 
 # medusa_pytest_engine ENGINE [PYTEST OPTIONS...]
 medusa_pytest_engine() {
-  local shared=(tests/engines/test_{shared,start_plan,matrix_table,flashinfer_libraries}.py)
+  local shared=(tests/engines/test_{shared,shared_reporting,start_plan,matrix_table,flashinfer_libraries}.py)
   "$MEDUSA_BUILD_DIR/$1/bin/python" -m pytest \
     --override-ini testpaths="tests/engines/test_$1*.py ${shared[*]}" \
     --override-ini cache_dir="$MEDUSA_BUILD_DIR/pytest-cache" "${@:2}"

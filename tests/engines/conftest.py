@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
@@ -129,12 +131,36 @@ def pod(number, folder):
     }
 
 
+def medusa_metrics(page):
+    """Medusa's samples by short names, such as "restored" and "miss:driver_changed"."""
+    found = re.findall(r'^medusa_start_(\w+)(?:\{\w+="(\w+)"\})? (\S+)$', page, re.MULTILINE)
+    return {f"{name}:{label}".rstrip(":"): float(value) for name, label, value in found}
+
+
 @dataclass
 class Start:
     log: str
     status: int | None = None  # of a command that ended by itself
     answers: object = None  # what the test's `ask` returned
     stages: tuple = ()  # from the report, for each rank: a stage's name gives its entry
+    declined: tuple = ()  # from the report, for each rank: why the plugin declined, or None
+    metrics_page: str = ""  # empty if the server has no metrics
+
+    def assert_metrics(self, *reasons):
+        """The metrics give these reasons for not restoring, and agree with the report."""
+        found = medusa_metrics(self.metrics_page)
+        assert {name for name in found if name.startswith("miss:")} == {f"miss:{one}" for one in reasons}, (
+            found
+        )
+        assert found["restored"] == (not reasons)
+        outcomes = [stage["outcome"] for stage in self.stages[0].values()]
+        for outcome in ("restored", "always_runs", "miss"):
+            assert found[f"stages:{outcome}"] == outcomes.count(outcome)
+        phases = {name.partition(":")[2]: one for name, one in found.items() if name.startswith("phase_")}
+        if outcomes:
+            assert phases.keys() == {"launch", "weights", "stages", "rest"}
+            assert min(phases["launch"], phases["weights"], phases["stages"]) > 0
+        assert max(phases.values()) <= found["seconds"] <= sum(phases.values()) + 0.01
 
     def outcomes(self, rank=0):
         return {name: stage["reason"] or stage["outcome"] for name, stage in self.stages[rank].items()}
@@ -226,10 +252,14 @@ class Server:
                     break
                 time.sleep(0.5)
             answers = self.ask(client)
+            page = ""
+            with contextlib.suppress(urllib.error.HTTPError):
+                page = client.get("/metrics")
         ranks = json.loads(self.report.read_text())["ranks"] if self.report.exists() else []
         ranks.sort(key=lambda rank: rank["rank"])
         stages = tuple({one["name"]: one for one in rank["stages"]} for rank in ranks)
-        return Start(self._text(), answers=answers, stages=stages)
+        declined = tuple(rank.get("declined") for rank in ranks)
+        return Start(self._text(), answers=answers, stages=stages, declined=declined, metrics_page=page)
 
     def until_exit(self, medusa_arguments, *arguments, medusa=MEDUSA, **variables):
         prefix = [medusa, *medusa_arguments, "--"]

@@ -204,6 +204,8 @@ def test_a_new_pod_restores_without_compiling(server, normal, model, watch, tmp_
 def test_each_pod_restores(server, normal, number, tmp_path):
     variables = conftest.pod(number, tmp_path)
     start = server.restore(*SEED, *["--enable-metrics"] * (number % 2), **variables)
+    if number % 2:
+        start.assert_metrics()
     assert start.outcomes() == ALL_RESTORED
     assert start.answers == normal.answers
 
@@ -237,14 +239,16 @@ def test_an_archive_of_the_last_release_restores(serve, server, normal):
 
 
 def test_other_weights_start_normally(server, normal, make_model):
-    start = server.restore(*SEED, "--model-path", make_model(seed=1))
+    start = server.restore(*SEED, "--model-path", make_model(seed=1), "--enable-metrics")
     assert "restored" not in start.outcomes().values()
+    start.assert_metrics("config_changed")
     assert len(start.lines("weights")) == 1
     assert start.answers != normal.answers
 
 
 def test_a_feature_that_answers_cannot_prove_starts_normally(server, normal):
-    start = server.restore(*SEED, "--enable-custom-logit-processor")
+    start = server.restore(*SEED, "--enable-custom-logit-processor", "--enable-metrics")
+    start.assert_metrics("untested")
     assert (
         len(start.lines("SGLang starts normally: --enable-custom-logit-processor has not been tested")) == 1
     )
@@ -355,7 +359,8 @@ def test_two_ranks_start_normally_together(two_ranks, tmp_path):
     server, normal = two_ranks
     start = server.restore(*SEED, PYTHONPATH=sitecustomize(tmp_path, UNREADABLE_ON_ONE_RANK))
     assert start.lines("SGLang starts normally") == [
-        "SGLang starts normally: the weights cannot be identified: the test says so."
+        "SGLang starts normally: the weights cannot be identified: the test says so. "
+        "Load the model from a folder of weight files that this user can read."
     ]
     assert not any(start.stages)
     assert start.answers == normal.answers

@@ -137,7 +137,9 @@ def test_the_seams_are_there(monkeypatch):
     assert gate.missing_seam(_seams.IN_LAUNCHER | optional) is None
     assert _seams.missing_in_scheduler() is None
     monkeypatch.setitem(_seams._ATTRIBUTES, _seams.FULL_BACKEND, ("_renamed",))
-    assert _seams.missing_in_scheduler() == "this version's FullCudaGraphBackend has no attribute _renamed"
+    assert (
+        _seams.missing_in_scheduler().cause == "this version's FullCudaGraphBackend has no attribute _renamed"
+    )
 
 
 def test_caches_go_where_this_start_has_them(monkeypatch, tmp_path):

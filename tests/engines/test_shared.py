@@ -53,6 +53,7 @@ def test_the_first_token_is_reported_without_the_gpus_name(capfd, monkeypatch):
     assert "engine's time to first token on this GPU was" in capfd.readouterr().err
 
 
+ODD = "it is odd. Do without that to have starts restored, or run the engine without Medusa."
 DECLINE = """
 import subprocess, sys
 from medusa_cuda.engines import gate
@@ -68,11 +69,11 @@ if len(sys.argv) == 1:
     ("medusa", "status", "log"),
     [
         ([], 0, ""),
-        (["run", "none"], 0, "medusa: engine starts normally: it is odd.\n"),
+        (["run", "none"], 0, f"medusa: engine starts normally: {ODD}\n"),
         (
             ["run", "none", "--strict"],
             70,
-            "medusa: engine cannot be restored, which ends a strict start: it is odd.\n",
+            f"medusa: engine cannot be restored, which ends a strict start: {ODD}\n",
         ),
     ],
 )

@@ -237,7 +237,8 @@ def test_other_weights_are_a_miss(default, serve, make_model):
     assert start.outcomes()["compiled-model"] == "config_changed"
     assert "restored" not in start.outcomes().values()
     (line,) = start.lines("runs normally")
-    assert "weights" in line
+    assert "the model's weights are not those of the capture. Undo the change" in line
+    start.assert_metrics("config_changed")
     assert start.answers != default.normal.answers
 
 
@@ -253,13 +254,17 @@ def test_state_that_a_pass_leaves_is_restored_or_makes_it_run(default, serve):
 def test_an_unsupported_feature_starts_normally_and_ends_a_capture(default):
     start = default.server.restore("--profiler-config", '{"profiler": "cuda"}')
     (line,) = start.lines("normally")
-    assert line.startswith("vLLM starts normally: Medusa does not support profiling, since")
-    assert start.stages == ()
+    assert line.startswith(
+        "vLLM starts normally: Medusa does not support profiling (--profiler-config.profiler), since"
+    )
+    assert start.stages == ({},)
+    assert start.declined == ({"reason": "unsupported", "message": line.partition("normally: ")[2]},)
+    start.assert_metrics("unsupported")
     assert start.answers == default.normal.answers
 
     refused = default.server.until_exit(["capture", "-o", "none.medusa"], "--enable-sleep-mode")
     assert refused.status != 0
-    assert refused.lines("Medusa does not support sleep mode")
+    assert refused.lines("Medusa does not support sleep mode (--enable-sleep-mode)")
     assert "does not support sleep mode" in refused.lines("capture failed")[0]
     assert not (default.server.folder / "none.medusa").exists()
 
@@ -276,6 +281,7 @@ def test_two_ranks_restore_with_the_custom_all_reduce(two_ranks, tmp_path):
     assert_proved(two_ranks, ranks=2)
     assert_restored(start, 0)
     assert_restored(start, 1)
+    start.assert_metrics()
     assert start.answers == two_ranks.normal.answers
 
 
@@ -284,6 +290,7 @@ def test_two_ranks_capture_the_rest_after_a_miss_on_one(two_ranks):
     start = two_ranks.server.restore(DISTURB_STAGE="full/2x2")
     assert [start.outcomes(rank)["piecewise/2"] for rank in (0, 1)] == ["restored", "restored"]
     assert [start.outcomes(rank)["full/2x2"] for rank in (0, 1)] == ["peer_miss", "condition_failed"]
+    start.assert_metrics("peer_miss", "condition_failed")
     assert start.answers == two_ranks.normal.answers
 
 
@@ -312,5 +319,6 @@ def test_a_cache_that_no_longer_fits_is_measured_again(fixed_cache):
     assert start.outcomes()["profiling-pass"] == "restored"
     assert start.outcomes()["kv-cache-size"] == "condition_failed"
     assert start.lines("fit now")
+    start.assert_metrics("condition_failed")
     assert cache_tokens(start) < cache_tokens(fixed_cache.capture)
     assert start.answers == fixed_cache.normal.answers

@@ -1,10 +1,11 @@
 """The deployment page's workflow: one capture from empty caches, and then many pods that all differ."""
 
 import json
+import re
 import shutil
 
 import pytest
-from conftest import MODELS, PODS, pod, saved_bytes
+from conftest import MODELS, PODS, ROOT, pod, saved_bytes
 from test_vllm import always_running, assert_restored, empty_home, serve  # noqa: F401
 
 SECRETS = {"S3_SECRET_ACCESS_KEY": "hunter2-s3", "HF_TOKEN": "hunter2-hub"}
@@ -48,6 +49,10 @@ def test_verify_accepts_the_archive(captured):
 def test_each_pod_restores(captured, number, tmp_path):
     method = "spawn" if number % 2 else "fork"
     metrics = ["--enable-mfu-metrics"] if number % 3 == 0 else []
-    start = captured.restore(*metrics, VLLM_WORKER_MULTIPROC_METHOD=method, **pod(number, tmp_path))
+    servers = ["--api-server-count", 2] if number % 5 == 4 else []  # in Prometheus' multiprocess mode
+    start = captured.restore(*metrics, *servers, VLLM_WORKER_MULTIPROC_METHOD=method, **pod(number, tmp_path))
     assert_restored(start)
     assert start.answers == captured.answers
+    start.assert_metrics()
+    for name in re.findall(r"medusa_start_restored|vllm:\w+", (ROOT / "deploy/alerts.yaml").read_text()):
+        assert f"# TYPE {name} gauge" in start.metrics_page

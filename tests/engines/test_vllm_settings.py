@@ -81,6 +81,25 @@ def test_config_has_settings_and_variables(model, make_model, monkeypatch):
     assert changes(model) == set(variables)
 
 
+def test_a_miss_names_the_flag_or_the_entry_of_the_models_config(model, make_model):
+    from vllm.engine.arg_utils import EngineArgs
+
+    from medusa_cuda.engines import causes
+    from medusa_cuda.vllm import _config, _origins
+
+    def names(folder, **options):
+        changed = _config.of(configure(folder, **options)).compared.items() - usual.items()
+        return {origin.name for name, _ in changed if (origin := _origins.of(name)) is not None}
+
+    usual = _config.of(configure(model)).compared
+    assert {"--max-model-len", "--kv-cache-dtype", "--attention-backend"} <= names(
+        model, max_model_len=64, kv_cache_dtype="fp8", attention_backend="TRITON_ATTN"
+    )
+    assert names(make_model(rms_norm_eps=1e-3)) == {"rms_norm_eps in the model's config.json"}
+    assert set(filter(None, _origins._FLAGS.values())) <= EngineArgs.__dataclass_fields__.keys()
+    assert causes.Causes(_origins.of).named("cache_config.cache_dtype=fp8") == "--kv-cache-dtype fp8"
+
+
 @pytest.mark.parametrize(
     "options",
     [

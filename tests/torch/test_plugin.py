@@ -41,8 +41,8 @@ def test_only_a_setting_that_differed_at_capture_may_differ(captured, restore):
 
 def test_an_objection_gives_a_normal_start(restore):
     start = restore("lora")
-    assert "Third starts normally: Medusa does not support LoRA." in start.log
-    assert (start.stages, start.results) == ([], restore().results)
+    assert "Third starts normally: Medusa does not support LoRA. Do without" in start.log
+    assert (start.stages, start.results) == ([{}], restore().results)
 
 
 def test_a_secret_reaches_neither_the_archive_nor_the_log(captured, restore):
@@ -68,19 +68,21 @@ def test_stages_that_always_run_hide_neither_their_effects_nor_a_change(program,
 def test_what_is_untested_restores_only_from_an_archive_that_proves_it(program, captured, restore):
     start = restore("new")
     assert "a slope has not been tested with Medusa, and no archive for this machine proves it" in start.log
-    assert (start.stages, start.results) == ([], restore().results)
+    assert (start.stages, start.results) == ([{}], restore().results)
     assert restore("new", MEDUSA_TRY_UNTESTED="1").outcomes() == RESTORED
 
     starts = program("third_engine.py", VERSION="2.0", **captured.variables)
     starts.capture()
     assert starts.restore().outcomes() == RESTORED
     assert "version 2.1 has not been tested" in starts.restore(VERSION="2.1").log
+    starts.archive.write_bytes(b"no archive")
+    assert "Third starts normally: the archive is damaged" in starts.restore().log
 
 
 def test_a_capture_without_all_its_answers_proves_nothing(program, captured):
     starts = program("third_engine.py", VERSION="2.0", MUTE="1", **captured.variables)
     assert "later starts will not restore, because no answers prove version 2.0" in starts.capture().log
-    assert starts.restore().stages == []
+    assert starts.restore().stages == [{}]
 
 
 def test_what_a_pass_stores_is_restored_and_any_other_change_makes_it_run(program):

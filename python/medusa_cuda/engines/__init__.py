@@ -3,6 +3,9 @@
 plugin        the skeleton: loading in each process, and one rank's start from its gate to `ready`
 gate          whether a plugin takes part in this start, and the line that says why not
 admission     lets a capture's answers prove what has never been run with Medusa
+causes        names the flag, variable or package behind a miss
+packages      which installed packages have changed since a capture
+metrics       shows how the start went on the engine's Prometheus endpoint
 identity      an engine's settings, variables and weights, as config
 random_names  finds the settings that are new in every start
 host_state    what a forward pass changes in Python's objects

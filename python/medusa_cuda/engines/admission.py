@@ -6,8 +6,8 @@ part only if all that it has noted is on its archive's list.
 
 import json
 
-from medusa_cuda import api
-from medusa_cuda.engines import caches, gate
+from medusa_cuda import _reporting, api
+from medusa_cuda.engines import caches, causes, gate
 
 _KEY = "plugin#proved"
 _noted: list[str] = []
@@ -25,7 +25,7 @@ def untested(what: str) -> str | None:
     return None
 
 
-def unproved() -> str | None:
+def unproved(package: str) -> str | None:
     """Returns an objection if the archive lacks a proof. Call it once a CUDA context is current."""
     if not _noted or caches.is_new_archive() or api.get_mode() == api.Mode.CHECK:
         return None
@@ -33,10 +33,15 @@ def unproved() -> str | None:
     lacking = next((what for what in _noted if what not in proved), None)
     if lacking is None or gate.is_on(gate.TRY_UNTESTED):
         return None
-    return (
-        f"{lacking} has not been tested with Medusa, and no archive for this machine proves it. "
-        f"Run `medusa capture` with this command, or set {gate.TRY_UNTESTED}=1 to try it anyway"
-    )
+    # If there is no archive to ask, that is what the user has to put right.
+    if (tally := _reporting.tally()).reason and tally.message:
+        return gate.objection(tally.reason, tally.message)
+    name = causes.current.named(lacking)
+    cause = f"{name} has not been tested with Medusa, and no archive for this machine proves it"
+    was = causes.current.version_at_capture(package)
+    if was is not None and lacking.startswith("version ") and was not in lacking:
+        cause += f": the capture had {package} {was}"
+    return gate.objection("not_captured", cause)
 
 
 def conditions(*, has_answered: bool, is_speaker: bool) -> dict[str, bytes | None]:

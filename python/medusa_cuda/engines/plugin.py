@@ -17,10 +17,12 @@ from medusa_cuda.engines import (
     admission,
     answers,
     caches,
+    causes,
     flashinfer,
     gate,
     identity,
     last_release,
+    metrics,
     quiet,
     standbys,
     timing,
@@ -47,6 +49,8 @@ class Engine:
     settings_packages: tuple[str, ...]
     # Nothing looks into objects of these packages, or of PyTorch's compilers.
     compiler_packages: tuple[str, ...] = ()
+    # Returns the flag, package or file behind a setting, by which a miss then names it.
+    origin_of: causes.OriginOf = lambda _: None
 
 
 class Settings(NamedTuple):
@@ -57,8 +61,20 @@ class Settings(NamedTuple):
     secrets: Collection[str] = ()  # no carried file may hold one of these
 
 
-def is_wanted() -> bool:
-    """Call it first in each process. If it returns false, the plugin must do nothing and import nothing."""
+def _time_the_server() -> None:
+    timing.when_listening(lambda: metrics.publish_ready(timing.since_start()))
+
+
+def is_wanted(*, uses_default_registry: bool = False) -> bool:
+    """Call it first in each process. If it returns false, the plugin must do nothing and import nothing.
+
+    `uses_default_registry` says that the engine may serve the metrics in prometheus_client's `REGISTRY`.
+    """
+    if api.get_mode() == api.Mode.RESTORE:
+        metrics.begin(uses_default_registry=uses_default_registry)
+        if gate.has_declined():
+            gate.follow_decline()
+            _time_the_server()
     if not gate.is_wanted():
         return False
     timing.note_start()
@@ -69,11 +85,16 @@ def is_wanted() -> bool:
 def fits(engine: Engine, seams: Mapping[str, Collection[str]]) -> bool:
     """Returns whether this version of the engine has these seams and may be used. If not, it declines."""
     version = importlib.import_module(engine.package).__version__
-    reason = gate.missing_seam(seams)
-    if reason is None and version.partition("+")[0] not in engine.tested_versions:
+    causes.current = causes.Causes(engine.origin_of, engine.variables)
+    reason: str | None = None
+    if (missing := gate.missing_seam(seams)) is not None:
+        tested = " or ".join(engine.tested_versions)
+        reason = gate.other_version(f"{missing.cause}; it is {version}, and Medusa was made for {tested}")
+    elif version.partition("+")[0] not in engine.tested_versions:
         reason = admission.untested(f"version {version}")
     if reason is not None:
         gate.decline(engine.name, reason)
+        _time_the_server()
         return False
     standbys.note_spawns(engine.package)
     return True
@@ -99,7 +120,10 @@ class Start:
         reason = gate.reason_from(objection)
         if reason is None and self._caches is not None:
             # The archive can be read by now. One rank may have found an archive where another has not.
-            reason, is_same_on_all_ranks = gate.reason_from(admission.unproved), False
+            reason, is_same_on_all_ranks = (
+                gate.reason_from(lambda: admission.unproved(self._engine.package)),
+                False,
+            )
         if not is_same_on_all_ranks:
             reason = next(filter(None, self._gather(reason)), None)
         if reason is not None:
@@ -131,6 +155,8 @@ class Start:
 
         from medusa_cuda.torch import _steady
 
+        metrics.end_phase("launch")
+        causes.current.read_archive()
         self._caches = carried
         carried.restore()
         if (folder := carried.folder(self._engine.package)) is not None:
@@ -178,6 +204,10 @@ class Start:
         import medusa_cuda.torch as medusa
         from medusa_cuda.engines import random_names
 
+        metrics.end_phase("weights")
+        causes.current.take_settings(settings.compared, settings.secrets)
+        if api.get_mode() == api.Mode.RECORD:
+            self.keep(causes.current.conditions())
         config = settings.compared
         if self._series is None:
             config = last_release.config(self._engine.name, settings.at_last_release or config)
@@ -186,7 +216,7 @@ class Start:
         try:
             medusa.configure(config, weights=identity.weights(weight_files))
         except (OSError, ValueError) as error:
-            return f"the weights cannot be identified: {error}"
+            return gate.unknown_weights(f"the weights cannot be identified: {error}")
         self._roots = {"model": model} | ({} if draft is None else {"draft": draft})
         self._secrets = settings.secrets
         medusa.track(**self._roots, **inputs)
@@ -251,3 +281,5 @@ class Start:
         self._caches.save(self._series.conditions() | self._conditions if is_recording else {}, self._secrets)
         self._caches, self._roots, self._conditions = None, {}, {}
         medusa.ready()
+        metrics.end_phase("stages")
+        metrics.publish_outcome()

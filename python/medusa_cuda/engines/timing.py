@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,18 @@ def since_start() -> float:
     return _now() - float(os.environ[_STARTED])
 
 
+def when_listening(then: Callable[[], None]) -> None:
+    """Calls `then` once uvicorn's server listens, if this process has imported uvicorn."""
+
+    async def start_listening(original: Any, *arguments: Any, **named: Any) -> None:
+        undo()
+        await original(*arguments, **named)
+        then()
+
+    if "uvicorn" in sys.modules:
+        undo = patching.wrap(sys.modules["uvicorn"].Server, "startup", start_listening)
+
+
 class FirstToken:
     """Logs one line, in the process that sees requests come and tokens go."""
 
@@ -44,8 +57,9 @@ class FirstToken:
         self._ready = self._request = 0.0
         self.is_reported = False
 
-    def ready(self) -> None:
+    def ready(self) -> float:
         self._ready = since_start()
+        return self._ready
 
     def request(self) -> None:
         self._request = self._request or since_start()

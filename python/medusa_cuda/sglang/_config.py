@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from medusa_cuda.engines import identity, plugin
+from medusa_cuda.engines import causes, identity, plugin
+from medusa_cuda.engines.causes import Kind, Origin
 from medusa_cuda.sglang import _features
 
 # A restore does not load the libraries that only skipped passes use, so it would not see that they changed.
@@ -18,6 +19,21 @@ _PACKAGES = (
     "triton",
 )
 _DRAFT_LOCATION = ("speculative_draft_model_path", "speculative_draft_model_revision")
+
+
+def _origin_of(setting: str) -> Origin | None:
+    group, _, rest = setting.partition(".")
+    if setting.startswith("version of "):
+        return Origin(Kind.PACKAGE, f"the {setting}")
+    if group == "model" or (group.startswith("draft ") and "quant_config" not in group):
+        return Origin(Kind.MODEL, f"{rest} in the {'model' if group == 'model' else 'draft'}'s config.json")
+    if group != "sglang":
+        return None
+    field, _, part = rest.partition(".")
+    flag = causes.flag(field)
+    return Origin(Kind.PART_OF_FLAG, f"{flag.name}.{part}", field != "cuda_graph_config") if part else flag
+
+
 ENGINE = plugin.Engine(
     name="SGLang",
     package="sglang",
@@ -27,6 +43,7 @@ ENGINE = plugin.Engine(
         *_features.IRRELEVANT_VARIABLES,
         *("FLASHINFER_WORKSPACE_BASE", "TRITON_HOME", "TRITON_*_PATH"),
     ),
+    origin_of=_origin_of,
     compiler_packages=("sglang.srt.compilation",),
     settings_packages=(
         *("sglang.srt.server_args", "sglang.srt.arg_groups", "sglang.srt.environ", "sglang.srt.configs"),

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from medusa_cuda.engines import gate, patching, timing
+from medusa_cuda.engines import gate, metrics, patching, timing
 from medusa_cuda.sglang import _config, _seams
 
 
 def _server_up(original: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
     """It comes after SGLang's own warm-up request, so the next request is a client's."""
     first = timing.FirstToken(_config.ENGINE.name, lambda: torch.cuda.get_device_name(0))
-    first.ready()
+    metrics.publish_ready(first.ready())
     first.watch(_seams.REQUEST, _seams.OUTPUT)
     return original(*arguments, **named)
 

@@ -24,7 +24,10 @@ def settle(configurator: Any, budget: int, reserve: float, *, is_speaker: bool) 
     if saved is None:
         api.fail_condition("the KV cache's size was not recorded")
     elif was > now and recorded - budget > reserve * _SHARE_OF_RESERVE:
-        api.fail_condition(f"the KV cache had {was} tokens at capture, and now only {now} fit")
+        api.fail_condition(
+            f"the KV cache had {was} tokens at capture, and now only {now} fit, "
+            "since something else holds more of the GPU's memory"
+        )
     settled = int(medusa.value(_STAGE, lambda: budget))
     if settled != budget and was != now and is_speaker:
         api.log(f"the KV cache has {was} tokens, as at capture. A normal start would give it {now}.")

@@ -99,5 +99,5 @@ def missing_in_scheduler() -> str | None:
         mentioned = inspect.unwrap(kind.__init__).__code__.co_names
         for name in names:
             if name not in mentioned:
-                return f"this version's {kind.__name__} has no attribute {name}"
+                return gate.other_version(f"this version's {kind.__name__} has no attribute {name}")
     return None

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from medusa_cuda import api
+from medusa_cuda import _wording, api
 from medusa_cuda.torch import _listed, _sources, _support, _values
 
 # Of what this package saves with a stage. An archive with another number is a miss, not an error.
@@ -74,7 +74,7 @@ def configure(*values: object, **settings: object) -> None:
     texts = []
     for key, item in (*entries, *settings.items()):
         try:
-            texts.append((f"setting {key}", _text(item)))
+            texts.append((_wording.SETTING + key, _text(item)))
         except (TypeError, ValueError) as error:
             raise TypeError(f"setting {key!r}: {error}") from None
     for key, text in texts:
@@ -144,8 +144,9 @@ def declare(*, hides_values: bool) -> None:
     _wanted["source of the script"] = _sources.script_digest() or "no file"
     _wanted["arguments"] = "replaced by medusa.configure" if _is_configured else _text(sys.argv[1:])
     _given.clear()
+    _wording.install()
     for key, value in _wanted.items():
-        is_given = key.startswith("setting ") or (key == "arguments" and not _is_configured)
+        is_given = key.startswith(_wording.SETTING) or (key == "arguments" and not _is_configured)
         if _declared.get(key) != (value, hides_values):
             is_hidden = hides_values and is_given and not _is_plain(key, value)
             text = f"digest {archived_digests.get(key) or _values.digest(value)}" if is_hidden else value

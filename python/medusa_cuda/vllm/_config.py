@@ -3,6 +3,7 @@
 from typing import Any
 
 from medusa_cuda.engines import identity, plugin
+from medusa_cuda.vllm import _origins
 
 _NAMES_AND_PLACES = """
     instance_id additional_config.*_path
@@ -35,7 +36,6 @@ _METRICS_AND_QUEUES = """
     scheduler_config.policy scheduler_config.watermark scheduler_config.stream_interval
     scheduler_config.prefill_schedule_interval scheduler_config.scheduler_reserve_full_isl
 """
-_PACKAGES = ("transformers", "triton", "flashinfer-python")  # they make or choose kernels
 # Kubernetes adds the first three for each Service whose name begins with vllm or triton.
 _OTHER_VARIABLES = """
     *_PORT *_PORT_* *_SERVICE_HOST
@@ -50,6 +50,7 @@ ENGINE = plugin.Engine(
     tested_versions=("0.35.0",),
     variables=("VLLM_*", "TORCHINDUCTOR_*", "TRITON_*", "FLASHINFER_*"),
     irrelevant_variables=_OTHER_VARIABLES.split(),
+    origin_of=_origins.of,
     compiler_packages=("vllm.compilation",),
     settings_packages=(
         *("vllm.config", "vllm.envs", "vllm.logger", "vllm.distributed"),
@@ -62,7 +63,9 @@ def of(config: Any) -> plugin.Settings:
     import vllm
 
     table = {"vLLM": vllm.__version__} | identity.variables(ENGINE.variables, ENGINE.irrelevant_variables)
-    table |= {package: version for package, version in identity.versions(_PACKAGES).items() if version}
+    table |= {
+        package: version for package, version in identity.versions(_origins.PACKAGES).items() if version
+    }
     for name in config.__dataclass_fields__:
         table |= identity.settings(name, getattr(config, name), _UNCOMPARED)
     # A quantization's own text may leave out fields, and may list names in the order of a set.

@@ -1,10 +1,8 @@
 """The time to the first token, as the front end sees it. Nothing stays wrapped once it is reported."""
 
-import sys
 from typing import Any
 
-from medusa_cuda.engines.patching import wrap
-from medusa_cuda.engines.timing import FirstToken
+from medusa_cuda.engines import metrics, timing
 from medusa_cuda.vllm import _config, _support
 
 
@@ -17,13 +15,8 @@ def install() -> None:
 
     # Without NVML, asking for the name would give the front end a CUDA context.
     has_name = type(current_platform).__name__ == "NvmlCudaPlatform"
-    clock = FirstToken(_config.ENGINE.name, lambda: current_platform.get_device_name() if has_name else None)
+    clock = timing.FirstToken(
+        _config.ENGINE.name, lambda: current_platform.get_device_name() if has_name else None
+    )
     clock.watch(_support.REQUEST, _support.OUTPUT, _has_token)
-
-    async def start_listening(original: Any, *arguments: Any, **named: Any) -> None:
-        undo()
-        await original(*arguments, **named)
-        clock.ready()
-
-    if "uvicorn" in sys.modules:
-        undo = wrap(sys.modules["uvicorn"].Server, "startup", start_listening)
+    timing.when_listening(lambda: metrics.publish_ready(clock.ready()))

@@ -33,7 +33,10 @@ def install(
         # An extensible cache only reserves addresses for this size, and takes what fits after the capture.
         saved = api.get_condition(_SIZE)
         if saved is not None and not is_extensible and int(saved) * (1 - _SLACK) > measured:
-            api.fail_condition(f"the KV cache had {int(saved)} bytes at capture, and only {measured} fit now")
+            api.fail_condition(
+                f"the KV cache had {int(saved) >> 20} MiB at capture, and only {measured >> 20} fit now, "
+                "since something else holds more of the GPU's memory"
+            )
         size = int(medusa.value(_SIZE, lambda: measured))
         if size < measured * (1 - _SLACK):
             api.log(f"the KV cache is limited to {size} bytes, as at capture, though {measured} fit now.")

@@ -130,9 +130,9 @@ def _config_objections(config: Any) -> Iterator[str | None]:
     if not current_platform.is_cuda():
         yield "Medusa needs an NVIDIA GPU"
     yield gate.missing_seam(WORKER_SEAMS)
-    refused = [one for path, one in _UNSUPPORTED.items() if _setting(config, path)]
+    refused = [gate.with_flag(path, *one) for path, one in _UNSUPPORTED.items() if _setting(config, path)]
     if envs.VLLM_USE_NCCL_SYMM_MEM:
-        refused.append(("NCCL's symmetric memory", "it registers the graphs' memory with NCCL"))
+        refused.append(("VLLM_USE_NCCL_SYMM_MEM", "it registers the graphs' memory with NCCL"))
     for feature, cause in refused:
         yield f"Medusa does not support {feature}, since {cause}"
     if is_breakable_cudagraph_enabled(config.compilation_config):

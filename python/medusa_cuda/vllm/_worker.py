@@ -39,7 +39,9 @@ class _Worker:
         try:
             self._settings = _config.of(self._worker.vllm_config)
         except Exception as error:  # additional_config can hold anything
-            return reason or f"its settings cannot be compared with another start's ({error!r})"
+            return reason or gate.failed_check(
+                f"its settings cannot be compared with another start's ({error!r})"
+            )
         return reason
 
     def init_device(self, original: Any) -> Any:
@@ -71,7 +73,7 @@ class _Worker:
             configs = (self._worker.model_config, *drafts)
             weights += {str(path): None for one in configs for path in identity.weight_files(one.model)}
         if not weights and self._worker.load_config.load_format != "dummy":
-            return "its loader does not tell which files the weights come from"
+            return gate.unknown_weights("its loader does not tell which files the weights come from")
         return self._start.take_model(
             self._settings, weights, runner.get_model(), draft, inputs=runner.input_buffers
         )
