@@ -77,7 +77,8 @@ function axis(title, type, more = {}) {
 // Older distributions ship Chart.js 2, which has other names for these options.
 function forVersion2(config) {
   const old = (scale) => [{type: scale.type, stacked: scale.stacked, scaleLabel: {display: true, labelString: scale.title.text},
-                           ticks: {...scale.ticks, beginAtZero: scale.beginAtZero, max: scale.max}}];
+                           ticks: {...scale.ticks, beginAtZero: scale.beginAtZero, min: scale.min, max: scale.max,
+                                   suggestedMax: scale.suggestedMax}}];
   const {scales, plugins} = config.options;
   return {type: config.type === "bar" ? "horizontalBar" : config.type, data: config.data,
           options: {maintainAspectRatio: false, animation: {duration: 0}, legend: plugins.legend,
@@ -130,25 +131,73 @@ const series = results.series.map((each) => ({...each, ...each.summary}));
 const hasLive = series.some((each) => ["measured", "emulated"].includes(kindOf(each)));
 const byMode = (first, second) => modes.indexOf(first.mode) - modes.indexOf(second.mode);
 
-function drawCdfs() {
-  const part = section("Time to first token", "As in Figure 10. Cold starts make the tail on the right. " +
-                       "A failed request counts as slower than all others, so its line ends below 1.");
-  for (const each of series) {
-    if (!each.complete) add(part, "p", `${each.name} (${each.origin}) is cut short: only ${each.count} requests are at hand.`, "note");
-    if (each.failed > 0) add(part, "p", `${each.name}: ${each.failed} of ${each.count} requests failed.`, "note");
-  }
-  // Of a simulated sweep over many rates, only those of Figure 10 get a plot. The CSV has them all.
+// Of a simulated sweep over many rates, only those of Figure 10 get a plot. The CSV has them all.
+function seriesByPlot() {
   let drawn = series.filter((each) => each.points.length > 0);
   const rates = distinct(drawn.map((each) => each.rate));
   if (rates.length > 6 && rates.includes("2") && rates.includes("10")) {
     drawn = drawn.filter((each) => ["2", "10", ""].includes(each.rate) || kindOf(each) !== "simulated");
   }
   const titleOf = (each) => (each.mode ? `${each.model}, ${each.rate} requests a second` : "Other series");
-  for (const [title, members] of groups(drawn, titleOf)) {
-    const names = distinct(members.map((each) => each.name));
-    const datasets = members.sort(byMode).map((each) => line(
-        (each.mode || each.name) + (each.complete ? "" : ", cut short"), colourOf(each.mode || each.name, names), each,
-        each.points.filter(([x]) => x > 0).map(([x, y]) => ({x, y})), each.points.length === 1 ? 3 : 0));
+  return groups(drawn, titleOf).map(([title, members]) => [title, members.sort(byMode)]);
+}
+
+function seriesLine(each, members, points) {
+  const name = each.mode || each.name;
+  return line(name + (each.complete ? "" : ", cut short"), colourOf(name, distinct(members.map((one) => one.name))), each,
+              points.filter(({x}) => x > 0), points.length === 1 ? 3 : 0);
+}
+
+// The share of requests that took at least each time. Unlike the share that took longer, it never reaches 0,
+// which a logarithmic axis cannot show. The first request's fraction is the share of a single request.
+const tailOf = (each) => each.points.map(([x, y]) => ({x, y: Math.min(1, 1 - y + each.points[0][1])})).filter(({y}) => y > 0);
+
+// Later lines are thinner and lie on top, so that lines which coincide all stay visible.
+const tailStyles = [{borderWidth: 5, borderDash: []}, {borderWidth: 3.5, borderDash: [9, 5]},
+                    {borderWidth: 2.5, borderDash: [2, 3]}, {borderWidth: 1.8, borderDash: []}];
+const percentiles = {1: "100%", 0.1: "10% (p90)", 0.01: "1% (p99)", 0.001: "0.1% (p99.9)"};
+
+function shareAxis(bottom) {
+  const scale = axis("requests at least this slow", "logarithmic", {min: bottom, max: 1});
+  scale.ticks.callback = (value) => {
+    if (!/^1\.0e/.test(value.toExponential(1))) return null;
+    return percentiles[shortNumber(value)] ?? shortNumber(value * 100) + "%";
+  };
+  return scale;
+}
+
+function drawTails() {
+  const part = section("The tail of the time to first token",
+                       "The share of requests that waited at least as long as the time on the horizontal axis. Cold starts " +
+                       "make the shoulder on the right: the further left and the lower it is, the better. " +
+                       "A failed request counts as slower than all others, so its line ends above the bottom.");
+  for (const each of series) {
+    if (!each.complete) add(part, "p", `${each.name} (${each.origin}) is cut short: only ${each.count} requests are at hand.`, "note");
+    if (each.failed > 0) add(part, "p", `${each.name}: ${each.failed} of ${each.count} requests failed.`, "note");
+  }
+  for (const [title, members] of seriesByPlot()) {
+    // Each origin has a plot of its own, and they share their axes.
+    const all = members.flatMap(tailOf);
+    const longest = all.reduce((most, {x}) => Math.max(most, x), 0);
+    const bottom = all.reduce((lowest, {y}) => Math.min(lowest, y), 0.1) / 2;
+    for (const [kind, own] of groups(members, kindOf)) {
+      const datasets = own.map((each, place) => {
+        const [slowest, fraction] = each.points[each.points.length - 1];
+        const drawn = seriesLine(each, members, [...tailOf(each), ...(fraction >= 1 ? [{x: slowest, y: bottom}] : [])]);
+        const style = tailStyles[each.mode && modes.includes(each.mode) ? modes.indexOf(each.mode) : place % tailStyles.length];
+        return {...drawn, ...style, label: drawn.label.replace(` (${kind})`, ""), backgroundColor: "#ffffff",
+                stepped: "after", steppedLine: "after", order: -place};
+      });
+      figure(part, `${title} (${kind})`, own, 360, "scatter", {datasets}, axis("TTFT (s)", "linear", {suggestedMax: longest}),
+             shareAxis(bottom));
+    }
+  }
+}
+
+function drawCdfs() {
+  const part = section("Time to first token", "As in Figure 10. Most requests meet no cold start, so the modes differ only at the top.");
+  for (const [title, members] of seriesByPlot()) {
+    const datasets = members.map((each) => seriesLine(each, members, each.points.map(([x, y]) => ({x, y}))));
     figure(part, title, members, 360, "scatter", {datasets}, axis("TTFT (s)", "logarithmic"),
            axis("fraction of requests", "linear", {max: 1}));
   }
@@ -244,7 +293,10 @@ const drawSheet = {
 };
 
 for (const note of results.notes) add(document.querySelector("main"), "p", note, "note");
-if (series.length > 0) drawCdfs();
+if (series.length > 0) {
+  drawTails();
+  drawCdfs();
+}
 drawThroughput();
 if (results.comparison.rows.length > 0) drawComparison(results.comparison);
 for (const [name, {title, rows}] of Object.entries(results.sheets)) {
