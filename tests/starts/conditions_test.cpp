@@ -153,7 +153,19 @@ TEST(conditions, a_secret_among_the_arguments_is_compared_and_never_shown) {
   EXPECT_THAT(run({starts.medusa, "inspect", starts.archive}).out, Not(HasSubstr("hunter")));
   starts.expect_stages("restored");
   starts.engine.back() = "--api-key=hunter3";
-  EXPECT_THAT(starts.expect_miss("config_changed", "digest").err, Not(HasSubstr("hunter")));
+  EXPECT_THAT(starts.expect_miss("config_changed", "argument 2 has another value than at capture").err,
+              Not(HasSubstr("hunter")));
+}
+
+TEST(conditions, a_changed_argument_is_named_by_its_flag) {
+  scenario starts([](program& engine) {
+    engine.start();
+    add_plain_stage(engine);
+  });
+  starts.engine.insert(starts.engine.end(), {"--size", "8"});
+  starts.expect_captured();
+  starts.engine.back() = "4";
+  starts.expect_miss("config_changed", R"(argument 3, after --size, was "8" at capture, and is now "4")");
 }
 
 TEST(conditions, a_program_that_used_no_gpu_fails_the_capture_with_its_own_reason) {
