@@ -187,6 +187,12 @@ bool finds_archive(const options& chosen, const local_gpus& gpus, capture_lock& 
   return found.fits;
 }
 
+// The command may reach another driver than this process does, or change its own software as it runs.
+void warn_unless_it_fits(const options& chosen, const local_gpus& gpus) {
+  const forecast found = forecast_for(chosen, gpus);
+  if (!found.fits) log_line("warning: the next --if-missing will capture again: " + found.text);
+}
+
 }  // namespace
 
 int capture(const options& chosen) {
@@ -199,7 +205,9 @@ int capture(const options& chosen) {
   return supervise([&](const std::string& folder) {
     try {
       capture_lock lock;
-      if (!chosen.if_missing || !finds_archive(chosen, gpus, lock)) capture_job(chosen, folder, lock).run();
+      if (chosen.if_missing && finds_archive(chosen, gpus, lock)) return 0;
+      capture_job(chosen, folder, lock).run();
+      if (chosen.if_missing && lock.is_held()) warn_unless_it_fits(chosen, gpus);
     } catch (const error& problem) {
       fail("capture failed: {}", problem.what());
     }

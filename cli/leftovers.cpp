@@ -57,11 +57,13 @@ void remove_leftovers_in(const std::string& folder) {
     }
   }
   // Hosts meet on volumes that have no locks too, so only their marks' age shows that they have gone.
-  for (const std::string& path : paths_matching(folder, ".medusa-capture-????????????????")) {
-    std::error_code problem;
-    const fs::file_time_type changed = fs::last_write_time(path, problem);
-    if (!problem && changed < fs::file_time_type::clock::now() - std::chrono::hours(24))
-      fs::remove_all(path, problem);
+  for (const char* pattern : {".medusa-capture-????????????????", ".medusa-head"}) {
+    for (const std::string& path : paths_matching(folder, pattern)) {
+      std::error_code problem;
+      const fs::file_time_type changed = fs::last_write_time(path, problem);
+      if (!problem && changed < fs::file_time_type::clock::now() - std::chrono::hours(24))
+        fs::remove_all(path, problem);
+    }
   }
 }
 

@@ -144,12 +144,14 @@ word_list with_scripts_split(const word_list& command) {
 // ---- Outlines
 
 bool shapes_no_result(const std::string& name) {
-  return matches(name, {"--port", "--*-port", "--host", "--*-host", "--hostname", "--uds", "--address",
-                        "--*-address", "--*-addr", "--rdzv-endpoint", "--rdzv-id", "--node-rank",
-                        "--headless", "--data-parallel*-rank", "--*api-key", "--hf-token", "--base-gpu-id",
-                        "--served-model-name"}) ||
-         (!is_option(name) && matches(name, {"PORT", "*_PORT", "HOST", "*_HOST", "*_IP", "*_ADDR", "*RANK",
-                                             "*API_KEY", "HF_TOKEN", "CUDA_VISIBLE_DEVICES"}));
+  if (!is_option(name)) {
+    return matches(name, {"PORT", "*_PORT", "HOST", "*_HOST", "*_IP", "*_ADDR", "RANK", "NODE_RANK",
+                          "*_DP_RANK*", "*API_KEY", "HF_TOKEN", "CUDA_VISIBLE_DEVICES"});
+  }
+  return matches(name, {"--port", "--*-port", "--host", "--*-host", "--hostname", "--uds", "--address"}) ||
+         matches(name, {"--*-address", "--*-addr", "--rdzv-endpoint", "--rdzv-id", "--base-gpu-id"}) ||
+         matches(name, {"--node-rank", "--data-parallel*-rank", "--served-model-name"}) ||
+         matches(name, {"--*api-key", "--hf-token", "--ssl-*"});
 }
 
 // Whether `word` is the next value of an option that has `count` values so far. An option's syntax is not
@@ -172,10 +174,13 @@ std::size_t count_unshared(const word_list& first, const word_list& second) {
   return only_in(first, second).size() + only_in(second, first).size();
 }
 
-// A model that has moved to another folder keeps the last part of its path.
+// A model that has moved to another folder keeps the last part of its path. A number names no model,
+// so it counts only once.
 word_list with_last_parts(const word_list& operands) {
   word_list all = operands;
-  std::ranges::transform(operands, std::back_inserter(all), last_part);
+  for (const std::string& operand : operands) {
+    if (!is_number(operand)) all.push_back(last_part(operand));
+  }
   return all;
 }
 
@@ -219,7 +224,7 @@ word_list engine_variables() {
         matches(name, {"*_PORT_*", "*_PATH", "*_DIR", "*_ROOT", "*_HOME", "*_BASE", "*_URL", "*_TIMEOUT*",
                        "*_CACHE", "*_LOG_*", "*LOGGING*", "*USAGE*", "*_ID", "*_NAME", "*_BUILD_*", "*_TAG"}))
       continue;
-    const bool is_secret = is_secret_setting(name, whole.substr(name.size() + 1));
+    const bool is_secret = is_secret_setting(name, settings::text(name.c_str()));
     variables.push_back(is_secret ? name + '=' + hidden(whole) : whole);
   }
   std::ranges::sort(variables);
@@ -249,7 +254,7 @@ command_outline outline_of(const word_list& words, const word_list& variables, b
       values.push_back(words[++i]);
     if (matches(name, {"--model", "--model-path"})) {
       std::ranges::move(values, std::back_inserter(outline.operands));
-    } else if (keeps_all || !shapes_no_result(name)) {
+    } else if (keeps_all || (values.empty() ? name != "--headless" : !shapes_no_result(name))) {
       const char* joint = values.empty() ? "" : is_option(name) ? " " : "=";
       outline.options.push_back(fmt::format("{}{}{}", name, joint, fmt::join(values, " ")));
     }

@@ -37,6 +37,7 @@ TEST(command_words, what_shapes_no_result_makes_no_other_command) {
                             "vllm serve m --dtype 8 --max-num-seqs half",
                             "vllm serve m --port 1 --dtype half --max-num-seqs 8 --enforce-eager"})
     EXPECT_NE(outline(split(other)), plain) << other;
+  EXPECT_NE(outline(split("e --offload-to-host")), outline(split("e")));
   EXPECT_NE(outline(split("e --size 1 --size 2")), outline(split("e --size 2 --size 1")));
 }
 
@@ -46,6 +47,9 @@ TEST(command_words, the_model_counts_for_more_than_any_options) {
   EXPECT_LT(from("vllm serve /mnt/llama --a --b 1"), from("vllm serve /mnt/llama"));
   EXPECT_LT(from("vllm serve /mnt/llama"), from("vllm serve /models/llama/"));
   EXPECT_LT(from("vllm serve /models/llama/"), from("vllm serve /mnt/qwen --a --b 1 --c"));
+  const command_outline with_port = outline(split("e llama 8001"));
+  EXPECT_LT(distance_between(outline(split("e llama 8000")), with_port),
+            distance_between(outline(split("e qwen 8001")), with_port));
 }
 
 TEST(command_words, a_shells_script_is_read_as_its_words) {

@@ -1,11 +1,11 @@
 // A folder of archives for several commands and images: `run`, `fits` and `capture --if-missing`.
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <csignal>
 #include <list>
 
-#include "serialization/archive_folder.hpp"
 #include "tests/cli/fixture.hpp"
-#include "tests/serialization/samples.hpp"
 
 namespace medusa::testing {
 namespace {
@@ -154,14 +154,10 @@ TEST_F(shared_folder, with_an_archive_that_fits_nothing_is_started_or_written) {
   EXPECT_EQ(fs::last_write_time(output), changed);
 }
 
-TEST_F(shared_folder, an_archive_with_no_origin_stays) {
-  const std::string earlier = output + '/' + archive_name_for(sample_machine());
-  write_archive(earlier);
-  ASSERT_TRUE(succeeds(medusa(command{"capture", "-o", output} +
-                              scripted({"process=2/4", "stage=s", "process=3/4", "stage=s", "process=0/4",
-                                        "stage=s", "process=1/4", "stage=s"}))));
-  EXPECT_EQ(names_in(output).size(), 2U);
-  EXPECT_TRUE(fails(medusa({"fits", earlier, "--", engine}), {"an earlier release made it"}));
+TEST_F(shared_folder, a_capture_that_will_never_fit_says_so) {
+  if (!on_emulator()) GTEST_SKIP() << "it renames the GPU";
+  EXPECT_TRUE(succeeds(run(if_missing({"env", "MEDUSA_EMULATOR_NAME=Hidden", engine}), usual),
+                       {"will capture again", "captured on \"Hidden"}));
 }
 
 TEST_F(shared_folder, of_many_at_once_one_captures_and_other_commands_and_gpus_do_not_wait) {

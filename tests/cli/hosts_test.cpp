@@ -6,6 +6,7 @@
 #include <set>
 
 #include "restore/archive/archive_choice.hpp"
+#include "restore/archive/likeness.hpp"
 #include "restore/reporting/miss.hpp"
 #include "serialization/archive_folder.hpp"
 #include "tests/cli/fixture.hpp"
@@ -119,6 +120,20 @@ TEST_F(hosts, keep_a_capture_for_each_model_and_choose_the_same_whatever_their_r
   EXPECT_EQ(chosen_for({"config=llama"}), ids{3});
   EXPECT_EQ(chosen_for({"config=qwen"}), ids{2});
   EXPECT_TRUE(succeeds(medusa({"inspect", output}), {"config=qwen --node-rank=1 --headless", "2, 3 of 4"}));
+}
+
+TEST_F(hosts, an_archive_with_no_origin_stays_and_is_tried_before_another_models) {
+  const std::string earlier = output + '/' + archive_name_for(sample_machine());
+  write_archive(earlier);
+  expect_captured({{ranks_of(1, {0, 1, 2, 3}), {}, {"config=llama"}}});
+  const auto first_for = [&](const command& arguments) {
+    std::vector<listed_archive> all = readable_archives(output);
+    sort_by_likeness(all, {command{built("libexec/tests/scripted_engine")} + arguments});
+    return all.front().file->path();
+  };
+  EXPECT_NE(first_for({"config=llama", "--verbose"}), earlier);
+  EXPECT_EQ(first_for({"config=qwen"}), earlier);
+  EXPECT_TRUE(fails(medusa(command{"fits", earlier} + scripted({})), {"an earlier release made it"}));
 }
 
 TEST_F(hosts, do_not_wait_for_each_others_lock) {
