@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <sstream>
 
+#include "runtime/driver/objects.hpp"
 #include "support/settings.hpp"
 
 namespace medusa::cli {
@@ -26,19 +27,32 @@ std::string find_program(const std::string& name) {
   return "";
 }
 
-// Python reads folder/__pycache__/name.TAG.pyc in place of folder/name.py.
-std::string source_of(const std::string& path) {
-  constexpr std::string_view cache = "/__pycache__/";
-  const std::size_t at = path.rfind(cache);
-  if (at == std::string::npos) return path;
-  const std::string name = path.substr(at + cache.size());
-  return path.substr(0, at + 1) + name.substr(0, name.find('.')) + ".py";
+// In place of folder/name.py, Python reads folder/__pycache__/name.TAG.pyc, or PREFIX/folder/name.TAG.pyc if
+// it has a prefix for its bytecode. Returns an empty string if there is no source.
+std::string source_of(const std::string& opened) {
+  if (!opened.ends_with(".pyc")) return opened;
+  fs::path folder = fs::path(opened).parent_path();
+  if (folder.filename() == "__pycache__") folder = folder.parent_path();
+  const std::string name = fs::path(opened).filename();
+  const std::string path = folder / (name.substr(0, name.find('.')) + ".py");
+  for (std::size_t from = 0; from != std::string::npos; from = path.find('/', from + 1)) {
+    if (access(&path[from], F_OK) == 0) return path.substr(from);
+  }
+  return "";
 }
 
 // Returns the folder of installed packages that the file is in, or an empty string.
 std::string package_folder(const std::string& path) {
   const std::size_t at = std::min(path.find("/site-packages/"), path.find("/dist-packages/"));
   return at == std::string::npos ? "" : path.substr(0, path.find('/', at + 1));
+}
+
+// `medusa run` may compare these files before it starts the program, and cannot wait to read gigabytes.
+std::string cheap_id(const file_record& code) {
+  constexpr std::uintmax_t largest_to_read = 64 << 20;
+  std::error_code problem;
+  const bool is_costly = is_known_by_contents(code) && fs::file_size(code.path, problem) > largest_to_read;
+  return is_costly ? software_id(code.path, id_kind::size) : code.id;
 }
 
 class origin_taker {
@@ -59,9 +73,9 @@ class origin_taker {
       if (std::exchange(is_first, false) && !entry.name.empty())
         origin_.needs_same_arguments |= get_config(rank.journal, stage.config).from_arguments;
       for (const file_record& each : stage.files) {
-        if (each.id != origin_.program && is_new_input(each.path))
-          (&each == &stage.files.front() ? origin_.needed : origin_.used)
-              .push_back(record(each.path, each.id));
+        if (each.id == origin_.program || !is_new_input(each.path)) continue;
+        (&each == &stage.files.front() ? origin_.needed : origin_.used)
+            .push_back(record(each.path, cheap_id(each)));
       }
     }
   }

@@ -2,7 +2,7 @@
 //
 // Each file_record's `id` says how it is compared:
 //   build-id HEX, contents HEX   as file_id gives them
-//   size N                       a source file of an installed package; there are thousands of these
+//   size N                       an installed source file, of which there are thousands, or a huge library
 //   packages NAME-VERSION ...    a folder in which Python packages are installed
 #pragma once
 

@@ -111,11 +111,16 @@ TEST_F(shared_folder, a_changed_package_source_or_named_file_does_not_fit) {
   for (const char* name : {"/vllm", "/vllm-1.0.dist-info"}) fs::create_directories(packages + name);
   write_file(packages + "/vllm/model.py", "a");
   write_file(folder / "settings.yaml", "a");
+  // The command reads the source's bytecode, from where PYTHONPYCACHEPREFIX would put it.
+  const std::string bytecode = (folder / "prefix") + packages + "/vllm/model.cpython-312.pyc";
+  fs::create_directories(fs::path(bytecode).parent_path());
+  write_file(bytecode, "a");
   const command words{"sh", "-c",
-                      fmt::format("read a < {}/vllm/model.py; echo >> {}; exec {} m --config {}", packages,
-                                  folder / "log", engine, folder / "settings.yaml")};
+                      fmt::format("read a < {}; echo >> {}; exec {} m --config {}", bytecode, folder / "log",
+                                  engine, folder / "settings.yaml")};
   expect_captured(words);
   EXPECT_TRUE(succeeds(medusa({"inspect", output}), {"vllm 1.0"}));
+  fs::remove_all(folder / "prefix");
   write_file(folder / "log", "the command writes this");
   EXPECT_TRUE(succeeds(ask("fits", words)));
   write_file(folder / "settings.yaml", "b");
