@@ -160,7 +160,8 @@ class Start:
         if outcomes:
             assert phases.keys() == {"launch", "weights", "stages", "rest"}
             assert min(phases["launch"], phases["weights"], phases["stages"]) > 0
-        assert max(phases.values()) <= found["seconds"] <= sum(phases.values()) + 0.01
+        assert 0 < found["seconds"] <= sum(phases.values()) + 0.01
+        assert phases["rest"] <= max(found["seconds"] - phases.get("launch", 0), 0) + 0.01
 
     def outcomes(self, rank=0):
         return {name: stage["reason"] or stage["outcome"] for name, stage in self.stages[rank].items()}

@@ -33,9 +33,12 @@ if role == "worker":
     sys.exit()
 if folder := os.environ.get("LATE_FOLDER"):
     os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-for ending in ("declines", "misses") if role != "misses" else ("misses",):
+if role == "ready first":
+    metrics.publish_ready(100)
+for ending in ("declines", "misses") if role in ("front", "unknown release") else ("misses",):
     subprocess.run([*sys.orig_argv[:-1], "worker", ending], check=True)
-metrics.publish_ready(100)
+if role != "ready first":
+    metrics.publish_ready(100)
 
 import prometheus_client.multiprocess
 registry = prometheus_client.REGISTRY
@@ -64,6 +67,11 @@ def test_the_workers_outcomes_reach_the_process_that_serves(variable, tmp_path):
     assert found["phase_seconds:weights"] > 0
     assert found["phase_seconds:weights"] + found["phase_seconds:rest"] == pytest.approx(100, abs=0.01)
     assert found["seconds"] == 100
+
+
+def test_the_phases_add_up_if_the_server_is_ready_before_its_worker_has_published():
+    found, _ = serve("ready first")
+    assert found["phase_seconds:weights"] + found["phase_seconds:rest"] == pytest.approx(100, abs=0.01)
 
 
 def test_an_unknown_release_shows_in_the_metrics_and_in_the_report(tmp_path):

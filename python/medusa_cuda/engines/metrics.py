@@ -40,7 +40,7 @@ _GAUGES = {
     SECONDS: (max, "The time from the start of the engine's first process until the server was ready."),
     PHASE_SECONDS: (max, "The time that each phase of the start took, on the slowest rank."),
 }
-_PHASES_END = "end"  # a sample for the process that serves, which is not shown
+_PHASES_END = "end"  # a sample that is not shown: when a rank's last phase ended
 
 
 class Sample(NamedTuple):
@@ -165,17 +165,26 @@ def _outcome(declined: str | None) -> Iterator[Sample]:
     yield Sample(_PHASES_END, {}, began)
 
 
+def _publish_rest() -> None:
+    """The server may be ready before a rank has published or after, so both call this."""
+    known = {one.name: one.value for one in _merged()}
+    if SECONDS in known and _PHASES_END in known:
+        _publish(
+            [Sample(PHASE_SECONDS, {"phase": "rest"}, round(max(known[SECONDS] - known[_PHASES_END], 0), 3))]
+        )
+
+
 def publish_outcome(declined: str | None = None) -> None:
     """Call it when a rank's start has ended, or with the reason for which the plugin has left it."""
     if _FILE in os.environ:
         with _harmless():
             _publish(_outcome(declined))
+            _publish_rest()
 
 
 def publish_ready(seconds: float) -> None:
     """Call it in the process that serves, once it is ready."""
     if _FILE in os.environ:
         with _harmless():
-            known = max((one.value for one in _merged() if one.name == _PHASES_END), default=0)
-            rest = Sample(PHASE_SECONDS, {"phase": "rest"}, round(max(seconds - known, 0), 3))
-            _publish([Sample(SECONDS, {}, round(seconds, 3)), rest])
+            _publish([Sample(SECONDS, {}, round(seconds, 3))])
+            _publish_rest()
