@@ -11,6 +11,7 @@
 #include "runtime/driver/objects.hpp"
 #include "serialization/archive_folder.hpp"
 #include "serialization/unstaged.hpp"
+#include "support/sorting.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
@@ -33,7 +34,7 @@ std::string words_text(const std::string& packed) {
   word_list words = unpack_words(packed);
   for (std::string& word : words) {
     word = shown_word(word);
-    if (word.empty() || word.find_first_of(" \t\n") != std::string::npos) word = '\'' + word + '\'';
+    if (word.empty() || word.find_first_of(" \t\n") != std::string::npos) word = fmt::format("'{}'", word);
   }
   return fmt::format("{}", fmt::join(words, " "));
 }
@@ -44,7 +45,8 @@ std::string software_text(const origin_record& origin) {
   word_list parts;
   for (const file_record& folder : origin.needed) {
     for (const auto& [name, version] : packages_of(folder)) {
-      if (name == "vllm" || name == "sglang" || name == "torch") parts.push_back(name + ' ' + version);
+      if (name == "vllm" || name == "sglang" || name == "torch")
+        parts.push_back(fmt::format("{} {}", name, version));
     }
   }
   if (!origin.program.empty())
@@ -55,8 +57,7 @@ std::string software_text(const origin_record& origin) {
 std::string ranks_text(const listed_archive& one) {
   std::vector<std::uint32_t> ranks;
   for (const rank_record& rank : one.index().ranks) ranks.push_back(rank.rank);
-  const std::string text =
-      fmt::format("{} of {}", fmt::join(ranks, ", "), one.index().ranks.front().world_size);
+  std::string text = fmt::format("{} of {}", fmt::join(ranks, ", "), one.index().ranks.front().world_size);
   if (one.ranks_lacking == 0) return text;
   return fmt::format("{}; the folder lacks {} of that capture", text, count_text(one.ranks_lacking, "rank"));
 }
@@ -113,7 +114,7 @@ int print_listing(const std::string& folder, const std::vector<std::string>& pat
     }
   };
   std::vector<listed_archive> all = list_archives(paths, note_failure);
-  std::ranges::stable_sort(all, std::greater(), &listed_archive::captured);
+  sort_by_key(all, [](const listed_archive& one) { return UINT64_MAX - one.captured; });
   for (const listed_archive& one : all) {
     try {
       print_entry(one);

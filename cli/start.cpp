@@ -234,9 +234,9 @@ class starter::start {
     std::size_t stages = 0;
     for (const process_story& story : stories_)
       stages = std::max(stages, story.stages.size() + story.checked.size());
-    const std::string done = stories_.empty()
-                                 ? count_text(files_opened_, "file") + " opened, and no stage has begun"
-                                 : count_text(stages, "stage") + " done";
+    std::string done = stories_.empty()
+                           ? count_text(files_opened_, "file") + " opened, and no stage has begun"
+                           : count_text(stages, "stage") + " done";
     if (url_) return fmt::format("{}; waiting for {} ({})", done, chosen_.ready_url, url_->last_answer());
     if (chosen_.no_ranks) return "waiting for the other hosts' ranks";
     if (stories_.empty() && access((folder_ + unstaged::journal_folder).c_str(), F_OK) == 0) {

@@ -14,6 +14,7 @@
 #include "serialization/full_check.hpp"
 #include "serialization/unstaged.hpp"
 #include "support/settings.hpp"
+#include "support/sorting.hpp"
 #include "support/text.hpp"
 
 namespace medusa::cli {
@@ -131,7 +132,7 @@ comparison compare_without_padding(const archive& archived, const archive& live,
 std::vector<listed_archive> likeliest_archives(const std::vector<std::string>& paths, const options& chosen) {
   std::vector<listed_archive> all = list_archives(paths, [](const std::string&) { throw; });
   sort_by_likeness(all, request_for(chosen.command));
-  std::ranges::stable_sort(all, {}, [](const listed_archive& one) { return one.ranks_lacking != 0; });
+  sort_by_key(all, [](const listed_archive& one) { return one.ranks_lacking != 0; });
   std::vector<listed_archive> best;
   for (listed_archive& one : all) {
     const auto outdoes_it = [&](const listed_archive& kept) {

@@ -11,6 +11,7 @@
 
 #include "serialization/secrets.hpp"
 #include "support/settings.hpp"
+#include "support/sorting.hpp"
 #include "support/text.hpp"
 
 namespace medusa {
@@ -207,7 +208,7 @@ word_list storable_words(const word_list& command) {
         name != word && name.find_first_of(blanks) == name.npos && !is_secret_setting("", name) &&
         (name.starts_with("--") ||
          (sets_a_variable(word) && i != 0 && !is_option(words[i - 1]) && !is_secret[i - 1]));
-    word = has_name ? name + '=' + hidden(word) : hidden(word);
+    word = has_name ? fmt::format("{}={}", name, hidden(word)) : hidden(word);
   }
   return words;
 }
@@ -259,7 +260,7 @@ command_outline outline_of(const word_list& words, const word_list& variables, b
       outline.options.push_back(fmt::format("{}{}{}", name, joint, fmt::join(values, " ")));
     }
   }
-  if (!keeps_all) std::ranges::stable_sort(outline.options, {}, option_name);
+  if (!keeps_all) sort_by_key(outline.options, option_name);
   return outline;
 }
 

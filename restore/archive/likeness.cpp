@@ -8,6 +8,7 @@
 #include "serialization/start_plan.hpp"
 #include "support/file.hpp"
 #include "support/settings.hpp"
+#include "support/sorting.hpp"
 
 namespace medusa {
 namespace {
@@ -166,7 +167,7 @@ void sort_for_this_process(std::vector<listed_archive>& archives) {
   // The file in /proc/self is empty once the main thread has ended.
   if (order.empty())
     sort_by_likeness(archives, {unpack_words(read_whole_file("/proc/thread-self/cmdline")), "", true});
-  std::ranges::stable_sort(archives, {}, [&](const listed_archive& one) {
+  sort_by_key(archives, [&](const listed_archive& one) {
     return std::pair(one.ranks_lacking != 0, order.find(mark_of(one)));
   });
 }
