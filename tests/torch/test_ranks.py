@@ -33,6 +33,14 @@ def test_all_reduces_restore_and_one_ranks_miss_is_everyones(program):
     assert [shifted.outcomes(rank)["step 6"] for rank in (0, 1)] == ["peer_miss", "condition_failed"]
 
 
+def test_processes_that_share_no_group_vote_through_a_store_and_graphs_may_leave_their_pool(program):
+    starts = program("replicas.py", MEDUSA_EMULATOR_DEVICES="2")
+    starts.capture()
+    restored = starts.restore()
+    assert restored.results == [{"rank": rank, "shown": [3 * (rank + 2) + 1] * 8} for rank in (0, 1)]
+    assert [restored.outcomes(rank) for rank in (0, 1)] == [{"step": "restored"}] * 2
+
+
 def new_process(rank):
     """A copy of the module of its own, as a new process has."""
     spec = importlib.util.spec_from_file_location("ranks", _ranks.__file__)

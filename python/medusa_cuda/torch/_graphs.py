@@ -1,6 +1,7 @@
 """The two kinds of graph that a stage can return: one that it captured, and one that was restored."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,8 @@ from medusa_cuda.torch import _random
 from medusa_cuda.torch._pools import Pool
 
 _AUTO_FREE_ON_LAUNCH = 1
+# With these, engines leave a graph's pool in mid-capture and return to it, to allocate NCCL's memory.
+_POOL_SWITCHES = ("_cuda_endAllocateToPool", "_cuda_beginAllocateCurrentThreadToPool")
 
 
 class _Watch(threading.local):
@@ -20,6 +23,8 @@ class _Watch(threading.local):
 
     pool_for: Callable[[Any], Pool] | None = None
     is_recording = False
+    # The pool that the program gave to the latest capture, and the generation that stands behind it.
+    alias: tuple[Any, Any] = None, None
 
 
 _watch = _Watch()
@@ -52,6 +57,7 @@ class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
             self.medusa_pool = _watch.pool_for(pool)
             self.medusa_pool.graphs.add(self)
             self.medusa_device = torch.cuda.current_device()
+            _watch.alias = pool, self.medusa_pool.generation
             pool = self.medusa_pool.generation
         super().capture_begin(pool, *more, **named)
 
@@ -78,16 +84,24 @@ class CapturedGraph(torch.cuda.CUDAGraph):  # type: ignore[misc]
         api.put_graph(key, self.raw_cuda_graph(), flags)
 
 
+def _in_generation(original: Callable[[int, Any], None], device: int, pool: Any) -> None:
+    given, generation = _watch.alias
+    original(device, generation if pool == given else pool)
+
+
 @contextlib.contextmanager
 def watching(pool_for: Callable[[Any], Pool], *, is_recording: bool) -> Iterator[None]:
     """Inside this block `torch.cuda.CUDAGraph()` gives a `CapturedGraph`, so engines need no change."""
     original = torch.cuda.CUDAGraph
     torch.cuda.CUDAGraph = CapturedGraph
+    switches = {name: getattr(torch._C, name) for name in _POOL_SWITCHES}
+    vars(torch._C).update({name: functools.partial(_in_generation, one) for name, one in switches.items()})
     _watch.pool_for, _watch.is_recording = pool_for, is_recording
     try:
         yield
     finally:
-        _watch.pool_for, _watch.is_recording = None, False
+        _watch.pool_for, _watch.is_recording, _watch.alias = None, False, (None, None)
+        vars(torch._C).update(switches)
         torch.cuda.CUDAGraph = original
 
 

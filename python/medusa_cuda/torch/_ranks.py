@@ -1,4 +1,4 @@
-"""Ranks, through the store of torch.distributed's default group. That needs no GPU and no new group."""
+"""Ranks, through a store of torch.distributed, usually the default group's. It needs no GPU or new group."""
 
 import datetime
 import functools
@@ -19,6 +19,11 @@ _USUAL_TIMEOUT = 1800  # seconds, as in the library
 _members: list[int] = []  # of the default group, in the order of Medusa's ranks
 _rank = 0
 _rounds = itertools.count()
+_given_store: Any = None
+
+
+def _store() -> Any:
+    return _given_store or distributed.distributed_c10d._get_default_store()
 
 
 def _patience(store: Any) -> datetime.timedelta:
@@ -51,7 +56,7 @@ def _attempt() -> str:
     When torchrun restarts its workers, the store keeps their old keys. So the first rank makes up a name, and
     `_tell_others` gives it to each other rank under a key which that rank has made up.
     """
-    store = distributed.distributed_c10d._get_default_store()
+    store = _store()
     fresh = uuid.uuid4().hex
     if _rank == 0:
         return fresh
@@ -78,7 +83,7 @@ def _tell_others(store: Any, keys: dict[int, str]) -> None:
 def allgather(data: bytes) -> list[bytes]:
     if len(_members) < 2:
         return [data]
-    store = distributed.distributed_c10d._get_default_store()
+    store = _store()
     number = next(_rounds)
     keys = {member: f"medusa/{_attempt()}/{number}/{member}" for member in _members}
     store.set(keys[_members[_rank]], data)
@@ -88,13 +93,14 @@ def allgather(data: bytes) -> list[bytes]:
     return [bytes(part) for part in store.multi_get(list(keys.values()))]
 
 
-def set_ranks(rank: int, members: int | Sequence[int]) -> None:
+def set_ranks(rank: int, members: int | Sequence[int], store: Any = None) -> None:
     """Chooses the ranks that restore together, in place of the whole default group. Call it before
     `init_process_group`, and before the first tensor on a GPU.
 
     `rank` is this process's in the default group, and `members` are those ranks or the group's size.
+    Processes that share no group give a `torch.distributed.Store` that all of them reach.
     """
-    global _rank
+    global _rank, _given_store
     listed = list(range(members)) if isinstance(members, int) else list(members)
     if listed.count(rank) != 1:
         raise ValueError(f"rank {rank} must be among the members once, and they are {listed}")
@@ -102,7 +108,7 @@ def set_ranks(rank: int, members: int | Sequence[int]) -> None:
         return
     api.set_ranks(listed.index(rank), len(listed), allgather)
     _members[:] = listed
-    _rank = listed.index(rank)
+    _rank, _given_store = listed.index(rank), store
 
 
 def _take_from(group: Any) -> None:
