@@ -60,11 +60,11 @@ def test_a_vote_names_the_rank_that_does_not_come(monkeypatch, missing, earlier_
 
     def vote(rank):
         module, own.store = ranks[rank]
-        return module.allgather(b"x")
+        return module.gather("x")
 
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         for _ in range(earlier_votes):
-            assert list(threads.map(vote, range(3))) == [[b"x"] * 3] * 3
+            assert list(threads.map(vote, range(3))) == [["x"] * 3] * 3
         monkeypatch.setenv("MEDUSA_PEER_TIMEOUT", "1")
         for one in [threads.submit(vote, rank) for rank in range(3) if rank != missing]:
             with pytest.raises(TimeoutError, match=f"^rank {missing} has not joined the vote in 0.9 s"):

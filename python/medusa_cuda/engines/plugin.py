@@ -10,7 +10,7 @@ import functools
 import importlib
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from os import PathLike
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from medusa_cuda import api
 from medusa_cuda.engines import (
@@ -28,6 +28,7 @@ from medusa_cuda.engines import (
     timing,
 )
 
+T = TypeVar("T")
 Objection = Callable[[], str | None]  # returns why the plugin cannot take part, or None
 
 _EARLY_KEY = "model#host-values"
@@ -98,6 +99,13 @@ def fits(engine: Engine, seams: Mapping[str, Collection[str]]) -> bool:
         return False
     standbys.note_spawns(engine.package)
     return True
+
+
+def gather(own: T) -> list[T]:
+    """Returns the value of every rank that votes with this one."""
+    from medusa_cuda.torch import _ranks
+
+    return _ranks.gather(own)
 
 
 class Start:

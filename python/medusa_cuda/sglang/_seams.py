@@ -44,7 +44,6 @@ REQUEST = f"{_TOKENIZER}.generate_request"
 OUTPUT = f"{_TOKENIZER}._handle_batch_output"
 CONTEXT = "sglang.srt.runtime_context:get_context"
 GROUPS = "sglang.srt.distributed.parallel_state:_groups"
-WORLD = "sglang.srt.distributed.parallel_state:get_world_group"
 FIELDS = "sglang.srt.arg_groups.arg_utils:record_fields"
 VARIABLES = "sglang.srt.environ:envs"
 KERNEL_CACHE = "sglang.kernels.jit.utils.compile.cache:cache_root"
@@ -79,7 +78,6 @@ _IN_SCHEDULER: dict[str, tuple[str, ...]] = {
     LOAD_WEIGHTS: (),
     CONTEXT: (),
     GROUPS: (),
-    WORLD: (),
     FIELDS: (),
     "sglang.srt.server_args:ServerArgs.resolved_dict": (),
 }

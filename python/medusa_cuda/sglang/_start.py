@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,8 +21,6 @@ from medusa_cuda.sglang import (
     _stages,
 )
 
-T = TypeVar("T")
-
 _HAS_ALL_GRAPHS = "sglang#all-graphs"  # an archive without this condition has the stages of `_graphs`
 
 
@@ -30,22 +28,17 @@ def _is_speaker() -> bool:
     return bool(torch.distributed.get_rank() == 0)
 
 
-def _gather(own: T) -> list[T]:
-    """Returns the value of every rank."""
-    return list(patching.find(_seams.WORLD)().all_gather_object(own))
-
-
 def _has_older_archive() -> bool:
     """Every rank calls it, and gets the same answer."""
     is_older = api.get_condition(caches.FILES_KEY) is not None and api.get_condition(_HAS_ALL_GRAPHS) is None
-    return any(_gather("yes" if is_older else None))
+    return any(plugin.gather("yes" if is_older else None))
 
 
 class _Scheduler:
     """Its methods take the place of SGLang's, and are given the originals."""
 
     def __init__(self) -> None:
-        self._start = plugin.Start(_config.ENGINE, _gather, _is_speaker)
+        self._start = plugin.Start(_config.ENGINE, plugin.gather, _is_speaker)
         self._caches = _caches.find()
         self._older: _graphs.Graphs | None = None
         self._stages = _stages.Stages()
@@ -64,7 +57,7 @@ class _Scheduler:
 
     def make_scheduler(self, original: Callable[..., None], scheduler: Any, *more: Any, **named: Any) -> None:
         original(scheduler, *more, **named)
-        self._start.answer(_answers.of(scheduler, self._prefill, self._decode, _gather))
+        self._start.answer(_answers.of(scheduler, self._prefill, self._decode, plugin.gather))
         if scheduler.server_args.skip_server_warmup or _features.has_ranks_apart(scheduler.server_args):
             self._start.finish()
         elif not gate.has_declined():

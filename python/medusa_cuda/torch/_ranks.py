@@ -4,15 +4,18 @@ import datetime
 import functools
 import itertools
 import os
+import pickle
 import time
 import uuid
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as distributed
 
 from medusa_cuda import api
 from medusa_cuda.torch import _support
+
+T = TypeVar("T")
 
 _USUAL_TIMEOUT = 1800  # seconds, as in the library
 
@@ -104,9 +107,8 @@ def set_ranks(rank: int, members: int | Sequence[int], store: Any = None) -> Non
     listed = list(range(members)) if isinstance(members, int) else list(members)
     if listed.count(rank) != 1:
         raise ValueError(f"rank {rank} must be among the members once, and they are {listed}")
-    if _support.missing_seam() is not None:  # no stage restores, so there is nothing to agree on
-        return
-    api.set_ranks(listed.index(rank), len(listed), allgather)
+    if _support.missing_seam() is None:  # otherwise no stage restores, so there is nothing to vote on
+        api.set_ranks(listed.index(rank), len(listed), allgather)
     _members[:] = listed
     _rank, _given_store = listed.index(rank), store
 
@@ -118,6 +120,13 @@ def _take_from(group: Any) -> None:
         set_ranks(group.rank(), group.size())
     except api.MedusaError as error:
         api.log(f"the ranks of torch.distributed are not used: {error}")
+
+
+def gather(own: T) -> list[T]:
+    """Returns the value of every rank. Like a vote, it fails and names a rank that does not come."""
+    if _support.missing_seam() is not None:  # then the default group has not been followed
+        _take_from(distributed.group.WORLD)
+    return [pickle.loads(one) for one in allgather(pickle.dumps(own))]
 
 
 def follow_default_group() -> None:

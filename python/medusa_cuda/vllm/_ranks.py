@@ -1,22 +1,58 @@
 """The ranks that restore together: all of a model's workers, those of its data-parallel engines included.
 
-A dense model's data-parallel engines never meet, so each has ranks of its own.
+A dense model's data-parallel engines, its replicas, share no group. Each compiles kernels for its own GPU's
+number, so each needs its own ranks in the archive. They vote through a store that their launcher keeps.
 """
 
-from typing import Any, TypeVar
+import inspect
+import os
+import socket
+from typing import Any
 
-T = TypeVar("T")
+from medusa_cuda.engines import gate, patching
+
+_LAUNCH = "vllm.v1.engine.utils:CoreEngineProcManager.__init__"
+_REPLICAS = "MEDUSA_VLLM_REPLICAS"  # the first replica's index, their number, and the store's port
+_LOOPBACK = "127.0.0.1"
 
 
-def gather(own: T) -> list[T]:
-    """Returns the value of every rank."""
-    import torch
-    from vllm.distributed import get_world_group
+def install() -> None:
+    if gate.missing_seam({_LAUNCH: ("local_engine_count", "start_index", "vllm_config")}) is None:
+        patching.wrap_seam(_LAUNCH, _launch)
 
-    values = [own] * get_world_group().world_size
-    if len(values) > 1:
-        torch.distributed.all_gather_object(values, own, group=get_world_group().cpu_group)
-    return values
+
+def _launch(original: Any, manager: Any, *arguments: Any, **named: Any) -> None:
+    from torch.distributed import TCPStore
+
+    given = inspect.signature(original).bind(manager, *arguments, **named).arguments
+    count, config = given["local_engine_count"], given["vllm_config"]
+    if count == 1 or config.model_config.is_moe:
+        original(manager, *arguments, **named)
+        return
+    listener = socket.create_server((_LOOPBACK, 0))  # the store's own would listen on every interface
+    port = listener.getsockname()[1]
+    manager.medusa_store = TCPStore(
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    os.environ[_REPLICAS] = f"{given['start_index']} {count} {port}"
+    try:
+        original(manager, *arguments, **named)
+    finally:
+        del os.environ[_REPLICAS]
+
+
+def join_replicas(worker: Any) -> None:
+    """Call it before the worker sets up its device."""
+    if _REPLICAS not in os.environ:
+        return
+    from torch.distributed import TCPStore, default_pg_timeout
+
+    import medusa_cuda.torch as medusa
+
+    first, count, port = map(int, os.environ[_REPLICAS].split())
+    parallel = worker.vllm_config.parallel_config
+    rank = (parallel.data_parallel_index - first) * parallel.world_size + worker.rank
+    medusa.set_ranks(rank, count * parallel.world_size, TCPStore(_LOOPBACK, port, timeout=default_pg_timeout))
 
 
 def are_on_one_host(parallel: Any) -> bool:

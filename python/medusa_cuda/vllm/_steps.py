@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from medusa_cuda.engines import answers
+from medusa_cuda.engines import answers, plugin
 from medusa_cuda.engines.patching import wrapped
-from medusa_cuda.vllm import _ranks
 
 # vLLM's warm-up asks for as many log-probabilities, so the kernels for these counts are compiled already.
 _TOP_TOKENS = 5
@@ -37,7 +36,7 @@ class Steps:
         self._managers = managers
         self._runner = runner = worker.model_runner
         self._most_blocks = min(
-            _ranks.gather(min(filter(None, (most_blocks, num_committable_kv_blocks(runner)))))
+            plugin.gather(min(filter(None, (most_blocks, num_committable_kv_blocks(runner)))))
         )
         self._numbers = itertools.count()
         self._running: set[str] = set()

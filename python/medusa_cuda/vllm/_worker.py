@@ -15,6 +15,7 @@ def install() -> None:
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
     wrap(WorkerWrapperBase, "init_device", _init_device)
+    _ranks.install()
 
 
 def _init_device(original: Any, wrapper: Any) -> Any:
@@ -31,7 +32,7 @@ class _Worker:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         replica = getattr(worker.vllm_config.parallel_config, "data_parallel_index", 0)
-        self._start = plugin.Start(_config.ENGINE, _ranks.gather, lambda: worker.rank == 0 and not replica)
+        self._start = plugin.Start(_config.ENGINE, plugin.gather, lambda: worker.rank == 0 and not replica)
 
     def _take_settings(self) -> str | None:
         """They are read now, because vLLM goes on to store its measurements among them."""
@@ -52,6 +53,7 @@ class _Worker:
             return original()
         import medusa_cuda.torch  # noqa: F401  # from here on, it takes the ranks from torch.distributed
 
+        _ranks.join_replicas(self._worker)
         result = original()
         if not is_on_one_host and not self._start.admits(lambda: reason):
             return result
@@ -146,7 +148,7 @@ class _Worker:
 
         if self._worker.parallel_config.pipeline_parallel_size == 1:
             return original(*arguments, **named)
-        with lockstep.kept(_ranks.gather):
+        with lockstep.kept(plugin.gather):
             return original(*arguments, **named)
 
     def _warm_up_and_capture(self, original: Any) -> Any:
