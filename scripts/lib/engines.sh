@@ -4,6 +4,7 @@
 
 # What FlashInfer imports beyond the packages of both engines' environments.
 MEDUSA_FLASHINFER_NEEDS=(portalocker==4.5.0 tabulate==0.10.0)
+MEDUSA_RAY=(ray==2.61.0 msgpack==1.2.4)
 
 # Declares the entry points of pyproject.toml in the environment $1, as installing the wheel would.
 medusa_declare_plugins() {
@@ -69,6 +70,12 @@ medusa_setup_flashinfer() {
   medusa_once "$folder/medusa-installed" "${packages[*]}" medusa_install_overlay "$1" "$folder" "${packages[@]}"
 }
 
+# Installs Ray into `overlays/ray` under vLLM's environment, since vLLM behaves otherwise if it can import it.
+medusa_setup_ray() {
+  local folder=$MEDUSA_BUILD_DIR/vllm/overlays/ray
+  medusa_once "$folder/medusa-installed" "${MEDUSA_RAY[*]}" medusa_install_overlay vllm "$folder" "${MEDUSA_RAY[@]}"
+}
+
 # medusa_pytest_engine ENGINE [PYTEST OPTIONS...]
 medusa_pytest_engine() {
   local shared=(tests/engines/test_{shared,shared_reporting,start_plan,matrix_table,flashinfer_libraries}.py)
@@ -82,8 +89,9 @@ medusa_test_matrix() {
   local engine=$1 release folder status=0
   local -n releases=MEDUSA_${engine^^}_OTHER_RELEASES
   set -- "$engine" "tests/engines/test_${engine}_matrix"*.py "${@:2}"
-  mkdir -p "$MEDUSA_TEST_MATRIX"
+  mkdir -p "$MEDUSA_TEST_MATRIX" "$MEDUSA_BUILD_DIR/$engine/tmp"
   medusa_setup_flashinfer "$engine"
+  if [[ $engine == vllm ]]; then medusa_setup_ray; fi
   medusa_pytest_engine "$@" || status=$?
   for release in "${releases[@]}"; do
     folder=$MEDUSA_BUILD_DIR/$engine/releases/$release

@@ -18,3 +18,9 @@ VARIABLES = {
     "FLASHINFER_CUBINS_REPOSITORY": "file:///dev/null",
     "MAX_JOBS": os.environ.get("MEDUSA_JOBS"),
 }
+# FlashInfer builds its all-reduce only for 9.0 and 10.0. That takes minutes, so the result is kept.
+ALL_REDUCE = VARIABLES | {
+    "MEDUSA_EMULATOR_QUIRKS": "multicast,plain-multicast-stores",
+    "FLASHINFER_CUDA_ARCH_LIST": "9.0",
+    "FLASHINFER_WORKSPACE_BASE": OVERLAY.with_name("flashinfer-kernels"),
+}

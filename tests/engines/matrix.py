@@ -21,6 +21,12 @@ only_on_request = pytest.mark.skipif(RESULTS is None, reason="scripts/test engin
 LEAST_SHARE = 0.9  # of a normal start's graphs, which a restored one must not capture
 ENGINES = ("vllm", "sglang")
 HEADINGS = ("Row", "Covers", "Architecture", "Flags")  # a column for each release follows
+# Engines compile their allocator of NCCL's memory into TMPDIR. That takes minutes, so the result is kept.
+BUILDS_EXTENSIONS = {
+    "TMPDIR": Path(sys.prefix, "tmp"),
+    "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}",  # for ninja
+    "CUDA_HOME": Path(sys.prefix, "toolkit"),
+}
 
 
 class Row(NamedTuple):

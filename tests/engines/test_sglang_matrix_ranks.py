@@ -1,5 +1,6 @@
 """SGLang's rows of the matrix for several GPUs. No all-reduce is turned off in any of them."""
 
+import flashinfer_bench
 import matrix
 import models
 import pytest
@@ -53,6 +54,23 @@ def ask_each_rank(client):
 ROWS = {
     "nvlink-2": with_nvlink(2),
     "nvlink-4": with_nvlink(4),
+    "fusion": Row(
+        "FlashInfer's all-reduce, fused with the norm as on Blackwell; PyTorch's symmetric memory",
+        lambda folder: llama(folder, "bfloat16"),
+        (
+            *("--tp-size", 2, "--flashinfer-allreduce-fusion-backend", "auto", "--enable-torch-symm-mem"),
+            *("--attention-backend", "triton"),
+        ),
+        on_gpus(2) | flashinfer_bench.ALL_REDUCE | {"LIKE_BLACKWELL": 1},
+        shows=("workspace initialized: backend=mnnvl",),
+    ),
+    "nccl-symmetric": Row(
+        "NCCL's symmetric memory",
+        llama,
+        ("--tp-size", 2, "--enable-symm-mem"),
+        on_gpus(2) | matrix.BUILDS_EXTENSIONS | {"SGLANG_SYMM_MEM_PREALLOC_GB_SIZE": 0},
+        shows=("nccl_allocator",),
+    ),
     "pcie": Row(
         "2 GPUs without NVLink, with `CustomAllreduce`",
         llama,
@@ -66,6 +84,9 @@ ROWS = {
         ("--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, *EXPERTS.flags),
         on_gpus(2),
         ask_each_rank,
+    ),
+    "replicas": Row(
+        "Data parallelism with a dense model", llama, ("--dp-size", 2), on_gpus(2), ask_each_rank
     ),
     TWO_HOSTS: Row(
         "A pipeline of two stages, on two hosts with SGLang's own launcher",

@@ -1,6 +1,7 @@
 """vLLM's rows of the matrix for several GPUs. No all-reduce is turned off in any of them."""
 
 import json
+from pathlib import Path
 
 import conftest
 import flashinfer_bench
@@ -14,7 +15,10 @@ from test_vllm import BENCH, PREFIX, SIZES, SMALL, ask, empty_home
 from test_vllm_matrix import ask_for_drafts, speculating
 
 pytestmark = matrix.only_on_request
-TWO_HOSTS = "two-hosts"
+ON_TWO_HOSTS = {
+    "two-hosts": (),
+    "ray": (Path(__file__).with_name("ray-node"), "head|worker", "{first}"),
+}
 
 
 def on_gpus(count):
@@ -35,14 +39,7 @@ def ask_each_replica(client):
 
 
 def with_all_all_reduces(count):
-    """FlashInfer builds its all-reduce only for 9.0 and 10.0. That takes minutes, so the result is kept."""
     sizes = {"prefill_cudagraph_capture_token_sizes": [2, 4, 8], "pass_config": {"fuse_allreduce_rms": True}}
-    variables = {
-        "LIKE_HOPPER": 1,
-        "MEDUSA_EMULATOR_QUIRKS": "multicast,plain-multicast-stores",
-        "FLASHINFER_CUDA_ARCH_LIST": "9.0",
-        "FLASHINFER_WORKSPACE_BASE": flashinfer_bench.OVERLAY.with_name("flashinfer-kernels"),
-    }
     return Row(
         f"{count} GPUs with NVLink and multicast: FlashInfer's all-reduce, also fused with the norm; "
         "vLLM's own; PyTorch's symmetric memory; NCCL",
@@ -50,7 +47,7 @@ def with_all_all_reduces(count):
             folder, "qwen3", "bfloat16", head_dim=64, num_attention_heads=4, num_key_value_heads=4
         ),
         ("--tensor-parallel-size", count, "--compilation-config", json.dumps(SIZES | sizes)),
-        on_gpus(count) | flashinfer_bench.VARIABLES | variables,
+        on_gpus(count) | flashinfer_bench.ALL_REDUCE | {"LIKE_HOPPER": 1},
         lambda client: [client.complete(list(range(100, 100 + length))) for length in (4, 20)],
         ("['FLASHINFER', 'CUSTOM', 'SYMM_MEM', 'PYNCCL']", "workspace with backend=mnnvl"),
     )
@@ -59,7 +56,7 @@ def with_all_all_reduces(count):
 ROWS = {
     "nvlink-2": with_all_all_reduces(2),
     "nvlink-4": with_all_all_reduces(4),
-    TWO_HOSTS: Row(
+    "two-hosts": Row(
         "Two hosts with vLLM's own launcher, and tensor parallelism between them",
         lambda folder: generate(folder, "qwen3", head_dim=64),
         (
@@ -75,10 +72,30 @@ ROWS = {
         ),
         on_gpus(2),
     ),
+    "ray": Row(
+        "Two hosts with Ray, and a pipeline between them",
+        lambda folder: generate(folder, "qwen3", head_dim=64),
+        ("--pipeline-parallel-size", 2, "--distributed-executor-backend", "ray"),
+        on_gpus(2) | two_hosts.RAY,
+    ),
+    "nccl-symmetric": Row(
+        "NCCL's symmetric memory, which `VLLM_USE_NCCL_SYMM_MEM` turns on",
+        lambda folder: generate(folder, "qwen3", head_dim=64),
+        ("--tensor-parallel-size", 2),
+        on_gpus(2) | matrix.BUILDS_EXTENSIONS | {"LIKE_HOPPER": 1, "VLLM_USE_NCCL_SYMM_MEM": 1},
+        shows=("['NCCL_SYMM_MEM', ",),
+    ),
     "data-experts": Row(
         "Data and expert parallelism",
         lambda folder: generate(folder, "qwen3_moe", **models.EXPERTS),
         ("--data-parallel-size", 2, "--enable-expert-parallel"),
+        on_gpus(2),
+        ask_each_replica,
+    ),
+    "replicas": Row(
+        "Data parallelism with a dense model",
+        lambda folder: generate(folder, "qwen3", head_dim=64),
+        ("--data-parallel-size", 2),
         on_gpus(2),
         ask_each_replica,
     ),
@@ -100,8 +117,8 @@ def server_for(name, folder):
         # The last is for two requests at once. Timing decides their steps' sizes, and those the all-reduce.
         return ask(client)[:-1] + (row.ask(client) if row.ask else [])
 
-    command = [PREFIX / "bin/vllm", "serve", "model", *SMALL, *row.flags]
-    kind = two_hosts.Server if name == TWO_HOSTS else conftest.Server
+    command = [*ON_TWO_HOSTS.get(name, ()), PREFIX / "bin/vllm", "serve", "model", *SMALL, *row.flags]
+    kind = two_hosts.Server if name in ON_TWO_HOSTS else conftest.Server
     return kind(folder, command, ask_all, **BENCH | row.variables)
 
 

@@ -11,6 +11,7 @@ to the first host's.
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -21,6 +22,15 @@ from pathlib import Path
 
 import conftest
 
+_RAY = Path(sys.prefix, "overlays/ray")  # `medusa_setup_ray` in scripts/lib installs it
+RAY = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(_RAY), os.environ.get("PYTHONPATH")])),
+    "PATH": f"{_RAY}/bin:{os.environ['PATH']}",
+    "RAY_TMPDIR": "/dev/shm",  # each host has its own
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
+    "RAY_USAGE_STATS_ENABLED": 0,
+    "RAY_DEDUP_LOGS": 0,
+}
 _SET_UP = """
 set -e
 read -r _  # until its end of the cable is there
@@ -110,6 +120,8 @@ def main(command):
         host.stdin.close()
     signal.signal(signal.SIGTERM, lambda *_: [host.terminate() for host in hosts])
     threading.Thread(target=_forward, args=(listener, hosts[0]), daemon=True).start()
+    if os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT).si_status != 0:  # the other may wait for it forever
+        signal.raise_signal(signal.SIGTERM)
     return max(abs(host.wait()) for host in hosts)
 
 

@@ -65,7 +65,6 @@ _UNSUPPORTED = {
     "disaggregation_mode": "its warm-up takes another path",
     "elastic_ep_backend": "its ranks change",
     "enable_memory_saver": "it places device memory itself",
-    "enable_symm_mem": "it registers the graphs' memory with NCCL",
     "cuda_graph_persistence": "it saves graphs itself",
     "enable_profile_cuda_graph": "a restore has no capture to profile",
     "startup_weight_load_mode": "it captures before the weights are loaded",

@@ -131,14 +131,13 @@ def _config_objections(config: Any) -> Iterator[str | None]:
         yield "Medusa needs an NVIDIA GPU"
     yield gate.missing_seam(WORKER_SEAMS)
     refused = [gate.with_flag(path, *one) for path, one in _UNSUPPORTED.items() if _setting(config, path)]
-    if envs.VLLM_USE_NCCL_SYMM_MEM:
-        refused.append(("VLLM_USE_NCCL_SYMM_MEM", "it registers the graphs' memory with NCCL"))
     for feature, cause in refused:
         yield f"Medusa does not support {feature}, since {cause}"
     if is_breakable_cudagraph_enabled(config.compilation_config):
         yield admission.untested("capturing breakable graphs")
-    if envs.VLLM_ENABLE_STARTUP_PLAN:
-        yield admission.untested("VLLM_ENABLE_STARTUP_PLAN")
+    for variable in ("VLLM_ENABLE_STARTUP_PLAN", "VLLM_USE_NCCL_SYMM_MEM"):
+        if getattr(envs, variable):
+            yield admission.untested(variable)
     for path, (usual, cause) in _BEYOND_ANSWERS.items():
         if (value := _setting(config, path)) not in usual:
             yield gate.unprovable(_named(path, value), cause)

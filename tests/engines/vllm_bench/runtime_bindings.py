@@ -1,4 +1,4 @@
-"""A vLLM plugin for starts on several emulated GPUs, in which vLLM and FlashInfer use cuda-bindings' runtime.
+"""A plugin for starts on several emulated GPUs, in which vLLM and FlashInfer use cuda-bindings' runtime.
 
 That package holds a copy of NVIDIA's runtime, which cannot run here. Its two calls go to the emulator's.
 """

@@ -1,0 +1,1 @@
+../vllm_bench/runtime_bindings.py
