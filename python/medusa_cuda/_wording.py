@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterable
 
 from medusa_cuda import _reporting
@@ -47,8 +48,10 @@ def of_change(change: Change) -> str:
         return f"the {change.key} {verb}"
     if change.key.startswith("version of "):
         return sentence(f"the {change.key}", change)
-    is_own = change.key.startswith(SETTING) or change.key == "PyTorch"
-    return sentence(change.key if is_own else f'config "{change.key}"', change)
+    if change.key == "PyTorch":  # its release with its commit, or why the package cannot use it
+        was, now = (re.sub(r" \(\w+\)", "", str(one)) for one in change[1:])
+        return f"PyTorch was {was} at capture, and is now {'another build' if now == was else now}"
+    return sentence(change.key if change.key.startswith(SETTING) else f'config "{change.key}"', change)
 
 
 def listed(sentences: Iterable[str]) -> str:
