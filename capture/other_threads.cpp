@@ -1,9 +1,9 @@
 #include "capture/other_threads.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <filesystem>
+
+#include "support/thread_id.hpp"
 
 namespace medusa {
 
@@ -13,7 +13,7 @@ void other_threads::begin_stage() {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task", ignored))
     threads.insert(std::stoi(entry.path().filename()));
   const std::lock_guard lock(mutex_);
-  stage_thread_ = gettid();
+  stage_thread_ = this_thread_id();
   is_stage_open_ = true;
   // A /proc of another PID namespace lists other thread ids. Every thread that has had a context then counts.
   bystanders_ = threads.contains(stage_thread_) ? std::move(threads) : with_context_;
@@ -27,11 +27,11 @@ void other_threads::end_stage() {
 
 void other_threads::note_context() {
   const std::lock_guard lock(mutex_);
-  with_context_.insert(gettid());
+  with_context_.insert(this_thread_id());
 }
 
 void other_threads::note_write(range written) {
-  const pid_t own = gettid();
+  const pid_t own = this_thread_id();
   const std::lock_guard lock(mutex_);
   if (is_stage_open_ ? bystanders_.contains(own) : stage_thread_ != 0 && own != stage_thread_)
     written_.add(written);

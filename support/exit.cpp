@@ -1,8 +1,9 @@
 #include "support/exit.hpp"
 
+#include <linux/futex.h>
 #include <pthread.h>
-#include <semaphore.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -24,19 +25,41 @@ namespace {
 constexpr long slice_nanoseconds = 200'000'000;
 constexpr int slices_for_tasks = 5;
 
-// The exit handler touches only the atomics and the semaphores, which are safe in a signal handler.
-struct exit_state {
-  exit_state() {
-    sem_init(&requested, 0, 0);
-    sem_init(&finished, 0, 0);
+// A flag that one other thread can wait for. It is a futex, because that is safe in a signal handler, and
+// because the semaphores of glibc 2.28 can only time a wait by the wall clock, which may be set back.
+class waitable_flag {
+ public:
+  [[nodiscard]] bool is_set() const { return value_ != 0; }
+
+  // Returns false if the flag was set already.
+  bool set() {
+    if (value_.exchange(1) != 0) return false;
+    syscall(SYS_futex, &value_, FUTEX_WAKE_PRIVATE, 1);
+    return true;
   }
 
+  void wait_one_slice() const {
+    timespec deadline{};
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    deadline.tv_nsec += slice_nanoseconds;
+    deadline.tv_sec += deadline.tv_nsec / 1'000'000'000;
+    deadline.tv_nsec %= 1'000'000'000;
+    while (syscall(SYS_futex, &value_, FUTEX_WAIT_BITSET_PRIVATE, 0, &deadline, nullptr,
+                   FUTEX_BITSET_MATCH_ANY) != 0 &&
+           errno == EINTR) {
+    }
+  }
+
+ private:
+  std::atomic<int> value_ = 0;
+};
+
+// The exit handler touches only the atomics and the flags, which are safe in a signal handler.
+struct exit_state {
   std::atomic<pid_t> process = 0;  // that registered the tasks
   std::atomic<bool> has_thread = false;
-  std::atomic<bool> is_requested = false;
-  std::atomic<bool> is_finished = false;
-  sem_t requested{};
-  sem_t finished{};
+  waitable_flag requested;
+  waitable_flag finished;
 
   std::mutex mutex;
   std::vector<std::function<void()>> tasks;
@@ -50,16 +73,6 @@ exit_state& state() {
 }
 
 constinit thread_local bool is_exit_thread = false;
-
-void wait_one_slice(sem_t& semaphore) {
-  timespec deadline{};
-  clock_gettime(CLOCK_MONOTONIC, &deadline);
-  deadline.tv_nsec += slice_nanoseconds;
-  deadline.tv_sec += deadline.tv_nsec / 1'000'000'000;
-  deadline.tv_nsec %= 1'000'000'000;
-  while (sem_clockwait(&semaphore, CLOCK_MONOTONIC, &deadline) != 0 && errno == EINTR) {
-  }
-}
 
 void run_tasks() {
   std::unique_lock lock(state().mutex);
@@ -76,12 +89,11 @@ void run_tasks() {
 
 void on_exit_of_process() {
   exit_state& shared = state();
-  if (shared.process != getpid() || shared.is_requested.exchange(true)) return;
+  if (shared.process != getpid() || !shared.requested.set()) return;
   if (is_exit_thread || !shared.has_thread) return run_tasks();
   const caller_state_guard guard;
-  sem_post(&shared.requested);
-  for (int slice = 0; slice < slices_for_tasks && !shared.is_finished; ++slice)
-    wait_one_slice(shared.finished);
+  for (int slice = 0; slice < slices_for_tasks && !shared.finished.is_set(); ++slice)
+    shared.finished.wait_one_slice();
 }
 
 // This opens no file, which would take a descriptor that the program may expect to get.
@@ -98,16 +110,15 @@ bool only_own_threads_remain() {
 
 void watch_for_exit(const sigset_t& programs_mask) {
   is_exit_thread = true;
-  while (!state().is_requested) {
+  while (!state().requested.is_set()) {
     if (only_own_threads_remain()) {
       pthread_sigmask(SIG_SETMASK, &programs_mask, nullptr);
       std::exit(0);  // as the C library does when the last thread ends
     }
-    wait_one_slice(state().requested);
+    state().requested.wait_one_slice();
   }
   run_tasks();
-  state().is_finished = true;
-  sem_post(&state().finished);
+  state().finished.set();
 }
 
 void start_exit_thread(const sigset_t& programs_mask) {

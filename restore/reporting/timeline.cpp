@@ -17,6 +17,7 @@
 #include "support/scope_exit.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
+#include "support/thread_id.hpp"
 
 namespace medusa {
 namespace {
@@ -113,9 +114,9 @@ void add_event(std::string_view name, std::string_view fields,
   timeline_file* const target = timeline;
   if (target == nullptr) return;
   try {
-    const std::string ids =
-        fmt::format(R"("pid":{},"tid":{})", getpid(), row ? first_row_id + static_cast<int>(*row) : gettid());
-    if (row || std::exchange(named_thread, gettid()) != gettid()) {
+    const std::string ids = fmt::format(R"("pid":{},"tid":{})", getpid(),
+                                        row ? first_row_id + static_cast<int>(*row) : this_thread_id());
+    if (row || std::exchange(named_thread, this_thread_id()) != this_thread_id()) {
       std::array<char, 16> thread{};
       pthread_getname_np(pthread_self(), thread.data(), thread.size());
       target->append(

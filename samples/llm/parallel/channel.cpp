@@ -128,14 +128,16 @@ std::pair<channel, pid_t> start_rank(std::vector<std::string> arguments, int ran
   channel ours(sockets[0]);
   const channel theirs(sockets[1]);
   arguments.insert(arguments.begin() + 1,
-                   {"--rank", std::to_string(rank), "--channel", std::to_string(theirs.socket())});
+                   {"--rank", std::to_string(rank), "--channel", std::to_string(ours.socket())});
   std::vector<char*> words(arguments.size() + 1);
   std::ranges::transform(arguments, words.begin(), [](std::string& word) { return word.data(); });
   const auto program = std::filesystem::read_symlink("/proc/self/exe");
 
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, theirs.socket(), theirs.socket());  // keeps it across exec
+  // A copy stays open across exec. It takes the number of our end, because glibc 2.28 ignores a copy onto
+  // itself.
+  posix_spawn_file_actions_adddup2(&files, theirs.socket(), ours.socket());
   pid_t child = -1;
   const int error = posix_spawn(&child, program.c_str(), &files, nullptr, words.data(), environ);
   posix_spawn_file_actions_destroy(&files);
