@@ -30,6 +30,16 @@ std::string installed(const std::string& name) {
   return path;
 }
 
+// Throws if a part that small installations leave out is missing. `option` is the CMake option that builds
+// it.
+void require_optional_part(const std::string& path, const char* need, const char* option) {
+  if (access(path.c_str(), F_OK) == 0) return;
+  fail(
+      "{} {}, which this installation leaves out. With pip, uninstall medusa-cuda-runtime and install "
+      "medusa-cuda in its place. With CMake, build with {}=ON",
+      need, path, option);
+}
+
 // The dynamic loader splits LD_PRELOAD and LD_LIBRARY_PATH at spaces, colons and semicolons, expands $NAME,
 // and has no quoting.
 bool loader_can_take(const std::string& path) { return path.find_first_of(" :;$") == std::string::npos; }
@@ -79,12 +89,7 @@ std::string program_folder() {
 
 std::string evaluation_program() {
   const std::string path = program_folder() + "/medusa-evaluation";
-  if (access(path.c_str(), F_OK) != 0) {
-    fail(
-        "`medusa eval` needs the program {}, which this installation leaves out. Install Medusa again with "
-        "the evaluation, as pip and `cmake --install` do unless MEDUSA_BUILD_EVALUATION is OFF",
-        path);
-  }
+  require_optional_part(path, "`medusa eval` needs the program", "MEDUSA_BUILD_EVALUATION");
   return path;
 }
 
@@ -93,7 +98,8 @@ std::string library_path() { return installed(library_name); }
 std::string self_test_program() { return installed("medusa/self-test"); }
 
 std::string emulator_folder_for_loader() {
-  (void)installed(std::string(emulator_folder) + "/libcuda.so.1");
+  require_optional_part(library_folder() + '/' + emulator_folder + "/libcuda.so.1",
+                        "--emulate needs the emulator", "MEDUSA_BUILD_EMULATOR");
   return library_folder_for_loader() + '/' + emulator_folder;
 }
 

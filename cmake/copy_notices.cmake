@@ -1,5 +1,6 @@
 # Copies the licence notices of other projects' `files` into `folder`: the copyright file of each one's Debian
-# package, and the common licences that it refers to.
+# package, and the common licences that it refers to. A file that is not from Debian may have its notice beside
+# it, under its own name with ".LICENSE" added.
 
 function(medusa_copy_notices folder files)
   set(patterns "")
@@ -14,7 +15,8 @@ function(medusa_copy_notices folder files)
 
   foreach(path pattern IN ZIP_LISTS files patterns)
     string(SUBSTRING "${pattern}" 1 -1 listed)
-    set(notice "")
+    get_filename_component(package "${path}" NAME_WE)
+    set(notice "${path}.LICENSE")
     foreach(line IN LISTS owners)
       if(line MATCHES "^([^:, ]+).*: (/usr)?(/.*)$" AND CMAKE_MATCH_3 STREQUAL listed)
         set(package "${CMAKE_MATCH_1}")

@@ -62,11 +62,25 @@ endif()
 
 # Programs that call the driver link NVIDIA's way: against a library named libcuda.so.1, with no
 # run path to it. Which one they get, NVIDIA's or the emulator, is decided when they start.
-# They link against the emulator, since not every toolkit ships a stub.
+# Not every toolkit ships a stub, so they link against the emulator, or against a stub that is made from cuda.h.
 add_library(medusa::cuda_driver INTERFACE IMPORTED)
-target_link_libraries(medusa::cuda_driver INTERFACE medusa::cuda_headers
-                      "-L${MEDUSA_EMULATOR_DIRECTORY}" "-l:libcuda.so.1")
-add_dependencies(medusa::cuda_driver medusa_emulator)
+if(MEDUSA_BUILD_EMULATOR)
+  set(driver_folder "${MEDUSA_EMULATOR_DIRECTORY}")
+  add_dependencies(medusa::cuda_driver medusa_emulator)
+else()
+  set(driver_folder "${PROJECT_BINARY_DIR}/generated/stub")
+  file(READ "${MEDUSA_CUDA_INCLUDE}/cuda.h" header)
+  string(REGEX MATCHALL "cu[A-Z][A-Za-z0-9_]+" functions "${header}")
+  list(REMOVE_DUPLICATES functions)
+  list(JOIN functions "(void) {}\nvoid " functions)
+  file(CONFIGURE OUTPUT "${driver_folder}/stub.c" CONTENT "void ${functions}(void) {}\n")
+  add_library(medusa_driver_stub SHARED "${driver_folder}/stub.c")
+  target_compile_options(medusa_driver_stub PRIVATE -O0 -fvisibility=default)
+  set_target_properties(medusa_driver_stub PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                                      LIBRARY_OUTPUT_DIRECTORY "${driver_folder}")
+  add_dependencies(medusa::cuda_driver medusa_driver_stub)
+endif()
+target_link_libraries(medusa::cuda_driver INTERFACE medusa::cuda_headers "-L${driver_folder}" "-l:libcuda.so.1")
 
 # Unoptimised programs hold many template instances with identical code. The gold linker can keep one copy of each,
 # which makes such a program an eighth smaller, and keeps the GPU bundle within its limit.

@@ -18,7 +18,6 @@ install(TARGETS medusa_cli medusa RUNTIME DESTINATION "${root}bin" LIBRARY DESTI
 install(TARGETS medusa_self_test RUNTIME DESTINATION "${root}lib/medusa")
 install(TARGETS medusa_open_log LIBRARY DESTINATION "${root}lib/medusa")
 install(DIRECTORY python/startup/ DESTINATION "${root}lib/medusa/python" PATTERN __pycache__ EXCLUDE)
-install(DIRECTORY "${MEDUSA_EMULATOR_DIRECTORY}" DESTINATION "${root}lib/medusa" ${emulator_filter})
 install(DIRECTORY "${package_directory}" DESTINATION "${root}lib/cmake")
 install(DIRECTORY include/medusa DESTINATION "${root}include")
 install(FILES serialization/schema.proto DESTINATION "${root}share/medusa")
@@ -29,13 +28,17 @@ set(built_in
     "${MEDUSA_LIBRARY_lz4}" "${MEDUSA_INCLUDE_protozero}/protozero/pbf_reader.hpp"
     "${MEDUSA_INCLUDE_xxhash}/xxhash.h" "${MEDUSA_LIBRARY_zstd}" "${MEDUSA_INCLUDE_json}/nlohmann/json.hpp")
 
+if(MEDUSA_BUILD_EMULATOR)
+  install(DIRECTORY "${MEDUSA_EMULATOR_DIRECTORY}" DESTINATION "${root}lib/medusa" ${emulator_filter})
+endif()
+
 if(MEDUSA_BUILD_EVALUATION)
   list(APPEND built_in "${MEDUSA_CHART_LIBRARY}")
   install(TARGETS medusa-evaluation RUNTIME DESTINATION "${root}bin")
 endif()
 
 if(MEDUSA_BUILD_SAMPLES)
-  list(APPEND built_in "${MEDUSA_INCLUDE_httplib}/httplib.h")
+  list(APPEND built_in "${MEDUSA_INCLUDE_httplib}/httplib.h" "${MEDUSA_LIBRARY_pcre2}" "${MEDUSA_LIBRARY_utf8proc}")
   # The evaluation looks for the samples in the folder that it is in.
   set(samples medusa-sample-llm medusa-sample-all-reduce)
   install(TARGETS ${samples} medusa-sample-plain RUNTIME DESTINATION "${root}bin" OPTIONAL)

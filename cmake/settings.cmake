@@ -40,3 +40,4 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
 endif()
 
 include("${CMAKE_CURRENT_LIST_DIR}/sanitizers.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/precompiled_headers.cmake")

@@ -42,6 +42,36 @@ medusa_pip() {
   "$MEDUSA_PYTHON" -m pip install --quiet --disable-pip-version-check "$@"
 }
 
+# Runs the command after $1 and $2 unless the file $1 says that it has been run for the text $2.
+medusa_once() {
+  local stamp=$1 wanted=$2
+  shift 2
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  "$@"
+  printf '%s\n' "$wanted" >"$stamp"
+}
+
+# medusa_venv PREFIX REQUIREMENTS
+# Makes a virtual environment for one script, or brings it up to date.
+medusa_venv() {
+  [[ -x $1/bin/pip ]] || python3 -m venv "$1"
+  medusa_once "$1/medusa-requirements" "$(<"$2")" \
+    "$1/bin/python" -m pip install --quiet --disable-pip-version-check --requirement "$2"
+}
+
+# medusa_conda_create PREFIX PACKAGE...
+# Makes an environment of conda-forge's packages. Any other conda environment at PREFIX is replaced.
+medusa_conda_create() {
+  local prefix=$1
+  shift
+  command -v micromamba >/dev/null || medusa_die "conda-forge's packages ($*) need micromamba." \
+    "It is one file: put it on PATH as https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html says"
+  [[ ! -e $prefix || -d $prefix/conda-meta ]] || medusa_die "$prefix exists, and is not a conda environment"
+  rm -rf "$prefix"
+  micromamba create --quiet --yes --no-pyc --prefix "$prefix" --override-channels --channel conda-forge "$@" >&2 ||
+    medusa_die "micromamba could not install $*"
+}
+
 # Whether $1 is the nvcc of a toolkit that has all that Medusa compiles against.
 medusa_toolkit_will_do() {
   [[ -x $1 ]] || return 1

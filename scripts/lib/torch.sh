@@ -10,24 +10,9 @@ MEDUSA_TORCH_STAND_INS=(libcuda.so.1 libcudart.so.12 libcudart.so.13 libcublas.s
 # Builds the stand-ins and the given targets. Call medusa_setup first.
 medusa_build_stand_ins() { medusa_build emulator/all "$@"; }
 
-# Runs the command after $1 and $2 unless the file $1 says that it has been run for the text $2.
-medusa_once() {
-  local stamp=$1 wanted=$2
-  shift 2
-  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
-  "$@"
-  printf '%s\n' "$wanted" >"$stamp"
-}
-
 medusa_install_torch() {
-  local prefix=$1
-  command -v micromamba >/dev/null || medusa_die "PyTorch with PTX comes from conda-forge, which needs micromamba." \
-    "It is one file: put it on PATH as https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html says"
-  [[ ! -e $prefix || -d $prefix/conda-meta ]] || medusa_die "$prefix exists, and is not a conda environment"
-  medusa_say "Installing PyTorch into $prefix (about 10 GB)"
-  rm -rf "$prefix"
-  CONDA_OVERRIDE_CUDA=12.9 micromamba create --quiet --yes --no-pyc --prefix "$prefix" --override-channels \
-    --channel conda-forge "${MEDUSA_TORCH_PACKAGES[@]}" >&2 || medusa_die "micromamba could not install PyTorch"
+  medusa_say "Installing PyTorch into $1 (about 10 GB)"
+  CONDA_OVERRIDE_CUDA=12.9 medusa_conda_create "$1" "${MEDUSA_TORCH_PACKAGES[@]}"
 }
 
 medusa_install_requirements() {
