@@ -1,116 +1,37 @@
 """Installs Medusa as a user would, outside the checkout. scripts/test-packaging runs this."""
 
-import functools
 import json
 import os
 import re
 import shutil
 import subprocess
-import sys
-import tempfile
 import unittest
+import zipfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("MEDUSA_BUILD_DIR", ROOT / "build"))
-SAMPLE = [
-    "medusa-sample-llm",
-    "--json",
-    "--prompt=hi",
-    "--batch-sizes=1,2",
-    "--profile-tokens=16",
-    "--context=64",
-]
+from installs import (
+    BUILD,
+    ROOT,
+    SAMPLE,
+    SCRATCH,
+    attempt,
+    copy_of_source,
+    like_the_build,
+    new_environment,
+    path_with,
+    run,
+    runtime_wheel,
+    setting,
+    starts,
+    wheel,
+)
+
 TORCH_PYTHON = BUILD / "torch/bin/python"
 TORCH_SAMPLE = ROOT / "samples/torch/decode.py"
 # What any machine has that runs Python on a GPU.
 COMMON_LIBRARIES = re.compile(
     r"(linux-vdso|ld-linux-x86-64|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|z|ssl|crypto))\.so"
 )
-
-scratch = tempfile.TemporaryDirectory(prefix="medusa-packaging-")
-SCRATCH = Path(scratch.name).resolve()
-unittest.addModuleCleanup(scratch.cleanup)
-
-
-def attempt(*command: str | Path, **variables: str | Path) -> subprocess.CompletedProcess[str]:
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
-    environment = inherited | {name: str(value) for name, value in variables.items()}
-    return subprocess.run(command, env=environment, cwd=SCRATCH, capture_output=True, text=True, timeout=1800)
-
-
-def run(*command: str | Path, **variables: str | Path) -> str:
-    result = attempt(*command, **variables)
-    if result.returncode != 0:
-        raise AssertionError(f"{command} exited with {result.returncode}:\n{result.stdout}{result.stderr}")
-    return result.stdout
-
-
-def setting(name: str) -> str:
-    return str(re.findall(rf"^{name}:\w+=(.*)$", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)[0])
-
-
-def like_the_build() -> dict[str, str]:
-    """With the same compiler, flags and depth of folder, ccache has every object already."""
-    return {
-        "CXX": setting("CMAKE_CXX_COMPILER"),
-        "CUDA_HOME": str(Path(setting("MEDUSA_NVCC")).resolve().parents[1]),
-        "SKBUILD_BUILD_DIR": "build",
-        "CMAKE_ARGS": f"-DMEDUSA_WARNINGS_AS_ERRORS={setting('MEDUSA_WARNINGS_AS_ERRORS')}",
-    }
-
-
-def copy_of_source(name: str) -> Path:
-    """A repository with the checkout's files as they are now, committed or not."""
-    folder = SCRATCH / name
-    for file in run("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split(
-        "\0"
-    ):
-        if (ROOT / file).is_file():
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / file, folder / file)
-    git: list[str | Path] = [
-        "git",
-        "-C",
-        folder,
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.invalid",
-    ]
-    run(*git, "init")
-    run(*git, "add", "--all")
-    run(*git, "commit", "--no-gpg-sign", "--message=Copy")
-    return folder
-
-
-def new_environment(name: str) -> Path:
-    run(sys.executable, "-m", "venv", SCRATCH / name)
-    return SCRATCH / name
-
-
-@functools.cache
-def wheel() -> Path:
-    source = copy_of_source("source-of-wheel")
-    pip = new_environment("builder") / "bin/pip"
-    run(pip, "wheel", "--wheel-dir", SCRATCH / "wheels", source, **like_the_build())
-    shutil.rmtree(source)
-    (built,) = (SCRATCH / "wheels").iterdir()
-    return built
-
-
-def path_with(prefix: Path) -> str:
-    return f"{prefix / 'bin'}:{os.environ['PATH']}"
-
-
-def starts(prefix: Path, *program: str | Path, **variables: str | Path) -> tuple[str, str]:
-    """What the program prints at a normal start, and at one that this installation restores."""
-    medusa = prefix / "bin/medusa"
-    archive = prefix / f"{Path(program[0]).name}.medusa"
-    variables["PATH"] = path_with(prefix)
-    normal = run(*program, LD_LIBRARY_PATH=prefix / "lib/medusa/emulator", **variables)
-    run(medusa, "capture", "--emulate", "-o", archive, "--", *program, **variables)
-    return normal, run(medusa, "run", archive, "--strict", "--emulate", "--", *program, **variables)
 
 
 class Installation(unittest.TestCase):
@@ -263,6 +184,65 @@ class Wheel(Installation):
         self.assertEqual(tokens[1], tokens[0])
 
 
+class RuntimeWheel(unittest.TestCase):
+    prefix: Path
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.prefix = new_environment("from-runtime-wheel")
+        run(cls.prefix / "bin/pip", "install", "--no-index", runtime_wheel())
+
+    def test_it_is_the_full_wheel_without_the_emulator_the_samples_and_the_evaluation(self) -> None:
+        def contents(path: Path) -> dict[str, bytes]:
+            with zipfile.ZipFile(path) as file:
+                return {
+                    re.sub(r"^medusa_cuda\w*-[\d.]+", "", name): file.read(name) for name in file.namelist()
+                }
+
+        small, full = contents(runtime_wheel()), contents(wheel())
+        left_out = re.compile(r"/bin/medusa-(sample|evaluation)|/lib/medusa/(emulator|carried)/")
+        self.assertEqual(
+            {name for name in small if "/notices/" not in name},
+            {name for name in full if "/notices/" not in name and not left_out.search(name)},
+        )
+        self.assertIn("data/data/share/medusa/notices/libzstd-dev.txt", small)
+        self.assertEqual(small["dist-info/entry_points.txt"], full["dist-info/entry_points.txt"])
+
+    def test_what_it_leaves_out_is_refused_with_the_remedy(self) -> None:
+        for command in (
+            "eval",
+            "doctor --emulate",
+            "doctor --self-test --emulate",
+            "capture --emulate -o none.medusa -- true",
+            "run none.medusa --emulate -- true",
+        ):
+            with self.subTest(command):
+                refused = attempt(self.prefix / "bin/medusa", *command.split())
+                self.assertEqual(refused.returncode, 1)
+                self.assertIn("install medusa-cuda in its place", refused.stdout + refused.stderr)
+
+    def test_its_self_test_passes_on_the_machines_driver(self) -> None:
+        file = self.prefix / "self-test.json"
+        command = [self.prefix / "bin/medusa", "doctor", "--self-test", f"--output={file}"]
+        run(*command, LD_LIBRARY_PATH=BUILD / "lib/medusa/emulator", MEDUSA_EMULATOR_DEVICES="2")
+        self.assertEqual({check["outcome"] for check in json.loads(file.read_text())["checks"]}, {"passed"})
+
+    def test_both_wheels_together_work_as_the_full_one_and_either_can_be_kept(self) -> None:
+        prefix = new_environment("both")
+        pip = prefix / "bin/pip"
+        for file in (wheel(), runtime_wheel()):
+            run(pip, "install", "--no-index", "--no-compile", file)
+        normal, restored = starts(prefix, "medusa-sample-plain", "2")
+        self.assertEqual(restored, normal)
+
+        run(pip, "uninstall", "--yes", "medusa-cuda", "medusa-cuda-runtime")
+        self.assertEqual(
+            [path for path in prefix.glob("**/*medusa*") if path.is_file() and path.suffix != ".medusa"], []
+        )
+        run(pip, "install", "--no-index", "--no-compile", runtime_wheel())
+        self.assertIn(setting("CMAKE_PROJECT_VERSION"), run(prefix / "bin/medusa", "--version"))
+
+
 class GitUrl(Installation):
     @classmethod
     def setUpClass(cls) -> None:
@@ -311,6 +291,16 @@ class WithoutEvaluation(unittest.TestCase):
         self.assertNotIn("MEDUSA_CHART_LIBRARY", (folder / "CMakeCache.txt").read_text())
 
 
+class Presets(unittest.TestCase):
+    def test_the_runtime_preset_builds_only_what_serving_needs(self) -> None:
+        folder = SCRATCH / "preset"
+        toolkit = [f"-D{name}={setting(name)}" for name in ("MEDUSA_NVCC", "MEDUSA_NCCL_ROOT")]
+        run("cmake", "-S", ROOT, "--preset", "runtime", "-B", folder, *toolkit)
+        steps = run("ninja", "-C", folder, "-t", "commands", "all")
+        self.assertIn("cli/main.cpp", steps)
+        self.assertNotRegex(steps, rf"{re.escape(str(ROOT))}/(emulator|evaluation|samples|tests)/")
+
+
 class BareMachine(unittest.TestCase):
     def test_every_missing_package_is_named_at_once(self) -> None:
         hidden = [f"-DCMAKE_FIND_ROOT_PATH_MODE_{kind}=ONLY" for kind in ("INCLUDE", "LIBRARY")]
@@ -334,6 +324,3 @@ class BareMachine(unittest.TestCase):
 
 
 del Installation  # it has no installation of its own to test
-
-if __name__ == "__main__":
-    unittest.main()
