@@ -1,5 +1,5 @@
 # Prometheus rules for engines that start under `medusa run`. Such an engine serves correctly whether or not it
-# restored, so these are warnings: its next start will be slow too. docs/reference.md explains each reason.
+# restored, so these are warnings: its next start will be slow too. docs/deploy/troubleshooting.md explains each reason.
 groups:
   - name: medusa
     rules:

@@ -4,7 +4,7 @@
     medusa capture -o llama.medusa -- python decode.py
     medusa run llama.medusa -- python decode.py
 
-Every call to Medusa is in `start_with_medusa`. docs/sample-torch.md describes the options.
+Every call to Medusa is in `start_with_medusa`. docs/internals/sample-torch.md describes the options.
 """
 
 import argparse

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sets up SGLang's own wheel over the PyTorch that runs on the emulator. docs/sglang.md describes the bench.
+# Sets up SGLang's own wheel over the PyTorch that runs on the emulator. docs/internals/benches.md describes the bench.
 
 # The matrix also runs on these, from PREFIX/releases/VERSION.
 # shellcheck disable=SC2034

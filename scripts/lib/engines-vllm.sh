@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Sets up vLLM's own wheel: over the PyTorch that runs on the emulator, or as it is for a GPU.
-# docs/vllm.md describes the emulator's bench.
+# docs/internals/benches.md describes the emulator's bench.
 
 MEDUSA_VLLM_BENCH=$MEDUSA_ROOT/tests/engines/vllm_bench
 MEDUSA_VLLM_REQUIREMENTS=$MEDUSA_ROOT/scripts/lib/engines-vllm-requirements.txt

@@ -99,7 +99,7 @@ medusa_test_matrix() {
     medusa_setup_flashinfer "$engine" "$folder"
     MEDUSA_TEST_RELEASE=$folder PYTHONPATH=$folder${PYTHONPATH:+:$PYTHONPATH} medusa_pytest_engine "$@" || status=$?
   done
-  "$MEDUSA_BUILD_DIR/$engine/bin/python" tests/engines/matrix.py "$MEDUSA_TEST_MATRIX" docs/models.md || status=$?
+  "$MEDUSA_BUILD_DIR/$engine/bin/python" tests/engines/matrix.py "$MEDUSA_TEST_MATRIX" docs/deploy/models.md || status=$?
   return "$status"
 }
 

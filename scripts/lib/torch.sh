@@ -1,6 +1,6 @@
 # shellcheck shell=bash
 # Sets up a Python environment in which a stock CUDA build of PyTorch runs on the emulator.
-# Source setup.sh first. docs/testing.md describes the environment.
+# Source setup.sh first. docs/internals/testing.md describes the environment.
 
 # PyPI's wheels hold only machine code. This build also holds PTX, for compute capability 12.0.
 MEDUSA_TORCH_PACKAGES=('pytorch=2.10.0=cuda129*' python=3.13 pip)

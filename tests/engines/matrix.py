@@ -1,4 +1,4 @@
-"""Runs a row of the matrix of models and features, and makes the table in docs/models.md from the results.
+"""Runs a row of the matrix of models and features, and writes the results into docs/deploy/models.md.
 
     matrix.py RESULTS PAGE      puts the folder's results into the page's tables
 

@@ -1,6 +1,6 @@
 """Times stock vLLM and SGLang from the start of the process to the first token.
 
-The kinds of start take turns. docs/start-plan.md gives the method and the figures.
+The kinds of start take turns. docs/internals/start-times.md gives the method and the figures.
 """
 
 import argparse

@@ -92,7 +92,8 @@ int expect_same_but_for_hooks(const std::vector<answer>& plain, const std::vecto
 class lookups : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (driver_path().empty()) GTEST_SKIP() << "this machine has no libcuda.so.1; see docs/testing.md";
+    if (driver_path().empty())
+      GTEST_SKIP() << "this machine has no libcuda.so.1; see docs/internals/testing.md";
   }
 };
 

@@ -99,7 +99,7 @@ def wheel() -> Path:
 
 @functools.cache
 def runtime_wheel() -> Path:
-    """It is built from the URL that docs/installing.md gives."""
+    """It is built from the URL that docs/deploy/installing.md gives."""
     source = copy_of_source("source-of-runtime")
     url = f"git+file://{source}#subdirectory={RUNTIME_PROJECT}"
     folder = SCRATCH / "runtime-wheels"

@@ -1,5 +1,5 @@
-// Reads the graphs that the authors of the Medusa paper logged on an A100. docs/testing.md says where they
-// are.
+// Reads the graphs that the authors of the Medusa paper logged on an A100. docs/internals/testing.md says
+// where they are.
 #pragma once
 
 #include <array>

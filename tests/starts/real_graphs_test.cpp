@@ -153,7 +153,8 @@ void start_with_real_graphs(program& engine) {
 
 TEST(real_graphs, are_all_saved_and_come_back_byte_for_byte) {
   const char* path = std::getenv(path_variable);
-  if (path == nullptr) GTEST_SKIP() << path_variable << " does not name the graphs. See docs/testing.md.";
+  if (path == nullptr)
+    GTEST_SKIP() << path_variable << " does not name the graphs. See docs/internals/testing.md.";
   scenario starts(start_with_real_graphs);
   const temporary_folder unpacked;
   if (!std::filesystem::is_directory(path)) {

@@ -1,4 +1,4 @@
-"""The skeleton of a plugin for a stock engine. docs/engines.md shows how to write one.
+"""The skeleton of a plugin for a stock engine. docs/integrate/plugin.md shows how to write one.
 
 A plugin describes its engine in an `Engine`, and calls `is_wanted` and `fits` in each process. On each rank
 it then makes a `Start`, and calls that object's methods from the engine's seams, in the order of this file.

@@ -1,4 +1,4 @@
-"""SGLang's plugin, in the entry-point group sglang.srt.plugins. docs/sglang.md is the guide."""
+"""SGLang's plugin, in the entry-point group sglang.srt.plugins. docs/internals/sglang.md describes it."""
 
 import multiprocessing
 import sys

@@ -1,4 +1,4 @@
-"""Medusa for PyTorch. docs/pytorch.md is the guide.
+"""Medusa for PyTorch. docs/integrate/pytorch.md is the guide.
 
     import medusa_cuda.torch as medusa
 

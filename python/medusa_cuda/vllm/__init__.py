@@ -1,4 +1,4 @@
-"""The plugin for stock vLLM. docs/vllm.md is the guide."""
+"""The plugin for stock vLLM. docs/internals/vllm.md describes it."""
 
 from medusa_cuda.engines import plugin
 from medusa_cuda.vllm import _config, _support
