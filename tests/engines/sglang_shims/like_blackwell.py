@@ -12,11 +12,14 @@ def register():
     if not os.environ.get("LIKE_BLACKWELL"):
         return
     import runtime_bindings
+    from cuda import cudart
+    from cuda.bindings import runtime
     from sglang.srt.distributed.device_communicators import all_reduce_utils, custom_all_reduce_v2
     from sglang.srt.layers import flashinfer_comm_fusion
     from sglang.srt.layers.layer_boundary.residual import add_norm
 
     runtime_bindings.register()
+    cudart.cudaSetDevice = runtime.cudaSetDevice  # FlashInfer prefers the older module
     add_norm._is_sm100_supported = True
     flashinfer_comm_fusion._resolve_backend = lambda *_, **__: "mnnvl"
     all_reduce_utils.TORCH_SYMM_MEM_ALL_REDUCE_MAX_SIZES[12] = {2: 1 << 20}
