@@ -52,7 +52,8 @@ def record(
             tensors.append((_paths.without_secrets(one.path), one.view, holders[0].address if holders else 0))
     with_paths = {address for _, _, address in tensors}
     groups = before.addresses_by_group()
-    touched = (one for one in before.segments if one.pool in _layout.graph_pools)
+    # A graph may keep its temporaries in any pool but the default one, as engines do with NCCL's memory.
+    touched = (one for one in before.segments if one.pool != _layout.DEFAULT_POOL)
     return Condition(
         at_begin,
         {name: digest for name, digest in _sources.own_modules().items() if name not in _recorded_sources},
@@ -114,7 +115,8 @@ def _changed_memory(condition: Condition, layout: Layout, roots: Roots) -> str |
             )
     for vacant in condition.vacant:
         for block in layout.overlapping(Range(*vacant)):
-            return f"its graphs would overwrite the output at {block.address:#x}, which was freed at capture"
+            kind = "output" if block.in_graph_pool else "tensor"
+            return f"its graphs would overwrite the {kind} at {block.address:#x}, which was freed at capture"
     return None
 
 

@@ -16,7 +16,9 @@ def work(rank, meeting):
     x = torch.ones(8, device="cuda")
     pool, other_pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.MemPool(), torch.cuda.Stream()
     with torch.cuda.stream(stream), torch.cuda.use_mem_pool(other_pool):
-        torch.empty_like(x)
+        kept = torch.full_like(x, 7)
+    if os.environ["VARIANT"] != "taken":
+        kept = None
 
     def step():
         torch._C._cuda_endAllocateToPool(rank, pool)
@@ -28,7 +30,10 @@ def work(rank, meeting):
     graph = medusa.graph("step", step, warmup=0, pool=pool, stream=stream)
     x.fill_(3)
     graph.replay()
-    os.write(1, f"result {json.dumps({'rank': rank, 'shown': graph.outputs.tolist()})}\n".encode())
+    result = {"rank": rank, "shown": graph.outputs.tolist()} | (
+        {} if kept is None else {"kept": kept.tolist()}
+    )
+    os.write(1, f"result {json.dumps(result)}\n".encode())
 
 
 if __name__ == "__main__":
