@@ -1,13 +1,15 @@
 """Ranks, through a store of torch.distributed, usually the default group's. It needs no GPU or new group."""
 
+import concurrent.futures
 import datetime
 import functools
 import itertools
 import os
 import pickle
+import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as distributed
@@ -18,6 +20,9 @@ from medusa_cuda.torch import _support
 T = TypeVar("T")
 
 _USUAL_TIMEOUT = 1800  # seconds, as in the library
+_LONGEST_TIMEOUT = 24 * 24 * 3600  # a store counts milliseconds in 31 bits
+_PATIENCE = 0.9  # of the limit on a vote. The store gives up first, since it can name another host's rank.
+_STORE = "the ranks' store, which rank 0 or the launcher keeps,"
 
 _members: list[int] = []  # of the default group, in the order of Medusa's ranks
 _rank = 0
@@ -29,12 +34,14 @@ def _store() -> Any:
     return _given_store or distributed.distributed_c10d._get_default_store()
 
 
-def _patience(store: Any) -> datetime.timedelta:
-    """A little under the library's limit on a vote, since only the store can name another host's rank."""
+def _limit() -> int:
+    """Returns the library's limit on a vote, in seconds."""
     text = os.environ.get("MEDUSA_PEER_TIMEOUT", "")
-    seconds = int(text) if text.isdecimal() else _USUAL_TIMEOUT
-    limit: datetime.timedelta = store.timeout
-    return limit if seconds == 0 else datetime.timedelta(seconds=min(0.9 * seconds, limit.total_seconds()))
+    return min((int(text) if text.isdecimal() else _USUAL_TIMEOUT) or _LONGEST_TIMEOUT, _LONGEST_TIMEOUT)
+
+
+def _patience() -> datetime.timedelta:
+    return datetime.timedelta(seconds=_PATIENCE * _limit())
 
 
 def _late(members: Sequence[int], patience: datetime.timedelta) -> TimeoutError:
@@ -44,7 +51,7 @@ def _late(members: Sequence[int], patience: datetime.timedelta) -> TimeoutError:
 
 def _wait(store: Any, keys: dict[int, str]) -> None:
     """Waits for the key of each of these members, and names those whose keys do not come."""
-    patience = _patience(store)
+    patience = _patience()
     try:
         store.wait(list(keys.values()), patience)
     except RuntimeError:  # if the store itself has gone, asking it again raises that
@@ -70,7 +77,7 @@ def _attempt() -> str:
 
 def _tell_others(store: Any, keys: dict[int, str]) -> None:
     """Answers all ranks in turn until each has set its key, so that a missing one holds up no other."""
-    patience = _patience(store)
+    patience = _patience()
     deadline = time.monotonic() + patience.total_seconds()
     missing = list(keys)
     while missing := [member for member in missing if not store.check([keys[member]])]:
@@ -83,9 +90,7 @@ def _tell_others(store: Any, keys: dict[int, str]) -> None:
         time.sleep(0.001)
 
 
-def allgather(data: bytes) -> list[bytes]:
-    if len(_members) < 2:
-        return [data]
+def _exchange(data: bytes) -> list[bytes]:
     store = _store()
     number = next(_rounds)
     keys = {member: f"medusa/{_attempt()}/{number}/{member}" for member in _members}
@@ -94,6 +99,33 @@ def allgather(data: bytes) -> list[bytes]:
         _tell_others(store, keys)
     _wait(store, keys)
     return [bytes(part) for part in store.multi_get(list(keys.values()))]
+
+
+def allgather(data: bytes) -> list[bytes]:
+    if len(_members) < 2:
+        return [data]
+    try:
+        return _exchange(data)
+    except distributed.DistNetworkError as error:
+        raise ConnectionError(f"{_STORE} has gone: {str(error).splitlines()[0]}") from None
+
+
+def _within_limit(work: Callable[[], T]) -> T:
+    """A client of a stalled store waits for ever, whatever its timeout, so another thread waits."""
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="medusa-gather", daemon=True)
+    thread.start()
+    thread.join(_limit())
+    if not outcome.done():
+        raise TimeoutError(f"{_STORE} has not answered in {_limit()} s")
+    return outcome.result()
 
 
 def set_ranks(rank: int, members: int | Sequence[int], store: Any = None) -> None:
@@ -126,7 +158,9 @@ def gather(own: T) -> list[T]:
     """Returns the value of every rank. Like a vote, it fails and names a rank that does not come."""
     if _support.missing_seam() is not None:  # then the default group has not been followed
         _take_from(distributed.group.WORLD)
-    return [pickle.loads(one) for one in allgather(pickle.dumps(own))]
+    data = pickle.dumps(own)
+    parts = _within_limit(lambda: allgather(data)) if len(_members) > 1 else [data]
+    return [pickle.loads(one) for one in parts]
 
 
 def follow_default_group() -> None:
