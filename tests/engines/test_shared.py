@@ -357,6 +357,35 @@ def test_answers_end_where_any_rank_fails(
     assert capfd.readouterr().err == expected
 
 
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_rank_that_fails_before_a_value_is_shared_leaves_all_ranks_in_step(monkeypatch, failing):
+    import medusa_cuda.torch as medusa
+
+    handed_in, values, meeting = [], [None, None], threading.Barrier(2, timeout=20)
+    monkeypatch.setattr(medusa, "begin_answers", lambda: True)
+    monkeypatch.setattr(medusa, "answer", lambda key, numbers, *, eager: handed_in.append((key, numbers)))
+
+    def run(rank):
+        def gather(value):
+            values[rank] = value
+            meeting.wait()
+            seen = list(values)
+            meeting.wait()
+            return seen
+
+        def batches():
+            yield answers.Answer("first", answers.share(rank + 0.5, gather))
+            if rank == failing:
+                raise MemoryError("here")
+            yield answers.Answer("second", answers.share(rank + 2.5, gather))
+
+        return answers.give("engine", batches(), gather), gather(f"next of {rank}")
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(run, range(2))) == [(False, ["next of 0", "next of 1"])] * 2
+    assert handed_in == [("first", [0.5, 1.5])] * 2
+
+
 def test_ranks_begin_empty_stages_in_the_place_of_those_that_they_lack(monkeypatch):
     from medusa_cuda.engines import lockstep
 

@@ -13,12 +13,18 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from medusa_cuda import api
 
-# Takes this rank's reason for a failure, or None, and returns those of every rank.
-Gather = Callable[[str | None], Sequence[str | None]]
+T = TypeVar("T")
+
+# Takes this rank's value, such as its reason for a failure or None, and returns those of every rank.
+Gather = Callable[[Any], Sequence[Any]]
+
+
+class _PeerError(Exception):
+    """Another rank's batch has failed, and every rank knows it."""
 
 
 class Answer(NamedTuple):
@@ -39,6 +45,21 @@ def tokens(number: int, length: int, vocabulary: int) -> list[int]:
     noise = hashlib.shake_128(str(number).encode()).digest(4 * length)
     sequence = [int.from_bytes(noise[at : at + 4], "little") for at in range(4, len(noise), 4)]
     return [one % vocabulary for one in (number * stride, *sequence)][:length]
+
+
+def _failure_among(values: Sequence[object]) -> str | None:
+    return next((one for one in values if isinstance(one, str)), None)
+
+
+def share(own: T, gather: Gather) -> list[T]:
+    """Returns the value of every rank. A generator of answers must use this in place of `gather`.
+
+    A rank whose batch has failed never gets here, and `give` sends its failure in place of a value.
+    """
+    values = gather((own,))
+    if (failure := _failure_among(values)) is not None:
+        raise _PeerError(failure)
+    return [value for (value,) in values]
 
 
 def give(
@@ -64,9 +85,12 @@ def give(
     while True:
         try:
             answer, failure = next(answers, None), None
+        except _PeerError as error:
+            failure = str(error)
+            break
         except Exception as error:  # the engine's code can raise anything
             answer, failure = None, repr(error)
-        failure = next(filter(None, gather(failure)), None)
+        failure = _failure_among(gather(failure))
         if failure is not None or answer is None:
             break
         has_number = has_number or any(map(math.isfinite, answer.numbers))

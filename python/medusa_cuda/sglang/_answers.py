@@ -149,7 +149,7 @@ class _Stepper:
         scheduler.flush_cache(empty_cache=False)
         numbers = [float(number) for one in self._numbers for number in one.tolist()]
         if self._is_pipeline:  # only its last stage has logits, and each host judges its own ranks
-            numbers = self._gather(numbers)[-1]
+            numbers = answers.share(numbers, self._gather)[-1]
         unserved = [one for one in self._requests if len(one.output_ids) <= decode_steps]
         if unserved or len(self._requests) < len(lengths):
             raise RuntimeError(

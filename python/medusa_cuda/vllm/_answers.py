@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from medusa_cuda.engines import plugin
-from medusa_cuda.engines.answers import Answer
+from medusa_cuda.engines.answers import Answer, share
 from medusa_cuda.vllm import _adapters
 from medusa_cuda.vllm._graphs import name_of
 from medusa_cuda.vllm._steps import Request, Steps
@@ -108,7 +108,7 @@ def batches(
     if runner.is_pooling_model:
         raise NotImplementedError("a pooling model gives no log-probabilities")
     # All ranks must run the same batches, and only a pipeline's last rank has the draft's graphs.
-    graphs = plugin.gather(_graphs(managers))[-1]
+    graphs = share(_graphs(managers), plugin.gather)[-1]
     steps = Steps(worker, managers.values(), most_blocks)
     with _adapters.loaded(runner) as adapters, steps.apart_from_serving():
         yield from _decoding(steps, runner, graphs, adapters)

@@ -35,9 +35,8 @@ class Steps:
         self._worker = worker
         self._managers = managers
         self._runner = runner = worker.model_runner
-        self._most_blocks = min(
-            plugin.gather(min(filter(None, (most_blocks, num_committable_kv_blocks(runner)))))
-        )
+        own_blocks = min(filter(None, (most_blocks, num_committable_kv_blocks(runner))))
+        self._most_blocks = min(answers.share(own_blocks, plugin.gather))
         self._numbers = itertools.count()
         self._running: set[str] = set()
         # A draft may add tokens to each request, for which the scheduler leaves room.
