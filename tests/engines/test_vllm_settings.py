@@ -223,3 +223,45 @@ def test_an_answers_prompts_keep_within_the_users_limits(tokens, most_requests, 
     from medusa_cuda.vllm import _answers
 
     assert _answers.prompt_lengths(tokens, most_requests, longest) == lengths
+
+
+@pytest.mark.parametrize(
+    ("count", "changes", "words"),
+    [
+        (2, {}, None),
+        (1, {"data_parallel_external_lb": True}, None),
+        (1, {}, "on several hosts"),
+        (2, {"nnodes": 2}, "on several hosts"),
+        (2, {"distributed_executor_backend": "ray"}, "with Ray's executor"),
+    ],
+)
+def test_replicas_that_cannot_reach_one_launcher_start_normally(model, monkeypatch, count, changes, words):
+    from medusa_cuda.vllm import _ranks
+
+    config, reasons, stores = configure(model, data_parallel_size=2), [], []
+    vars(config.parallel_config).update(changes)
+    monkeypatch.setattr(_ranks.gate, "decline", lambda _, reason: reasons.append(reason))
+    monkeypatch.setattr(_ranks.gate, "has_declined", lambda: bool(reasons))
+
+    def launch(_, local_engine_count, start_index, vllm_config):
+        stores.append("MEDUSA_VLLM_REPLICAS" in os.environ)
+
+    _ranks._launch(launch, SimpleNamespace(), count, 0, config)
+    assert [words in reason for reason in reasons] == [True] * (words is not None)
+    assert stores == [count == 2 and words is None]
+
+
+@pytest.mark.parametrize(
+    ("replicas", "size", "speakers"), [("2 2 1", 1, [2]), (None, 1, [2, 3]), (None, 4, [])]
+)
+def test_each_set_of_ranks_has_one_speaker(monkeypatch, replicas, size, speakers):
+    from medusa_cuda.vllm import _ranks
+
+    def worker(index, rank):
+        parallel = SimpleNamespace(data_parallel_index=index, data_parallel_size=size)
+        return SimpleNamespace(rank=rank, vllm_config=SimpleNamespace(parallel_config=parallel))
+
+    if replicas is not None:
+        monkeypatch.setenv("MEDUSA_VLLM_REPLICAS", replicas)
+    assert [index for index in (2, 3) if _ranks.is_speaker(worker(index, 0))] == speakers
+    assert not _ranks.is_speaker(worker(2, 1))

@@ -31,8 +31,7 @@ class _Worker:
 
     def __init__(self, worker: Any) -> None:
         self._worker = worker
-        replica = getattr(worker.vllm_config.parallel_config, "data_parallel_index", 0)
-        self._start = plugin.Start(_config.ENGINE, plugin.gather, lambda: worker.rank == 0 and not replica)
+        self._start = plugin.Start(_config.ENGINE, plugin.gather, lambda: _ranks.is_speaker(worker))
 
     def _take_settings(self) -> str | None:
         """They are read now, because vLLM goes on to store its measurements among them."""
