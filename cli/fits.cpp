@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <csignal>
+#include <map>
 
 #include "cli/doctor.hpp"
 #include "cli/inspect.hpp"
@@ -46,6 +47,27 @@ struct objection {
   std::string text;
 };
 
+// Whether one host can have the command and the software of both archives.
+bool suit_one_host(const listed_archive& first, const listed_archive& second) {
+  std::optional<origin_record> one;
+  std::optional<origin_record> other;
+  try {
+    one = get_origin(*first.file);
+    other = get_origin(*second.file);
+  } catch (const error&) {
+    return false;  // starts try an archive with a damaged origin last
+  }
+  if (!one || !other || outline_of(*one) != outline_of(*other) || one->program != other->program)
+    return false;
+  std::map<std::string_view, std::string_view> ids;
+  for (const auto* files : {&one->needed, &one->used, &other->needed, &other->used}) {
+    for (const file_record& each : *files) {
+      if (ids.try_emplace(each.path, each.id).first->second != each.id) return false;
+    }
+  }
+  return true;
+}
+
 class forecaster {
  public:
   forecaster(const options& chosen, const local_gpus& gpus, const std::vector<listed_archive>& all)
@@ -68,6 +90,8 @@ class forecaster {
         return {{obstacle::other_hosts,
                  fmt::format("the folder lacks {} of its capture", count_text(one.ranks_lacking, "rank"))}};
       }
+      if (std::string text = other_choice(one); !text.empty())
+        return {{obstacle::other_hosts, std::move(text)}};
       has_matched_ = true;
       for (const listed_archive& part : all_) {
         if (&part == &one || are_parts_of_one_capture(part.index(), one.index())) part.file->check_whole();
@@ -84,6 +108,25 @@ class forecaster {
     return difference_text(
         outline_of(origin.record),
         outline_of(storable_words(request_.command), engine_variables(), origin.record.needs_same_arguments));
+  }
+
+  // Each host chooses by its own command and software. One that has the same in two captures takes the
+  // better of them, and no rank restores unless all have taken the same.
+  [[nodiscard]] std::string other_choice(const listed_archive& one) const {
+    for (const listed_archive& part : all_) {
+      if (&part == &one || !are_parts_of_one_capture(part.index(), one.index())) continue;
+      for (const listed_archive& rival : all_) {
+        if (!is_better(rival, one) || are_parts_of_one_capture(rival.index(), one.index()) ||
+            !serve_the_same_job(rival.index(), one.index()) || !suit_one_host(part, rival))
+          continue;
+        return fmt::format(
+            "the host of rank {} would take {}, which is from another capture with the same command on that "
+            "host. Capture again without --if-missing, and give each model and set of flags a folder of its "
+            "own",
+            part.index().ranks.front().rank, rival.file->path());
+      }
+    }
+    return "";
   }
 
   // An archive with no ranks holds a start plan alone, and is for any machine.

@@ -84,6 +84,10 @@ bool are_parts_of_one_capture(const index_record& first, const index_record& sec
          first.ranks.front().world_size == second.ranks.front().world_size;
 }
 
+bool is_better(const listed_archive& first, const listed_archive& second) {
+  return merit_of(first) > merit_of(second);
+}
+
 std::vector<listed_archive> list_archives(const std::vector<std::string>& paths,
                                           const std::function<void(const std::string&)>& on_failure) {
   std::vector<listed_archive> all;
@@ -96,7 +100,7 @@ std::vector<listed_archive> list_archives(const std::vector<std::string>& paths,
   }
   for (listed_archive& one : all) examine_capture(one, all);
   std::ranges::sort(all, [](const listed_archive& first, const listed_archive& second) {
-    if (merit_of(first) != merit_of(second)) return merit_of(first) > merit_of(second);
+    if (merit_of(first) != merit_of(second)) return is_better(first, second);
     return first.file->path() < second.file->path();
   });
   return all;

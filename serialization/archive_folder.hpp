@@ -36,9 +36,12 @@ struct listed_archive {
   [[nodiscard]] const index_record& index() const { return file->index(); }
 };
 
-// Opens the archives, and returns the best first: complete captures before others, then files with their
-// given names before renamed ones, and then the newest. For a file that cannot be opened, it calls
-// `on_failure`, if given, with the path while the exception is being handled.
+// Complete captures are better than others, then files with their given names than renamed ones, and then
+// newer captures than older ones.
+[[nodiscard]] bool is_better(const listed_archive& first, const listed_archive& second);
+
+// Opens the archives, and returns the best first. For a file that cannot be opened, it calls `on_failure`, if
+// given, with the path while the exception is being handled.
 [[nodiscard]] std::vector<listed_archive> list_archives(
     const std::vector<std::string>& paths, const std::function<void(const std::string&)>& on_failure = {});
 

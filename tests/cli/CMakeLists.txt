@@ -21,7 +21,7 @@ medusa_add_test(
   cli_test
   SOURCES capture_test.cpp command_words_test.cpp compare_test.cpp hosts_test.cpp inspect_test.cpp run_test.cpp
   LIBRARIES medusa_cli_fixture medusa_comparison medusa_restore medusa::json GTest::gmock
-  DEPENDS medusa_cli medusa medusa_emulator scripted_engine disk_faults)
+  DEPENDS medusa_cli medusa medusa_emulator scripted_engine tiny_engine disk_faults)
 medusa_add_test(
   cli_plan_test
   SOURCES plan_test.cpp

@@ -122,6 +122,27 @@ TEST_F(hosts, keep_a_capture_for_each_model_and_choose_the_same_whatever_their_r
   EXPECT_TRUE(succeeds(medusa({"inspect", output}), {"config=qwen --node-rank=1 --headless", "2, 3 of 4"}));
 }
 
+TEST_F(hosts, a_capture_does_not_fit_if_another_host_would_choose_a_different_one) {
+  const std::string local = folder / "local.medusa";
+  ASSERT_TRUE(
+      succeeds(medusa({"capture", "--no-check", "-o", local, "--", built("libexec/tests/tiny_engine")})));
+  const auto capture_model = [&](int job, const std::string& model) {
+    const command here{"machine-of=" + local};
+    expect_captured(
+        {{here + ranks_of(job, {0, 1}), {}, {model}}, {here + ranks_of(job, {2, 3}), {}, {"config=worker"}}});
+  };
+  const auto fits = [&](const std::string& model) {
+    return medusa(command{"fits", output} + scripted({model}));
+  };
+  capture_model(1, "config=llama");
+  EXPECT_TRUE(succeeds(fits("config=llama")));
+  capture_model(2, "config=qwen");
+  EXPECT_TRUE(succeeds(fits("config=qwen")));
+  EXPECT_TRUE(fails(fits("config=llama"), {"the host of rank 2 would take", "without --if-missing"}));
+  capture_model(3, "config=llama");
+  EXPECT_TRUE(succeeds(fits("config=llama")));
+}
+
 TEST_F(hosts, an_archive_with_no_origin_stays_and_is_tried_before_another_models) {
   const std::string earlier = output + '/' + archive_name_for(sample_machine());
   write_archive(earlier);

@@ -99,6 +99,8 @@ class engine {
     const std::string second = value.substr(value.find('/') + 1);
     if (step == "gpu") {
       began_.machine.gpu = value;
+    } else if (step == "machine-of") {
+      began_.machine = archive(value).index().machine;
     } else if (step == "job") {
       began_.capture_id = std::stoull(value);
     } else if (step == "config") {
