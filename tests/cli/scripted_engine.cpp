@@ -14,6 +14,7 @@
 #include <list>
 #include <sstream>
 
+#include "serialization/archive.hpp"
 #include "serialization/journal_reader.hpp"
 #include "support/settings.hpp"
 #include "support/text.hpp"
