@@ -146,7 +146,9 @@ TEST(host_pointers, are_recognised_without_a_limit_on_the_stack) {
   const rlimit unlimited{RLIM_INFINITY, RLIM_INFINITY};
   ASSERT_EQ(getrlimit(RLIMIT_STACK, &usual), 0);
   if (setrlimit(RLIMIT_STACK, &unlimited) != 0) GTEST_SKIP() << "The limit cannot be removed.";
-  EXPECT_THAT(starts.expect_captured().err, Not(::testing::AnyOf(HasSubstr("differ"), HasSubstr("warning"))));
+  // A difference would take a third start to explain.
+  EXPECT_THAT(starts.expect_captured().err,
+              ::testing::AllOf(HasSubstr("restored start, in 2 starts"), Not(HasSubstr("warning"))));
   starts.expect_stages("restored");
   const start verified = starts.verify();
   EXPECT_EQ(verified.status, 0) << verified;
