@@ -124,15 +124,15 @@ TEST_F(hosts, keep_a_capture_for_each_model_and_choose_the_same_whatever_their_r
 
 TEST_F(hosts, a_capture_does_not_fit_if_another_host_would_choose_a_different_one) {
   const std::string local = folder / "local.medusa";
-  ASSERT_TRUE(
-      succeeds(medusa({"capture", "--no-check", "-o", local, "--", built("libexec/tests/tiny_engine")})));
+  ASSERT_TRUE(succeeds(
+      medusa({"capture", "--emulate", "--no-check", "-o", local, "--", built("libexec/tests/tiny_engine")})));
   const auto capture_model = [&](int job, const std::string& model) {
     const command here{"machine-of=" + local};
     expect_captured(
         {{here + ranks_of(job, {0, 1}), {}, {model}}, {here + ranks_of(job, {2, 3}), {}, {"config=worker"}}});
   };
   const auto fits = [&](const std::string& model) {
-    return medusa(command{"fits", output} + scripted({model}));
+    return medusa(command{"fits", "--emulate", output} + scripted({model}));
   };
   capture_model(1, "config=llama");
   EXPECT_TRUE(succeeds(fits("config=llama")));

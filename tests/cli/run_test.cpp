@@ -151,8 +151,8 @@ TEST_F(run_command, finds_its_files_through_a_link_and_names_those_that_are_miss
   program = folder / "link";
   EXPECT_TRUE(succeeds(medusa(command{"run", path} + scripted({"maps"})), {"root/lib/libmedusa.so"}));
   fs::remove_all(folder / "root/lib/medusa");
-  EXPECT_TRUE(
-      fails(medusa(command{"run", path, "--emulate"} + scripted({})), {"incomplete", "libcuda.so.1"}));
+  EXPECT_TRUE(fails(medusa(command{"run", path, "--emulate"} + scripted({})),
+                    {"libcuda.so.1, which this installation leaves out", "install medusa-cuda"}));
   fs::remove_all(folder / "root/lib");
   EXPECT_TRUE(fails(medusa(command{"run", path} + scripted({})), {"incomplete", "libmedusa.so"}));
 }

@@ -315,7 +315,7 @@ TEST_F(Files, WithoutTheEvaluationProgramTheCommandSaysWhatToInstall) {
   const testing::outcome result = testing::run({folder_ / "medusa", "eval", "--help"});
   EXPECT_EQ(result.status, 1) << result;
   EXPECT_THAT(result.err,
-              HasSubstr("medusa-evaluation, which this installation leaves out. Install Medusa again"));
+              HasSubstr("medusa-evaluation, which this installation leaves out. With pip, uninstall"));
 }
 
 TEST_F(Files, UsageErrorsNameTheOption) {
