@@ -36,7 +36,7 @@ void capture_lock::acquire(const options& chosen, const local_gpus& gpus) {
     descriptor opened(open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666));
     // NFS locks only a file that is open for writing, and the other captures may be other users'.
     if (opened) (void)fchmod(opened.get(), 0666);
-    if (opened && try_lock(opened, path_)) {
+    if (opened && lock_if_free(opened, path_)) {
       held_ = std::move(opened);
       return;
     }

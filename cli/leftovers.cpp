@@ -34,12 +34,12 @@ std::vector<std::string> paths_matching(const std::string& folder, const char* p
 // Returns the locked file if it has no owner.
 descriptor take_over(const std::string& path) {
   descriptor opened(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
-  return opened && try_lock(opened, path) ? std::move(opened) : descriptor();
+  return opened && lock_if_free(opened, path) ? std::move(opened) : descriptor();
 }
 
 }  // namespace
 
-bool try_lock(const descriptor& opened, const std::string& path) {
+bool lock_if_free(const descriptor& opened, const std::string& path) {
   if (flock(opened.get(), LOCK_EX | LOCK_NB) != 0) return false;
   // A holder removes its file before it lets go.
   struct stat own{};

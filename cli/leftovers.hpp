@@ -10,7 +10,7 @@ namespace medusa::cli {
 
 // Locks a file without waiting. On failure errno is EWOULDBLOCK if another process holds the lock, ESTALE if
 // the path no longer names that file, and anything else if the volume has no locks.
-[[nodiscard]] bool try_lock(const descriptor& opened, const std::string& path);
+[[nodiscard]] bool lock_if_free(const descriptor& opened, const std::string& path);
 
 // Removes, from a folder of archives, unfinished files, lock files, and the hosts' marks of more than a day
 // ago.
