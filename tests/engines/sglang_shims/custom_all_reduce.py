@@ -86,7 +86,7 @@ def meta_size():
 
 
 def init_custom_ar(signals, table, rank, _has_nvlink):
-    from sglang.srt.distributed import get_world_group
+    from sglang.srt.distributed.parallel_state import get_world_group
 
     _checked(*driver.cuMemsetD8(signals[rank], 0, meta_size()))
     _all.append(_AllReduce(signals, table, rank))
