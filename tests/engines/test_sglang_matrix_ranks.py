@@ -8,7 +8,7 @@ import two_hosts
 from matrix import Row
 from test_sglang import CUSTOM, NEW_STORE
 from test_sglang_matrix import ROWS as ON_ONE_GPU
-from test_sglang_matrix import empty_home, serve
+from test_sglang_matrix import ask_acceptance, empty_home, serve, with_eagle3
 
 pytestmark = matrix.only_on_request
 TWO_HOSTS = "two-hosts"
@@ -21,14 +21,22 @@ def on_gpus(count, has_nvlink=True):
     )
 
 
-def llama(folder, dtype="float16"):
-    return models.generate(folder, "llama", dtype, num_attention_heads=4, num_key_value_heads=4, head_dim=64)
+def llama(folder, dtype="float16", heads=4):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": heads, "head_dim": 64}
+    return models.generate(folder, "llama", dtype, **shape)
+
+
+def experts_with_eagle3(folder):
+    shape = models.EXPERTS | {"moe_intermediate_size": 128, "num_hidden_layers": 4}
+    shape |= {"head_dim": 128}  # each rank's one head must fill a block of FP8 weights
+    return with_eagle3(models.with_fp8(models.generate(folder, "qwen3_moe", "bfloat16", **shape)))
 
 
 def with_nvlink(count):
     return Row(
         f"{count} GPUs with NVLink and multicast",
-        lambda folder: llama(folder, "bfloat16"),  # only then are the logits gathered by multicast
+        # Only with bfloat16 are the logits gathered by multicast.
+        lambda folder: llama(folder, "bfloat16", heads=max(4, count)),
         ("--tp-size", count),
         on_gpus(count),
         shows=("custom_all_reduce_v2",),
@@ -54,6 +62,7 @@ def ask_each_rank(client):
 ROWS = {
     "nvlink-2": with_nvlink(2),
     "nvlink-4": with_nvlink(4),
+    "nvlink-8": with_nvlink(8),
     "fusion": Row(
         "FlashInfer's all-reduce, fused with the norm as on Blackwell; PyTorch's symmetric memory",
         lambda folder: llama(folder, "bfloat16"),
@@ -69,7 +78,7 @@ ROWS = {
         llama,
         ("--tp-size", 2, "--enable-symm-mem"),
         on_gpus(2) | matrix.BUILDS_EXTENSIONS | {"SGLANG_SYMM_MEM_PREALLOC_GB_SIZE": 0},
-        shows=("nccl_allocator",),
+        shows=("ninja: no work to do",),  # only the build of its allocator prints this
     ),
     "pcie": Row(
         "2 GPUs without NVLink, with `CustomAllreduce`",
@@ -84,6 +93,16 @@ ROWS = {
         ("--tp-size", 2, "--attn-dp-size", 2, "--ep-size", 2, *EXPERTS.flags),
         on_gpus(2),
         ask_each_rank,
+    ),
+    "experts-eagle3": Row(
+        "Expert parallelism in FP8, with an EAGLE-3 draft",
+        experts_with_eagle3,
+        (
+            *("--tp-size", 2, "--ep-size", 2, *EXPERTS.flags, *ON_ONE_GPU["eagle3"].flags),
+            *("--speculative-draft-model-quantization", "unquant", "--dtype", "bfloat16"),
+        ),
+        on_gpus(2),
+        ask_acceptance,
     ),
     "replicas": Row(
         "Data parallelism with a dense model", llama, ("--dp-size", 2), on_gpus(2), ask_each_rank
