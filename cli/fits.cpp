@@ -40,7 +40,7 @@ word_list ask_driver(bool emulate) {
 }
 
 // Why an archive does not fit, from the most basic difference to the least.
-enum class obstacle { command_and_machine, command, machine, software, other_hosts, damage };
+enum class obstacle { command_and_machine, command, machine, software, other_hosts, unchecked, damage };
 
 struct objection {
   obstacle kind;
@@ -74,6 +74,7 @@ class forecaster {
       : gpus_(gpus),
         all_(all),
         is_folder_(is_folder(chosen.archive)),
+        needs_check_(chosen.if_missing && !chosen.no_check),
         request_(request_for(chosen.command)),
         software_(request_.program) {}
 
@@ -92,6 +93,8 @@ class forecaster {
       }
       if (std::string text = other_choice(one); !text.empty())
         return {{obstacle::other_hosts, std::move(text)}};
+      if (needs_check_ && one.index().evidence.level == check_level::unchecked)
+        return {{obstacle::unchecked, "it was captured with --no-check"}};
       has_matched_ = true;
       for (const listed_archive& part : all_) {
         if (&part == &one || are_parts_of_one_capture(part.index(), one.index())) part.file->check_whole();
@@ -156,6 +159,7 @@ class forecaster {
   const local_gpus& gpus_;
   const std::vector<listed_archive>& all_;
   bool is_folder_;
+  bool needs_check_;
   start_request request_;
   installed_software software_;
   bool has_matched_ = false;  // an archive has passed every check but that of its bytes

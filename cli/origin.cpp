@@ -5,27 +5,13 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <sstream>
 
 #include "runtime/driver/objects.hpp"
-#include "support/settings.hpp"
 
 namespace medusa::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string find_program(const std::string& name) {
-  std::istringstream folders(name.find('/') != std::string::npos ? "." : settings::text("PATH"));
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    std::error_code problem;
-    const fs::path path = fs::path(folder.empty() ? "." : folder) / name;
-    // The file's own link is not followed, since a virtual environment's Python is a link out of it.
-    if (fs::is_regular_file(path, problem) && access(path.c_str(), X_OK) == 0)
-      return fs::canonical(path.parent_path(), problem) / path.filename();
-  }
-  return "";
-}
 
 // In place of folder/name.py, Python reads folder/__pycache__/name.TAG.pyc, or PREFIX/folder/name.TAG.pyc if
 // it has a prefix for its bytecode. Returns an empty string if there is no source.
@@ -47,6 +33,14 @@ std::string package_folder(const std::string& path) {
   return at == std::string::npos ? "" : path.substr(0, path.find('/', at + 1));
 }
 
+// Whether the start took packages from the environment whose bin/ holds this Python.
+bool took_packages_from(const fs::path& python, const word_list& sources) {
+  const std::string prefix = python.parent_path().parent_path() / "";
+  return access(python.c_str(), X_OK) == 0 && std::ranges::any_of(sources, [&](const std::string& source) {
+           return package_folder(source).starts_with(prefix);
+         });
+}
+
 // `medusa run` may compare these files before it starts the program, and cannot wait to read gigabytes.
 std::string cheap_id(const file_record& code) {
   constexpr std::uintmax_t largest_to_read = 64 << 20;
@@ -65,6 +59,17 @@ class origin_taker {
                 .variables = pack_words(engine_variables()),
                 .program = software_id(program_, id_kind::whole)} {}
 
+  // Call this first, since it decides where the paths from the program start.
+  void add_python(const word_list& sources) {
+    const fs::path beside = fs::path(program_).replace_filename(python_name);
+    const fs::path on_path = find_program(python_name);
+    origin_.finds_python_on_path = on_path != beside && took_packages_from(on_path, sources);
+    if (origin_.finds_python_on_path) program_ = on_path;
+    const std::string python = origin_.finds_python_on_path ? on_path : beside;
+    if (took_packages_from(python, sources) && is_new_input(python))
+      origin_.needed.push_back(record(python, software_id(python, id_kind::whole)));
+  }
+
   void add_stages(const process_story& rank) {
     bool is_first = true;
     for (const stage_entry& entry : rank.stages) {
@@ -82,15 +87,18 @@ class origin_taker {
 
   // An argument may name a script, a file of settings, or the folder of a model.
   void add_named_file(const std::string& argument) {
-    constexpr std::uintmax_t largest = 1 << 20;  // other weights of the same shapes do not make it stale
+    constexpr std::uintmax_t largest = 1 << 20;
     std::error_code problem;
     const std::string path = fs::is_directory(argument, problem) ? argument + "/config.json" : argument;
     if (fs::file_size(path, problem) <= largest && is_new_input(path))
       origin_.used.push_back({software_id(path, id_kind::whole), path});
+    // The plugins restore nothing for other weights, even of the same shapes.
+    if (std::string id = software_id(argument, id_kind::weights);
+        !id.empty() && fs::exists(path, problem) && is_new_input(argument))
+      origin_.used.push_back({std::move(id), argument});
   }
 
-  void add_python_file(const std::string& opened) {
-    const std::string path = source_of(opened);
+  void add_python_file(const std::string& path) {
     const std::string folder = package_folder(path);
     if (!folder.empty() && paths_.insert(folder).second)
       origin_.needed.push_back(record(folder, software_id(folder, id_kind::packages)));
@@ -131,13 +139,16 @@ start_request request_for(const word_list& command) { return {command, find_prog
 origin_record take_origin(const word_list& command, const planner& whole_start,
                           const std::vector<const process_story*>& ranks) {
   origin_taker taker(command, whole_start);
+  word_list sources;
+  for (const std::string& opened : whole_start.python_files()) sources.push_back(source_of(opened));
+  taker.add_python(sources);
   for (const process_story* rank : ranks) taker.add_stages(*rank);
   // Options that shape no result may name files too, such as a socket.
   const command_outline outline = outline_of(storable_words(command), {}, false);
   for (std::size_t i = 1; i < outline.operands.size(); ++i) taker.add_named_file(outline.operands[i]);
   for (const std::string& option : outline.options)
     taker.add_named_file(option.substr(option.find_first_of(" =") + 1));
-  for (const std::string& path : whole_start.python_files()) taker.add_python_file(path);
+  for (const std::string& path : sources) taker.add_python_file(path);
   return taker.result();
 }
 

@@ -24,6 +24,9 @@ struct origin_record {
   // kind. One of the second kind counts only where it exists, since a start may generate or download it.
   std::vector<file_record> needed;
   std::vector<file_record> used;
+  // The program is a wrapper or a script that leaves the choice of Python's environment to PATH. The files'
+  // paths from the program then start at the folder of `python3`.
+  bool finds_python_on_path = false;
 };
 
 [[nodiscard]] std::string pack_words(const word_list& words);

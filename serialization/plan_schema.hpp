@@ -19,7 +19,7 @@ MEDUSA_FIELDS(read_file_record, r.path, r.size, r.parts, r.argument)
 MEDUSA_FIELDS(phase_record, r.name, r.normal, r.restored)
 MEDUSA_FIELDS(plan_record, r.command, r.gpus, r.caches, r.start_cache, r.reads, r.program_memory, r.phases)
 MEDUSA_FIELDS(origin_record, r.command, r.variables, r.needs_same_arguments, r.lacks_other_hosts, r.program,
-              r.needed, r.used)
+              r.needed, r.used, r.finds_python_on_path)
 
 #undef MEDUSA_FIELDS
 

@@ -4,6 +4,7 @@
 //   build-id HEX, contents HEX   as file_id gives them
 //   size N                       an installed source file, of which there are thousands, or a huge library
 //   packages NAME-VERSION ...    a folder in which Python packages are installed
+//   weights HEX                  a model's folder or file, known by its weights' sizes and a few samples
 #pragma once
 
 #include <map>
@@ -12,7 +13,12 @@
 
 namespace medusa {
 
-enum class id_kind { whole, size, packages };
+enum class id_kind { whole, size, packages, weights };
+
+inline constexpr const char* python_name = "python3";
+
+// Finds a program as a shell would. Returns an empty string if there is none.
+[[nodiscard]] std::string find_program(const std::string& name);
 
 // Returns an empty string if there is nothing to read at the path.
 [[nodiscard]] std::string software_id(const std::string& path, id_kind kind);
@@ -32,7 +38,7 @@ class installed_software {
 
  private:
   [[nodiscard]] const std::string& id_at(const std::string& path, id_kind kind);
-  [[nodiscard]] const std::string& id_now(const file_record& recorded);
+  [[nodiscard]] const std::string& id_now(const file_record& recorded, const std::string& program);
 
   std::string program_;
   std::map<std::pair<std::string, id_kind>, std::string> ids_;
