@@ -87,16 +87,23 @@ word_list secrets_in_environment() {
 // ---- Scripts
 
 // Returns the value of the $NAME or ${NAME} at `position`, and moves that to its last character. Returns
-// nothing if the variable is not set.
+// nothing if the variable is not set. A default, as in ${NAME:-1}, is dropped if it is not used. In any other
+// form the value takes the place of the name, so that the words still differ when the values do.
 std::optional<std::string> take_variable(const std::string& script, std::size_t& position) {
   const bool has_braces = script[position + 1] == '{';
   const std::size_t first = position + (has_braces ? 2 : 1);
   const std::size_t end = std::min(script.find_first_not_of(name_letters, first), script.size());
   const std::string name = script.substr(first, end - first);
   const char* value = std::getenv(name.c_str());
-  if (value == nullptr || (has_braces && script[end] != '}') || is_secret_setting(name, "a"))
-    return std::nullopt;
-  position = has_braces ? end : end - 1;
+  if (value == nullptr || is_secret_setting(name, "a")) return std::nullopt;
+  position = end - 1;
+  if (!has_braces) return value;
+  const std::size_t last = script.find_first_of("{}", end);
+  const std::string rest = script.substr(end, last - end);
+  const bool is_value =
+      rest.empty() || matches(rest, {"[-=?]*"}) || (*value != 0 && matches(rest, {":[-=?]*"}));
+  if (last == script.npos || script[last] == '{' || !is_value) return std::string("${") + value;
+  position = last;
   return value;
 }
 
@@ -163,12 +170,11 @@ bool is_value_of(const std::string& name, std::size_t count, const std::string& 
 }
 
 // Returns the words that are in `first` more often than in `second`.
-word_list only_in(word_list first, word_list second) {
-  std::ranges::sort(first);
-  std::ranges::sort(second);
-  word_list rest;
-  std::ranges::set_difference(first, second, std::back_inserter(rest));
-  return rest;
+word_list only_in(word_list first, const word_list& second) {
+  for (const std::string& word : second) {
+    if (const auto found = std::ranges::find(first, word); found != first.end()) first.erase(found);
+  }
+  return first;
 }
 
 std::size_t count_unshared(const word_list& first, const word_list& second) {

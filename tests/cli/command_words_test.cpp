@@ -64,6 +64,23 @@ TEST(command_words, a_shells_script_is_read_as_its_words) {
   unsetenv("TESTED_KEY");
 }
 
+TEST(command_words, a_variable_counts_in_every_form) {
+  const word_list command{"sh", "-c",
+                          "e ${TESTED:-1} ${TESTED-2} ${TESTED##*/} ${UNSET:-${TESTED}} ${TESTED"};
+  EXPECT_EQ(shown(command), "sh|-c|e|${TESTED:-1}|${TESTED-2}|${TESTED##*/}|${UNSET:-${TESTED}}|${TESTED");
+  setenv("TESTED", "a/b", 1);
+  EXPECT_EQ(shown(command), "sh|-c|e|a/b|a/b|${a/b##*/}|${UNSET:-a/b}|${a/b");
+  setenv("TESTED", "", 1);
+  EXPECT_EQ(shown(command), "sh|-c|e|${:-1}|${##*/}|${UNSET:-}|${");
+  unsetenv("TESTED");
+}
+
+TEST(command_words, a_difference_keeps_the_order_of_the_words) {
+  EXPECT_EQ(
+      difference_text(outline_of(split("vllm serve model"), {}, false), outline_of({"other"}, {}, false)),
+      R"(it was captured with "vllm serve model", and this command has "other")");
+}
+
 TEST(command_words, secrets_are_not_stored) {
   EXPECT_EQ(shown(split("env HF_TOKEN=x e --api-key a b --admin-api-key=c --max-tokens 5 u:p@host")),
             "env|HF_TOKEN=***|e|--api-key|***|***|--admin-api-key=***|--max-tokens|5|***");
