@@ -187,8 +187,11 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
   const std::string& name = used.parser->get_name();
   if (const std::vector<std::string> extras = used.parser->remaining(); !extras.empty()) {
     const bool is_option = extras.front().starts_with('-');
-    fail("`medusa {}` does not take {}{}", name, in_quotes(extras.front()),
-         is_option || used.command == takes_command::never ? "" : ": put -- before the command");
+    const char* advice = "";
+    if (!is_option && used.command != takes_command::never && !has_dashes)
+      advice = ": put -- before the command";
+    if (!is_option && used.action == capture && has_dashes) advice = ": put -o before the archive";
+    fail("`medusa {}` does not take {}{}", name, in_quotes(extras.front()), advice);
   }
   // MEDUSA_OUTPUT also fills `archive`, but only `capture` may take its archive from that variable.
   const bool is_positional = used.action != capture && used.action != doctor;
@@ -196,7 +199,8 @@ void check_options(const subcommand& used, bool has_dashes, options& chosen, con
     fail("`medusa {}` needs an ARCHIVE", name);
   }
   if (used.action == capture && chosen.archive.empty()) fail("`medusa capture` needs -o ARCHIVE");
-  if (used.action != doctor) require_no_url(chosen.archive);
+  const bool is_turned_off = used.action == run && settings::is_on(settings::disable);
+  if (used.action != doctor && !is_turned_off) require_no_url(chosen.archive);
   if (used.command == takes_command::never && has_dashes) fail("`medusa {}` takes no command", name);
   if (chosen.command.empty() && (used.command == takes_command::always || has_dashes)) {
     fail("`medusa {}` needs a command after --", name);

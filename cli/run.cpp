@@ -6,9 +6,31 @@
 #include "cli/origin.hpp"
 #include "cli/plan/following.hpp"
 #include "restore/reporting/timeline.hpp"
+#include "support/error.hpp"
 #include "support/settings.hpp"
+#include "support/text.hpp"
 
 namespace medusa::cli {
+namespace {
+
+// If the right archive cannot be read, the start takes another, and that one's miss would hide the cause.
+// If none can be read, the miss itself names it.
+std::vector<listed_archive> archives_to_choose_from(const std::string& path) {
+  word_list problems;
+  std::vector<listed_archive> archives = readable_archives(path, [&](const std::string&) {
+    try {
+      throw;
+    } catch (const error& problem) {
+      problems.emplace_back(problem.what());
+    }
+  });
+  if (archives.empty()) return archives;
+  for (const std::string& problem : problems)
+    log_line("warning: this start passes over a file that may be its archive: " + problem);
+  return archives;
+}
+
+}  // namespace
 
 // `medusa run` passes its flags to the library as variables, follows the start plan, and then becomes the
 // program.
@@ -27,7 +49,7 @@ int run(const options& chosen) {
   if (!chosen.timeline.empty() && begin_timeline(absolute_path(chosen.timeline)))
     set_variable(settings::timeline, absolute_path(chosen.timeline));
   if (chosen.strict) set_variable(settings::strict, "1");
-  std::vector<listed_archive> archives = readable_archives(absolute_path(chosen.archive));
+  std::vector<listed_archive> archives = archives_to_choose_from(absolute_path(chosen.archive));
   const std::vector<unlikeness> ranks = sort_by_likeness(archives, request_for(chosen.command));
   if (archives.size() > 1) set_variable(archive_order_variable, order_text(archives));
   const followed_plan followed = follow_plan(chosen, std::move(archives), ranks);

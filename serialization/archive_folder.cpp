@@ -106,11 +106,12 @@ std::vector<listed_archive> list_archives(const std::vector<std::string>& paths,
   return all;
 }
 
-std::vector<listed_archive> readable_archives(const std::string& path) {
+std::vector<listed_archive> readable_archives(const std::string& path,
+                                              const std::function<void(const std::string&)>& on_failure) {
   try {
     std::error_code ignored;
-    return list_archives(std::filesystem::is_directory(path, ignored) ? archives_in(path)
-                                                                      : std::vector{path});
+    return list_archives(std::filesystem::is_directory(path, ignored) ? archives_in(path) : std::vector{path},
+                         on_failure);
   } catch (const error&) {
     return {};
   }

@@ -46,7 +46,8 @@ struct listed_archive {
     const std::vector<std::string>& paths, const std::function<void(const std::string&)>& on_failure = {});
 
 // Lists the archive at `path`, or those in that folder. What cannot be read is left out, and a folder that
-// allows no listing gives an empty list.
-[[nodiscard]] std::vector<listed_archive> readable_archives(const std::string& path);
+// allows no listing gives an empty list. `on_failure` is as for `list_archives`.
+[[nodiscard]] std::vector<listed_archive> readable_archives(
+    const std::string& path, const std::function<void(const std::string&)>& on_failure = {});
 
 }  // namespace medusa

@@ -103,9 +103,12 @@ std::vector<std::string> evidence_lines(const index_record& index) {
                   count_text(evidence.globals, "global"), count_text(evidence.kernels, "kernel"),
                   count_text(evidence.graphs_read, "graph")),
       "answers: " + answers_text(evidence),
-      fmt::format("graphs: answers reached {} of {}, replays {} more, and neither reached {}",
-                  coverage.by_answers, count_text(coverage.saved, "graph"), coverage.by_replays,
-                  coverage.saved - coverage.by_answers - coverage.by_replays)};
+      fmt::format("graphs: answers reached {} of {}", coverage.by_answers,
+                  count_text(coverage.saved, "graph"))};
+  if (coverage.by_answers != coverage.saved) {
+    lines.back() += fmt::format(", replays {} more, and neither reached {}", coverage.by_replays,
+                                coverage.saved - coverage.by_answers - coverage.by_replays);
+  }
   for (std::string& line : exception_lines(evidence)) lines.push_back(std::move(line));
   return lines;
 }

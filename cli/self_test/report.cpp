@@ -34,10 +34,18 @@ std::string linux_version() {
   return release.substr(0, release.find_first_not_of("0123456789."));
 }
 
+file open_for_results(const std::string& path) {
+  try {
+    return {path, O_WRONLY | O_CREAT | O_TRUNC};
+  } catch (const error& problem) {
+    fail("{}. The self-test writes its results there, so give -o a file that it can write", problem.what());
+  }
+}
+
 }  // namespace
 
 test_report::test_report(const std::string& path, bool is_emulated)
-    : target_(path, O_WRONLY | O_CREAT | O_TRUNC), is_emulated_(is_emulated) {
+    : target_(open_for_results(path)), is_emulated_(is_emulated) {
   for (const char* name : telling_variables) {
     if (!settings::text(name).empty()) variables_set_.emplace_back(name);
   }

@@ -85,7 +85,7 @@ std::unique_ptr<archive> choose(const std::string& path, const machine_record* m
   if (without_rank) return without_rank;
   if (!closest) closest = unreadable;
   if (paths.size() == 1) throw miss(*closest);
-  missed(closest->why(), "none of the {} archives in {} is for this machine; of the closest, {}",
+  missed(closest->why(), "none of the {} archives in {} is for this machine, and the closest differs too: {}",
          paths.size(), path, closest->what());
 }
 

@@ -99,7 +99,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     plugin.is_wanted(uses_default_registry=True)  # which registers the gauges under `medusa run`
     api.set_config("model", str(options.model or options.model_path))
-    api.set_config("--max-model-len", str(options.max_model_len))
+    is_sglang = os.path.basename(sys.argv[0]) == "sglang"
+    api.set_config("--context-length" if is_sglang else "--max-model-len", str(options.max_model_len))
 
     worker = Worker(options.max_model_len)
     metrics.end_phase("launch")

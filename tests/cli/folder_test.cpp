@@ -132,6 +132,68 @@ TEST_F(shared_folder, a_changed_package_source_or_named_file_does_not_fit) {
   EXPECT_EQ(names_in(output).size(), 2U);
 }
 
+TEST_F(shared_folder, each_python_environment_on_the_path_has_its_own_archive) {
+  const auto environment_with = [&](const std::string& name, const std::string& version) {
+    const std::string prefix = folder / name;
+    fs::create_directories(prefix + "/bin");
+    fs::create_directories(prefix + "/lib/site-packages/vllm-" + version + ".dist-info");
+    write_file(prefix + "/lib/site-packages/vllm.py", "a\n");
+    write_file(prefix + "/bin/python3", "#!/bin/sh\nread a < ${0%/bin/*}/lib/site-packages/vllm.py; exec $1");
+    fs::permissions(prefix + "/bin/python3", fs::perms::owner_all);
+    return environment{{"PATH", prefix + "/bin:/usr/bin:/bin"}};
+  };
+  const environment older = environment_with("older", "1.0");
+  const environment newer = environment_with("newer", "1.1");
+  const command words{"sh", "-c", "exec python3 " + engine};
+  expect_captured(words, older);
+  EXPECT_TRUE(fails(ask("fits", words, newer), {"the package vllm was 1.0, and is now 1.1"}));
+  expect_captured(words, newer);
+  EXPECT_EQ(names_in(output).size(), 2U);
+  for (const environment& each : {older, newer}) EXPECT_TRUE(succeeds(ask("fits", words, each)));
+  write_file(folder / "newer/bin/python3", "another build");
+  EXPECT_TRUE(fails(ask("fits", words, newer), {"python3 has changed"}));
+}
+
+TEST_F(shared_folder, other_weights_at_the_same_path_get_an_archive_of_their_own) {
+  const std::string model = folder / "model";
+  fs::create_directory(model);
+  write_file(model + "/config.json", "{}");
+  write_file(model + "/1.safetensors", std::string(100, 'a'));
+  for (const char* name : {"", "/2.safetensors"}) {
+    const command words{engine, model + name};
+    const auto put = [&](char fill) { write_file(model + "/2.safetensors", std::string(2 << 20, fill)); };
+    put('a');
+    expect_captured(words);
+    put('b');
+    EXPECT_TRUE(fails(ask("fits", words), {"the weights in " + words[1] + " have changed"}));
+    expect_captured(words);
+    put('a');
+    EXPECT_TRUE(succeeds(ask("fits", words)));
+  }
+  EXPECT_EQ(names_in(output).size(), 4U);
+}
+
+TEST_F(shared_folder, an_unchecked_archive_does_not_take_the_place_of_a_checked_one) {
+  expect_captured({engine}, {{"MEDUSA_NO_CHECK", "1"}});
+  EXPECT_TRUE(succeeds(medusa({"capture", "--if-missing", "--no-check", "-o", output, "--", engine}),
+                       {"nothing is captured"}));
+  EXPECT_TRUE(succeeds(run(if_missing({engine}), usual), {"captured with --no-check", "medusa: wrote"}));
+  EXPECT_TRUE(succeeds(run(if_missing({engine}), usual), {"nothing is captured"}));
+}
+
+TEST_F(shared_folder, a_start_names_a_file_that_it_passes_over) {
+  expect_captured({engine, "llama"});
+  const std::string file = output + '/' + names_in(output).at(0);
+  expect_captured({engine, "qwen"});
+  fs::resize_file(file, 100);
+  EXPECT_TRUE(succeeds(ask("run", {engine, "llama"}), {"may be its archive: " + file + " is damaged"}));
+}
+
+TEST_F(shared_folder, a_url_does_not_stop_a_start_that_has_medusa_turned_off) {
+  EXPECT_TRUE(
+      succeeds(medusa({"run", "s3://a/b", "--", engine}, {{"MEDUSA_DISABLE", "1"}}), {"captured 42"}));
+}
+
 TEST_F(shared_folder, a_damaged_archive_does_not_fit_and_is_captured_again) {
   expect_captured({engine});
   const std::string file = output + '/' + names_in(output).at(0);

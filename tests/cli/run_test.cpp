@@ -29,6 +29,7 @@ TEST_F(command_line, a_mistake_is_named) {
       {{"capture", "--", "x"}, "needs -o ARCHIVE"},
       {{"capture", "-o", "a"}, "needs a command after --"},
       {{"capture", "-o"}, "--output"},
+      {{"capture", "a", "--", "x"}, "put -o before the archive"},
       {{"run", "a", "engine"}, "put -- before the command"},
       {{"run", "a", "--fast", "--", "x"}, "does not take \"--fast\""},
       {{"run", "--", "x"}, "needs an ARCHIVE"},

@@ -370,6 +370,7 @@ class Errors(SelfTest):
             (["--self-test", "--timeout=0"], 2, "seconds above 0"),
             (["--self-test", "--only=fills,fils"], 1, '"fils", which is not a check. The checks are fixed-'),
             (["--self-test", "-o", "absent/file"], 1, "absent/file"),
+            (["--self-test", "-o", "absent/file"], 1, "give -o a file that it can write"),
         ]:
             run = self.doctor("--emulate", *options)
             self.assertEqual(run.status, status, options)
