@@ -17,11 +17,12 @@ groups:
             After an upgrade or a change of flags, run `medusa capture` again.
 
       - alert: MedusaStoppedReporting
-        # vLLM and SGLang export these two whenever they serve metrics. Jobs that never used Medusa are left out.
+        # vLLM and SGLang export these two whenever they serve metrics. Engines that never used Medusa are left out.
+        # On Kubernetes all pods may share one job, so `namespace` and `app` tell deployments apart where they exist.
         expr: |
-          count by (job, instance) ({__name__=~"vllm:num_requests_running|sglang:num_running_reqs"})
+          count by (job, namespace, app, instance) ({__name__=~"vllm:num_requests_running|sglang:num_running_reqs"})
             unless on (job, instance) medusa_start_restored
-            and on (job) max_over_time(medusa_start_restored[1d])
+            and on (job, namespace, app) max_over_time(medusa_start_restored[1d])
         for: 10m
         labels:
           severity: warning

@@ -30,6 +30,8 @@ tests:
       - {series: 'medusa_start_miss{reason="peer_miss",job="llm",instance="two-hosts"}', values: 1x30}
       - {series: 'vllm:num_requests_running{engine="0",model_name="model",job="llm",instance="no-plugin"}', values: 0x30}
       - {series: 'vllm:num_requests_running{engine="0",model_name="model",job="other",instance="never-used"}', values: 0x30}
+      - {series: 'vllm:num_requests_running{engine="0",job="llm",app="other",instance="other-app"}', values: 0x30}
+      - {series: 'vllm:num_requests_running{engine="0",job="llm",namespace="other",instance="other-team"}', values: 0x30}
     alert_rule_test:
       - eval_time: 1m
         alertname: MedusaStartNotRestored
