@@ -300,6 +300,15 @@ class Presets(unittest.TestCase):
         self.assertIn("cli/main.cpp", steps)
         self.assertNotRegex(steps, rf"{re.escape(str(ROOT))}/(emulator|evaluation|samples|tests)/")
 
+    def test_the_small_distribution_compiles_with_its_precompiled_headers(self) -> None:
+        """They declare names that the other builds never see. Leaving out optimisation saves time."""
+        folder = SCRATCH / "precompiled"
+        options = [f"-D{name}={setting(name)}" for name in ("MEDUSA_NVCC", "MEDUSA_NCCL_ROOT")]
+        options += ["-DMEDUSA_PRECOMPILE_HEADERS=ON", "-DCMAKE_BUILD_TYPE=None"]
+        run("cmake", "-S", ROOT, "--preset", "runtime", "-B", folder, *options)
+        run("cmake", "--build", folder, CCACHE_DISABLE="1")
+        self.assertIn(setting("CMAKE_PROJECT_VERSION"), run(folder / "bin/medusa", "--version"))
+
 
 class BareMachine(unittest.TestCase):
     def test_every_missing_package_is_named_at_once(self) -> None:
