@@ -33,9 +33,11 @@ for name in custom_all_reduce.OPERATORS:
 
 def rendezvous(tensor, group, original=_symmetric_memory.rendezvous):
     """PyTorch takes its tables of peers from the current stream's free blocks, and fills them on the default
-    stream. A kernel that is still queued, as the emulator's often are, then overwrites them."""
+    stream. On the emulator, a queued kernel often overwrites them then, or the next one reads too soon."""
     torch.cuda.current_stream().synchronize()
-    return original(tensor, group)
+    handle = original(tensor, group)
+    torch.cuda.default_stream().synchronize()
+    return handle
 
 
 _symmetric_memory.rendezvous = rendezvous
