@@ -12,6 +12,6 @@ namespace medusa::cli {
 void load_emulator();
 
 // Returns nothing for any other line.
-[[nodiscard]] std::optional<finding> parse_doctor_line(const std::string& line);
+[[nodiscard]] std::optional<medusa::finding> parse_doctor_line(const std::string& line);
 
 }  // namespace medusa::cli

@@ -58,7 +58,7 @@ test_results run_doctor(const trial_settings& settings) {
   const child_output output = run_child({settings.medusa, "doctor"}, settings.folder, settings.patience);
   test_results results;
   for (const std::string& line : output.out) {
-    if (const std::optional<finding> found = parse_doctor_line(line)) {
+    if (const std::optional<medusa::finding> found = parse_doctor_line(line)) {
       const char* feature = found->subject == "pinned memory" ? "stages that use pinned memory" : everything;
       results.push_back({{found->subject, "doctor", feature},
                          found->good ? test_outcome::passed : test_outcome::failed,

@@ -101,7 +101,7 @@ class timeline_file {
 constinit std::atomic<timeline_file*> timeline = nullptr;  // null while the timeline is off
 constinit thread_local pid_t named_thread = 0;             // this thread's id, once its name is in the file
 
-constinit std::atomic<std::uint64_t> process_began = 0;
+constinit std::atomic<std::uint64_t> process_start_time = 0;
 constinit std::atomic<std::uint64_t> beginning = 0;  // of the whole start
 
 constexpr std::array row_names{"the whole start", "capture's first start", "the start plan", "reading ahead"};
@@ -140,8 +140,8 @@ void add_bar(std::string_view name, std::uint64_t start, std::string_view result
 bool turn_on(const std::string& path, bool keeps_it) {
   try {
     if (standard_descriptor_at(path)) fail("{} is where the program's own output goes", path);
-    process_began = process_start();
-    beginning = settings::number(began_variable, process_began);
+    process_start_time = process_start();
+    beginning = settings::number(began_variable, process_start_time);
     timeline = new timeline_file(path, keeps_it);
     return true;
   } catch (const std::exception& failure) {
@@ -155,7 +155,7 @@ bool turn_on(const std::string& path, bool keeps_it) {
 bool join_timeline(const std::string& path) { return turn_on(path, false); }
 
 void open_timeline(const std::string& path) {
-  if (turn_on(path, true)) add_bar("the program, until it first needs Medusa", process_began, "");
+  if (turn_on(path, true)) add_bar("the program, until it first needs Medusa", process_start_time, "");
 }
 
 bool begin_timeline(const std::string& path) {
