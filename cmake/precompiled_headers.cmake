@@ -1,6 +1,9 @@
 # Parsing the standard library and GoogleTest is a third of the time that a file takes to compile. The sanitizers'
 # builds and the small wheel's therefore precompile those headers. The plain build does not, because ccache and
 # clang-tidy cannot use GCC's. That build therefore still finds a missing #include.
+#
+# The small wheel's build also compiles a dozen files at a time, so that they share their templates' instances.
+# Two files of one library therefore cannot both define a name, even in an unnamed namespace.
 
 option(MEDUSA_PRECOMPILE_HEADERS "Shorten a first build with GCC, at the cost of ccache's help in later ones" OFF)
 
@@ -30,6 +33,13 @@ function(medusa_precompile_tools headers)
   endforeach()
   foreach(target medusa_comparison medusa_plan)
     target_precompile_headers(${target} REUSE_FROM medusa_cli_support)
+  endforeach()
+endfunction()
+
+function(medusa_join_sources)
+  foreach(folder support serialization runtime evidence capture restore interpose cli)
+    medusa_targets_under("${PROJECT_SOURCE_DIR}/${folder}" targets)
+    set_target_properties(${targets} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
   endforeach()
 endfunction()
 
@@ -67,9 +77,14 @@ function(medusa_precompile_headers)
   # A sanitizer's build takes these from the plain build's ccache.
   if(NOT MEDUSA_SANITIZE)
     medusa_precompile_tools("${headers};<fmt/core.h>")
+    medusa_join_sources()
   endif()
 endfunction()
 
+if(MEDUSA_PRECOMPILE_HEADERS AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # GCC takes a source file that is joined to others for a header, and then warns of its private types.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-subobject-linkage>)
+endif()
 if((MEDUSA_SANITIZE OR MEDUSA_PRECOMPILE_HEADERS) AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   cmake_language(DEFER CALL medusa_precompile_headers)  # runs once every target is defined
 endif()

@@ -300,14 +300,16 @@ class Presets(unittest.TestCase):
         self.assertIn("cli/main.cpp", steps)
         self.assertNotRegex(steps, rf"{re.escape(str(ROOT))}/(emulator|evaluation|samples|tests)/")
 
-    def test_the_small_distribution_compiles_with_its_precompiled_headers(self) -> None:
-        """They declare names that the other builds never see. Leaving out optimisation saves time."""
+    def test_the_small_distribution_works_as_pip_compiles_it(self) -> None:
+        """Its precompiled headers and joined files bring together names that the other builds keep apart."""
         folder = SCRATCH / "precompiled"
         options = [f"-D{name}={setting(name)}" for name in ("MEDUSA_NVCC", "MEDUSA_NCCL_ROOT")]
-        options += ["-DMEDUSA_PRECOMPILE_HEADERS=ON", "-DCMAKE_BUILD_TYPE=None"]
+        options += ["-DMEDUSA_PRECOMPILE_HEADERS=ON", "-DCMAKE_BUILD_TYPE=None"]  # no optimisation
         run("cmake", "-S", ROOT, "--preset", "runtime", "-B", folder, *options)
         run("cmake", "--build", folder, CCACHE_DISABLE="1")
-        self.assertIn(setting("CMAKE_PROJECT_VERSION"), run(folder / "bin/medusa", "--version"))
+        emulator = BUILD / "lib/medusa/emulator"
+        results = run(folder / "bin/medusa", "doctor", "--self-test", LD_LIBRARY_PATH=emulator)
+        self.assertIn(" 0 failed", results)
 
 
 class BareMachine(unittest.TestCase):
