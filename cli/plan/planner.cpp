@@ -1,8 +1,10 @@
 #include "cli/plan/planner.hpp"
 
 #include <algorithm>
+#include <chrono>
 #include <ctime>
 #include <filesystem>
+#include <thread>
 #include <unordered_map>
 
 #include "cli/environment.hpp"
@@ -28,11 +30,22 @@ class chunks_in_memory final : public chunk_sink, public chunk_source {
   std::unordered_map<chunk_id, std::string, digest_hash> chunks_;
 };
 
-// By the clock that gives files their times.
-std::uint64_t file_time_now() {
+std::uint64_t time_by(clockid_t clock) {
   timespec time{};
-  clock_gettime(CLOCK_REALTIME_COARSE, &time);
+  clock_gettime(clock, &time);
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
+}
+
+// Returns a time that lies after those of all files written so far, and before those of all later ones. Linux
+// gives a file its time by the exact clock or by the coarse one, so this waits for the coarse one's next
+// tick.
+std::uint64_t file_time_now() {
+  const std::uint64_t now = time_by(CLOCK_REALTIME);
+  const std::uint64_t tick = time_by(CLOCK_REALTIME_COARSE);
+  // It does not wait for a clock that has been set back meanwhile.
+  while (time_by(CLOCK_REALTIME_COARSE) <= now && time_by(CLOCK_REALTIME_COARSE) >= tick)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return now;
 }
 
 // An argument names a file by its path, by a folder above it, or as a model in Hugging Face's cache.
