@@ -51,6 +51,8 @@ medusa_static_library(lz4 lz4.h)
 # fmt is compiled here, once, because distributions ship it only as a shared library.
 medusa_header_library(fmt_headers fmt/format.h)
 add_library(medusa_fmt STATIC cmake/fmt_instances.cpp)
+# Without optimisation it calls ceil(), and libmedusa.so does not link the maths library.
+target_compile_options(medusa_fmt PRIVATE -O2)
 target_link_libraries(medusa_fmt PUBLIC medusa::fmt_headers)
 add_library(medusa::fmt ALIAS medusa_fmt)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
