@@ -305,6 +305,7 @@ class Presets(unittest.TestCase):
         folder = SCRATCH / "precompiled"
         options = [f"-D{name}={setting(name)}" for name in ("MEDUSA_NVCC", "MEDUSA_NCCL_ROOT")]
         options += ["-DMEDUSA_PRECOMPILE_HEADERS=ON", "-DCMAKE_BUILD_TYPE=None"]  # no optimisation
+        options += ["-DMEDUSA_WARNINGS_AS_ERRORS=OFF"]  # as under pip, which the preset would change
         run("cmake", "-S", ROOT, "--preset", "runtime", "-B", folder, *options)
         run("cmake", "--build", folder, CCACHE_DISABLE="1")
         emulator = BUILD / "lib/medusa/emulator"
