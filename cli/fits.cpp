@@ -201,13 +201,9 @@ forecast forecast_for(const options& chosen, const local_gpus& gpus) {
   const bool has_choice = is_folder(chosen.archive);
   try {
     all = list_archives(has_choice ? archives_in(chosen.archive) : word_list{chosen.archive},
-                        [&](const std::string&) {
-                          try {
-                            throw;
-                          } catch (const error& problem) {
-                            if (!has_choice) throw;
-                            found.unreadable.emplace_back(problem.what());
-                          }
+                        [&](const std::string&, const error& problem) {
+                          if (!has_choice) throw;
+                          found.unreadable.emplace_back(problem.what());
                         });
   } catch (const error& problem) {
     return {.text = fmt::format("no archive fits: {}", problem.what())};

@@ -106,20 +106,16 @@ int print_listing(const std::string& folder, const std::vector<std::string>& pat
                          count_text(paths.size(), "file")));
 
   std::vector<std::pair<std::string, std::string>> unreadable;
-  const auto note_failure = [&](const std::string& path) {
-    try {
-      throw;
-    } catch (const error& problem) {
-      unreadable.emplace_back(path, problem.what());
-    }
+  const auto note_failure = [&](const std::string& path, const error& problem) {
+    unreadable.emplace_back(path, problem.what());
   };
   std::vector<listed_archive> all = list_archives(paths, note_failure);
   sort_by_key(all, [](const listed_archive& one) { return UINT64_MAX - one.captured; });
   for (const listed_archive& one : all) {
     try {
       print_entry(one);
-    } catch (const damaged_archive&) {
-      note_failure(one.file->path());
+    } catch (const damaged_archive& problem) {
+      note_failure(one.file->path(), problem);
     }
   }
   for (const auto& [path, problem] : unreadable) {

@@ -13,17 +13,12 @@
 namespace medusa::cli {
 namespace {
 
-// If the right archive cannot be read, the start takes another, and that one's miss would hide the cause.
-// If none can be read, the miss itself names it.
+// If the right archive cannot be read, the start takes another archive, whose miss would hide the cause.
+// If no archive can be read, the miss names the cause, so no warning is needed.
 std::vector<listed_archive> archives_to_choose_from(const std::string& path) {
   word_list problems;
-  std::vector<listed_archive> archives = readable_archives(path, [&](const std::string&) {
-    try {
-      throw;
-    } catch (const error& problem) {
-      problems.emplace_back(problem.what());
-    }
-  });
+  std::vector<listed_archive> archives = readable_archives(
+      path, [&](const std::string&, const error& problem) { problems.emplace_back(problem.what()); });
   if (archives.empty()) return archives;
   for (const std::string& problem : problems)
     log_line("warning: this start passes over a file that may be its archive: " + problem);

@@ -130,7 +130,7 @@ comparison compare_without_padding(const archive& archived, const archive& live,
 
 // Returns the best capture for each kind of machine and number of ranks, in the order that a start tries.
 std::vector<listed_archive> likeliest_archives(const std::vector<std::string>& paths, const options& chosen) {
-  std::vector<listed_archive> all = list_archives(paths, [](const std::string&) { throw; });
+  std::vector<listed_archive> all = list_archives(paths, [](const std::string&, const error&) { throw; });
   sort_by_likeness(all, request_for(chosen.command));
   sort_by_key(all, [](const listed_archive& one) { return one.ranks_lacking != 0; });
   std::vector<listed_archive> best;

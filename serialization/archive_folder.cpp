@@ -88,14 +88,15 @@ bool is_better(const listed_archive& first, const listed_archive& second) {
   return merit_of(first) > merit_of(second);
 }
 
-std::vector<listed_archive> list_archives(const std::vector<std::string>& paths,
-                                          const std::function<void(const std::string&)>& on_failure) {
+std::vector<listed_archive> list_archives(
+    const std::vector<std::string>& paths,
+    const std::function<void(const std::string&, const error&)>& on_failure) {
   std::vector<listed_archive> all;
   for (const std::string& path : paths) {
     try {
       all.push_back({std::make_unique<archive>(path)});
-    } catch (const error&) {
-      if (on_failure) on_failure(path);
+    } catch (const error& problem) {
+      if (on_failure) on_failure(path, problem);
     }
   }
   for (listed_archive& one : all) examine_capture(one, all);
@@ -106,8 +107,8 @@ std::vector<listed_archive> list_archives(const std::vector<std::string>& paths,
   return all;
 }
 
-std::vector<listed_archive> readable_archives(const std::string& path,
-                                              const std::function<void(const std::string&)>& on_failure) {
+std::vector<listed_archive> readable_archives(
+    const std::string& path, const std::function<void(const std::string&, const error&)>& on_failure) {
   try {
     std::error_code ignored;
     return list_archives(std::filesystem::is_directory(path, ignored) ? archives_in(path) : std::vector{path},

@@ -41,13 +41,14 @@ struct listed_archive {
 [[nodiscard]] bool is_better(const listed_archive& first, const listed_archive& second);
 
 // Opens the archives, and returns the best first. For a file that cannot be opened, it calls `on_failure`, if
-// given, with the path while the exception is being handled.
+// given, with the path and the error, which is still being handled.
 [[nodiscard]] std::vector<listed_archive> list_archives(
-    const std::vector<std::string>& paths, const std::function<void(const std::string&)>& on_failure = {});
+    const std::vector<std::string>& paths,
+    const std::function<void(const std::string&, const error&)>& on_failure = {});
 
 // Lists the archive at `path`, or those in that folder. What cannot be read is left out, and a folder that
 // allows no listing gives an empty list. `on_failure` is as for `list_archives`.
 [[nodiscard]] std::vector<listed_archive> readable_archives(
-    const std::string& path, const std::function<void(const std::string&)>& on_failure = {});
+    const std::string& path, const std::function<void(const std::string&, const error&)>& on_failure = {});
 
 }  // namespace medusa

@@ -58,7 +58,7 @@ std::unique_ptr<archive> choose(const std::string& path, const machine_record* m
   const std::vector<std::string> paths = candidates_at(path);
   std::optional<miss> unreadable;
   std::optional<miss> closest;  // an archive for the same GPU model is closer than one for another
-  std::vector<listed_archive> all = list_archives(paths, [&](const std::string& file) {
+  std::vector<listed_archive> all = list_archives(paths, [&](const std::string& file, const error&) {
     if (!unreadable) unreadable = failure_to_open();
     if (machine != nullptr && is_named_for(file, *machine)) closest = failure_to_open();
   });
