@@ -36,9 +36,8 @@ std::uint64_t time_by(clockid_t clock) {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
 
-// Returns a time that lies after those of all files written so far, and before those of all later ones. Linux
-// gives a file its time by the exact clock or by the coarse one, so this waits for the coarse one's next
-// tick.
+// Returns a time after every earlier write to a file, and before every later write. Linux stamps a file by
+// the exact clock or by the coarse clock, so this function waits for the coarse clock to tick.
 std::uint64_t file_time_now() {
   const std::uint64_t now = time_by(CLOCK_REALTIME);
   const std::uint64_t tick = time_by(CLOCK_REALTIME_COARSE);
